@@ -1,0 +1,86 @@
+package settings
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+// Origin is one source's value for a setting.
+type Origin struct {
+	Value  string `json:"value"`
+	Source Source `json:"source"`
+	Job    bool   `json:"job,omitempty"`
+}
+
+// Choice is a value in force, with those that lost to it, the weakest first.
+type Choice struct {
+	Name Name `json:"name"`
+	Origin
+	Overrode []Origin `json:"overrode,omitempty"`
+}
+
+// Merged holds one choice for each setting that has a value. An additive setting may have
+// two: the operator's, then the job's.
+type Merged []Choice
+
+// Merge lets each layer replace the earlier ones, setting by setting.
+func Merge(layers []Layer) Merged {
+	var merged Merged
+	for _, r := range table {
+		var main, added []Origin
+		for _, layer := range layers {
+			text, given := layer.Text[r.name]
+			switch origin := (Origin{text, layer.Source, layer.Job}); {
+			case !given:
+			case r.additive && layer.Job:
+				added = append(added, origin)
+			default:
+				main = append(main, origin)
+			}
+		}
+		for _, origins := range [][]Origin{main, added} {
+			if last := len(origins) - 1; last >= 0 {
+				merged = append(merged, Choice{r.name, origins[last], origins[:last]})
+			}
+		}
+	}
+	return merged
+}
+
+// Values parses the choices.
+func (m Merged) Values() (Values, error) {
+	var v Values
+	for _, r := range table {
+		var texts []string
+		for _, c := range m {
+			if c.Name == r.name && c.Value != "" {
+				texts = append(texts, c.Value)
+			}
+		}
+		if len(texts) == 0 {
+			continue
+		}
+		if err := r.parse(&v, strings.Join(texts, ",")); err != nil {
+			return v, fault.New(fault.BadConfig, "%s: %w", r.name, err)
+		}
+	}
+	return v, nil
+}
+
+// FromJob reports whether a job's value is in force for the setting.
+func (m Merged) FromJob(name Name) bool {
+	return slices.ContainsFunc(m, func(c Choice) bool { return c.Name == name && c.Job })
+}
+
+// JobTunnelSettings lists what the job gave that has an effect only on a tunnel.
+func (m Merged) JobTunnelSettings() []Name {
+	var names []Name
+	for _, r := range table {
+		if r.tunnel && m.FromJob(r.name) {
+			names = append(names, r.name)
+		}
+	}
+	return names
+}

@@ -1,0 +1,181 @@
+package settings
+
+import (
+	"encoding/json"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/spelling"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+)
+
+// Source names where a value was written.
+type Source string
+
+// The sources, from the weakest to the strongest.
+const (
+	FromPinned        Source = "pinned.json"
+	FromDefaults      Source = "defaults"
+	FromAnnotation    Source = "annotation"
+	FromCNIArgs       Source = "CNI_ARGS"
+	FromArgsCNI       Source = "args.cni"
+	FromRuntimeConfig Source = "runtimeConfig"
+)
+
+const (
+	// AnnotationPrefix starts every pod annotation that keybridge owns.
+	AnnotationPrefix = "keybridge/"
+	// GuardAnnotation is the admission webhook's, and not a setting.
+	GuardAnnotation = AnnotationPrefix + "guard"
+	// ObjectKey holds keybridge's own settings in args.cni and runtimeConfig.
+	ObjectKey = "keybridge"
+)
+
+// Layer is what one source says. Its texts have been checked.
+type Layer struct {
+	Source Source
+	// Job marks a source that must pass allow.
+	Job  bool
+	Text map[Name]string
+}
+
+// Without returns a copy of the layer that says nothing about these settings.
+func (l Layer) Without(names ...Name) Layer {
+	l.Text = maps.Clone(l.Text)
+	for _, name := range names {
+		delete(l.Text, name)
+	}
+	return l
+}
+
+// ArgsLayer picks the settings out of parsed CNI_ARGS.
+func ArgsLayer(get func(key string) (string, bool)) Layer {
+	layer := Layer{Source: FromCNIArgs, Job: true, Text: map[Name]string{}}
+	for _, r := range table {
+		if text, ok := get(r.arg); ok {
+			layer.Text[r.name] = text
+		}
+	}
+	return layer
+}
+
+// IsAnnotation reports whether key is meant for keybridge, even if mistyped.
+func IsAnnotation(key string) bool { return strings.HasPrefix(strings.ToLower(key), AnnotationPrefix) }
+
+// AnnotationLayer picks the settings out of a pod's annotations.
+func AnnotationLayer(annotations map[string]string) (Layer, error) {
+	layer := Layer{Source: FromAnnotation, Job: true, Text: map[Name]string{}}
+	var known []string
+	for _, r := range table {
+		known = append(known, AnnotationPrefix+string(r.name))
+	}
+	var problems []error
+	for _, key := range slices.Sorted(maps.Keys(annotations)) {
+		if !IsAnnotation(key) || key == GuardAnnotation {
+			continue
+		}
+		// YAML's block scalars end in a newline.
+		text := strings.TrimSpace(annotations[key])
+		if i := slices.Index(known, key); i < 0 {
+			problems = append(problems, fault.New(fault.BadConfig, "annotation %.80q is unknown: %s", key, spelling.Hint(key, known)))
+		} else if err := table[i].check(text); err != nil {
+			problems = append(problems, fault.New(fault.BadConfig, "annotation %s: %w", key, err))
+		} else {
+			layer.Text[table[i].name] = text
+		}
+	}
+	return layer, errors.Join(problems...)
+}
+
+// DefaultsLayer reads a "defaults" object, which holds settings and nothing else.
+func DefaultsLayer(o *strictjson.Object, source Source) Layer {
+	layer := Layer{Source: source, Text: map[Name]string{}}
+	for _, r := range table {
+		layer.read(o, r)
+	}
+	o.RefuseUnknown()
+	return layer
+}
+
+// SharedLayer reads args.cni or runtimeConfig, whose other keys belong to other plugins.
+func SharedLayer(o *strictjson.Object, source Source) Layer {
+	layer := Layer{Source: source, Text: map[Name]string{}}
+	own := o.Object(ObjectKey)
+	for _, r := range table {
+		if !r.conventional {
+			layer.read(own, r)
+		} else if string(o.Raw(string(r.name))) != `""` { // A runtime's way to ask for none.
+			layer.read(o, r)
+		}
+	}
+	own.RefuseUnknown()
+	for _, key := range o.Keys() {
+		_, slip := spelling.Nearest(key, []string{ObjectKey})
+		if key != ObjectKey && (slip || strings.HasPrefix(strings.ToLower(key), ObjectKey)) {
+			o.Invalid(key, `unknown key: write settings as {"keybridge": {"secret": ...}}`)
+		}
+	}
+	return layer
+}
+
+// WithoutSettings returns what remains of args.cni or runtimeConfig for other plugins.
+func WithoutSettings(o *strictjson.Object) map[string]json.RawMessage {
+	rest := o.Fields()
+	delete(rest, ObjectKey)
+	for _, r := range table {
+		if r.conventional {
+			delete(rest, string(r.name))
+		}
+	}
+	return rest
+}
+
+func (l Layer) read(o *strictjson.Object, r row) {
+	key := string(r.name)
+	raw := o.Raw(key)
+	if raw == nil {
+		if r.name == Secret && slices.Contains(o.Keys(), key) {
+			// A template that lost its variable must not start a workload in clear.
+			o.Invalid(key, "is null: give a name, or leave the key out")
+		}
+		return
+	}
+	items, isList, ok := jsonItems(raw)
+	text := strings.Join(items, ",")
+	switch {
+	case !ok || isList && !r.list:
+		o.Invalid(key, "must be a string or a number, or for bypass, inbound and ips a list of strings")
+	case isList && len(items) == 0:
+		l.Text[r.name] = ""
+	default:
+		if err := r.check(text); err != nil {
+			o.Invalid(key, "%v", err)
+			return
+		}
+		l.Text[r.name] = text
+	}
+}
+
+// jsonItems turns a string, a number or a list of those into text.
+func jsonItems(raw json.RawMessage) (items []string, isList, ok bool) {
+	var list []json.RawMessage
+	if isList = json.Unmarshal(raw, &list) == nil; !isList {
+		list = []json.RawMessage{raw}
+	}
+	for _, item := range list {
+		var text string
+		var number json.Number
+		switch {
+		case json.Unmarshal(item, &text) == nil:
+			items = append(items, text)
+		case json.Unmarshal(item, &number) == nil:
+			items = append(items, number.String())
+		default:
+			return nil, isList, false
+		}
+	}
+	return items, isList, true
+}

@@ -1,0 +1,156 @@
+package wgconf
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/spelling"
+)
+
+type section string
+
+const (
+	interfaceSection section = "[Interface]"
+	peerSection      section = "[Peer]"
+	// unknownSection silences the lines below a header that has been reported.
+	unknownSection section = "?"
+)
+
+type parser struct {
+	Config
+	section  section
+	line     int
+	problems []error
+	// peerLines holds the line of each peer's header.
+	peerLines  []int
+	allowedIPs int
+}
+
+// Parse reads a file in UTF-8, or in UTF-16 with a byte order mark. The error joins a
+// [Problem] for each bad line.
+func Parse(data []byte) (*Config, error) {
+	if len(data) > MaxSize {
+		return nil, Problem{Reason: fmt.Sprintf("the file has %d bytes, and the limit is %d", len(data), MaxSize)}
+	}
+	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data))
+	if err != nil || strings.ContainsRune(text, 0) {
+		return nil, Problem{Reason: "this is not a text file: save it as UTF-8"}
+	}
+	var p parser
+	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)) {
+		if p.line++; len(p.problems) >= maxProblems {
+			break
+		}
+		line, _, _ = strings.Cut(line, "#")
+		p.readLine(strings.TrimSpace(line))
+	}
+	// After a bad line, what is missing would only repeat its problem.
+	if p.problems == nil {
+		p.checkWhole()
+	}
+	if p.problems != nil {
+		return nil, errors.Join(p.problems...)
+	}
+	return &p.Config, nil
+}
+
+func (p *parser) fail(line int, field, reason string) {
+	p.problems = append(p.problems, Problem{line, field, reason})
+}
+
+func (p *parser) warn(field, reason string) {
+	if len(p.Warnings) < maxProblems {
+		p.Warnings = append(p.Warnings, Problem{p.line, field, reason})
+	}
+}
+
+func (p *parser) readLine(line string) {
+	key, value, isPair := strings.Cut(line, "=")
+	switch {
+	case line == "":
+	case line[0] == '[':
+		p.readHeader(squeeze(line))
+	case p.section == unknownSection:
+	case line[0] == ';':
+		p.fail(p.line, "", "';' does not start a comment: use '#'")
+	case !isPair:
+		p.fail(p.line, "", "expected Key = value, [Interface] or [Peer]: start a comment with '#', and keep a value on one line")
+	default:
+		p.readPair(squeeze(key), strings.TrimSpace(value))
+	}
+}
+
+func (p *parser) readHeader(header string) {
+	switch {
+	case strings.EqualFold(header, string(interfaceSection)):
+		p.section = interfaceSection
+	case !strings.EqualFold(header, string(peerSection)):
+		p.section = unknownSection
+		p.fail(p.line, "", "unknown section: write [Interface] or [Peer] on a line of its own")
+	case len(p.Peers) == MaxPeers:
+		p.section = unknownSection
+		p.fail(p.line, "", fmt.Sprintf("the limit is %d peers", MaxPeers))
+	default:
+		p.section = peerSection
+		p.Peers = append(p.Peers, Peer{})
+		p.peerLines = append(p.peerLines, p.line)
+	}
+}
+
+func (p *parser) readPair(key, value string) {
+	i := slices.IndexFunc(fields, func(f field) bool { return strings.EqualFold(f.name, key) })
+	if i < 0 {
+		// The key is not shown: a private key on a line of its own ends in '=' too.
+		var known []string
+		for _, f := range fields {
+			if f.section == p.section || p.section == "" {
+				known = append(known, f.name)
+			}
+		}
+		p.fail(p.line, "", "unknown key: "+spelling.Hint(key, known))
+		return
+	}
+	f := fields[i]
+	if f.section != p.section {
+		p.fail(p.line, f.name, fmt.Sprintf("belongs under %s", f.section))
+	} else if f.read == nil {
+		p.warn(f.name, f.ignored)
+	} else if err := f.read(p, value); err != nil {
+		p.fail(p.line, f.name, err.Error())
+	}
+}
+
+func (p *parser) checkWhole() {
+	if p.PublicKey == "" {
+		p.fail(0, "PrivateKey", "is missing: add it under [Interface]")
+	}
+	if len(p.Addresses) == 0 {
+		p.fail(0, "Address", "is missing: add the tunnel's address under [Interface]")
+	}
+	if len(p.Peers) == 0 {
+		p.fail(0, "", "there is no [Peer]: add the gateway")
+	} else if p.allowedIPs == 0 {
+		p.fail(p.peerLines[0], "AllowedIPs", "no peer has any, so nothing would use the tunnel: add 0.0.0.0/0, ::/0 for all traffic")
+	}
+	seen := map[string]int{}
+	for i, peer := range p.Peers {
+		line := p.peerLines[i]
+		switch {
+		case peer.PublicKey == "":
+			p.fail(line, "PublicKey", "is missing from this [Peer]")
+		case peer.PublicKey == p.PublicKey:
+			p.fail(line, "PublicKey", "is this file's own: give the other side's")
+		case seen[peer.PublicKey] != 0:
+			p.fail(line, "PublicKey", fmt.Sprintf("repeats the [Peer] of line %d: keep one", seen[peer.PublicKey]))
+		}
+		seen[peer.PublicKey] = line
+	}
+}
+
+// squeeze removes all white space.
+func squeeze(text string) string { return strings.Join(strings.Fields(text), "") }
