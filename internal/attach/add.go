@@ -1,0 +1,261 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/keybridge-cni/keybridge/internal/delegate"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/plan"
+	"github.com/keybridge-cni/keybridge/internal/sandbox"
+	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/tunnel"
+)
+
+// An adder is an ADD under way.
+type adder struct {
+	attachment
+	plan *plan.Plan
+	// earlier is the record of an earlier ADD on this very namespace, or nil.
+	earlier *state.Record
+	// repeated is set when something of an earlier ADD stands that a failure must not take away.
+	repeated bool
+}
+
+// Add attaches a workload. It decides first and acts second, and undoes a first ADD that fails.
+func Add(ctx context.Context, req Request) (*current.Result, error) {
+	a := &adder{attachment: attachment{node: req.node()}}
+	defer a.close()
+	if err := a.decide(ctx, req); err != nil {
+		return nil, err
+	}
+	if err := a.claim(ctx); err != nil {
+		return nil, err
+	}
+	if err := a.apply(ctx); err != nil {
+		if !a.repeated {
+			a.undo(ctx)
+		}
+		return nil, err
+	}
+	return a.result(), nil
+}
+
+// decide makes the plan and its record, and changes nothing.
+func (a *adder) decide(ctx context.Context, req Request) (err error) {
+	c := req.Config
+	if c.Delegate == nil && c.PrevResult == nil {
+		return fault.New(fault.BadConfig, `there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
+	}
+	if a.plan, err = plan.Make(ctx, c, req.ContainerID, req.Args); err != nil {
+		return err
+	}
+	for _, warning := range a.plan.Warnings {
+		a.log.Warn(warning)
+	}
+	ns, err := sandbox.Open(req.NetNS)
+	if err != nil {
+		return err
+	}
+	if err := a.enter(ns); err != nil {
+		return err
+	}
+	a.record = &state.Record{
+		Key: req.key(), Phase: state.Adding, NetNS: req.NetNS, NetNSID: ns.ID, CNIPath: req.Path,
+		Delegate: a.plan.Delegate, Settings: a.plan.Settings, Tunnel: a.plan.Tunnel,
+	}
+	if a.plan.Secret != nil {
+		a.record.Secret = &state.Secret{Ref: *a.plan.Secret, Version: a.plan.Version, Lookup: c.Raw}
+	}
+	if a.record.Tunnel != nil {
+		if a.record.Engine, err = tunnel.ChooseEngine(c.Engine); err != nil {
+			return err
+		}
+	}
+	a.log.Debug("decided", "settings", a.plan.Settings, "location", a.plan.Location, "engine", a.record.Engine)
+	if a.record.Delegate != nil {
+		return a.delegate().Find()
+	}
+	return nil
+}
+
+// apply does the work. The kill switch stands before the interface does, so that a workload
+// which is already running never has a moment in clear.
+func (a *adder) apply(ctx context.Context) error {
+	if err := a.clearEarlier(ctx); err != nil {
+		return err
+	}
+	if err := a.entry.Save(a.record); err != nil {
+		return err
+	}
+	if err := a.raiseKillSwitch(); err != nil {
+		return err
+	}
+	if err := together(func() error { return a.makeInterface(ctx) }, a.startTunnel); err != nil {
+		return err
+	}
+	if a.plan.Config.Masquerade {
+		a.record.Masquerade = subnetsOf(cmp.Or(a.record.Result, a.plan.Config.PrevResult))
+	}
+	if err := a.entry.Save(a.record); err != nil {
+		return err
+	}
+	if _, err := a.masquerade(ctx); err != nil {
+		return err
+	}
+	if err := a.finishTunnel(); err != nil {
+		return err
+	}
+	a.record.Phase, a.record.Added = state.Ready, time.Now()
+	a.log.Info("attached", "tunnel", a.record.Tunnel != nil)
+	return a.entry.Save(a.record)
+}
+
+func (a *adder) raiseKillSwitch() error {
+	if a.record.Tunnel == nil {
+		return nil
+	}
+	_, err := a.killSwitch.Raise(a.record.Owner(), a.record.Tunnel)
+	return err
+}
+
+func (a *adder) startTunnel() error {
+	if a.record.Tunnel == nil {
+		return nil
+	}
+	_, err := a.tunnel().Start()
+	return err
+}
+
+func (a *adder) makeInterface(ctx context.Context) (err error) {
+	if a.record.Delegate == nil || a.record.Result != nil {
+		return nil
+	}
+	run := a.delegate()
+	a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed)
+	if err != nil && holdsOldLease(err) && run.Del(ctx, a.ns.Path, nil) == nil {
+		a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed)
+	}
+	if err != nil {
+		return err
+	}
+	link, err := a.ns.Link(a.record.IfName)
+	if link != nil && link.Attrs().Alias == "" {
+		err = a.ns.Netlink.LinkSetAlias(link, a.record.Owner())
+	}
+	return err
+}
+
+// holdsOldLease recognises host-local's refusals of an id whose lease has outlived a reboot.
+func holdsOldLease(err error) bool {
+	return strings.Contains(err.Error(), "duplicate allocation") || strings.Contains(err.Error(), "is not available in range set")
+}
+
+func subnetsOf(result *current.Result) (subnets []netip.Prefix) {
+	for _, address := range addressesOf(result) {
+		if !slices.Contains(subnets, address.Masked()) {
+			subnets = append(subnets, address.Masked())
+		}
+	}
+	return subnets
+}
+
+// finishTunnel does what had to wait for the underlay. The peers come last, because a first
+// handshake that finds no route is not repeated for five seconds.
+func (a *adder) finishTunnel() error {
+	if a.record.Tunnel == nil {
+		return nil
+	}
+	for _, address := range addressesOf(delegate.Merge(a.plan.Config.PrevResult, a.record.Result)) {
+		if slices.ContainsFunc(a.record.Tunnel.Addresses, func(p netip.Prefix) bool { return p.Addr() == address.Addr() }) {
+			return fault.New(fault.Unusable, "the tunnel's Address %s is the workload's address on the node too: give the network another subnet", address.Addr())
+		}
+	}
+	if err := a.fitMTU(); err != nil {
+		return err
+	}
+	t := a.tunnel()
+	if a.record.Tunnel.ChooseEndpoints(a.earlierTunnel(), t.Reaches) {
+		if err := a.raiseKillSwitch(); err != nil {
+			return err
+		}
+	}
+	if _, err := t.Converge(); err != nil {
+		return err
+	}
+	if err := a.checkIPv6(); err != nil {
+		return err
+	}
+	return a.claimKey()
+}
+
+func (a *adder) earlierTunnel() *plan.Tunnel {
+	if a.earlier == nil {
+		return nil
+	}
+	return a.earlier.Tunnel
+}
+
+// fitMTU gives the tunnel the underlay's MTU less WireGuard's headers, unless it has one.
+func (a *attachment) fitMTU() error {
+	if a.record.Tunnel.MTU != 0 {
+		return nil
+	}
+	underlay, err := a.ns.Link(a.record.IfName)
+	if underlay == nil {
+		return errors.Join(fmt.Errorf("there is no interface %s for the tunnel to run over", a.record.IfName), err)
+	}
+	a.record.Tunnel.MTU = min(underlay.Attrs().MTU-tunnel.Overhead, settings.MaxMTU)
+	return nil
+}
+
+func (a *attachment) checkIPv6() error {
+	addresses := a.record.Tunnel.Addresses
+	isIPv4 := func(p netip.Prefix) bool { return p.Addr().Is4() }
+	switch {
+	case !slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return !isIPv4(p) }) || a.tunnel().HasIPv6():
+	case slices.ContainsFunc(addresses, isIPv4):
+		a.log.Warn("the tunnel carries only IPv4: IPv6 is disabled in the namespace, or the MTU is below 1280")
+	default:
+		return fault.New(fault.Unusable, "the tunnel has only IPv6 addresses: enable IPv6 in the namespace, and keep the MTU at 1280 or more")
+	}
+	return nil
+}
+
+// claimKey only warns of a key that is used twice, because a rolling update overlaps.
+func (a *attachment) claimKey() error {
+	others, err := a.entry.ClaimKey(a.record.Tunnel.PublicKey)
+	if len(others) > 0 {
+		a.log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: give each replica its own secret, as in vpn-{index}",
+			"secret", a.record.Secret.Name, "other", others[0])
+	}
+	return err
+}
+
+// result leaves the tunnel out: listing it breaks bridge's CHECK, CRI-O and podman.
+func (a *adder) result() *current.Result {
+	result := delegate.Merge(a.plan.Config.PrevResult, a.record.Result)
+	if t := a.record.Tunnel; t != nil && len(t.DNS) > 0 {
+		result.DNS = types.DNS{Search: t.Search}
+		for _, server := range t.DNS {
+			result.DNS.Nameservers = append(result.DNS.Nameservers, server.String())
+		}
+	}
+	return result
+}
+
+func (a *adder) undo(ctx context.Context) {
+	if err := a.release(ctx); err != nil {
+		a.log.Warn("the failed ADD is not wholly undone; DEL will finish that", "error", fault.Message(err))
+	}
+}

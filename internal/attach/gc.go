@@ -1,0 +1,89 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// started is as close as this process can come to the moment when the runtime made its list.
+var started = time.Now()
+
+// GC removes the network's attachments that the runtime does not list, and their leases.
+func GC(ctx context.Context, req Request) error {
+	if req.Config.Valid == nil {
+		return nil
+	}
+	keys, err := req.node().dir.List(req.Config.Name)
+	problems := []error{err}
+	listed := map[types.GCAttachment]bool{}
+	for _, valid := range req.Config.Valid {
+		listed[valid] = true
+	}
+	for _, key := range keys {
+		if !listed[types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName}] {
+			one := req
+			one.ContainerID, one.IfName, one.Log = key.ContainerID, key.IfName, req.Log.With("container", key.ContainerID, "ifname", key.IfName)
+			if err := collect(ctx, one); err != nil {
+				problems = append(problems, fmt.Errorf("%s: %w", key, err))
+			}
+		}
+	}
+	return errors.Join(append(problems, forwardGC(ctx, req))...)
+}
+
+// collect removes one attachment, unless its ADD is too recent for the runtime's list to know it.
+func collect(ctx context.Context, req Request) error {
+	a := &attachment{node: req.node()}
+	defer a.close()
+	lockCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	// A lock on a finished attachment is a CHECK's or a sync's, and worth waiting for.
+	if record, _ := a.dir.Load(req.key()); record == nil || record.Phase == state.Adding {
+		cancel()
+	}
+	if err := a.lock(lockCtx, req.key()); errors.Is(err, state.ErrBusy) {
+		return nil
+	} else if err != nil || a.entry == nil {
+		return err
+	}
+	if record, _ := a.dir.Load(req.key()); record != nil && record.Added.After(started) && record.Added.Before(time.Now()) {
+		return nil
+	}
+	return a.del(ctx, req)
+}
+
+// forwardGC lets the delegate free leases that have no record, such as those from before a
+// reboot. Whatever still has a record counts as valid, and no ADD can begin meanwhile.
+func forwardGC(ctx context.Context, req Request) error {
+	if req.Config.Delegate == nil {
+		return nil
+	}
+	n := req.node()
+	lockCtx, cancel := n.lockContext(ctx)
+	defer cancel()
+	err := n.dir.WithNetwork(lockCtx, req.Config.Name, func() error {
+		keys, err := n.dir.List(req.Config.Name)
+		if err != nil {
+			return err
+		}
+		valid := slices.Clone(req.Config.Valid)
+		for _, key := range keys {
+			valid = append(valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName})
+		}
+		return n.runner(req.Config.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
+	})
+	if code := fault.CodeOf(err); code == fault.Code(types.ErrIncompatibleCNIVersion) || code == fault.BadArgs {
+		n.log.Warn("the delegate is too old for GC, so leases without a record stay", "error", fault.Message(err))
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,59 @@
+// Package identity establishes who a workload is. CNI_ARGS is only a claim: the proof comes
+// from the orchestrator that the operator has named.
+package identity
+
+import (
+	"context"
+
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// Claim is what the runtime says about a workload.
+type Claim struct {
+	ContainerID string
+	Args        cniargs.Args
+}
+
+// Identity is what the orchestrator vouches for. A part that it does not have is empty.
+type Identity struct {
+	Namespace string `json:"namespace"`
+	Workload  string `json:"workload"`
+	Group     string `json:"group,omitempty"`
+	Index     string `json:"index,omitempty"`
+}
+
+// Placeholders returns the values for a secret's name.
+func (id Identity) Placeholders() placeholder.Values {
+	return placeholder.Values{
+		placeholder.Namespace: id.Namespace,
+		placeholder.Workload:  id.Workload,
+		placeholder.Group:     id.Group,
+		placeholder.Index:     id.Index,
+	}
+}
+
+// Expand fills in a store's path for the secret with that name.
+func (id Identity) Expand(path, name string) (string, error) {
+	values := id.Placeholders()
+	values[placeholder.Secret] = name
+	return values.Expand(path)
+}
+
+// An Orchestrator turns a claim into an identity, or refuses it.
+type Orchestrator interface {
+	Identify(ctx context.Context, claim Claim) (Identity, error)
+	// Probe checks that the orchestrator answers and accepts this node's credential.
+	Probe(ctx context.Context) error
+}
+
+// None is the orchestrator of a node where the caller is the operator.
+type None struct{}
+
+// Identify takes the caller's word.
+func (None) Identify(_ context.Context, claim Claim) (Identity, error) {
+	return Identity{Namespace: "default", Workload: claim.ContainerID}, nil
+}
+
+// Probe has nobody to ask.
+func (None) Probe(context.Context) error { return nil }

@@ -1,0 +1,141 @@
+package worker
+
+import (
+	"bufio"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"go4.org/netipx"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+)
+
+// This file speaks WireGuard's cross-platform protocol. wgctrl does too, but only to sockets
+// in /var/run/wireguard, where every workload's wg0 would be one name.
+
+// answerTimeout is short, since a stopped worker still accepts connections.
+const answerTimeout = 5 * time.Second
+
+// Configure changes the device. Port and mark are fixed at the start, because a worker without
+// privileges cannot mark a new socket.
+func (w Worker) Configure(c wgtypes.Config) error {
+	var request strings.Builder
+	put := func(key string, value any) { fmt.Fprintf(&request, "%s=%v\n", key, value) }
+	put("set", 1)
+	if c.PrivateKey != nil {
+		put("private_key", hex.EncodeToString(c.PrivateKey[:]))
+	}
+	for _, peer := range c.Peers {
+		put("public_key", hex.EncodeToString(peer.PublicKey[:]))
+		if peer.Remove {
+			put("remove", true)
+		}
+		if peer.PresharedKey != nil {
+			put("preshared_key", hex.EncodeToString(peer.PresharedKey[:]))
+		}
+		if peer.Endpoint != nil {
+			put("endpoint", peer.Endpoint)
+		}
+		if peer.PersistentKeepaliveInterval != nil {
+			put("persistent_keepalive_interval", int(peer.PersistentKeepaliveInterval.Seconds()))
+		}
+		if peer.ReplaceAllowedIPs {
+			put("replace_allowed_ips", true)
+		}
+		for _, prefix := range peer.AllowedIPs {
+			put("allowed_ip", &prefix)
+		}
+	}
+	return w.ask(request.String(), func(string, string) {})
+}
+
+// Device reads the device's configuration and counters.
+func (w Worker) Device() (*wgtypes.Device, error) {
+	d := &wgtypes.Device{Type: wgtypes.Userspace}
+	return d, w.ask("get=1\n", func(key, value string) {
+		number, _ := strconv.ParseInt(value, 10, 64)
+		switch key {
+		case "private_key":
+			d.PrivateKey = hexKey(value)
+			d.PublicKey = d.PrivateKey.PublicKey()
+		case "listen_port":
+			d.ListenPort = int(number)
+		case "fwmark":
+			d.FirewallMark = int(number)
+		case "public_key":
+			d.Peers = append(d.Peers, wgtypes.Peer{PublicKey: hexKey(value)})
+		default:
+			if len(d.Peers) > 0 {
+				readPeerLine(&d.Peers[len(d.Peers)-1], key, value, number)
+			}
+		}
+	})
+}
+
+func readPeerLine(peer *wgtypes.Peer, key, value string, number int64) {
+	switch key {
+	case "preshared_key":
+		peer.PresharedKey = hexKey(value)
+	case "endpoint":
+		if endpoint, err := netip.ParseAddrPort(value); err == nil {
+			peer.Endpoint = net.UDPAddrFromAddrPort(endpoint)
+		}
+	case "allowed_ip":
+		if prefix, err := netip.ParsePrefix(value); err == nil {
+			peer.AllowedIPs = append(peer.AllowedIPs, *netipx.PrefixIPNet(prefix))
+		}
+	case "persistent_keepalive_interval":
+		peer.PersistentKeepaliveInterval = time.Duration(number) * time.Second
+	case "last_handshake_time_sec":
+		if number != 0 {
+			peer.LastHandshakeTime = time.Unix(number, 0)
+		}
+	case "rx_bytes":
+		peer.ReceiveBytes = number
+	case "tx_bytes":
+		peer.TransmitBytes = number
+	}
+}
+
+func hexKey(text string) (key wgtypes.Key) {
+	data, _ := hex.DecodeString(text)
+	copy(key[:], data)
+	return key
+}
+
+// ask sends one request and hands each line of the answer to read.
+func (w Worker) ask(request string, read func(key, value string)) error {
+	err := w.withSocketPath(func(path string) error {
+		conn, err := net.DialTimeout("unix", path, answerTimeout)
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		_ = conn.SetDeadline(time.Now().Add(answerTimeout))
+		if _, err := io.WriteString(conn, request+"\n"); err != nil {
+			return err
+		}
+		lines := bufio.NewScanner(conn)
+		for lines.Scan() {
+			switch key, value, _ := strings.Cut(lines.Text(), "="); {
+			case key != "errno":
+				read(key, value)
+			case value == "0":
+				return nil
+			default:
+				return fmt.Errorf("errno %.8s", value)
+			}
+		}
+		return errors.Join(io.ErrUnexpectedEOF, lines.Err())
+	})
+	if err != nil {
+		return fmt.Errorf("the worker does not answer: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,84 @@
+// Keybridge is a CNI plugin that gives a workload a bridged interface and its own WireGuard
+// tunnel, keyed from a secret store, behind a kill switch.
+package main
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/plugins/pkg/utils/buildversion"
+
+	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/config"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/worker"
+)
+
+func main() {
+	worker.RunIfAsked()
+	skel.PluginMainFuncs(skel.CNIFuncs{
+		Add:    verb("ADD", add),
+		Del:    verb("DEL", attach.Del),
+		Check:  verb("CHECK", attach.Check),
+		GC:     verb("GC", attach.GC),
+		Status: verb("STATUS", attach.Status),
+	}, config.Versions, buildversion.BuildString(config.PluginType))
+}
+
+func add(ctx context.Context, req attach.Request) error {
+	if err := worker.ForbidDumps(); err != nil {
+		return err
+	}
+	result, err := attach.Add(ctx, req)
+	if err != nil {
+		return err
+	}
+	return types.PrintResult(result, req.Config.CNIVersion)
+}
+
+func verb(name string, run func(context.Context, attach.Request) error) func(*skel.CmdArgs) error {
+	return func(args *skel.CmdArgs) error {
+		// ADD refuses the node's own namespace before it acts. skel would do so afterwards, and fail every DEL.
+		args.NetnsOverride = "1"
+		c, err := config.Parse(args.StdinData)
+		log := newLogger(c).With("verb", name, "network", c.Name)
+		if args.ContainerID != "" {
+			log = log.With("container", args.ContainerID, "ifname", args.IfName)
+		}
+		// DEL and CHECK work from the record, whatever has happened to the configuration since.
+		if err == nil || name == "DEL" || name == "CHECK" {
+			err = run(context.Background(), attach.Request{
+				Config: c, ContainerID: args.ContainerID, IfName: args.IfName, NetNS: args.Netns, Args: args.Args, Path: args.Path, Log: log,
+			})
+		}
+		if err == nil {
+			return nil
+		}
+		reply := fault.Reply(err)
+		if name == "DEL" {
+			// go-cni takes a DEL that says so for a success, and skips the rest of the chain.
+			reply.Msg = strings.ReplaceAll(reply.Msg, "not found", "missing")
+		}
+		log.Error(reply.Msg, "code", reply.Code)
+		return reply
+	}
+}
+
+// newLogger never writes to stdout, which carries only the reply.
+func newLogger(c *config.Config) *slog.Logger {
+	options := &slog.HandlerOptions{Level: c.LogLevel}
+	log := slog.New(slog.NewTextHandler(os.Stderr, options))
+	if c.LogFile == "" {
+		return log
+	}
+	file, err := os.OpenFile(c.LogFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	if err != nil {
+		log.Warn("logging to stderr", "error", err)
+		return log
+	}
+	return slog.New(slog.NewTextHandler(file, options))
+}
