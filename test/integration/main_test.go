@@ -1,0 +1,39 @@
+// Package integration runs the built plugin through libcni, in real namespaces with real
+// packets. The network is drawn in package lab.
+//
+// Tests whose names start with TestTunnel run on both engines: natively on the userspace one,
+// and under make e2e in a virtual machine on the kernel's.
+package integration
+
+import (
+	"os"
+	"testing"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+type JSON = lab.JSON
+
+const vpn = "KEYBRIDGE_SECRET=vpn"
+
+// allowAll lets a job set everything.
+var allowAll = JSON{"allow": JSON{
+	"secret": true, "mtu": true, "bypass": true, "dns": true, "inbound": true, "vlan": true, "ips": true, "mac": true,
+}}
+
+func TestMain(m *testing.M) {
+	lab.Enter()
+	os.Exit(m.Run())
+}
+
+// newLab also lets the test run beside others, since each lab is a world of its own.
+func newLab(t *testing.T) *lab.Lab {
+	t.Helper()
+	t.Parallel()
+	return lab.New(t)
+}
+
+func split(c *lab.Client) { c.AllowedIPs = lab.SplitTunnel }
+func withDNS(c *lab.Client) {
+	c.Extra = "DNS = " + lab.Gateway4 + ", " + lab.Gateway6 + ", corp.example"
+}

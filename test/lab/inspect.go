@@ -1,0 +1,194 @@
+package lab
+
+import (
+	"bytes"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Write collects what keybridge prints.
+func (l *Lab) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.printed = append(l.printed, p...)
+	return len(p), nil
+}
+
+// Printed returns all that keybridge has printed so far.
+func (l *Lab) Printed() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return string(l.printed)
+}
+
+// KeyLeaks lists the places outside the store where a key can be found, in base64 or hex:
+// output, logs, state, libcni's cache, and every process's arguments and environment.
+func (l *Lab) KeyLeaks() (places []string) {
+	texts := map[string][]byte{"the output": []byte(l.Printed())}
+	files, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	environs, _ := filepath.Glob("/proc/[0-9]*/environ")
+	_ = filepath.WalkDir(l.Dir, func(path string, entry fs.DirEntry, err error) error {
+		if path == l.Path("secrets") || path == l.Path("servers") {
+			return fs.SkipDir
+		} else if err == nil && entry.Type().IsRegular() {
+			files = append(files, path)
+		}
+		return nil
+	})
+	for _, path := range append(files, environs...) {
+		texts[path], _ = os.ReadFile(path) // Processes end, and a namespace's mount cannot be read.
+	}
+	l.Gateway.mu.Lock()
+	defer l.Gateway.mu.Unlock()
+	for place, text := range texts {
+		for _, key := range l.Gateway.issued {
+			// The middle of a key, so that one with a character missing at either end is found too.
+			if bytes.Contains(text, []byte(key.String()[4:40])) || bytes.Contains(text, []byte(hex.EncodeToString(key[2:30]))) {
+				places = append(places, place)
+			}
+		}
+	}
+	return places
+}
+
+func (l *Lab) assertNoKeyLeaked() { assert.Empty(l, l.KeyLeaks(), "a key has leaked") }
+
+// Workers returns the process ids of the lab's workers.
+func (l *Lab) Workers() (pids []int) {
+	paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range paths {
+		if args, _ := os.ReadFile(path); bytes.HasPrefix(args, []byte("keybridge-worker\x00"+l.Dir+"/")) {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// KillTunnel ends a workload's tunnel in the engine's own way: its worker dies, or its link is deleted.
+func (l *Lab) KillTunnel(h *Host) {
+	l.Helper()
+	if Engine == "kernel" {
+		h.DeleteLink("wg0")
+		return
+	}
+	for _, pid := range l.Workers() {
+		if args, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); bytes.Contains(args, []byte(h.Path+"\x00")) {
+			require.NoError(l, unix.Kill(pid, unix.SIGKILL))
+		}
+	}
+	l.Eventually("the link has gone with its worker", func() bool { return h.Link("wg0") == nil })
+}
+
+// DeleteLink removes an interface.
+func (h *Host) DeleteLink(name string) {
+	link := h.Link(name)
+	require.NotNil(h.t, link, name)
+	h.Must(func() error { return netlink.LinkDel(link) })
+}
+
+// FlushFirewall does what a firewall service does when it restarts.
+func (h *Host) FlushFirewall() {
+	h.Must(func() error {
+		var c nftables.Conn
+		c.FlushRuleset()
+		return c.Flush()
+	})
+}
+
+// Rules returns the routing rules beside the kernel's own.
+func (h *Host) Rules() (rules []netlink.Rule) {
+	h.Must(func() error {
+		all, err := netlink.RuleList(netlink.FAMILY_ALL)
+		for _, rule := range all {
+			if rule.Protocol != unix.RTPROT_KERNEL {
+				rules = append(rules, rule)
+			}
+		}
+		return err
+	})
+	return rules
+}
+
+// Contents lists a namespace's links, keybridge's kind of tables, extra rules and extra routes.
+func (h *Host) Contents() (found []string) {
+	for _, rule := range h.Rules() {
+		found = append(found, rule.String())
+	}
+	h.Must(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			if name := link.Attrs().Name; name != "lo" && name != "uplink" && link.Type() != "bridge" && link.Attrs().EncapType != "sit" {
+				found = append(found, "link "+name)
+			}
+		}
+		routes, routesErr := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{}, netlink.RT_FILTER_TABLE)
+		for _, route := range routes {
+			if route.Table > unix.RT_TABLE_LOCAL {
+				found = append(found, "route "+route.String())
+			}
+		}
+		tables, tablesErr := new(nftables.Conn).ListTablesOfFamily(nftables.TableFamilyINet)
+		for _, table := range tables {
+			found = append(found, "table "+table.Name)
+		}
+		return errors.Join(err, routesErr, tablesErr)
+	})
+	return found
+}
+
+// Leases lists the addresses that host-local has handed out. A killed host-local can leave an
+// empty file, which is no lease.
+func (l *Lab) Leases() (addresses []string) {
+	paths, _ := filepath.Glob(l.Path("leases", "*", "*"))
+	for _, path := range paths {
+		owner, _ := os.ReadFile(path)
+		if _, err := netip.ParseAddr(filepath.Base(path)); err == nil && len(owner) > 0 {
+			addresses = append(addresses, filepath.Base(path))
+		}
+	}
+	return addresses
+}
+
+// Leftovers lists every lease, link, rule, socket, record and process of an attachment, on the
+// node and in these namespaces. The bridge belongs to the network, and stays.
+func (l *Lab) Leftovers(workloads ...*Workload) []string {
+	found := append(l.Leases(), l.Node.Contents()...)
+	for _, w := range workloads {
+		found = append(found, w.Contents()...)
+	}
+	state, _ := filepath.Glob(l.Path("state", "*", "*"))
+	for _, pid := range l.Workers() {
+		found = append(found, fmt.Sprint("worker ", pid))
+	}
+	return append(found, state...)
+}
+
+// RequireClean fails if anything is left. The kernel takes a dead namespace's links away in the
+// background, so that much is waited for.
+func (l *Lab) RequireClean(workloads ...*Workload) {
+	l.Helper()
+	left := l.Leftovers(workloads...)
+	for deadline := time.Now().Add(Patience); len(left) > 0 && time.Now().Before(deadline); left = l.Leftovers(workloads...) {
+		if len(workloads) > 0 || slices.ContainsFunc(left, func(s string) bool { return !strings.HasPrefix(s, "link veth") }) {
+			break
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	require.Empty(l, left)
+}

@@ -1,0 +1,174 @@
+// Package lab builds a small internet from network namespaces, for the tests and the demo.
+//
+//	 workload         node                  internet                    gateway
+//	┌─────────┐   ┌────────────────────┐   ┌───────────────────────┐   ┌─────────────────┐
+//	│ eth0    ├───┤ kb0         uplink ├───┤ node          gateway ├───┤ uplink          │
+//	│ wg0     │   │ 10.88.0.1          │   │ 192.0.2.1             │   │ 198.51.100.2    │
+//	└─────────┘   │          192.0.2.2 │ ▲ │ servers 203.0.113.x   │   │ tunnel 10.77.0.1│
+//	              └────────────────────┘ │ └───────────────────────┘   └─────────────────┘
+//	                                     └ packets in clear are counted here
+//
+// Every link has IPv6 too. The gateway is a stock wireguard-go and translates nothing, so a
+// server sees a workload's tunnel address, and can tell one key from another.
+package lab
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+// The lab's addresses.
+const (
+	Node4, Node6         = "192.0.2.2", "2001:db8:1::2"
+	Endpoint4, Endpoint6 = "198.51.100.2", "2001:db8:2::2"
+	// Inside is in a split tunnel's AllowedIPs, and Outside is not.
+	Inside4, Inside6   = "203.0.113.10", "2001:db8:5::10"
+	Outside4, Outside6 = "203.0.113.200", "2001:db8:6::10"
+	// Gateway is the gateway's address in the tunnel, where it answers on port 53 too.
+	Gateway4, Gateway6 = "10.77.0.1", "fd77::1"
+
+	FullTunnel  = "0.0.0.0/0, ::/0"
+	SplitTunnel = "203.0.113.0/25, 10.77.0.0/16, 2001:db8:5::/64, fd77::/64"
+
+	// Patience bounds the wait for what should happen, even in an emulated machine.
+	Patience = 30 * time.Second
+)
+
+// Engine is the engine under test.
+var Engine = cmp.Or(os.Getenv("KEYBRIDGE_TEST_ENGINE"), "userspace")
+
+// T is the part of [testing.T] that the lab needs, so that the demo can use it too.
+type T interface {
+	require.TestingT
+	Helper()
+	Cleanup(func())
+}
+
+// Lab is one such network, with a folder for the node's files.
+type Lab struct {
+	T
+	Dir            string
+	Node, Internet *Host
+	Gateway        *Gateway
+	// Bin is where keybridge is installed.
+	Bin string
+
+	mu sync.Mutex
+	// printed is all that keybridge has written to stdout and stderr.
+	printed   []byte
+	workloads int
+}
+
+// New builds a lab. When the test ends, it is searched for the keys that it has handed out.
+func New(t T) *Lab {
+	dir, err := os.MkdirTemp(Scratch, "")
+	require.NoError(t, err)
+	require.NoError(t, os.Chmod(dir, 0o755))
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	l := &Lab{T: t, Dir: dir, Bin: Bin}
+	l.Node, l.Internet = NewHost(t, l.Path("node")), NewHost(t, l.Path("internet"))
+	gateway := NewHost(t, l.Path("gateway"))
+
+	l.Internet.connect("node", l.Node, "uplink")
+	l.Internet.connect("gateway", gateway, "uplink")
+	l.Internet.Configure("node", "192.0.2.1/24", "2001:db8:1::1/64")
+	l.Internet.Configure("gateway", "198.51.100.1/24", "2001:db8:2::1/64")
+	l.Node.Configure("uplink", Node4+"/24", Node6+"/64")
+	gateway.Configure("uplink", Endpoint4+"/24", Endpoint6+"/64")
+	l.Node.Route("0.0.0.0/0", "192.0.2.1")
+	l.Node.Route("::/0", "2001:db8:1::1")
+	gateway.Route("0.0.0.0/0", "198.51.100.1")
+	gateway.Route("::/0", "2001:db8:2::1")
+	l.Internet.Route("10.77.0.0/16", Endpoint4)
+	l.Internet.Route("fd77::/64", Endpoint6)
+	for _, router := range []*Host{l.Internet, gateway} {
+		router.Sysctl("ipv4/ip_forward", "1")
+		router.Sysctl("ipv6/conf/all/forwarding", "1")
+	}
+	l.Internet.Configure("lo", Inside4+"/32", Outside4+"/32", Inside6+"/128", Outside6+"/128")
+	for _, addr := range []string{Inside4, Outside4, Inside6, Outside6} {
+		l.Internet.Serve(addr, Port)
+		l.Internet.Serve(addr, 53)
+	}
+	l.countClearPackets()
+	l.Gateway = startGateway(l, gateway)
+	t.Cleanup(l.assertNoKeyLeaked)
+	return l
+}
+
+// Path names a file in the lab's folder.
+func (l *Lab) Path(parts ...string) string { return filepath.Join(l.Dir, filepath.Join(parts...)) }
+
+// WriteFile writes a file in the lab's folder that only its owner can read, and returns its path.
+func (l *Lab) WriteFile(name, content string) string {
+	l.Helper()
+	path := l.Path(name)
+	require.NoError(l, os.MkdirAll(filepath.Dir(path), 0o700))
+	require.NoError(l, os.WriteFile(path+".new", []byte(content), 0o600))
+	require.NoError(l, os.Rename(path+".new", path))
+	return path
+}
+
+// Eventually waits for a condition.
+func (l *Lab) Eventually(what string, condition func() bool) {
+	l.Helper()
+	for deadline := time.Now().Add(2 * Patience); !condition(); time.Sleep(20 * time.Millisecond) {
+		require.True(l, time.Now().Before(deadline), "waited in vain until %s", what)
+	}
+}
+
+var clearCounter = &nftables.CounterObj{Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "lab"}, Name: "clear"}
+
+// countClearPackets counts whatever comes from the node, except WireGuard's datagrams to the
+// gateway and ICMP that carries no payload of the workload's.
+func (l *Lab) countClearPackets() {
+	is := func(load expr.Any, data ...byte) []expr.Any {
+		return []expr.Any{load, &expr.Cmp{Register: 1, Data: data}}
+	}
+	protocol := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}
+	header := func(offset, size uint32) expr.Any {
+		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: size}
+	}
+	fromNode := is(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, []byte("node\x00")...)
+	exempt := [][]expr.Any{
+		// A WireGuard message has a type of one byte and three zeros.
+		slices.Concat(is(protocol, unix.IPPROTO_UDP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff), is(header(9, 3), 0, 0, 0)),
+		slices.Concat(is(protocol, unix.IPPROTO_ICMPV6), []expr.Any{header(0, 1), &expr.Cmp{Op: expr.CmpOpGte, Register: 1, Data: []byte{130}}}),
+		// "Port unreachable" for the gateway's datagrams to a dead tunnel.
+		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 2), 3, 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),
+	}
+	l.Internet.Must(func() error {
+		var c nftables.Conn
+		table := c.AddTable(clearCounter.Table)
+		c.AddObj(clearCounter)
+		chain := c.AddChain(&nftables.Chain{
+			Table: table, Name: "count", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRaw,
+		})
+		for _, match := range exempt {
+			c.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(match, &expr.Verdict{Kind: expr.VerdictAccept})})
+		}
+		c.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(fromNode, &expr.Objref{Type: int(nftables.ObjTypeCounter), Name: clearCounter.Name})})
+		return c.Flush()
+	})
+}
+
+// InClear returns how many packets have left the node in clear since it was last called.
+func (l *Lab) InClear() (packets uint64) {
+	l.Internet.Must(func() error {
+		object, err := new(nftables.Conn).ResetObject(clearCounter)
+		if counter, ok := object.(*nftables.CounterObj); ok {
+			packets = counter.Packets
+		}
+		return err
+	})
+	return packets
+}
