@@ -23,7 +23,7 @@ $(BUILD)/tools/.stamp: go.mod
 ## demo: the main job, in throwaway namespaces
 ## demo-shell: a prompt in the same lab
 demo demo-shell: build tools
-	go build -o $(BUILD)/demo ./test/demo
+	@go build -o $(BUILD)/demo ./test/demo
 	@KEYBRIDGE_BUILT=1 $(BUILD)/demo $(@:demo%=%)
 
 ## test: unit and integration tests; needs only Go
@@ -33,6 +33,7 @@ test: build tools
 ## e2e: the tests that need the programs of scripts/install-e2e.sh
 e2e: build tools
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
+	$(MAKE) demo
 	KEYBRIDGE_BUILT=1 go test -count=1 -timeout 60m -tags e2e ./test/e2e/...
 
 ## lint: formatting, go vet and golangci-lint, on tests too

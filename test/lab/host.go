@@ -269,3 +269,19 @@ func (h *Host) Reaches(c Call) bool {
 	_, err := h.Ask(c)
 	return err == nil
 }
+
+// MTUTo returns the MTU of the link by which this host reaches addr.
+func (h *Host) MTUTo(addr string) (mtu int) {
+	h.Must(func() error {
+		routes, err := netlink.RouteGet(net.ParseIP(addr))
+		if err != nil {
+			return err
+		}
+		link, err := netlink.LinkByIndex(routes[0].LinkIndex)
+		if err == nil {
+			mtu = link.Attrs().MTU
+		}
+		return err
+	})
+	return mtu
+}

@@ -28,13 +28,18 @@ import (
 
 // The lab's addresses.
 const (
-	Node4, Node6         = "192.0.2.2", "2001:db8:1::2"
-	Endpoint4, Endpoint6 = "198.51.100.2", "2001:db8:2::2"
+	Node4     = "192.0.2.2"
+	Node6     = "2001:db8:1::2"
+	Endpoint4 = "198.51.100.2"
+	Endpoint6 = "2001:db8:2::2"
 	// Inside is in a split tunnel's AllowedIPs, and Outside is not.
-	Inside4, Inside6   = "203.0.113.10", "2001:db8:5::10"
-	Outside4, Outside6 = "203.0.113.200", "2001:db8:6::10"
+	Inside4  = "203.0.113.10"
+	Inside6  = "2001:db8:5::10"
+	Outside4 = "203.0.113.200"
+	Outside6 = "2001:db8:6::10"
 	// Gateway is the gateway's address in the tunnel, where it answers on port 53 too.
-	Gateway4, Gateway6 = "10.77.0.1", "fd77::1"
+	Gateway4 = "10.77.0.1"
+	Gateway6 = "fd77::1"
 
 	FullTunnel  = "0.0.0.0/0, ::/0"
 	SplitTunnel = "203.0.113.0/25, 10.77.0.0/16, 2001:db8:5::/64, fd77::/64"

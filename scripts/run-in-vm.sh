@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Runs a command as root in an emulated machine whose kernel has WireGuard and VLANs.
+# The machine has no network card, and sees this one's files read-only.
+set -euo pipefail
+kernel=$(cd "$(dirname "$0")/.." && pwd)/.build/e2e/kernel
+[ -d "$kernel" ] || {
+	echo "run-in-vm.sh: there is no kernel; run scripts/install-e2e.sh" >&2
+	exit 1
+}
+release=$(ls "$kernel/lib/modules")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p "$work"/root/{bin,sbin,host,proc,lib}
+cp "$(command -v busybox)" "$work/root/bin/"
+ln -s "/host$kernel/lib/modules" "$work/root/lib/modules"
+ln -s /bin/busybox "$work/root/sbin/modprobe"
+printf 'cd %q && %s\n' "$PWD" "$(printf '%q ' "$@")" >"$work/root/command"
+
+{
+	echo '#!/bin/busybox sh'
+	echo '/bin/busybox --install -s /bin'
+	# Only what it takes to mount the host; the kernel loads all else from there on demand.
+	modprobe -d "$kernel" -S "$release" -a --show-depends virtio_pci 9pnet_virtio 9p | awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
+		while read -r module; do
+			cp "$module" "$work/root/"
+			echo "insmod /$(basename "$module")"
+		done
+	cat <<'INIT'
+mount -t proc proc /proc
+mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=524288 host /host
+mount -t proc proc /host/proc
+mount -t sysfs sysfs /host/sys
+mount -t devtmpfs devtmpfs /host/dev
+mount -t tmpfs tmpfs /host/run
+modprobe tun
+PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run chroot /host /bin/bash -c "$(cat /command)"
+echo "exit status: $?"
+poweroff -f
+INIT
+} >"$work/root/init"
+chmod +x "$work/root/init"
+(cd "$work/root" && find . | cpio --quiet -o -H newc) >"$work/initramfs"
+
+qemu-system-x86_64 -accel tcg -smp 2 -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
+	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" -append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
+	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null | tee "$work/console"
+grep -q '^exit status: 0' "$work/console"

@@ -1,0 +1,106 @@
+// Demo shows keybridge's main job in throwaway namespaces. With -shell it leaves a prompt there.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// The workload's namespace, and the program that calls a server from it.
+const (
+	workloadPath = "/run/netns/web"
+	callName     = "call-server"
+)
+
+// demo stands in for a test: what the lab finds wrong ends the program.
+type demo struct {
+	*lab.Lab
+	workload *lab.Host
+	client   *lab.Client
+	cleanups []func()
+}
+
+func (*demo) Helper()                           {}
+func (*demo) FailNow()                          { os.Exit(1) }
+func (d *demo) Cleanup(f func())                { d.cleanups = append(d.cleanups, f) }
+func (*demo) Errorf(format string, args ...any) { fmt.Fprintf(os.Stderr, format, args...); os.Exit(1) }
+
+func main() {
+	d := new(demo)
+	if filepath.Base(os.Args[0]) == callName {
+		callServer(lab.HostAt(d, workloadPath))
+		return
+	}
+	shell := flag.Bool("shell", false, "leave a prompt in the lab")
+	flag.Parse()
+	lab.Enter()
+	d.setUp()
+	if *shell {
+		d.shell()
+	} else {
+		d.tour()
+	}
+	for _, cleanup := range slices.Backward(d.cleanups) {
+		cleanup()
+	}
+}
+
+func callServer(from *lab.Host) {
+	answer, err := from.Ask(lab.Call{Addr: lab.Inside4})
+	if err != nil {
+		fmt.Println(err)
+		os.Exit(1)
+	}
+	fmt.Printf("the server %s sees %s, over a link with MTU %d\n", answer.Server, answer.Caller, from.MTUTo(lab.Inside4))
+}
+
+func (d *demo) setUp() {
+	d.Lab = lab.New(d)
+	d.client = d.Secret("vpn")
+	require.NoError(d, os.MkdirAll(filepath.Dir(workloadPath), 0o755))
+	d.workload = lab.NewHost(d, workloadPath)
+	d.WriteFile("net.d/private.conflist", strings.Replace(d.Shipped("conflist/delegating.conflist"),
+		`"masquerade": true,`, `"masquerade": true,`+"\n      "+`"defaults": { "mtu": 1400 },`, 1))
+
+	self, err := os.Executable()
+	require.NoError(d, err)
+	require.NoError(d, os.Symlink(self, d.Path(callName)))
+	// cnitool always keeps its cache in /var/lib/cni. Inside the lab, that is a tmpfs.
+	require.NoError(d, unix.Mount("tmpfs", "/var/lib", "tmpfs", 0, ""))
+	for name, value := range map[string]string{
+		"NETCONFPATH": d.Path("net.d"), "CNI_PATH": d.CNIPath(), "SECRETS": d.Path("secrets"),
+		"PATH": strings.Join([]string{d.Dir, lab.Bin, lab.Tools, os.Getenv("PATH")}, ":"),
+	} {
+		require.NoError(d, os.Setenv(name, value))
+	}
+}
+
+func (d *demo) shell() {
+	fmt.Printf(`This shell is a node in a throwaway network, with a WireGuard gateway behind it.
+The conflist is in $NETCONFPATH, and a provider's file is $SECRETS/default/vpn.conf. Try:
+
+  CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add private %[1]s
+  %[2]s
+  cnitool check private %[1]s
+  cnitool del private %[1]s
+
+All of it ends when you exit.
+`, workloadPath, callName)
+	cmd := exec.Command("sh", "-i")
+	if bash, err := exec.LookPath("bash"); err == nil {
+		cmd = exec.Command(bash, "--norc", "-i")
+	}
+	cmd.Env = append(os.Environ(), "PS1=node# ", "HISTFILE=/dev/null")
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	_ = d.Node.Do(cmd.Run) // The shell's status is that of the user's last command.
+}

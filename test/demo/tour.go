@@ -1,0 +1,62 @@
+package main
+
+import (
+	"fmt"
+	"os/exec"
+	"strings"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+const addCommand = " cnitool add private " + workloadPath
+
+// tour checks each thing that it says, so the demo is a test too.
+func (d *demo) tour() {
+	d.say("A node (%s), a stock WireGuard gateway and a server stand in throwaway namespaces.\n"+
+		"The provider's file is $SECRETS/default/vpn.conf, and the network's default MTU is 1400.", lab.Node4)
+
+	d.say("Without a secret, a workload is bridged, and the server sees the node.")
+	d.run(strings.TrimSpace(addCommand)+" >/dev/null", "")
+	d.run(callName, "sees "+lab.Node4)
+	d.run("cnitool del private "+workloadPath, "")
+
+	d.say("A mistyped argument is refused. It does not start the workload in clear.")
+	d.fail("CNI_ARGS='IgnoreUnknown=1;KEYBRIDGE_SECRT=vpn'"+addCommand, "did you mean KEYBRIDGE_SECRET")
+
+	d.say("With a secret, the server sees the tunnel's address. The job's MTU overrides the default.")
+	d.InClear()
+	d.run("CNI_ARGS='KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1300'"+addCommand+" >/dev/null", "")
+	d.run(callName, "sees "+d.client.Addr4+", over a link with MTU 1300")
+
+	d.say("The tunnel's link is deleted. Traffic stops, and does not go around.")
+	d.workload.DeleteLink("wg0")
+	d.fail(callName, "no route to host")
+	inClear := d.InClear()
+	fmt.Printf("  packets that left the node in clear since ADD: %d\n", inClear)
+	require.Zero(d, inClear)
+
+	d.say("DEL leaves no lease, link, rule, record or process.")
+	d.run("cnitool del private "+workloadPath, "")
+	d.RequireClean(&lab.Workload{Host: d.workload})
+	fmt.Println("\nTo try it by hand: make demo-shell")
+}
+
+func (*demo) say(format string, args ...any) { fmt.Printf("\n"+format+"\n", args...) }
+
+func (d *demo) run(line, want string)  { require.NoError(d, d.show(line, want)) }
+func (d *demo) fail(line, want string) { require.Error(d, d.show(line, want)) }
+
+// show runs a command line on the node, and prints it with its output.
+func (d *demo) show(line, want string) error {
+	fmt.Println("  $", line)
+	output, err := d.Node.Run(exec.Command("sh", "-c", line))
+	// cnitool follows every error with its usage.
+	output, _, _ = strings.Cut(output, "Usage:")
+	for text := range strings.Lines(output) {
+		fmt.Print("  ", text)
+	}
+	require.Contains(d, output, want)
+	return err
+}

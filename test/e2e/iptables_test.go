@@ -1,0 +1,73 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+func TestPortmapConflist(t *testing.T) {
+	for _, rpFilter := range []string{"1", "2"} {
+		l := lab.New(t)
+		// As Docker leaves a node.
+		run(t, l.Node, "iptables", "-P", "FORWARD", "DROP")
+		run(t, l.Node, "ip6tables", "-P", "FORWARD", "DROP")
+		run(t, l.Node, "iptables", "-A", "FORWARD", "-m", "conntrack", "--ctstate", "DNAT", "-j", "ACCEPT")
+		run(t, l.Node, "ip6tables", "-A", "FORWARD", "-m", "conntrack", "--ctstate", "DNAT", "-j", "ACCEPT")
+
+		client, network, w := l.Secret("vpn"), l.Conflist(l.Shipped("conflist/portmap.conflist")), l.Workload(vpn)
+		w.Sysctl("ipv4/conf/all/rp_filter", rpFilter)
+		w.CapabilityArgs = JSON{"portMappings": []JSON{
+			{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}, {"hostPort": 8080, "containerPort": 80, "protocol": "udp"},
+		}}
+		for _, ip := range network.MustAdd(w).IPs {
+			w.Serve(ip.Address.IP.String(), 80)
+		}
+		assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+		for remote, node := range map[string]string{lab.Outside4: lab.Node4, lab.Outside6: lab.Node6} {
+			for _, protocol := range []string{"tcp", "udp"} {
+				answer, err := l.Internet.Ask(lab.Call{Network: protocol, Source: remote, Addr: node, Port: 8080})
+				require.NoError(t, err, "%s from %s", protocol, remote)
+				assert.Equal(t, remote, answer.Caller)
+			}
+		}
+		_, err := l.Node.Ask(lab.Call{Addr: lab.Node4, Port: 8080})
+		require.NoError(t, err, "from the node")
+		require.NoError(t, network.Del(w))
+		l.RequireClean(w)
+	}
+}
+
+func TestDelegateRulesGoWithoutANamespace(t *testing.T) {
+	for _, backend := range []string{"iptables", "nftables"} {
+		t.Run(backend, func(t *testing.T) {
+			l := lab.New(t)
+			client := l.Secret("vpn")
+			network := l.Network(JSON{"masquerade": nil, "delegate": l.Bridge(JSON{"ipMasq": true, "ipMasqBackend": backend, "macspoofchk": true})})
+			w := network.Attach(vpn)
+			assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+			rules := func() string {
+				return strings.ToLower(run(t, l.Node, "nft", "list", "ruleset") + run(t, l.Node, "iptables-save") + run(t, l.Node, "ip6tables-save"))
+			}
+			traces := []string{w.ContainerID, "10.88.0.2", "fd88::2"}
+			for _, trace := range traces {
+				require.Contains(t, rules(), trace)
+			}
+
+			w.Destroy()
+			w.NetNS = ""
+			require.NoError(t, network.Del(w))
+			for _, trace := range traces {
+				assert.NotContains(t, rules(), trace)
+			}
+			assert.Empty(t, l.Leases())
+			assert.Empty(t, l.Workers())
+		})
+	}
+}

@@ -1,0 +1,24 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// TestKernelEngine runs the integration tests of the tunnel again, on a kernel that has
+// WireGuard and VLANs.
+func TestKernelEngine(t *testing.T) {
+	output, err := command(t, filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
+		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", filepath.Join(lab.Root, ".build", "vm.test"),
+		"-test.v", "-test.timeout=40m", "-test.run=^Test(Tunnel|VLAN)",
+	).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	require.Contains(t, string(output), "--- PASS: TestTunnelCarriesEverything")
+	require.Contains(t, string(output), "--- PASS: TestVLANsKeepWorkloadsApart")
+}
