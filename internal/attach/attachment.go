@@ -145,8 +145,8 @@ func (a *attachment) tunnelOwner() (string, error) {
 }
 
 // withMasquerade runs f on the network's rules on the node.
-func (a *attachment) withMasquerade(f func(*firewall.Masquerade) error) error {
-	m, err := firewall.OpenMasquerade(a.record.Network)
+func withMasquerade(network string, f func(*firewall.Masquerade) error) error {
+	m, err := firewall.OpenMasquerade(network)
 	if err != nil {
 		return err
 	}
@@ -161,7 +161,7 @@ func (a *attachment) masquerade(ctx context.Context) (changed bool, err error) {
 	}
 	ctx, cancel := a.lockContext(ctx)
 	defer cancel()
-	err = a.withMasquerade(func(m *firewall.Masquerade) error {
+	err = withMasquerade(a.record.Network, func(m *firewall.Masquerade) error {
 		if changed = len(m.Missing(a.record.Masquerade)) > 0; !changed {
 			return nil
 		}

@@ -52,7 +52,7 @@ func Check(ctx context.Context, req Request) (err error) {
 }
 
 func (a *attachment) lacksMasquerade() (lacks bool) {
-	return len(a.record.Masquerade) > 0 && a.withMasquerade(func(m *firewall.Masquerade) error {
+	return len(a.record.Masquerade) > 0 && withMasquerade(a.record.Network, func(m *firewall.Masquerade) error {
 		lacks = len(m.Missing(a.record.Masquerade)) > 0
 		return nil
 	}) == nil && lacks

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/firewall"
 	"github.com/keybridge-cni/keybridge/internal/sandbox"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -62,7 +63,7 @@ func (a *adder) checkNamespace() error {
 		return fault.New(fault.Denied, "this attachment has a tunnel, and a repeated ADD without a secret would put its traffic in clear: DEL it first")
 	case t == nil:
 	case owner != "" && !ownTunnel:
-		return fault.New(fault.BadConfig, "another attachment has a tunnel in this namespace, and there can be only one: DEL it first, or give this one no secret")
+		return firewall.ErrTaken
 	case t.Name == a.record.IfName:
 		return fault.New(fault.BadConfig, "tunnel.name and CNI_IFNAME are both %s: change one", t.Name)
 	case !ownTunnel:
@@ -82,11 +83,6 @@ func (a *adder) checkNamespace() error {
 // clearEarlier keeps an earlier ADD's interface if it is the one that this ADD would make, and
 // otherwise removes it, behind the kill switch that stands.
 func (a *adder) clearEarlier(ctx context.Context) error {
-	if old := a.earlierTunnel(); old != nil && a.record.Tunnel != nil && old.Name != a.record.Tunnel.Name {
-		if err := a.cutTunnels(); err != nil {
-			return err
-		}
-	}
 	link, err := a.ns.Link(a.record.IfName)
 	if err != nil {
 		return err
@@ -99,7 +95,16 @@ func (a *adder) clearEarlier(ctx context.Context) error {
 		old.record = a.record
 	case a.earlier.Phase == state.Ready && link != nil && (a.earlier.Delegate == nil && a.record.Delegate == nil || a.earlier.Delegate.SameInterface(a.record.Delegate)):
 		a.record.Phase, a.record.Result, a.record.Masquerade = state.Ready, a.earlier.Result, a.earlier.Masquerade
-		return nil
+		if t := a.earlierTunnel(); t == nil || t.Name == a.record.Tunnel.Name {
+			return nil
+		}
+		return old.cutTunnels()
+	}
+	// The tunnel starts anew too, since its socket remembers the interface that it has used.
+	if a.record.Tunnel != nil {
+		if err := old.cutTunnels(); err != nil {
+			return err
+		}
 	}
 	return old.removeInterface(ctx)
 }

@@ -225,11 +225,11 @@ func (a *attachment) forget(ctx context.Context) error {
 	defer cancel()
 	err := a.entry.Remove(ctx, func(last bool) error {
 		if last {
-			return a.withMasquerade((*firewall.Masquerade).Remove)
+			return withMasquerade(a.record.Network, (*firewall.Masquerade).Remove)
 		} else if len(a.record.Masquerade) == 0 {
 			return nil
 		}
-		return a.withMasquerade(func(m *firewall.Masquerade) error { return m.Release(a.record.Masquerade) })
+		return withMasquerade(a.record.Network, func(m *firewall.Masquerade) error { return m.Release(a.record.Masquerade) })
 	})
 	if fault.CodeOf(err) == fault.IO {
 		a.log.Warn("the attachment is gone, but its record is left for a later DEL or GC", "error", err)

@@ -10,6 +10,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/firewall"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -37,7 +38,7 @@ func GC(ctx context.Context, req Request) error {
 			}
 		}
 	}
-	return errors.Join(append(problems, forwardGC(ctx, req))...)
+	return errors.Join(append(problems, sweep(ctx, req))...)
 }
 
 // collect removes one attachment, unless its ADD is too recent for the runtime's list to know it.
@@ -61,29 +62,34 @@ func collect(ctx context.Context, req Request) error {
 	return a.del(ctx, req)
 }
 
-// forwardGC lets the delegate free leases that have no record, such as those from before a
-// reboot. Whatever still has a record counts as valid, and no ADD can begin meanwhile.
-func forwardGC(ctx context.Context, req Request) error {
-	if req.Config.Delegate == nil {
-		return nil
-	}
-	n := req.node()
+// sweep removes what has no record, such as leases from before a reboot. Whatever still has a
+// record counts as valid, and no ADD can begin meanwhile.
+func sweep(ctx context.Context, req Request) error {
+	n, c := req.node(), req.Config
 	lockCtx, cancel := n.lockContext(ctx)
 	defer cancel()
-	err := n.dir.WithNetwork(lockCtx, req.Config.Name, func() error {
-		keys, err := n.dir.List(req.Config.Name)
+	return n.dir.WithNetwork(lockCtx, c.Name, func() error {
+		keys, err := n.dir.List(c.Name)
 		if err != nil {
 			return err
 		}
-		valid := slices.Clone(req.Config.Valid)
+		valid := slices.Clone(c.Valid)
 		for _, key := range keys {
 			valid = append(valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName})
 		}
-		return n.runner(req.Config.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
+		if len(valid) == 0 {
+			if err := withMasquerade(c.Name, (*firewall.Masquerade).Remove); err != nil {
+				return err
+			}
+		}
+		if c.Delegate == nil {
+			return nil
+		}
+		err = n.runner(c.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
+		if code := fault.CodeOf(err); code == fault.Code(types.ErrIncompatibleCNIVersion) || code == fault.BadArgs {
+			n.log.Warn("the delegate is too old for GC, so leases without a record stay", "error", fault.Message(err))
+			return nil
+		}
+		return err
 	})
-	if code := fault.CodeOf(err); code == fault.Code(types.ErrIncompatibleCNIVersion) || code == fault.BadArgs {
-		n.log.Warn("the delegate is too old for GC, so leases without a record stay", "error", fault.Message(err))
-		return nil
-	}
-	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/plan"
 )
 
@@ -27,6 +28,10 @@ var (
 	// standIn guards the namespace while mainTable is being replaced.
 	standIn = &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge-next"}
 )
+
+// ErrTaken is the answer to a second tunnel in one namespace.
+var ErrTaken = fault.New(fault.BadConfig,
+	"another attachment has a tunnel in this namespace, and there can be only one: DEL it first, or give this one no secret")
 
 // KillSwitch is the nftables of one workload's namespace.
 type KillSwitch struct {
@@ -75,7 +80,9 @@ func (k *KillSwitch) Raise(owner string, t *plan.Tunnel) (changed bool, err erro
 	case len(standing) == 0:
 		// The kernel refuses the second of two ADDs that race for one namespace.
 		k.conn.CreateTable(mainTable)
-		err = k.send(newRuleset(mainTable, owner, t), 0)
+		if err = k.send(newRuleset(mainTable, owner, t), 0); errors.Is(err, unix.EEXIST) {
+			return false, ErrTaken
+		}
 	case len(standing) == 1 && k.Verify(owner, t) == nil:
 		return false, nil
 	default:
@@ -90,8 +97,10 @@ func (k *KillSwitch) Raise(owner string, t *plan.Tunnel) (changed bool, err erro
 // replace makes before it breaks. A batch is atomic for one chain, but a packet that meets
 // the new chain just before the commit and the old one just after it would find both empty.
 func (k *KillSwitch) replace(owner string, t *plan.Tunnel) error {
-	if standing, err := k.Owner(); err != nil || standing != "" && standing != owner {
-		return errors.Join(errors.New("another attachment's stands in this namespace"), err)
+	if standing, err := k.Owner(); err != nil {
+		return err
+	} else if standing != "" && standing != owner {
+		return ErrTaken
 	}
 	stopped, _ := k.Stopped() // A count that is lost starts again.
 	for _, table := range []*nftables.Table{standIn, mainTable} {

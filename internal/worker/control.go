@@ -7,6 +7,7 @@
 package worker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -91,7 +92,7 @@ func (w Worker) Start(tun *os.File, o Options) error {
 	said, err := io.ReadAll(status)
 	if string(said) != ready {
 		_ = cmd.Process.Kill()
-		return fmt.Errorf("the worker did not start: %w", errors.Join(err, errors.New(string(said))))
+		return fmt.Errorf("the worker did not start: %w", cmp.Or(err, errors.New(cmp.Or(string(said), "it was killed"))))
 	}
 	return nil
 }

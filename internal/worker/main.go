@@ -54,6 +54,11 @@ type link struct {
 
 func (l link) Events() <-chan tun.Event { return l.events }
 
+// bind hides the concrete type, for which wireguard-go would start a route listener. That
+// listener blocks in poll(2) for good, and Go 1.26 can miss a goroutine that enters a system call
+// just as the world is stopped: about one worker in a hundred then hung while it gave up root.
+type bind struct{ conn.Bind }
+
 // setUp does all that takes root, and then gives root up.
 func setUp(dir, netns, port, mark string) (p *process, err error) {
 	p = new(process)
@@ -78,7 +83,7 @@ func setUp(dir, netns, port, mark string) (p *process, err error) {
 		return nil, err
 	}
 	p.link = link{tunDevice, make(chan tun.Event, 1)}
-	p.device = device.NewDevice(p.link, conn.NewDefaultBind(), device.NewLogger(device.LogLevelSilent, ""))
+	p.device = device.NewDevice(p.link, bind{conn.NewDefaultBind()}, device.NewLogger(device.LogLevelSilent, ""))
 	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("listen_port=%s\nfwmark=%s\n", port, mark)), p.device.Up()); err != nil {
 		return nil, err
 	}
