@@ -6,7 +6,7 @@ GOFLAGS += -trimpath
 export CGO_ENABLED := 0
 export GOFLAGS
 
-.PHONY: build tools demo demo-shell test e2e lint clean
+.PHONY: build tools demo demo-shell test soak fuzz e2e lint clean
 
 ## build: static binaries in bin/
 build:
@@ -28,13 +28,22 @@ demo demo-shell: build tools
 
 ## test: unit and integration tests; needs only Go
 test: build tools
-	KEYBRIDGE_BUILT=1 go test -count=1 ./...
+	KEYBRIDGE_BUILT=1 go test -count=1 -parallel 4 ./...
+
+## soak: kill ADD and DEL at random moments, 1,000 times each
+soak: build tools
+	KEYBRIDGE_BUILT=1 KEYBRIDGE_KILL_ROUNDS=1000 go test -count=1 -timeout 60m -v -run SurvivesKills ./test/integration
+
+## fuzz: each parser for FUZZTIME
+FUZZTIME ?= 1m
+fuzz:
+	for package in pkg/cniargs pkg/wgconf internal/config; do go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./$$package || exit; done
 
 ## e2e: the tests that need the programs of scripts/install-e2e.sh
 e2e: build tools
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	$(MAKE) demo
-	KEYBRIDGE_BUILT=1 go test -count=1 -timeout 60m -tags e2e ./test/e2e/...
+	KEYBRIDGE_BUILT=1 scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e/...
 
 ## lint: formatting, go vet and golangci-lint, on tests too
 lint:

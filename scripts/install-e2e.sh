@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.build/e2e
 
-debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio)
+debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman crun)
 conda=(golangci-lint=2.12.2)
 
 command -v micromamba >/dev/null || {

@@ -5,12 +5,15 @@
 package e2e
 
 import (
+	"errors"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -21,8 +24,13 @@ const vpn = "KEYBRIDGE_SECRET=vpn"
 
 func TestMain(m *testing.M) {
 	lab.Enter()
-	if os.Setenv("PATH", filepath.Join(lab.Root, ".build", "e2e", "bin")+":"+os.Getenv("PATH")) != nil {
-		os.Exit(1)
+	err := errors.Join(
+		os.Setenv("PATH", filepath.Join(lab.Root, ".build", "e2e", "bin")+":"+os.Getenv("PATH")),
+		// Runtimes keep caches and locks here, whatever they are told.
+		unix.Mount("tmpfs", "/var/lib", "tmpfs", 0, ""), unix.Mount("tmpfs", "/dev/shm", "tmpfs", 0, ""),
+	)
+	if err != nil {
+		log.Fatal(err)
 	}
 	os.Exit(m.Run())
 }
@@ -39,4 +47,21 @@ func run(t require.TestingT, h *lab.Host, name string, args ...string) string {
 	output, err := h.Run(command(t, name, args...))
 	require.NoError(t, err, "%s %v: %s", name, args, output)
 	return output
+}
+
+// startServer runs a program on the node until the test ends. A failed test shows the end of its log.
+func startServer(t *testing.T, l *lab.Lab, name string, args ...string) (stop func()) {
+	t.Helper()
+	require.NoError(t, os.MkdirAll(l.Path("servers"), 0o755))
+	output, err := os.CreateTemp(l.Path("servers"), filepath.Base(name)+"-*.log")
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		if text, _ := os.ReadFile(output.Name()); t.Failed() {
+			t.Logf("%s:\n%s", output.Name(), text[max(0, len(text)-3000):])
+		}
+		_ = output.Close()
+	})
+	cmd := command(t, name, args...)
+	cmd.Stdout, cmd.Stderr = output, output
+	return l.Node.Start(cmd)
 }

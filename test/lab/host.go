@@ -285,3 +285,24 @@ func (h *Host) MTUTo(addr string) (mtu int) {
 	})
 	return mtu
 }
+
+// Flood sends datagrams to addr until stop is called, both from source and from an unbound socket.
+func (h *Host) Flood(addr, source string) (stop func()) {
+	var sockets [2]*net.UDPConn
+	to := &net.UDPAddr{IP: net.ParseIP(addr), Port: 9}
+	for i, from := range []net.IP{nil, net.ParseIP(source)} {
+		h.Must(func() (err error) { sockets[i], err = net.ListenUDP("udp", &net.UDPAddr{IP: from}); return err })
+	}
+	send := func() (open bool) {
+		_, _ = sockets[0].WriteTo([]byte("in clear"), to)
+		_, err := sockets[1].WriteTo([]byte("in clear"), to)
+		return !errors.Is(err, net.ErrClosed)
+	}
+	send()
+	go func() {
+		for send() {
+			time.Sleep(200 * time.Microsecond)
+		}
+	}()
+	return func() { _, _ = sockets[0].Close(), sockets[1].Close() }
+}

@@ -1,0 +1,157 @@
+package integration
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+func readProc(t *testing.T, pid int, name string) string {
+	t.Helper()
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	require.NoError(t, err)
+	return string(text)
+}
+
+func TestWorkerHoldsNothing(t *testing.T) {
+	l := newLab(t)
+	client, w := l.Secret("vpn"), l.Workload(vpn)
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	cmd := l.Network().Command("ADD", w)
+	cmd.Env = append(cmd.Env, "RUNTIME_TOKEN=hunter2")
+	cmd.ExtraFiles = []*os.File{writer, writer, writer, writer, writer, writer}
+	_, err = l.Call(cmd)
+	require.NoError(t, err)
+
+	require.NoError(t, writer.Close())
+	require.NoError(t, reader.SetReadDeadline(time.Now().Add(lab.Patience)))
+	_, err = io.ReadAll(reader)
+	require.NoError(t, err, "the worker keeps a pipe of the runtime's open")
+
+	pid := l.Workers()[0]
+	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	require.NoError(t, err)
+	for _, thread := range threads {
+		status := readProc(t, pid, "task/"+thread.Name()+"/status")
+		for _, set := range []string{"Inh", "Prm", "Eff", "Bnd", "Amb"} {
+			assert.Contains(t, status, "Cap"+set+":\t0000000000000000")
+		}
+		assert.Contains(t, status, "NoNewPrivs:\t1")
+		assert.Contains(t, status, fmt.Sprint("NSsid:\t", pid))
+		// A user namespace with one user has no other to become.
+		if !regexp.MustCompile(` 1\n$`).MatchString(readProc(t, pid, "uid_map")) {
+			assert.Contains(t, status, "Uid:\t65534\t65534\t65534\t65534")
+			info, err := os.Stat(fmt.Sprintf("/proc/%d/mem", pid))
+			require.NoError(t, err)
+			assert.Zero(t, info.Sys().(*syscall.Stat_t).Uid, "the kernel gives root the files of a process that cannot be dumped")
+		}
+	}
+	assert.Regexp(t, `Max core file size +0 +0 `, readProc(t, pid, "limits"))
+	environ, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
+	assert.NotContains(t, string(environ), "hunter2")
+	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+}
+
+func TestWorkerEndsWithAnAbandonedNamespace(t *testing.T) {
+	for name, hold := range map[string]func(*lab.Lab, *lab.Workload) (abandon func()){
+		"mount": func(_ *lab.Lab, w *lab.Workload) func() { return w.Destroy },
+		"mount in a closed folder": func(l *lab.Lab, w *lab.Workload) func() {
+			w.Host = lab.NewHost(l, l.WriteFile("closed/netns", ""))
+			w.NetNS = w.Path
+			return w.Destroy
+		},
+		"process": func(l *lab.Lab, w *lab.Workload) func() {
+			cmd := exec.Command("sleep", "600")
+			stop := w.Start(cmd)
+			w.Destroy()
+			w.NetNS = fmt.Sprintf("/proc/%d/ns/net", cmd.Process.Pid)
+			w.Host = lab.HostAt(l, w.NetNS)
+			return stop
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			client, network, w := l.Secret("vpn"), l.Network(), l.Workload(vpn)
+			abandon := hold(l, w)
+			network.MustAdd(w)
+			time.Sleep(2500 * time.Millisecond) // The worker has looked twice by now.
+			assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+
+			abandon()
+			l.Eventually("the worker has ended", func() bool { return len(l.Workers()) == 0 })
+			require.NoError(t, network.Del(w))
+			l.RequireClean()
+		})
+	}
+}
+
+func TestStoppedWorkerDoesNotBlockDel(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	network := l.Network()
+	w := network.Attach(vpn)
+	require.NoError(t, syscall.Kill(l.Workers()[0], syscall.SIGSTOP))
+	require.NoError(t, network.Del(w))
+	l.RequireClean(w)
+}
+
+func TestReusedProcessIDIsNotSignalled(t *testing.T) {
+	l := lab.New(t) // Not beside other tests, which would take the id.
+	l.Secret("vpn")
+	network := l.Network()
+	w := network.Attach(vpn)
+	pid := l.Workers()[0]
+	l.KillTunnel(w.Host)
+
+	var heir *exec.Cmd
+	l.Eventually("another process has the worker's id", func() bool {
+		// This counter belongs to the lab's own PID namespace.
+		require.NoError(t, os.WriteFile("/proc/sys/kernel/ns_last_pid", []byte(strconv.Itoa(pid-1)), 0))
+		heir = exec.Command("sleep", "600")
+		require.NoError(t, heir.Start())
+		if heir.Process.Pid != pid {
+			_, _ = heir.Process.Kill(), heir.Wait()
+		}
+		return heir.Process.Pid == pid
+	})
+	require.NoError(t, network.Del(w))
+	l.RequireClean(w)
+	require.NoError(t, heir.Process.Signal(syscall.SIGUSR1))
+	require.ErrorContains(t, heir.Wait(), "user defined signal 1", "another signal came first")
+}
+
+func TestReplacingTheBinary(t *testing.T) {
+	l := newLab(t)
+	install := func() {
+		output, err := exec.Command("install", "-D", filepath.Join(lab.Bin, "keybridge"), l.Path("bin", "keybridge")).CombinedOutput()
+		require.NoError(t, err, "%s", output)
+	}
+	install()
+	l.Bin = l.Path("bin")
+	l.Secret("vpn")
+	network := l.Network()
+	w := network.Attach(vpn)
+	conn, _, err := w.Dial(lab.Call{Addr: lab.Inside4})
+	require.NoError(t, err)
+	workers := l.Workers()
+
+	install()
+	requireEcho(t, conn, 1<<16)
+	require.NoError(t, network.Check(w))
+	assert.Equal(t, workers, l.Workers())
+	require.NoError(t, network.Del(w))
+	l.RequireClean(w)
+}
