@@ -10,7 +10,7 @@ export GOFLAGS
 
 ## build: static binaries in bin/
 build:
-	go build -ldflags '-s -w $(STAMP)=$(VERSION)' -o bin/ ./plugins/...
+	go build -ldflags '-s -w $(STAMP)=$(VERSION)' -o bin/ ./plugins/... ./cmd/...
 
 # The real programs that the demo and the tests run, at the versions in go.mod.
 # Nomad sends no CHECK unless bridge has a version stamp.

@@ -176,12 +176,7 @@ func (a *adder) finishTunnel() error {
 	if a.record.Tunnel == nil {
 		return nil
 	}
-	for _, address := range addressesOf(delegate.Merge(a.plan.Config.PrevResult, a.record.Result)) {
-		if slices.ContainsFunc(a.record.Tunnel.Addresses, func(p netip.Prefix) bool { return p.Addr() == address.Addr() }) {
-			return fault.New(fault.Unusable, "the tunnel's Address %s is the workload's address on the node too: give the network another subnet", address.Addr())
-		}
-	}
-	if err := a.fitMTU(); err != nil {
+	if err := a.fitTunnel(); err != nil {
 		return err
 	}
 	t := a.tunnel()
@@ -193,8 +188,8 @@ func (a *adder) finishTunnel() error {
 	if _, err := t.Converge(); err != nil {
 		return err
 	}
-	if err := a.checkIPv6(); err != nil {
-		return err
+	if t.LostIPv6() {
+		a.log.Warn("the tunnel carries only IPv4: IPv6 is disabled in the namespace, or the MTU is below 1280")
 	}
 	return a.claimKey()
 }
@@ -206,30 +201,17 @@ func (a *adder) earlierTunnel() *plan.Tunnel {
 	return a.earlier.Tunnel
 }
 
-// fitMTU gives the tunnel the underlay's MTU less WireGuard's headers, unless it has one.
-func (a *attachment) fitMTU() error {
-	if a.record.Tunnel.MTU != 0 {
-		return nil
+// fitTunnel gives the tunnel the underlay's MTU less WireGuard's headers, unless it has one,
+// and checks that it can work here.
+func (a *attachment) fitTunnel() error {
+	if a.record.Tunnel.MTU == 0 {
+		underlay, err := a.ns.Link(a.record.IfName)
+		if underlay == nil {
+			return errors.Join(fmt.Errorf("there is no interface %s for the tunnel to run over", a.record.IfName), err)
+		}
+		a.record.Tunnel.MTU = min(underlay.Attrs().MTU-tunnel.Overhead, settings.MaxMTU)
 	}
-	underlay, err := a.ns.Link(a.record.IfName)
-	if underlay == nil {
-		return errors.Join(fmt.Errorf("there is no interface %s for the tunnel to run over", a.record.IfName), err)
-	}
-	a.record.Tunnel.MTU = min(underlay.Attrs().MTU-tunnel.Overhead, settings.MaxMTU)
-	return nil
-}
-
-func (a *attachment) checkIPv6() error {
-	addresses := a.record.Tunnel.Addresses
-	isIPv4 := func(p netip.Prefix) bool { return p.Addr().Is4() }
-	switch {
-	case !slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return !isIPv4(p) }) || a.tunnel().HasIPv6():
-	case slices.ContainsFunc(addresses, isIPv4):
-		a.log.Warn("the tunnel carries only IPv4: IPv6 is disabled in the namespace, or the MTU is below 1280")
-	default:
-		return fault.New(fault.Unusable, "the tunnel has only IPv6 addresses: enable IPv6 in the namespace, and keep the MTU at 1280 or more")
-	}
-	return nil
+	return a.tunnel().Fits()
 }
 
 // claimKey only warns of a key that is used twice, because a rolling update overlaps.

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
-	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
@@ -129,7 +128,7 @@ func (a *attachment) cutTunnels() error {
 	if err != nil || t.Plan == nil {
 		return errors.Join(err, t.Worker.Stop())
 	}
-	return t.Cut()
+	return t.Remove()
 }
 
 // ownInterface returns the delegate's link. foreign is set when another attachment's has the name.
@@ -191,15 +190,12 @@ func (a *attachment) removeThrough(ctx context.Context, decoy *sandbox.NS) error
 // rememberAddresses serves an ADD that was killed before it saved the delegate's result, in
 // case this DEL is killed too, between the link and its rules.
 func (a *attachment) rememberAddresses(link netlink.Link) {
-	_ = a.ns.Do(func() error {
-		addresses, err := netlinksafe.AddrList(link, netlink.FAMILY_ALL)
-		for _, address := range addresses {
-			if address.IP.IsGlobalUnicast() {
-				a.record.Result = delegate.Merge(a.record.Result, &current.Result{IPs: []*current.IPConfig{{Address: *address.IPNet}}})
-			}
+	addresses, _ := a.ns.Addresses(link) // The delegate meets the same error, and reports it.
+	for _, address := range addresses {
+		if address.IP.IsGlobalUnicast() {
+			a.record.Result = delegate.Merge(a.record.Result, &current.Result{IPs: []*current.IPConfig{{Address: *address.IPNet}}})
 		}
-		return err
-	})
+	}
 	if a.record.Phase != "" {
 		_ = a.entry.Save(a.record)
 	}

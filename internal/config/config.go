@@ -200,10 +200,13 @@ func (c *Config) readGCList(o *strictjson.Object) {
 	}
 }
 
+// OwnKey returns the key of keybridge's entry that word is, or is a near miss of.
+func OwnKey(word string) (key string, ok bool) { return spelling.Nearest(word, ownKeys) }
+
 // refuseSlips reports near misses. Any other top-level key belongs to the runtime.
 func refuseSlips(o *strictjson.Object) {
 	for _, key := range o.Keys() {
-		if meant, ok := spelling.Nearest(key, ownKeys); ok && meant != key {
+		if meant, ok := OwnKey(key); ok && meant != key {
 			o.Invalid(key, "unknown key: did you mean %s?", meant)
 		}
 	}

@@ -47,6 +47,15 @@ type Orchestrator interface {
 	Probe(ctx context.Context) error
 }
 
+// Fixed stands in for an orchestrator where the identity is given, as in a dry run.
+type Fixed Identity
+
+// Identify returns the given identity.
+func (f Fixed) Identify(context.Context, Claim) (Identity, error) { return Identity(f), nil }
+
+// Probe has nobody to ask.
+func (Fixed) Probe(context.Context) error { return nil }
+
 // None is the orchestrator of a node where the caller is the operator.
 type None struct{}
 

@@ -47,6 +47,16 @@ type Plan struct {
 func Make(ctx context.Context, c *config.Config, containerID, cniArgs string) (*Plan, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
+	p, err := Decide(ctx, c, containerID, cniArgs)
+	if err != nil || p.Secret == nil {
+		return p, err
+	}
+	defer c.Store.Close(ctx)
+	return p, p.Fetch(ctx)
+}
+
+// Decide runs the steps that come before the store is asked.
+func Decide(ctx context.Context, c *config.Config, containerID, cniArgs string) (*Plan, error) {
 	args, err := ParseArgs(cniArgs)
 	if err != nil {
 		return nil, err
@@ -60,11 +70,7 @@ func Make(ctx context.Context, c *config.Config, containerID, cniArgs string) (*
 	if err != nil {
 		return nil, err
 	}
-	if err := p.Name(id); err != nil {
-		return nil, err
-	}
-	defer c.Store.Close(ctx)
-	return p, p.Fetch(ctx)
+	return p, p.Name(id)
 }
 
 // ParseArgs reads CNI_ARGS, with the code and the words of the plugin's reply.

@@ -118,6 +118,13 @@ func (n *NS) Link(name string) (netlink.Link, error) {
 	return link, err
 }
 
+// Addresses returns those of link, or with nil those of every interface.
+func (n *NS) Addresses(link netlink.Link) (addresses []netlink.Addr, err error) {
+	// Only this form of the call repeats a listing that a change has interrupted.
+	err = n.Do(func() (err error) { addresses, err = netlinksafe.AddrList(link, netlink.FAMILY_ALL); return err })
+	return addresses, err
+}
+
 // Close lets go of the namespace. n may be nil.
 func (n *NS) Close() {
 	if n != nil {

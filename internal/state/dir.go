@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 
@@ -49,6 +50,9 @@ func (d Dir) Path(key Key) string { return filepath.Join(string(d), key.String()
 func (d Dir) Create(ctx context.Context, key Key) (*Entry, error) {
 	if len(key.ContainerID) > MaxName || len(key.Network) > MaxName {
 		return nil, fault.New(fault.BadArgs, "CNI_CONTAINERID and the network's name may have %d characters each: shorten them", MaxName)
+	}
+	if !utf8.ValidString(key.IfName) {
+		return nil, fault.New(fault.BadArgs, "CNI_IFNAME is not UTF-8, so no result or record could name it: choose another")
 	}
 	for {
 		if err := os.MkdirAll(filepath.Join(string(d), key.Network), 0o700); err != nil {
@@ -154,6 +158,18 @@ func (d Dir) List(network string) ([]Key, error) {
 	for _, entry := range entries {
 		if id, ifName, ok := strings.Cut(entry.Name(), ":"); ok && entry.IsDir() {
 			keys = append(keys, Key{network, id, ifName})
+		}
+	}
+	return keys, err
+}
+
+// All returns the attachments of every network, sorted.
+func (d Dir) All() (keys []Key, err error) {
+	networks, err := readDir(string(d))
+	for _, network := range networks {
+		if network.Name() != keysFolder {
+			some, listErr := d.List(network.Name())
+			keys, err = append(keys, some...), errors.Join(err, listErr)
 		}
 	}
 	return keys, err

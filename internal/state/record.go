@@ -91,6 +91,10 @@ type Record struct {
 	Secret   *Secret         `json:"secret,omitempty"`
 	Engine   config.Engine   `json:"engine,omitempty"`
 	Tunnel   *plan.Tunnel    `json:"tunnel,omitempty"`
+	// Cut is set while the secret is gone from its store.
+	Cut bool `json:"cut,omitempty"`
+	// Rotations counts the changes of a private or preshared key that sync has made.
+	Rotations int `json:"rotations,omitempty"`
 }
 
 // Secret says where an attachment's secret came from.

@@ -48,9 +48,14 @@ func (t *Tunnel) compareDevice(netlink.Link) (differences []difference, _ error)
 		standing[peer.PublicKey] = peer
 	}
 	var peers []wgtypes.PeerConfig
+	part := PartPeers
 	for _, want := range t.Plan.Peers {
-		if config, differs := comparePeer(standing[key(want.PublicKey)], want); differs {
+		have, known := standing[key(want.PublicKey)]
+		if config, differs := comparePeer(have, want); differs {
 			peers = append(peers, config)
+			if known && config.PresharedKey != nil {
+				part = PartPreshared
+			}
 		}
 		delete(standing, key(want.PublicKey))
 	}
@@ -58,16 +63,34 @@ func (t *Tunnel) compareDevice(netlink.Link) (differences []difference, _ error)
 		peers = append(peers, wgtypes.PeerConfig{PublicKey: publicKey, Remove: true})
 	}
 	if len(peers) > 0 {
-		change(PartPeers, wgtypes.Config{Peers: peers})
+		change(part, wgtypes.Config{Peers: peers})
 	}
 	return differences, nil
 }
 
 // The parts that [Tunnel.Converge] reports after which peers need a new handshake.
 const (
-	PartKey   = "private key"
-	PartPeers = "peers"
+	PartKey       = "private key"
+	PartPeers     = "peers"
+	PartPreshared = "peers and preshared keys"
 )
+
+// Cut makes the device forget its key and its peers, and reports whether it had any. The link
+// stays, so that the secret's return needs no new worker.
+func (t *Tunnel) Cut() (changed bool, err error) {
+	d, err := t.Device()
+	if err != nil {
+		return false, t.Remove() // What cannot be reached must not go on carrying.
+	}
+	config := wgtypes.Config{PrivateKey: new(wgtypes.Key)}
+	for _, peer := range d.Peers {
+		config.Peers = append(config.Peers, wgtypes.PeerConfig{PublicKey: peer.PublicKey, Remove: true})
+	}
+	if d.PrivateKey == *config.PrivateKey && len(d.Peers) == 0 {
+		return false, nil
+	}
+	return true, t.engine().configure(config)
+}
 
 func comparePeer(have wgtypes.Peer, want plan.Peer) (config wgtypes.PeerConfig, differs bool) {
 	config.PublicKey = key(want.PublicKey)

@@ -7,10 +7,11 @@ import (
 	"os"
 	"slices"
 
-	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
 )
 
 func (t *Tunnel) compareLink(link netlink.Link) (differences []difference, _ error) {
@@ -26,9 +27,9 @@ func (t *Tunnel) compareLink(link netlink.Link) (differences []difference, _ err
 	return differences, nil
 }
 
-// HasIPv6 reports whether the link can have IPv6. It cannot where the kernel or the namespace
+// hasIPv6 reports whether the link can have IPv6. It cannot where the kernel or the namespace
 // has it turned off, or below an MTU of 1280.
-func (t *Tunnel) HasIPv6() (has bool) {
+func (t *Tunnel) hasIPv6() (has bool) {
 	_ = t.NS.Do(func() error {
 		disabled, err := os.ReadFile("/proc/sys/net/ipv6/conf/" + t.Plan.Name + "/disable_ipv6")
 		has = string(disabled) == "0\n"
@@ -37,21 +38,55 @@ func (t *Tunnel) HasIPv6() (has bool) {
 	return has
 }
 
+// Fits says why the plan cannot work in this namespace. It changes nothing.
+func (t *Tunnel) Fits() error {
+	own, err := t.NS.Link(t.Plan.Name)
+	if err != nil {
+		return err
+	}
+	standing, err := t.NS.Addresses(nil)
+	for _, addr := range standing {
+		ip, _ := netipx.FromStdIP(addr.IP)
+		elsewhere := own == nil || addr.LinkIndex != own.Attrs().Index
+		if elsewhere && slices.ContainsFunc(t.Plan.Addresses, func(p netip.Prefix) bool { return p.Addr() == ip }) {
+			return fault.New(fault.Unusable, "the tunnel's Address %s is the workload's address on the node too: give the network another subnet", ip)
+		}
+	}
+	const minIPv6MTU = 1280
+	if !slices.ContainsFunc(t.Plan.Addresses, isIPv4) && (t.Plan.MTU < minIPv6MTU || own != nil && own.Attrs().MTU >= minIPv6MTU && !t.hasIPv6()) {
+		return fault.New(fault.Unusable, "the tunnel has only IPv6 addresses: enable IPv6 in the namespace, and keep the MTU at 1280 or more")
+	}
+	if err != nil || t.Plan.ListenPort == 0 {
+		return err
+	}
+	if d, err := t.Device(); err != nil || !t.movesPort(d) {
+		return nil
+	}
+	return t.NS.Do(func() error {
+		probe, err := net.ListenUDP("udp", &net.UDPAddr{Port: int(t.Plan.ListenPort)})
+		if err != nil {
+			return fault.New(fault.Unusable, "ListenPort: choose another: %w", err)
+		}
+		return probe.Close()
+	})
+}
+
+// LostIPv6 reports whether the plan has IPv6 addresses that the link cannot take.
+func (t *Tunnel) LostIPv6() bool { return len(t.usable(t.Plan.Addresses)) < len(t.Plan.Addresses) }
+
+func isIPv4(p netip.Prefix) bool { return p.Addr().Is4() }
+func isIPv6(p netip.Prefix) bool { return p.Addr().Is6() }
+
 // usable leaves out IPv6 prefixes where the link has no IPv6.
 func (t *Tunnel) usable(prefixes []netip.Prefix) []netip.Prefix {
-	isIPv6 := func(p netip.Prefix) bool { return p.Addr().Is6() }
-	if slices.ContainsFunc(prefixes, isIPv6) && !t.HasIPv6() {
+	if slices.ContainsFunc(prefixes, isIPv6) && !t.hasIPv6() {
 		return slices.DeleteFunc(slices.Clone(prefixes), isIPv6)
 	}
 	return prefixes
 }
 
 func (t *Tunnel) compareAddresses(link netlink.Link) (differences []difference, _ error) {
-	var standing []netlink.Addr
-	err := t.NS.Do(func() (err error) {
-		standing, err = netlinksafe.AddrList(link, netlink.FAMILY_ALL)
-		return err
-	})
+	standing, err := t.NS.Addresses(link)
 	wanted := t.usable(t.Plan.Addresses)
 	var have []netip.Prefix
 	for _, addr := range standing {

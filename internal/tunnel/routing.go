@@ -78,7 +78,7 @@ func Unroute(ns *sandbox.NS) error {
 	return err
 }
 
-// compareRouting takes a nil link for a tunnel that is cut.
+// compareRouting takes a nil link for a tunnel that is dead.
 func (t *Tunnel) compareRouting(link netlink.Link) (differences []difference, _ error) {
 	for family, all := range map[int]netip.Prefix{netlink.FAMILY_V4: plan.AllIPv4, netlink.FAMILY_V6: plan.AllIPv6} {
 		standing, err := t.NS.Netlink.RuleList(family)

@@ -69,12 +69,18 @@ func (t *Tunnel) Device() (*wgtypes.Device, error) {
 	return t.engine().device()
 }
 
-// Start makes the link, unless a working one stands. It carries nothing until [Tunnel.Converge].
+// Stands reports whether there is a working link that can take the plan.
+func (t *Tunnel) Stands() bool {
+	d, err := t.Device()
+	return err == nil && (t.Engine == config.EngineKernel || !t.movesPort(d))
+}
+
+// Start makes the link, unless it stands. It carries nothing until [Tunnel.Converge].
 func (t *Tunnel) Start() (started bool, err error) {
-	if d, err := t.Device(); err == nil && (t.Engine == config.EngineKernel || !t.movesPort(d)) {
+	if t.Stands() {
 		return false, nil
 	}
-	if err := t.Cut(); err != nil {
+	if err := t.Remove(); err != nil {
 		return false, err
 	}
 	if err := t.engine().create(t.Plan.ListenPort); err != nil {
@@ -125,8 +131,8 @@ func (t *Tunnel) Verify() error {
 	return nil
 }
 
-// Cut removes the link and its worker. Protected destinations become unreachable.
-func (t *Tunnel) Cut() error {
+// Remove takes the link and its worker away. Protected destinations become unreachable.
+func (t *Tunnel) Remove() error {
 	if err := t.Worker.Stop(); err != nil {
 		return err
 	}

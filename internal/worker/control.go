@@ -97,10 +97,11 @@ func (w Worker) Start(tun *os.File, o Options) error {
 	return nil
 }
 
-// Alive reports whether the worker's process exists.
-func (w Worker) Alive() bool {
+// Died reports whether there has been a worker, and is none now.
+func (w Worker) Died() bool {
 	_, alive := w.holder()
-	return alive
+	_, err := os.Stat(filepath.Join(w.Dir, lockFile))
+	return err == nil && !alive
 }
 
 // holder returns the process that holds the lock. Its id is zero from another PID namespace.

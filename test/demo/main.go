@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -70,7 +71,9 @@ func (d *demo) setUp() {
 	require.NoError(d, os.MkdirAll(filepath.Dir(workloadPath), 0o755))
 	d.workload = lab.NewHost(d, workloadPath)
 	d.WriteFile("net.d/private.conflist", strings.Replace(d.Shipped("conflist/delegating.conflist"),
-		`"masquerade": true,`, `"masquerade": true,`+"\n      "+`"defaults": { "mtu": 1400 },`, 1))
+		`"stateDir": "`+d.Path("state")+`"`, `"defaults": { "mtu": 1400 }`, 1))
+	// The default state folder, where keybridgectl looks, is the lab's own as well.
+	require.NoError(d, errors.Join(os.Mkdir(d.Path("state"), 0o700), os.Symlink(d.Path("state"), "/run/keybridge")))
 
 	self, err := os.Executable()
 	require.NoError(d, err)
@@ -91,6 +94,7 @@ The conflist is in $NETCONFPATH, and a provider's file is $SECRETS/default/vpn.c
 
   CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add private %[1]s
   %[2]s
+  keybridgectl list
   cnitool check private %[1]s
   cnitool del private %[1]s
 

@@ -30,6 +30,19 @@ func (d *demo) tour() {
 	d.run("CNI_ARGS='KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1300'"+addCommand+" >/dev/null", "")
 	d.run(callName, "sees "+d.client.Addr4+", over a link with MTU 1300")
 
+	d.say("The operator sees the tunnel, and no secret.")
+	d.run("keybridgectl list", d.client.Key.PublicKey().String())
+
+	d.say("The provider hands out a new key. sync applies it, and an open connection survives.")
+	conn, _, err := d.workload.Dial(lab.Call{Addr: lab.Inside4})
+	require.NoError(d, err)
+	d.client.Rekey()
+	d.Store("vpn", d.client.File())
+	d.run("keybridgectl sync", "private key")
+	lab.RequireEcho(d, conn, 1000)
+	require.NoError(d, conn.Close())
+	d.run("keybridgectl list", d.client.Key.PublicKey().String())
+
 	d.say("The tunnel's link is deleted. Traffic stops, and does not go around.")
 	d.workload.DeleteLink("wg0")
 	d.fail(callName, "no route to host")

@@ -84,7 +84,11 @@ func TestTunnelUndoesEachFailedStep(t *testing.T) {
 			return l.Node.FlushFirewall
 		}},
 		{"addresses", "another subnet", func(l *lab.Lab, _ *lab.Workload) func() {
-			return remove(onAdd(l, realBridge+` | sed 's/10.88.0.2/10.77.0.2/'`))
+			path := l.Path("secrets", "default", "vpn.conf")
+			good, err := os.ReadFile(path)
+			require.NoError(l, err)
+			l.Store("vpn", strings.Replace(string(good), "10.77.0.2", "10.88.0.2", 1))
+			return func() { l.Store("vpn", string(good)) }
 		}},
 		{"last write", "state folder", func(l *lab.Lab, _ *lab.Workload) func() { return remove(l.WriteFile("state/.keys", "")) }},
 	}

@@ -1,10 +1,7 @@
 package integration
 
 import (
-	"bytes"
-	"crypto/rand"
 	"fmt"
-	"io"
 	"net"
 	"strings"
 	"testing"
@@ -32,7 +29,7 @@ func TestTunnelCarriesEverything(t *testing.T) {
 
 	conn, _, err := w.Dial(lab.Call{Addr: lab.Inside6})
 	require.NoError(t, err)
-	requireEcho(t, conn, 1<<20)
+	lab.RequireEcho(t, conn, 1<<20)
 	require.NoError(t, conn.Close())
 	assert.Zero(t, l.InClear())
 
@@ -43,17 +40,6 @@ func TestTunnelCarriesEverything(t *testing.T) {
 	require.NoError(t, network.Del(w))
 	l.RequireClean(w)
 	require.NoError(t, network.Del(w), "a repeated DEL")
-}
-
-func requireEcho(t *testing.T, conn net.Conn, size int) {
-	t.Helper()
-	sent, got := make([]byte, size), make([]byte, size)
-	_, _ = rand.Read(sent)
-	require.NoError(t, conn.SetDeadline(time.Now().Add(2*lab.Patience)))
-	go func() { _, _ = conn.Write(sent) }()
-	_, err := io.ReadFull(conn, got)
-	require.NoError(t, err)
-	require.True(t, bytes.Equal(sent, got), "the echo differs")
 }
 
 func TestTunnelAutoPrefersTheKernel(t *testing.T) {

@@ -149,7 +149,7 @@ func TestReplacingTheBinary(t *testing.T) {
 	workers := l.Workers()
 
 	install()
-	requireEcho(t, conn, 1<<16)
+	lab.RequireEcho(t, conn, 1<<16)
 	require.NoError(t, network.Check(w))
 	assert.Equal(t, workers, l.Workers())
 	require.NoError(t, network.Del(w))

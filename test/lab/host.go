@@ -2,8 +2,10 @@ package lab
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -305,4 +307,16 @@ func (h *Host) Flood(addr, source string) (stop func()) {
 		}
 	}()
 	return func() { _, _ = sockets[0].Close(), sockets[1].Close() }
+}
+
+// RequireEcho sends size bytes to a lab server, and reads them back.
+func RequireEcho(t T, conn net.Conn, size int) {
+	t.Helper()
+	sent, got := make([]byte, size), make([]byte, size)
+	_, _ = rand.Read(sent)
+	require.NoError(t, conn.SetDeadline(time.Now().Add(2*Patience)))
+	go func() { _, _ = conn.Write(sent) }()
+	_, err := io.ReadFull(conn, got)
+	require.NoError(t, err)
+	require.True(t, bytes.Equal(sent, got), "the echo differs")
 }

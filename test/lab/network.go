@@ -211,6 +211,25 @@ func (l *Lab) Call(cmd *exec.Cmd) (stdout []byte, err error) {
 	return stdout, err
 }
 
+// CtlCommand returns a call of keybridgectl on the lab's state folder.
+func (l *Lab) CtlCommand(args ...string) *exec.Cmd {
+	cmd := exec.Command(filepath.Join(l.Bin, "keybridgectl"), append(args, "--state-dir", l.Path("state"))...)
+	cmd.Env = []string{"CNI_PATH=" + l.CNIPath(), "PATH=" + os.Getenv("PATH")}
+	return cmd
+}
+
+// Ctl runs keybridgectl on the node, checks its exit code, and returns its output.
+func (l *Lab) Ctl(code int, args ...string) string {
+	l.Helper()
+	cmd := l.CtlCommand(args...)
+	cmd.Stderr = l
+	var output []byte
+	_ = l.Node.Do(func() (err error) { output, err = cmd.Output(); return err })
+	_, _ = l.Write(output)
+	require.Equal(l, code, cmd.ProcessState.ExitCode(), "keybridgectl %v:\n%s", args, output)
+	return string(output)
+}
+
 // GC runs GC with these workloads as the valid ones.
 func (n *Network) GC(valid ...*Workload) error {
 	list := []types.GCAttachment{}

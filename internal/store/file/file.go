@@ -61,14 +61,25 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	}
 }
 
-// Probe checks that the folder opens and is not open to everybody.
+// Probe checks that the folder opens, and that no file in it is open to others.
 func (s *Store) Probe(context.Context) error {
 	r, err := s.open()
 	if err != nil {
 		return err
 	}
 	defer r.root.Close()
-	return r.checkFolders(".")
+	problems := []error{r.checkFolders(".")}
+	err = fs.WalkDir(r.root.FS(), ".", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			one := reader{root: r.root, fields: map[string]string{}}
+			problems = append(problems, one.readFile(path, ""))
+			for _, warning := range one.warnings {
+				problems = append(problems, errors.New(warning))
+			}
+		}
+		return err
+	})
+	return errors.Join(append(problems, err)...)
 }
 
 // Close has nothing to give up.

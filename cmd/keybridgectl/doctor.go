@@ -1,0 +1,36 @@
+package main
+
+import (
+	"cmp"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/doctor"
+)
+
+func (c *cli) doctor() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor [CONFLIST or FOLDER]...",
+		Short: "Check this node, and give the cure for each finding",
+		Long:  "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
+	}
+	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
+	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
+		if len(paths) == 0 {
+			paths = slices.DeleteFunc([]string{os.Getenv("NETCONFPATH"), "/etc/cni/net.d", "/opt/cni/config"}, func(path string) bool {
+				_, err := os.Stat(path)
+				return err != nil
+			})
+		}
+		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
+		rows, failed := table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false
+		for _, r := range results {
+			rows.add(map[bool]string{true: "ok", false: "FAIL"}[r.OK], r.Subject, r.Check, r.Detail)
+			failed = failed || !r.OK
+		}
+		return c.print(results, failed, rows)
+	}
+	return cmd
+}

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/conflist"
+	"github.com/keybridge-cni/keybridge/internal/delegate"
+	"github.com/keybridge-cni/keybridge/internal/identity"
+	"github.com/keybridge-cni/keybridge/internal/plan"
+	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/store"
+)
+
+type explainFlags struct {
+	args, capArgs, containerID string
+	annotations                []string
+	id                         identity.Identity
+	fetch                      bool
+}
+
+// explanation is the JSON form of explain.
+type explanation struct {
+	Network  string          `json:"network"`
+	Settings settings.Merged `json:"settings"`
+	Secret   *store.Ref      `json:"secret,omitempty"`
+	Store    string          `json:"store,omitempty"`
+	Location string          `json:"location,omitempty"`
+	Version  string          `json:"version,omitempty"`
+	Tunnel   *plan.Tunnel    `json:"tunnel,omitempty"`
+	Delegate *delegate.Call  `json:"delegate,omitempty"`
+	Passed   []string        `json:"passSecrets,omitempty"`
+	Warnings []string        `json:"warnings,omitempty"`
+}
+
+func (c *cli) explain() *cobra.Command {
+	var f explainFlags
+	cmd := &cobra.Command{
+		Use:     "explain CONFLIST",
+		Short:   "Show what ADD would decide, and why",
+		Example: "  keybridgectl explain private.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, paths []string) error {
+			p, err := f.decide(cmd.Context(), paths[0])
+			if err != nil {
+				return err
+			}
+			e := explanation{
+				Network: p.Config.Name, Settings: append(settings.Merged{}, p.Settings...), Secret: p.Secret, Location: p.Location,
+				Version: p.Version, Tunnel: p.Tunnel, Delegate: p.Delegate, Warnings: p.Warnings,
+			}
+			if p.Secret != nil {
+				e.Store, e.Passed = p.Config.StoreType, p.Config.PassSecrets
+			}
+			return c.print(e, false, e.settings(), e.outcome())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.args, "args", "", "CNI_ARGS")
+	flags.StringVar(&f.capArgs, "cap-args", "{}", "the runtime's capability arguments, as cnitool's CAP_ARGS")
+	flags.StringArrayVar(&f.annotations, "annotation", nil, "a pod's annotation, as KEY=VALUE")
+	flags.StringVar(&f.containerID, "container-id", "example", "CNI_CONTAINERID")
+	flags.StringVar(&f.id.Namespace, "namespace", "", "take this for {namespace}, and do not ask the orchestrator")
+	flags.StringVar(&f.id.Workload, "workload", "", "the same for {workload}")
+	flags.StringVar(&f.id.Group, "group", "", "the same for {group}")
+	flags.StringVar(&f.id.Index, "index", "", "the same for {index}")
+	flags.BoolVar(&f.fetch, "fetch", false, "read the secret too, and show the tunnel without its keys")
+	return cmd
+}
+
+func (f explainFlags) decide(ctx context.Context, path string) (*plan.Plan, error) {
+	var capabilities map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(f.capArgs), &capabilities); err != nil {
+		return nil, fmt.Errorf("--cap-args must be a JSON object: %w", err)
+	}
+	network, err := conflist.Load(path, capabilities)
+	if err != nil {
+		return nil, err
+	}
+	c := network.Config
+	if f.id != (identity.Identity{}) {
+		f.id.Namespace = cmp.Or(f.id.Namespace, "default")
+		c.Orchestrator = identity.Fixed(f.id)
+	}
+	if len(f.annotations) > 0 {
+		c.Annotations = map[string]string{}
+	}
+	for _, annotation := range f.annotations {
+		key, value, _ := strings.Cut(annotation, "=")
+		c.Annotations[key] = value
+	}
+	if f.fetch {
+		return plan.Make(ctx, c, f.containerID, f.args)
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	return plan.Decide(ctx, c, f.containerID, f.args)
+}
+
+func (e explanation) settings() table {
+	rows := table{{"SETTING", "VALUE", "SOURCE", "OVERRODE"}}
+	for _, choice := range e.Settings {
+		var lost []string
+		for _, origin := range choice.Overrode {
+			lost = append(lost, fmt.Sprintf("%s (%s)", origin.Value, origin.Source))
+		}
+		rows.add(string(choice.Name), choice.Value, string(choice.Source), strings.Join(lost, ", "))
+	}
+	return rows
+}
+
+func (e explanation) outcome() (rows table) {
+	if e.Secret == nil {
+		rows.add("secret", "none, so there is no tunnel")
+	} else {
+		rows.add("secret", fmt.Sprintf("%s, in the %s store at %s", e.Secret.Name, e.Store, e.Location))
+	}
+	if t := e.Tunnel; t != nil {
+		rows.add("version", e.Version)
+		rows.add("public key", t.PublicKey)
+		rows.add("addresses", commas(t.Addresses))
+		rows.add("protected", commas(t.Protected))
+		rows.add("DNS", cmp.Or(commas(t.DNS), "kept"))
+	}
+	if e.Delegate == nil {
+		rows.add("delegate", "none: keybridge is chained")
+	} else {
+		stdin, _ := json.Marshal(e.Delegate.Config)
+		rows.add("delegate", e.Delegate.Type)
+		rows.add("its CNI_ARGS", e.Delegate.Args)
+		rows.add("its config", string(stdin))
+	}
+	if len(e.Passed) > 0 {
+		rows.add("its secrets", commas(e.Passed))
+	}
+	for _, warning := range e.Warnings {
+		rows.add("warning", warning)
+	}
+	return rows
+}

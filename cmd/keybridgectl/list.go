@@ -1,0 +1,57 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+func (c *cli) list() *cobra.Command {
+	return &cobra.Command{
+		Use:   "list",
+		Short: "Show each attachment and its tunnel; a flagged one is a finding",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			reports, err := attach.Inspect(c.dir())
+			if err != nil {
+				return err
+			}
+			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED"}}
+			flagged := false
+			for _, r := range reports {
+				flagged = flagged || len(r.Flags) > 0
+				rows.add(listRow(r)...)
+			}
+			return c.print(reports, flagged, rows)
+		},
+	}
+}
+
+func listRow(r *attach.Report) []string {
+	workload, condition := "", cmp.Or(commas(r.Flags), string(r.Phase))
+	if r.Workload != "" && r.Workload != r.ContainerID {
+		workload = r.Namespace + "/" + r.Workload
+	}
+	if condition == string(state.Ready) {
+		condition = "ok"
+	}
+	row := []string{fmt.Sprintf("%.20s", r.ContainerID), workload, r.Network, commas(r.Addresses), condition}
+	t := r.Tunnel
+	if t == nil {
+		return append(row, make([]string, 9)...)
+	}
+	endpoint, handshake := "", "never"
+	if t.Endpoint.IsValid() {
+		endpoint = t.Endpoint.String()
+	}
+	if !t.LastHandshake.IsZero() {
+		handshake = time.Since(t.LastHandshake).Round(time.Second).String() + " ago"
+	}
+	return append(row, string(t.Engine), t.Secret, t.Version, t.PublicKey, endpoint, handshake,
+		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped))
+}

@@ -1,0 +1,85 @@
+// Keybridgectl checks, explains, lists and mends what the keybridge plugin does on a node.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/containernetworking/plugins/pkg/utils/buildversion"
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/config"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/worker"
+)
+
+// The exit codes beside 0.
+const (
+	exitFinding = 1
+	exitMisuse  = 2
+)
+
+// errReported ends a verb whose findings are in its output already.
+var errReported = errors.New("reported")
+
+// cli holds what all verbs share.
+type cli struct {
+	stateDir string
+	json     bool
+	// started is set once the command line has been accepted.
+	started bool
+}
+
+func main() {
+	worker.RunIfAsked()
+	os.Exit(run())
+}
+
+func run() int {
+	c := new(cli)
+	root := &cobra.Command{
+		Use:           "keybridgectl",
+		Short:         "Check, explain, list and mend keybridge's attachments",
+		Long:          "Check, explain, list and mend keybridge's attachments.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
+		Version:       buildversion.BuildVersion,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		PersistentPreRunE: func(*cobra.Command, []string) error {
+			c.started = true
+			return worker.ForbidDumps()
+		},
+	}
+	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")
+	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
+	root.AddCommand(c.validate(), c.explain(), c.list(), c.doctor(), c.sync(), c.agent())
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	cmd, err := root.ExecuteContextC(ctx)
+	switch {
+	case err == nil:
+		return 0
+	case !c.started:
+		fmt.Fprintf(os.Stderr, "keybridgectl: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
+		return exitMisuse
+	case errors.Is(err, errReported):
+	case c.json:
+		_ = printJSON(map[string]any{"error": fault.Reply(err)})
+	default:
+		fmt.Fprintln(os.Stderr, "keybridgectl:", fault.Message(err))
+	}
+	return exitFinding
+}
+
+// dir is absolute, because a revived worker runs in another directory.
+func (c *cli) dir() state.Dir {
+	path, _ := filepath.Abs(c.stateDir)
+	return state.Dir(path)
+}

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/agent"
+	"github.com/keybridge-cni/keybridge/internal/attach"
+)
+
+// syncFlags gives cmd the flags that sync and agent share, and returns what they make.
+func (c *cli) syncFlags(cmd *cobra.Command) func() attach.Syncer {
+	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
+	noRevive := cmd.Flags().Bool("no-revive", os.Getenv("KUBERNETES_SERVICE_HOST") != "",
+		"report a dead worker, and start no new one (the default inside a pod, whose end would kill it)")
+	cmd.Args = cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
+		if *concurrency < 1 {
+			return errors.New("--concurrency must be 1 or more")
+		}
+		return nil
+	})
+	return func() attach.Syncer {
+		return attach.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
+	}
+}
+
+func (c *cli) logger() *slog.Logger {
+	if c.json {
+		return slog.New(slog.NewJSONHandler(os.Stderr, nil))
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, nil))
+}
+
+func (c *cli) sync() *cobra.Command {
+	cmd := &cobra.Command{Use: "sync", Short: "Bring live attachments in line with their secrets"}
+	syncer := c.syncFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		keys, err := c.dir().All()
+		if err != nil {
+			return err
+		}
+		outcomes := syncer().Sync(cmd.Context(), keys)
+		rows, failed := table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
+		for _, o := range outcomes {
+			rows.add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
+			failed = failed || o.Problem != ""
+		}
+		return c.print(outcomes, failed, rows)
+	}
+	return cmd
+}
+
+func (c *cli) agent() *cobra.Command {
+	cmd := &cobra.Command{Use: "agent", Short: "Run sync on an interval, revive dead workers, and serve metrics"}
+	syncer := c.syncFlags(cmd)
+	interval := cmd.Flags().Duration("interval", 5*time.Minute, "the mean time between passes")
+	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz")
+	cmd.Args = cobra.MatchAll(cmd.Args, func(*cobra.Command, []string) error {
+		if *interval <= 0 {
+			return errors.New("--interval must be above zero")
+		}
+		return nil
+	})
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		listener, err := net.Listen("tcp", *listen)
+		if err != nil {
+			return err
+		}
+		a := &agent.Agent{Syncer: syncer(), Interval: *interval}
+		a.Log.Info("serving", "address", listener.Addr())
+		return a.Run(cmd.Context(), listener)
+	}
+	return cmd
+}

@@ -1,0 +1,122 @@
+package agent
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/store"
+)
+
+type metrics struct {
+	registry           *prometheus.Registry
+	fetches            *prometheus.CounterVec
+	durations          *prometheus.HistogramVec
+	lastPass, problems prometheus.Gauge
+}
+
+func newMetrics(dir state.Dir) *metrics {
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(attachments{dir}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	with := promauto.With(registry)
+	return &metrics{
+		registry: registry,
+		fetches: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "keybridge_store_fetches_total", Help: "The agent's fetches of a secret.",
+		}, []string{"store", "outcome"}),
+		durations: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "keybridge_store_fetch_duration_seconds", Help: "How long a fetch took, with its retries.",
+		}, []string{"store"}),
+		lastPass: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_last_timestamp_seconds", Help: "When the last pass ended."}),
+		problems: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not mend."}),
+	}
+}
+
+func (m *metrics) fetched(storeType string, took time.Duration, err error) {
+	outcome := "error"
+	switch code := fault.CodeOf(err); {
+	case err == nil:
+		outcome = "ok"
+	case errors.Is(err, store.ErrGone):
+		outcome = "gone"
+	case code == fault.Denied:
+		outcome = "denied"
+	case code == fault.TryAgain:
+		outcome = "unreachable"
+	}
+	m.fetches.WithLabelValues(storeType, outcome).Inc()
+	m.durations.WithLabelValues(storeType).Observe(took.Seconds())
+}
+
+func (m *metrics) passed(problems int) {
+	m.lastPass.SetToCurrentTime()
+	m.problems.Set(float64(problems))
+}
+
+// attachments reads the kernel and the workers at each scrape, so a series ends with its attachment.
+type attachments struct{ dir state.Dir }
+
+// describe avoids the labels namespace and container, which a Kubernetes scrape sets itself.
+func describe(name, help string, extra ...string) *prometheus.Desc {
+	labels := []string{"network", "container_id", "ifname", "workload_namespace", "workload", "secret"}
+	return prometheus.NewDesc("keybridge_"+name, help, append(labels, extra...), nil)
+}
+
+var (
+	flagged      = describe("attachment_flag", "1 for each flag that keybridgectl list shows.", "flag")
+	up           = describe("tunnel_up", "1 while the tunnel has its link, its engine and its secret.", "engine")
+	handshakeAge = describe("tunnel_handshake_age_seconds", "Time since the latest handshake; absent before the first.")
+	received     = describe("tunnel_received_bytes_total", "Bytes from the peers.")
+	sent         = describe("tunnel_sent_bytes_total", "Bytes to the peers.")
+	stopped      = describe("tunnel_stopped_packets_total", "Packets that the kill switch kept from leaving in clear.")
+	rotations    = describe("tunnel_rotations_total", "Changes of a private or preshared key.")
+)
+
+func (attachments) Describe(descs chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{flagged, up, handshakeAge, received, sent, stopped, rotations} {
+		descs <- desc
+	}
+}
+
+func (a attachments) Collect(out chan<- prometheus.Metric) {
+	reports, err := attach.Inspect(a.dir)
+	if err != nil {
+		out <- prometheus.NewInvalidMetric(up, err)
+	}
+	for _, r := range reports {
+		t := cmp.Or(r.Tunnel, new(attach.TunnelReport))
+		put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
+			labels := slices.Concat([]string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}, extra)
+			for i, label := range labels {
+				labels[i] = fault.Printable(label) // The client panics on a folder's name that is not UTF-8.
+			}
+			out <- prometheus.MustNewConstMetric(desc, kind, value, labels...)
+		}
+		for _, flag := range r.Flags {
+			put(flagged, prometheus.GaugeValue, 1, string(flag))
+		}
+		if r.Tunnel == nil || r.Phase != state.Ready || r.Has(attach.FlagGone) {
+			continue
+		}
+		working := 1.0
+		if r.Has(attach.FlagDead) || r.Has(attach.FlagCut) {
+			working = 0
+		}
+		put(up, prometheus.GaugeValue, working, string(t.Engine))
+		put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
+		put(sent, prometheus.CounterValue, float64(t.SentBytes))
+		put(stopped, prometheus.CounterValue, float64(t.Stopped))
+		put(rotations, prometheus.CounterValue, float64(t.Rotations))
+		if !t.LastHandshake.IsZero() {
+			put(handshakeAge, prometheus.GaugeValue, time.Since(t.LastHandshake).Seconds())
+		}
+	}
+}

@@ -1,0 +1,269 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/keybridge-cni/keybridge/internal/config"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/firewall"
+	"github.com/keybridge-cni/keybridge/internal/plan"
+	"github.com/keybridge-cni/keybridge/internal/sandbox"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/store"
+	"github.com/keybridge-cni/keybridge/internal/tunnel"
+)
+
+// Syncer brings live attachments in line with their secrets.
+type Syncer struct {
+	Dir state.Dir
+	Log *slog.Logger
+	// Concurrency bounds the attachments that are worked on at once.
+	Concurrency int
+	// NoRevive is for a process whose children end with it, as in a pod.
+	NoRevive bool
+	// Fetched, if set, hears of every request to a store.
+	Fetched func(storeType string, took time.Duration, err error)
+}
+
+// Outcome is what a sync did to one attachment.
+type Outcome struct {
+	state.Key
+	// Changed is empty when nothing was touched.
+	Changed []string `json:"changed"`
+	// Skipped says why the attachment was left alone.
+	Skipped string `json:"skipped,omitempty"`
+	// Problem says what is still wrong.
+	Problem string `json:"problem,omitempty"`
+}
+
+// Sync makes one pass over these attachments, with one login for each store.
+func (s Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
+	p := &pass{Syncer: s, lookups: map[string]config.Lookup{}}
+	outcomes := make([]Outcome, len(keys))
+	var group errgroup.Group
+	group.SetLimit(s.Concurrency)
+	for i, key := range keys {
+		group.Go(func() error { outcomes[i] = p.sync(ctx, key); return nil })
+	}
+	_ = group.Wait()
+	for _, lookup := range p.lookups {
+		closeCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookup.Timeout)
+		lookup.Store.Close(closeCtx)
+		cancel()
+	}
+	return outcomes
+}
+
+type pass struct {
+	Syncer
+	mu      sync.Mutex
+	lookups map[string]config.Lookup
+}
+
+// A mender is the sync of one attachment.
+type mender struct {
+	attachment
+	*Outcome
+	noRevive bool
+}
+
+// A fetched is the store's word on one attachment.
+type fetched struct {
+	tunnel  *plan.Tunnel
+	version string
+	err     error
+}
+
+func (p *pass) sync(ctx context.Context, key state.Key) Outcome {
+	m := &mender{Outcome: &Outcome{Key: key, Changed: []string{}}, noRevive: p.NoRevive}
+	m.node = node{dir: p.Dir, patience: 2 * minPatience, log: p.Log.With("attachment", key.String())}
+	defer m.close()
+	if err := p.run(ctx, m); err != nil {
+		m.Problem = fault.Message(err)
+	}
+	return *m.Outcome
+}
+
+func (p *pass) run(ctx context.Context, m *mender) (err error) {
+	if m.record, err = m.dir.Load(m.Key); err != nil {
+		return err
+	}
+	if m.record == nil || m.record.Phase == state.Adding || ctx.Err() != nil {
+		m.Skipped = "its ADD has not finished, or this sync was stopped"
+		return nil
+	}
+	if err := m.reenter(); err != nil && !errors.Is(err, sandbox.ErrGone) {
+		return err
+	}
+	// The store is asked without the lock, so that a slow one never holds up a DEL.
+	var f fetched
+	before := m.record
+	if before.Phase == state.Ready && before.Tunnel != nil && m.ns != nil {
+		f = p.fetch(ctx, before)
+	}
+	if err := m.lock(ctx, m.Key); err != nil {
+		return err
+	}
+	if m.record, err = m.dir.Load(m.Key); err != nil {
+		return err
+	}
+	// Once begun, a change is finished.
+	ctx = context.WithoutCancel(ctx)
+	switch {
+	case m.entry == nil || m.record == nil || overtaken(before, m.record):
+		m.Skipped = "another call has changed it meanwhile"
+	case m.record.Phase == state.Releasing:
+		return m.finishDel(ctx)
+	case m.ns == nil:
+		m.Skipped = "its namespace is gone, and DEL or GC will remove it"
+	default:
+		return m.mend(ctx, f)
+	}
+	return nil
+}
+
+// overtaken reports whether what was fetched for one record may be out of date for the other.
+func overtaken(before, now *state.Record) bool {
+	return now.Phase != before.Phase || !now.Added.Equal(before.Added) || now.Cut != before.Cut || now.NetNSID != before.NetNSID ||
+		(now.Tunnel == nil) != (before.Tunnel == nil) || now.Tunnel != nil && (now.Secret.Version != before.Secret.Version || now.Secret.Ref != before.Secret.Ref)
+}
+
+func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
+	lookup, err := p.lookup(r.Secret.Lookup)
+	values, valuesErr := r.Settings.Values()
+	if f.err = errors.Join(err, valuesErr); f.err != nil {
+		return f
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookup.Timeout)
+	defer cancel()
+	start := time.Now()
+	item, err := lookup.Store.Fetch(ctx, r.Secret.Ref)
+	if p.Fetched != nil {
+		p.Fetched(lookup.StoreType, time.Since(start), err)
+	}
+	if err == nil {
+		f.tunnel, err = plan.NewTunnel(ctx, r.Tunnel.Name, item.Secret, lookup.Field, values)
+	}
+	f.version, f.err = item.Version, plan.AboutSecret(r.Secret.Name, err)
+	return f
+}
+
+func (p *pass) lookup(raw []byte) (config.Lookup, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if lookup, ok := p.lookups[string(raw)]; ok {
+		return lookup, nil
+	}
+	lookup, err := config.ParseLookup(raw)
+	if err == nil {
+		p.lookups[string(raw)] = lookup
+	}
+	return lookup, err
+}
+
+func (m *mender) note(changed bool, what ...string) {
+	if changed {
+		m.Changed = append(m.Changed, what...)
+	}
+}
+
+func (m *mender) finishDel(ctx context.Context) error {
+	if err := m.release(ctx); err != nil {
+		return err
+	}
+	if left, err := m.dir.Load(m.Key); left != nil || err != nil {
+		return errors.Join(errors.New("its DEL is unfinished: see the log, and mend the delegate"), err)
+	}
+	m.note(true, "finished its DEL")
+	return nil
+}
+
+func (m *mender) mend(ctx context.Context, f fetched) error {
+	restored, masqueradeErr := m.masquerade(ctx)
+	m.note(restored && masqueradeErr == nil, "masquerade")
+	old := m.record.Tunnel
+	if old == nil {
+		return masqueradeErr
+	}
+	if f.err == nil {
+		m.record.Tunnel = f.tunnel
+		if f.err = m.admit(old); f.err == nil {
+			return errors.Join(m.follow(old, f.version), masqueradeErr)
+		}
+		m.record.Tunnel = old
+	}
+	return errors.Join(f.err, m.hold(errors.Is(f.err, store.ErrGone)), masqueradeErr)
+}
+
+// admit checks, before anything is touched, that the new plan can replace the running one.
+func (m *mender) admit(old *plan.Tunnel) error {
+	t := m.tunnel()
+	m.record.Tunnel.ChooseEndpoints(old, t.Reaches)
+	if err := m.fitTunnel(); err != nil {
+		return err
+	}
+	if m.noRevive && t.Engine == config.EngineUserspace && !t.Stands() {
+		return errors.New("the tunnel needs a new worker, which would end with this process: restart the workload, or run keybridgectl sync on the node")
+	}
+	return nil
+}
+
+// follow applies a new plan. The kill switch goes first, so no step of the change can leak.
+func (m *mender) follow(old *plan.Tunnel, version string) error {
+	r, t := m.record, m.tunnel()
+	raised, err := m.killSwitch.Raise(r.Owner(), r.Tunnel)
+	if m.note(raised, "kill switch"); err != nil {
+		return err
+	}
+	started, err := t.Start()
+	if m.note(started, "link"); err != nil {
+		return err
+	}
+	changed, err := t.Converge()
+	if m.note(!started, changed...); err != nil {
+		return err
+	}
+	has := func(part string) bool { return slices.Contains(changed, part) }
+	if has(tunnel.PartKey) || has(tunnel.PartPeers) || has(tunnel.PartPreshared) {
+		if err := t.Greet(); err != nil {
+			return err
+		}
+	}
+	if len(m.Changed) == 0 && version == r.Secret.Version && !r.Cut {
+		return nil
+	}
+	if r.Tunnel.PublicKey != old.PublicKey || has(tunnel.PartPreshared) {
+		r.Rotations++
+	}
+	r.Secret.Version, r.Cut = version, false
+	return errors.Join(m.entry.Save(r), m.claimKey())
+}
+
+// hold keeps up the guard of a tunnel whose secret cannot be used, and cuts it if that is gone.
+func (m *mender) hold(gone bool) error {
+	r, t := m.record, m.tunnel()
+	raised, raiseErr := m.killSwitch.Raise(r.Owner(), r.Tunnel)
+	m.note(raised, "kill switch")
+	if errors.Is(raiseErr, firewall.ErrTaken) {
+		return raiseErr
+	}
+	changed, guardErr := t.Guard()
+	m.note(true, changed...)
+	if !gone {
+		return errors.Join(raiseErr, guardErr)
+	}
+	cut, cutErr := t.Cut()
+	m.note(cut, "cut the tunnel")
+	if cutErr == nil && !r.Cut {
+		r.Cut = true
+		cutErr = m.entry.Save(r)
+	}
+	return errors.Join(raiseErr, guardErr, cutErr)
+}

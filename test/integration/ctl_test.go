@@ -1,0 +1,160 @@
+package integration
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/nftables"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+func TestTunnelIsListed(t *testing.T) {
+	l := newLab(t)
+	client, network := l.Secret("vpn"), l.Network()
+	w := network.Attach(vpn)
+	network.Attach()
+	assert.Zero(t, list(l, 0)[0].Tunnel.LastHandshake)
+	w.SeenAs(lab.Inside4)
+	w.Reaches(lab.Call{Network: "udp", Addr: lab.Inside4, Source: "10.88.0.2"})
+	table := l.Ctl(0, "list")
+	assert.Regexp(t, `workload-1 +- +lab +10.88.0.2/16,fd88::2/64 +ok +`+lab.Engine+` +vpn +20\S+ +`+
+		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1\n`, table)
+	assert.Regexp(t, `workload-2 +- +lab +10.88.0.3/16,fd88::3/64 +ok +-`, table)
+
+	network.Attach(vpn)
+	reports := list(l, 1)
+	assert.Equal(t, [][]attach.Flag{{"key-reused"}, {}, {"key-reused"}}, [][]attach.Flag{reports[0].Flags, reports[1].Flags, reports[2].Flags})
+}
+
+func TestUnansweredTunnelIsFlagged(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn").Rekey() // The gateway no longer knows the stored key.
+	w := l.Network().Attach(vpn)
+	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4}))
+	path := "state/lab/" + w.ContainerID + ":eth0/record.json"
+	record, err := os.ReadFile(l.Path(path))
+	require.NoError(t, err)
+	l.WriteFile(path, strings.Replace(string(record), `"added":"20`, `"added":"19`, 1))
+	assert.Equal(t, []attach.Flag{"unanswered"}, list(l, 1)[0].Flags)
+}
+
+func TestDoctor(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	network := l.Network()
+	network.Attach(vpn)
+	l.WriteFile("net.d/lab.conflist", string(network.Bytes))
+	l.WriteFile("net.d/other.conflist", `{"cniVersion":"1.0.0","name":"other","plugins":[{"type":"absent"}]}`)
+	assert.Contains(t, l.Ctl(0, "doctor", l.Path("net.d")), "the userspace engine will run")
+
+	require.NoError(t, os.Chmod(l.Path("secrets", "default", "vpn.conf"), 0o644))
+	l.Node.FlushFirewall()
+	l.Node.Must(func() error {
+		var c nftables.Conn
+		c.AddChain(&nftables.Chain{
+			Table: c.AddTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: "filter"}), Name: "FORWARD", Type: nftables.ChainTypeFilter,
+			Hooknum: nftables.ChainHookForward, Priority: nftables.ChainPriorityFilter, Policy: new(nftables.ChainPolicyDrop),
+		})
+		return c.Flush()
+	})
+	output := l.Ctl(1, "doctor", l.Path("net.d"), "--cni-path", lab.Bin)
+	for _, finding := range []string{`"host-local" is not in .*install it`, `Docker.*chain .*firewall`, `others can read .*chmod 600`, `masquerade rule is missing.*sync`} {
+		assert.Regexp(t, "FAIL .*"+finding, output)
+	}
+	assert.Contains(t, l.Ctl(1, "doctor", l.Path("secrets"), "--json"), "no conflist here")
+}
+
+// startAgent returns the agent's process, and a way to get its pages.
+func startAgent(l *lab.Lab, args ...string) (cmd *exec.Cmd, get func(path string) string) {
+	cmd = l.CtlCommand(append([]string{"agent"}, args...)...)
+	cmd.Stderr = l
+	l.Node.Start(cmd)
+	client := http.Client{Transport: &http.Transport{DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
+		err = l.Node.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })
+		return conn, err
+	}}}
+	get = func(path string) string {
+		reply, err := client.Get("http://127.0.0.1:9762" + path)
+		if err != nil {
+			return ""
+		}
+		defer reply.Body.Close()
+		body, _ := io.ReadAll(reply.Body)
+		_, _ = l.Write(body)
+		return string(body)
+	}
+	l.Eventually("the agent is healthy", func() bool { return get("/healthz") == "ok\n" })
+	return cmd, get
+}
+
+func TestAgentRotatesAndCounts(t *testing.T) {
+	l := newLab(t)
+	client := l.Secret("vpn")
+	w := l.Workload(vpn)
+	w.IfName = `e"\` + "\xff"
+	_, err := l.Network().Add(w)
+	lab.RequireCode(t, err, 4, "UTF-8")
+	w.IfName = `e"\é`
+	l.Network().MustAdd(w)
+	_, get := startAgent(l, "--interval", "100ms")
+	client.Rekey()
+	l.Store("vpn", client.File())
+	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+	l.Eventually("the rotation is counted", func() bool {
+		return regexp.MustCompile(`keybridge_tunnel_rotations_total\{.*secret="vpn".*\} 1\n`).MatchString(get("/metrics"))
+	})
+	require.NoError(t, os.Remove(l.Store("vpn", client.File())))
+	before := get("/metrics")
+	l.Eventually("the cut is reported", func() bool { return strings.Contains(get("/metrics"), `flag="cut"`) })
+
+	// Every metric that the shipped alerts use exists.
+	metrics := before + get("/metrics")
+	assert.Regexp(t, `keybridge_store_fetches_total\{outcome="gone",store="file"\} [1-9]`, metrics)
+	assert.Regexp(t, `keybridge_store_fetch_duration_seconds_count\{store="file"\} [1-9]`, metrics)
+	names := regexp.MustCompile(`keybridge_\w+`).FindAllString(l.Shipped("deploy/prometheus/alerts.yaml"), -1)
+	require.NotEmpty(t, names)
+	for _, name := range names {
+		assert.Contains(t, metrics, "\n"+name)
+	}
+	assert.False(t, l.Internet.Reaches(lab.Call{Addr: lab.Node4, Port: 9762}))
+}
+
+func TestAgentRevivesAWorkerThatOutlivesIt(t *testing.T) {
+	l := newLab(t)
+	client := l.Secret("vpn")
+	w := l.Network().Attach(vpn)
+	dead := l.Workers()[0]
+	cmd, _ := startAgent(l, "--interval", "1000h")
+	require.NoError(t, syscall.Kill(dead, syscall.SIGKILL))
+	l.Eventually("the tunnel is back", func() bool { return w.Reaches(lab.Call{Addr: lab.Inside4}) })
+	revived := l.Workers()
+	assert.NotContains(t, revived, dead)
+
+	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
+	require.NoError(t, cmd.Wait())
+	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+	assert.Equal(t, revived, l.Workers())
+}
+
+func TestAgentInAPodOnlyReports(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	w := l.Network().Attach(vpn)
+	_, get := startAgent(l, "--interval", "1000h", "--no-revive")
+	l.KillTunnel(w.Host)
+	l.Eventually("the agent has noticed", func() bool { return strings.Contains(l.Printed(), "needs a new worker") })
+	assert.Regexp(t, `keybridge_tunnel_up\{.*\} 0\n`, get("/metrics"))
+	assert.Empty(t, l.Workers())
+}
