@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -45,7 +46,7 @@ type Outcome struct {
 
 // Sync makes one pass over these attachments, with one login for each store.
 func (s Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
-	p := &pass{Syncer: s, lookups: map[string]config.Lookup{}}
+	p := &pass{Syncer: s, lookups: map[string]*source{}}
 	outcomes := make([]Outcome, len(keys))
 	var group errgroup.Group
 	group.SetLimit(s.Concurrency)
@@ -64,7 +65,14 @@ func (s Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
 type pass struct {
 	Syncer
 	mu      sync.Mutex
-	lookups map[string]config.Lookup
+	lookups map[string]*source
+}
+
+// A source is one store's configuration during a pass.
+type source struct {
+	config.Lookup
+	// timeouts counts the latest fetches that got no answer.
+	timeouts atomic.Int32
 }
 
 // A mender is the sync of one attachment.
@@ -141,10 +149,18 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 	if f.err = errors.Join(err, valuesErr); f.err != nil {
 		return f
 	}
+	// Otherwise a hung store would hold up the repair of every other attachment's kill switch.
+	if int(lookup.timeouts.Load()) > p.Concurrency {
+		f.err = plan.AboutSecret(r.Secret.Name, fault.New(fault.TryAgain, "not fetched, since the %s store has stopped answering", lookup.StoreType))
+		return f
+	}
 	ctx, cancel := context.WithTimeout(ctx, lookup.Timeout)
 	defer cancel()
 	start := time.Now()
 	item, err := lookup.Store.Fetch(ctx, r.Secret.Ref)
+	if lookup.timeouts.Add(1); fault.CodeOf(err) != fault.TryAgain {
+		lookup.timeouts.Store(0)
+	}
 	if p.Fetched != nil {
 		p.Fetched(lookup.StoreType, time.Since(start), err)
 	}
@@ -155,17 +171,18 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 	return f
 }
 
-func (p *pass) lookup(raw []byte) (config.Lookup, error) {
+func (p *pass) lookup(raw []byte) (*source, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if lookup, ok := p.lookups[string(raw)]; ok {
 		return lookup, nil
 	}
 	lookup, err := config.ParseLookup(raw)
-	if err == nil {
-		p.lookups[string(raw)] = lookup
+	if err != nil {
+		return nil, err
 	}
-	return lookup, err
+	p.lookups[string(raw)] = &source{Lookup: lookup}
+	return p.lookups[string(raw)], nil
 }
 
 func (m *mender) note(changed bool, what ...string) {

@@ -69,6 +69,15 @@ func ReadPath(o *strictjson.Object, fallback string) string {
 	return path
 }
 
+// NewItem hides fields, unless they are over the limits.
+func NewItem(fields map[string]string, version string) (Item, error) {
+	size := 0
+	for _, text := range fields {
+		size += len(text)
+	}
+	return Item{Secret: secret.New(fields), Version: version}, CheckLimits(len(fields), size)
+}
+
 // CheckLimits refuses a secret with too many fields or bytes.
 func CheckLimits(fields, size int) error {
 	if fields > MaxFields || size > MaxSize {

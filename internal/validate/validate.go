@@ -8,6 +8,9 @@ import (
 	"path/filepath"
 	"strings"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"github.com/keybridge-cni/keybridge/internal/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/identity"
@@ -37,16 +40,20 @@ type Finding struct {
 type checker struct {
 	findings []Finding
 	networks []*conflist.Network
+	jobs     []job
 }
 
-// Run checks conflists and WireGuard files, and args, if not nil, against every conflist.
+// Run checks conflists and WireGuard files, and holds Nomad jobs and args, if not nil, against the conflists.
 func Run(paths []string, args *string) []Finding {
 	c := &checker{findings: []Finding{}}
 	for _, path := range paths {
 		c.file(path)
 	}
+	for _, j := range c.jobs {
+		c.job(j)
+	}
 	if args != nil {
-		c.args("--args", "", *args, c.networks, nil)
+		c.args(*args)
 	}
 	return c.findings
 }
@@ -69,13 +76,21 @@ func (c *checker) file(path string) {
 	case err != nil:
 		c.report(Error, path, "", err)
 	case isJSON || ext == ".conflist" || ext == ".json":
-		c.conflist(path, data)
+		c.json(path, data)
 	default:
 		c.wireGuard(path, data)
 	}
 }
 
-func (c *checker) conflist(path string, data []byte) {
+func (c *checker) json(path string, data []byte) {
+	// A job may come through PowerShell's redirection. A conflist must be as a runtime reads it.
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if parsed, err := parseJob(text); parsed != nil || err != nil {
+		if c.report(Error, path, "", err); err == nil {
+			c.jobs = append(c.jobs, job{parsed, path})
+		}
+		return
+	}
 	network, err := conflist.Parse(data, nil)
 	if c.report(Error, path, "", err); network != nil {
 		c.networks = append(c.networks, network)
@@ -92,39 +107,44 @@ func (c *checker) wireGuard(path string, data []byte) {
 	}
 }
 
-// args checks CNI_ARGS alone, then under each network. id is the job's identity, if that is known.
-func (c *checker) args(source, place, text string, networks []*conflist.Network, id *identity.Identity) {
+func (c *checker) args(text string) {
+	const source = "--args"
 	args, err := plan.ParseArgs(text)
-	c.report(Error, source, place, err)
-	if err != nil {
-		// The pairs that are sound can still be held against allow.
-		args = soundPairs(text)
+	if c.report(Error, source, "", err); err != nil {
+		args = soundPairs(text) // These can still be held against allow.
 	}
-	for _, network := range networks {
-		where := fmt.Sprintf("%snetwork %s: ", place, network.Name)
-		cfg := *network.Config
-		cfg.RequireSecret = cfg.RequireSecret && err == nil // The secret may be in a pair that was bad.
-		p, settleErr := plan.Settle(&cfg, args, nil)
-		if c.report(Error, source, where, settleErr); settleErr != nil {
-			continue
+	for _, network := range c.networks {
+		var id *identity.Identity
+		if !network.Config.Orchestrated() {
+			id = &identity.Identity{Namespace: "default", Workload: "container-id"}
 		}
-		who := id
-		if who == nil && !cfg.Orchestrated() {
-			who = &identity.Identity{Namespace: "default", Workload: "container-id"}
-		}
-		switch {
-		case p.Values.Secret == "" || cfg.Store == nil:
-		case who != nil:
-			c.report(Error, source, where, p.Name(*who))
-		case placeholder.In(p.Values.Secret):
-			c.warn(source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", where)
-		}
-		for _, warning := range p.Warnings {
-			if err == nil {
-				c.warn(source, "%s%s", where, warning)
-			}
+		c.settle(source, "", network, args, err != nil, id)
+	}
+}
+
+// settle holds arguments against a network, and returns their plan if it accepts them. partial
+// says that some are missing, the secret's perhaps. id is nil where it is not known.
+func (c *checker) settle(source, place string, n *conflist.Network, args cniargs.Args, partial bool, id *identity.Identity) *plan.Plan {
+	place = fmt.Sprintf("%snetwork %s: ", place, n.Name)
+	config := *n.Config
+	config.RequireSecret = config.RequireSecret && !partial
+	p, err := plan.Settle(&config, args, nil)
+	switch {
+	case err != nil || p.Values.Secret == "" || config.Store == nil:
+	case id != nil:
+		err = p.Name(*id)
+	case placeholder.In(p.Values.Secret):
+		c.warn(source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", place)
+	}
+	if c.report(Error, source, place, err); err != nil {
+		return nil
+	}
+	for _, warning := range p.Warnings {
+		if !partial {
+			c.warn(source, "%s%s", place, warning)
 		}
 	}
+	return p
 }
 
 func soundPairs(text string) (sound cniargs.Args) {

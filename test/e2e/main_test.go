@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -50,7 +51,7 @@ func run(t require.TestingT, h *lab.Host, name string, args ...string) string {
 }
 
 // startServer runs a program on the node until the test ends. A failed test shows the end of its log.
-func startServer(t *testing.T, l *lab.Lab, name string, args ...string) (stop func()) {
+func startServer(t *testing.T, l *lab.Lab, name string, args ...string) *exec.Cmd {
 	t.Helper()
 	require.NoError(t, os.MkdirAll(l.Path("servers"), 0o755))
 	output, err := os.CreateTemp(l.Path("servers"), filepath.Base(name)+"-*.log")
@@ -63,5 +64,37 @@ func startServer(t *testing.T, l *lab.Lab, name string, args ...string) (stop fu
 	})
 	cmd := command(t, name, args...)
 	cmd.Stdout, cmd.Stderr = output, output
-	return l.Node.Start(cmd)
+	l.Node.Start(cmd)
+	return cmd
+}
+
+// cli is a server's command line client, run on the node as its operator.
+type cli struct {
+	lab  *lab.Lab
+	name string
+	env  []string
+}
+
+// try returns the standard output, or after a failure the standard error too.
+func (c cli) try(args ...string) (string, error) {
+	var stdout, stderr strings.Builder
+	cmd := command(c.lab, c.name, args...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(c.env, "HOME="+c.lab.Path("servers")), &stdout, &stderr
+	if err := c.lab.Node.Do(cmd.Run); err != nil {
+		return stdout.String() + stderr.String(), err
+	}
+	return strings.TrimSpace(stdout.String()), nil
+}
+
+func (c cli) do(args ...string) string {
+	c.lab.Helper()
+	output, err := c.try(args...)
+	require.NoError(c.lab, err, "%s %v: %s", c.name, args, output)
+	return output
+}
+
+// await repeats a command until it succeeds.
+func (c cli) await(args ...string) {
+	c.lab.Helper()
+	c.lab.Eventually(c.name+" "+strings.Join(args, " ")+" succeeds", func() bool { _, err := c.try(args...); return err == nil })
 }

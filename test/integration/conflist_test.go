@@ -44,7 +44,7 @@ func TestShippedConflists(t *testing.T) {
 		},
 	}
 	// These need iptables or a server, so make e2e runs them.
-	elsewhere := []string{"portmap.conflist"}
+	elsewhere := []string{"portmap.conflist", "nomad.conflist", "nomad-vault.conflist"}
 
 	files, err := filepath.Glob(filepath.Join(lab.Root, "conflist", "*.conflist"))
 	require.NoError(t, err)

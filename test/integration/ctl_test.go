@@ -1,12 +1,10 @@
 package integration
 
 import (
-	"context"
-	"io"
-	"net"
-	"net/http"
+	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
@@ -81,19 +79,10 @@ func startAgent(l *lab.Lab, args ...string) (cmd *exec.Cmd, get func(path string
 	cmd = l.CtlCommand(append([]string{"agent"}, args...)...)
 	cmd.Stderr = l
 	l.Node.Start(cmd)
-	client := http.Client{Transport: &http.Transport{DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
-		err = l.Node.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })
-		return conn, err
-	}}}
 	get = func(path string) string {
-		reply, err := client.Get("http://127.0.0.1:9762" + path)
-		if err != nil {
-			return ""
-		}
-		defer reply.Body.Close()
-		body, _ := io.ReadAll(reply.Body)
-		_, _ = l.Write(body)
-		return string(body)
+		page := l.Node.Get("http://127.0.0.1:9762" + path)
+		fmt.Fprint(l, page)
+		return page
 	}
 	l.Eventually("the agent is healthy", func() bool { return get("/healthz") == "ok\n" })
 	return cmd, get
@@ -157,4 +146,21 @@ func TestAgentInAPodOnlyReports(t *testing.T) {
 	l.Eventually("the agent has noticed", func() bool { return strings.Contains(l.Printed(), "needs a new worker") })
 	assert.Regexp(t, `keybridge_tunnel_up\{.*\} 0\n`, get("/metrics"))
 	assert.Empty(t, l.Workers())
+}
+
+func TestTunnelSatisfiesTheGuard(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	network := l.Network(allowAll)
+	guard := func(w *lab.Workload) string {
+		output, err := w.Run(exec.Command(filepath.Join(lab.Bin, "keybridgectl"), "guard"))
+		return fmt.Sprint(err, " ", output)
+	}
+	w := network.Attach(vpn)
+	assert.Contains(t, guard(w), "<nil> traffic is routed into the tunnel wg0")
+	l.KillTunnel(w.Host)
+	assert.Regexp(t, "^exit status 1 .*no keybridge tunnel", guard(w))
+	assert.Regexp(t, "^exit status 1 .*no keybridge tunnel", guard(network.Attach()))
+	l.Secret("narrow", func(c *lab.Client) { c.AllowedIPs = lab.Inside4 })
+	assert.Regexp(t, "^exit status 1 .*nothing is routed", guard(network.Attach("KEYBRIDGE_SECRET=narrow", "KEYBRIDGE_BYPASS=0.0.0.0/0")))
 }

@@ -1,12 +1,10 @@
 package integration
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 
@@ -96,17 +94,6 @@ func TestTunnelOutlivesItsState(t *testing.T) {
 	l.RequireClean(w)
 }
 
-// each runs f for every workload at once.
-func each(workloads []*lab.Workload, f func(*lab.Workload) error) error {
-	problems := make([]error, len(workloads))
-	var all sync.WaitGroup
-	for i, w := range workloads {
-		all.Go(func() { problems[i] = f(w) })
-	}
-	all.Wait()
-	return errors.Join(problems...)
-}
-
 func TestHundredAddsAtOnce(t *testing.T) {
 	l := lab.New(t)
 	network := l.Network(JSON{"timeout": nil})
@@ -116,11 +103,11 @@ func TestHundredAddsAtOnce(t *testing.T) {
 		w := l.Workload("KEYBRIDGE_SECRET={workload}")
 		workloads, clients = append(workloads, w), append(clients, l.Secret(w.ContainerID))
 	}
-	require.NoError(t, each(workloads, func(w *lab.Workload) error { _, err := network.Add(w); return err }))
+	require.NoError(t, lab.Each(workloads, func(w *lab.Workload) error { _, err := network.Add(w); return err }))
 	for i, w := range workloads {
 		assert.Equal(t, clients[i].Addr4, w.SeenAs(lab.Inside4))
 	}
-	require.NoError(t, each(workloads, network.Del))
+	require.NoError(t, lab.Each(workloads, network.Del))
 	l.RequireClean(workloads...)
 }
 
@@ -183,12 +170,12 @@ func TestTwoTunnelsRaceForANamespace(t *testing.T) {
 		second := secondInterface(first)
 		networks := map[*lab.Workload]*lab.Network{first: l.Network(), second: secondNetwork(l)}
 		both := []*lab.Workload{first, second}
-		err := each(both, func(w *lab.Workload) error { _, err := networks[w].Add(w); return err })
+		err := lab.Each(both, func(w *lab.Workload) error { _, err := networks[w].Add(w); return err })
 		lab.RequireCode(t, err, 7)
 		if networks[first].Check(first) != nil {
 			require.NoError(t, networks[second].Check(second), "one must have won")
 		}
-		require.NoError(t, each(both, func(w *lab.Workload) error { return networks[w].Del(w) }))
+		require.NoError(t, lab.Each(both, func(w *lab.Workload) error { return networks[w].Del(w) }))
 		l.RequireClean(first)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -319,4 +320,22 @@ func RequireEcho(t T, conn net.Conn, size int) {
 	_, err := io.ReadFull(conn, got)
 	require.NoError(t, err)
 	require.True(t, bytes.Equal(sent, got), "the echo differs")
+}
+
+// Get returns the body of a page, whatever its status, or nothing if there is no answer.
+func (h *Host) Get(url string) string {
+	client := http.Client{Timeout: Patience, Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
+			err = h.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })
+			return conn, err
+		},
+	}}
+	reply, err := client.Get(url)
+	if err != nil {
+		return ""
+	}
+	defer reply.Body.Close()
+	body, _ := io.ReadAll(reply.Body)
+	return string(body)
 }

@@ -36,6 +36,10 @@ func (l *Lab) Printed() string {
 	return string(l.printed)
 }
 
+// Private names folders of the lab that belong to a store, and so may hold keys. "secrets" and
+// "servers" are such from the start.
+func (l *Lab) Private(folders ...string) { l.private = append(l.private, folders...) }
+
 // KeyLeaks lists the places outside the store where a key can be found, in base64 or hex:
 // output, logs, state, libcni's cache, and every process's arguments and environment.
 func (l *Lab) KeyLeaks() (places []string) {
@@ -43,7 +47,7 @@ func (l *Lab) KeyLeaks() (places []string) {
 	files, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	environs, _ := filepath.Glob("/proc/[0-9]*/environ")
 	_ = filepath.WalkDir(l.Dir, func(path string, entry fs.DirEntry, err error) error {
-		if path == l.Path("secrets") || path == l.Path("servers") {
+		if slices.Contains(l.private, strings.TrimPrefix(path, l.Dir+"/")) {
 			return fs.SkipDir
 		} else if err == nil && entry.Type().IsRegular() {
 			files = append(files, path)

@@ -71,6 +71,7 @@ type Lab struct {
 	// printed is all that keybridge has written to stdout and stderr.
 	printed   []byte
 	workloads int
+	private   []string
 }
 
 // New builds a lab. When the test ends, it is searched for the keys that it has handed out.
@@ -79,7 +80,7 @@ func New(t T) *Lab {
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(dir, 0o755))
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	l := &Lab{T: t, Dir: dir, Bin: Bin}
+	l := &Lab{T: t, Dir: dir, Bin: Bin, private: []string{"secrets", "servers"}}
 	l.Node, l.Internet = NewHost(t, l.Path("node")), NewHost(t, l.Path("internet"))
 	gateway := NewHost(t, l.Path("gateway"))
 

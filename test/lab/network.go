@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/containernetworking/cni/libcni"
@@ -117,6 +118,17 @@ func (l *Lab) Workload(args ...string) *Workload {
 	w := &Workload{NewHost(l, l.Path(id)), libcni.RuntimeConf{ContainerID: id, NetNS: l.Path(id), IfName: "eth0"}}
 	w.SetArgs(args...)
 	return w
+}
+
+// Each runs f for every workload at once.
+func Each(workloads []*Workload, f func(*Workload) error) error {
+	problems := make([]error, len(workloads))
+	var all sync.WaitGroup
+	for i, w := range workloads {
+		all.Go(func() { problems[i] = f(w) })
+	}
+	all.Wait()
+	return errors.Join(problems...)
 }
 
 // SetArgs replaces the workload's CNI_ARGS.

@@ -1,0 +1,25 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/tunnel"
+)
+
+func (c *cli) guard() *cobra.Command {
+	return &cobra.Command{
+		Use:   "guard",
+		Short: "Inside a workload, fail unless its tunnel is there",
+		Long: "Inside a workload, fail unless its tunnel is there.\n\n" +
+			"A plugin that is never called cannot fail closed, so run this before the workload's own tasks. It needs no privilege.",
+		Args: cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			name, err := tunnel.Find(state.OwnerPrefix)
+			if err != nil {
+				return err
+			}
+			return c.print(map[string]string{"tunnel": name}, false, table{{"traffic is routed into the tunnel " + name}})
+		},
+	}
+}

@@ -1,0 +1,139 @@
+// Package remote is how keybridge talks to a server over HTTP: configured from the conflist
+// alone, within one deadline, and without a credential going anywhere else.
+package remote
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+const maxCredential = 64 << 10
+
+// Endpoint is a server's address with its TLS files.
+type Endpoint struct {
+	Address                               string
+	caFile, certFile, keyFile, serverName string
+}
+
+// ReadEndpoint reads the keys that every server has. Without a fallback, address is required.
+func ReadEndpoint(o *strictjson.Object, fallback string) Endpoint {
+	e := Endpoint{
+		Address: strings.TrimSuffix(o.String("address", fallback), "/"),
+		caFile:  o.Path("caFile", ""), certFile: o.Path("certFile", ""), keyFile: o.Path("keyFile", ""),
+		serverName: o.String("serverName", ""),
+	}
+	allowHTTP := o.Bool("allowHTTP")
+	switch u, err := url.Parse(e.Address); {
+	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || e.Address != u.Scheme+"://"+u.Host:
+		o.Invalid("address", "must be like https://host:port, without a user or a path")
+	case u.Scheme == "http" && e.caFile+e.certFile != "":
+		o.Invalid("address", "is plain HTTP, so the TLS files would have no effect: use https")
+	case u.Scheme == "http" && !allowHTTP && !isLoopback(u.Hostname()):
+		o.Invalid("address", "plain HTTP would put tokens and keys on the network in clear: use https, or set allowHTTP")
+	}
+	if (e.certFile == "") != (e.keyFile == "") {
+		o.Invalid("certFile", "goes together with keyFile: give both")
+	}
+	return e
+}
+
+func isLoopback(host string) bool {
+	addr, err := netip.ParseAddr(host)
+	return host == "localhost" || err == nil && addr.IsLoopback()
+}
+
+// Client reads the TLS files and makes a client. It uses no proxy of the environment's.
+func (e Endpoint) Client() (*http.Client, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: e.serverName}
+	if e.caFile != "" {
+		pem, err := os.ReadFile(e.caFile)
+		if config.RootCAs = x509.NewCertPool(); err != nil || !config.RootCAs.AppendCertsFromPEM(pem) {
+			return nil, fault.New(fault.BadConfig, "caFile %q must be a readable file of PEM certificates", e.caFile)
+		}
+	}
+	if e.certFile != "" {
+		pair, err := tls.LoadX509KeyPair(e.certFile, e.keyFile)
+		if err != nil {
+			return nil, fault.New(fault.BadConfig, "certFile and keyFile must be a matching pair in PEM: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return NewClient(&http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}), nil
+}
+
+// NewClient puts retries, the cap on replies and the rule for redirects around a transport.
+func NewClient(next http.RoundTripper) *http.Client {
+	return &http.Client{Transport: retrying{next}, CheckRedirect: func(req *http.Request, via []*http.Request) error {
+		// Go would carry a token in a custom header to wherever it is sent.
+		if first := via[0].URL; req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
+			return fault.New(fault.TryAgain,
+				"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward", req.URL.Host)
+		}
+		return nil
+	}}
+}
+
+// ReadCredential reads a token from the file that a key names. It is read for every call, so
+// that it can be replaced.
+func ReadCredential(key, path string) (secret.Value, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return secret.Value{}, fault.New(fault.BadConfig, "%s: %w", key, err)
+	}
+	defer f.Close()
+	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxCredential+1), unicode.BOMOverride(transform.Nop)))
+	token := strings.TrimSpace(string(data))
+	if err != nil || token == "" || len(data) > maxCredential || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return secret.Value{}, fault.New(fault.BadConfig, "%s: %q must hold the credential and nothing else", key, path)
+	}
+	return secret.NewValue(token), nil
+}
+
+// Failure explains a request to server that got no reply.
+func Failure(server string, err error) error {
+	if inner, ok := errors.AsType[*url.Error](err); ok {
+		err = inner.Err
+	}
+	switch {
+	case fault.CodeOf(err) != fault.Internal:
+		return fmt.Errorf("%s: %w", server, err)
+	case errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled):
+		return fmt.Errorf("%s: %w", server, noAnswer(err))
+	case isTLSRefusal(err):
+		return fault.New(fault.BadConfig, "%s: TLS failed; check the address, the CA and the client's certificate: %w", server, err)
+	}
+	// What a decoder says may quote the reply.
+	return fault.New(fault.Internal, "%s sent a reply that cannot be read: check the address", server)
+}
+
+// Refusal explains a reply with an error status. said is the server's own text, from which the
+// credentials are removed.
+func Refusal(server string, status int, said, cure string, credentials ...secret.Value) error {
+	for _, credential := range credentials {
+		if credential.Reveal() != "" {
+			said = strings.ReplaceAll(said, credential.Reveal(), credential.String())
+		}
+	}
+	code := fault.Denied
+	if status >= http.StatusInternalServerError {
+		code, cure = fault.TryAgain, "see its log"
+	}
+	return fault.New(code, "%s answers %d (%.200s): %s", server, status, strings.Join(strings.Fields(said), " "), cure)
+}

@@ -1,0 +1,144 @@
+package remote
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+const (
+	// MaxReply is above the largest secret however it is escaped, and a Nomad allocation with its job.
+	MaxReply = 16 << 20
+
+	firstPause = 50 * time.Millisecond
+	maxPause   = 2 * time.Second
+)
+
+// Backoff spaces out the tries of one operation.
+type Backoff struct {
+	pause time.Duration
+}
+
+// Wait sleeps for a growing, random time, and at least as long as atLeast. It returns false,
+// without waiting, if the next try would come after the deadline.
+func (b *Backoff) Wait(ctx context.Context, atLeast time.Duration) bool {
+	b.pause = min(max(2*b.pause, firstPause), maxPause)
+	wait := b.pause/2 + rand.N(b.pause)
+	if deadline, ok := ctx.Deadline(); ok {
+		left := time.Until(deadline) - atLeast
+		if left < firstPause {
+			return false
+		}
+		wait = min(wait, left-firstPause/2) // One last try is worth more than a full pause.
+	}
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(atLeast + wait):
+		return true
+	}
+}
+
+// retrying repeats a request while its failure may pass, and returns replies that are read whole.
+type retrying struct {
+	next http.RoundTripper
+}
+
+func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
+	var body []byte
+	if req.Body != nil {
+		defer req.Body.Close()
+		var err error
+		if body, err = io.ReadAll(req.Body); err != nil {
+			return nil, err
+		}
+	}
+	var backoff Backoff
+	for {
+		reply, err := t.once(req, body)
+		var retryAfter time.Duration
+		switch {
+		case err == nil && !transient(req, reply.StatusCode):
+			return reply, nil
+		case err == nil:
+			retryAfter, err = parseRetryAfter(reply.Header.Get("Retry-After")), describe(reply.StatusCode)
+		case isTLSRefusal(err) || fault.CodeOf(err) != fault.Internal:
+			return nil, err
+		case errors.As(err, new(net.Error)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || req.Context().Err() != nil:
+		default:
+			err = errors.New("the connection broke, or it does not speak HTTP") // Go would quote what it read.
+		}
+		if !backoff.Wait(req.Context(), retryAfter) {
+			return nil, noAnswer(err)
+		}
+	}
+}
+
+func (t retrying) once(req *http.Request, body []byte) (*http.Response, error) {
+	req = req.Clone(req.Context())
+	if len(body) > 0 {
+		req.Body = io.NopCloser(bytes.NewReader(body))
+	} else {
+		req.Body = nil
+	}
+	// Then Go unpacks the reply before the cap is applied, and not the caller after it.
+	req.Header.Del("Accept-Encoding")
+	reply, err := t.next.RoundTrip(req)
+	if err != nil {
+		return nil, err
+	}
+	defer reply.Body.Close()
+	data, err := io.ReadAll(io.LimitReader(reply.Body, MaxReply+1))
+	if len(data) > MaxReply {
+		return nil, fault.New(fault.Unusable, "its reply is over the limit of %d bytes", MaxReply)
+	}
+	whole := *reply
+	whole.Body = io.NopCloser(bytes.NewReader(data))
+	return &whole, err
+}
+
+func noAnswer(cause error) error {
+	return fault.New(fault.TryAgain, "no answer in time (%w): check that it runs, or raise timeout", cause)
+}
+
+func transient(req *http.Request, status int) bool {
+	switch status {
+	case http.StatusPreconditionFailed, http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return true
+	}
+	// Nomad says so while it has no leader. For a login it may be a refusal, which is never repeated.
+	return status == http.StatusInternalServerError && req.Method == http.MethodGet
+}
+
+func describe(status int) error {
+	if status == http.StatusServiceUnavailable {
+		return errors.New("status 503: sealed, or not ready")
+	}
+	return fmt.Errorf("status %d: %s", status, http.StatusText(status))
+}
+
+func parseRetryAfter(value string) time.Duration {
+	if seconds, err := strconv.ParseUint(value, 10, 31); err == nil {
+		return time.Duration(seconds) * time.Second
+	} else if at, err := http.ParseTime(value); err == nil {
+		return max(time.Until(at), 0)
+	}
+	return 0
+}
+
+// isTLSRefusal is true when either side has rejected the other, which no retry will change.
+func isTLSRefusal(err error) bool {
+	op, isOp := errors.AsType[*net.OpError](err)
+	return isOp && op.Op == "remote error" || errors.As(err, new(*tls.CertificateVerificationError)) ||
+		errors.As(err, new(tls.RecordHeaderError)) || errors.Is(err, http.ErrSchemeMismatch)
+}
