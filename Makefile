@@ -6,11 +6,19 @@ GOFLAGS += -trimpath
 export CGO_ENABLED := 0
 export GOFLAGS
 
-.PHONY: build tools demo demo-shell test soak fuzz e2e lint clean
+.PHONY: build image tools demo demo-shell test soak fuzz e2e lint clean
 
 ## build: static binaries in bin/
 build:
 	go build -ldflags '-s -w $(STAMP)=$(VERSION)' -o bin/ ./plugins/... ./cmd/...
+
+## image: the container image for Kubernetes, as dist/keybridge-image.tar; needs podman or docker, but no registry
+IMAGE   ?= localhost/keybridge:dev
+BUILDER ?= $(if $(shell command -v podman),podman,docker)
+image: build
+	mkdir -p dist && rm -f dist/keybridge-image.tar
+	$(BUILDER) build -t $(IMAGE) -f Dockerfile bin
+	$(BUILDER) save -o dist/keybridge-image.tar $(IMAGE)
 
 # The real programs that the demo and the tests run, at the versions in go.mod.
 # Nomad sends no CHECK unless bridge has a version stamp.

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 prefix=$PWD/.build/e2e
 
 debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman crun)
-conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3)
+conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16)
 
 command -v micromamba >/dev/null || {
 	echo "install-e2e.sh: install micromamba first; it brings conda-forge's programs" >&2

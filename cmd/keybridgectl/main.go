@@ -58,7 +58,7 @@ func run() int {
 	}
 	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
-	root.AddCommand(c.validate(), c.explain(), c.list(), c.doctor(), c.sync(), c.agent(), c.guard())
+	root.AddCommand(c.validate(), c.explain(), c.list(), c.doctor(), c.sync(), c.agent(), c.guard(), c.install(), c.uninstall())
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

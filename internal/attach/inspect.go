@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"log/slog"
 	"net/netip"
@@ -107,7 +108,7 @@ func inspect(dir state.Dir, key state.Key) *Report {
 	}
 	report.Phase = record.Phase
 	if s := record.Secret; s != nil {
-		report.Namespace, report.Workload = s.Namespace, s.Workload
+		report.Namespace, report.Workload = s.Namespace, cmp.Or(s.Pod, s.Workload)
 	}
 	if t := record.Tunnel; t != nil {
 		report.Tunnel = &TunnelReport{

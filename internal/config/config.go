@@ -3,6 +3,7 @@ package config
 
 import (
 	"encoding/json"
+	"errors"
 	"log/slog"
 	"slices"
 
@@ -86,7 +87,21 @@ type Config struct {
 // Parse reads a plugin's standard input. Beside an error, which joins every problem, it still
 // returns all that could be read: DEL has to work with whatever it gets.
 func Parse(data []byte) (*Config, error) {
+	pinned, pinnedErr := readPinned(PinnedPath)
+	if pinnedErr != nil {
+		pinned = []byte("{}") // Not even a failing call may choose where it logs.
+	}
+	c, err := ParseUnder(data, pinned)
+	return c, errors.Join(pinnedErr, err)
+}
+
+// ParseUnder is [Parse] with the content of pinned.json, which is nil where there is none.
+func ParseUnder(data, pinned []byte) (*Config, error) {
 	o := strictjson.Parse(data, "")
+	var pinnedDefaults *strictjson.Object
+	if pinned != nil {
+		pinnedDefaults = pin(o, pinned)
+	}
 	if len(data) > MaxSize {
 		o.Report(fault.New(fault.BadConfig, "the configuration has %d bytes, and the limit is %d", len(data), MaxSize))
 	}
@@ -105,10 +120,14 @@ func Parse(data []byte) (*Config, error) {
 		c.LogLevel = slog.LevelWarn
 	}
 	c.readTunnel(o.Object("tunnel"))
-	c.readWorkload(o)
+	c.readWorkload(o, pinnedDefaults)
 	c.readPrevResult(o)
 	c.readGCList(o)
 
+	// A pinned list is for every network of the node, chained ones too.
+	if pinned != nil && c.Delegate == nil {
+		c.PassSecrets = nil
+	}
 	if len(c.PassSecrets) > 0 && c.Delegate == nil {
 		o.Invalid("passSecrets", "there is no delegate to pass them to: add one, or remove the key")
 	}
@@ -135,7 +154,7 @@ func (c *Config) readTunnel(o *strictjson.Object) {
 }
 
 // readWorkload reads the sources of settings, their policy, and the delegate that gets the outcome.
-func (c *Config) readWorkload(o *strictjson.Object) {
+func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 	args, runtime := o.Object("args"), o.Object("runtimeConfig")
 	argsCNI := args.Object("cni")
 	if args.Has(settings.ObjectKey) {
@@ -145,6 +164,11 @@ func (c *Config) readWorkload(o *strictjson.Object) {
 	job.Job = true
 	c.Defaults = []settings.Layer{settings.DefaultsLayer(o.Object("defaults"), settings.FromDefaults)}
 	c.Overrides = []settings.Layer{job, settings.SharedLayer(runtime, settings.FromRuntimeConfig)}
+	if pinnedDefaults != nil {
+		// Whoever wrote this configuration is then no more than a job.
+		c.Defaults[0].Job, c.Overrides[1].Job = true, true
+		c.Defaults = slices.Insert(c.Defaults, 0, settings.DefaultsLayer(pinnedDefaults, settings.FromPinned))
+	}
 
 	if slices.Contains(runtime.Keys(), AnnotationsCapability) {
 		c.Annotations = map[string]string{}

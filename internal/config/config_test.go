@@ -96,6 +96,30 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestPinned(t *testing.T) {
+	pinned := []byte(`{"store":{"dir":"/pinned"},"allow":{"secret":true},"stateDir":"/state","defaults":{"bypass":"10.96.0.0/12"}}`)
+	c, err := config.ParseUnder(entry(`"stateDir":"/state","masquerade":false,"store":{ "dir": "/pinned" },
+		"defaults":{"mtu":1300},"runtimeConfig":{"keybridge":{"bypass":"0.0.0.0/0"}}`), pinned)
+	require.NoError(t, err, "equal values, and built-in ones")
+	refused := fault.List(c.Allow.Check(append(c.Defaults, c.Overrides...), nil))
+	require.Len(t, refused, 2)
+	require.ErrorContains(t, refused[0], "defaults sets mtu")
+	require.ErrorContains(t, refused[1], "runtimeConfig sets bypass")
+
+	for _, keys := range []string{
+		`"store":{"dir":"/etc"}`, `"orchestrator":{"type":"nomad"}`, `"allow":{"bypass":true}`, `"requireSecret":true`,
+		`"passSecrets":["wireguard"]`, `"masquerade":true`, `"stateDir":"/etc"`, `"logFile":"/etc/passwd"`, `"LogFile":"/etc/passwd"`,
+	} {
+		c, err := config.ParseUnder(entry(keys), pinned)
+		assert.Equal(t, fault.BadConfig, fault.CodeOf(err), keys)
+		assert.Equal(t, []string{"/state", ""}, []string{c.StateDir, c.LogFile}, "a DEL goes on in spite of the error")
+	}
+	for _, broken := range []string{"", "{", `{"requireSecrets":true}`, `{"defaults":{"mtu":1}}`} {
+		_, err = config.ParsePolicy([]byte(broken))
+		require.ErrorContains(t, err, "pinned.json")
+	}
+}
+
 func TestAllProblemsAtOnce(t *testing.T) {
 	_, err := config.Parse(entry(`"masqerade":true,"timeout":"x","defaults":{"mtu":1,"dns":"x"}`))
 	assert.Len(t, fault.List(err), 4)

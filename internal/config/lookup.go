@@ -7,9 +7,11 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/identity"
+	"github.com/keybridge-cni/keybridge/internal/identity/kubernetes"
 	"github.com/keybridge-cni/keybridge/internal/identity/nomad"
 	"github.com/keybridge-cni/keybridge/internal/store"
 	"github.com/keybridge-cni/keybridge/internal/store/file"
+	"github.com/keybridge-cni/keybridge/internal/store/kubesecrets"
 	"github.com/keybridge-cni/keybridge/internal/store/variables"
 	"github.com/keybridge-cni/keybridge/internal/store/vault"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
@@ -21,14 +23,16 @@ const (
 )
 
 var orchestrators = map[string]func(o *strictjson.Object) identity.Orchestrator{
-	"none":  func(*strictjson.Object) identity.Orchestrator { return identity.None{} },
-	"nomad": func(o *strictjson.Object) identity.Orchestrator { return nomad.New(o) },
+	"none":       func(*strictjson.Object) identity.Orchestrator { return identity.None{} },
+	"nomad":      func(o *strictjson.Object) identity.Orchestrator { return nomad.New(o) },
+	"kubernetes": func(o *strictjson.Object) identity.Orchestrator { return kubernetes.New(o) },
 }
 
 var stores = map[string]func(o *strictjson.Object, l *Lookup) store.Store{
-	"file":  func(o *strictjson.Object, l *Lookup) store.Store { return file.New(o, l.Field) },
-	"nomad": func(o *strictjson.Object, l *Lookup) store.Store { return variables.New(o, l.Orchestrator) },
-	"vault": func(o *strictjson.Object, _ *Lookup) store.Store { return vault.New(o) },
+	"file":       func(o *strictjson.Object, l *Lookup) store.Store { return file.New(o, l.Field) },
+	"nomad":      func(o *strictjson.Object, l *Lookup) store.Store { return variables.New(o, l.Orchestrator) },
+	"vault":      func(o *strictjson.Object, l *Lookup) store.Store { return vault.New(o, l.Orchestrator) },
+	"kubernetes": func(o *strictjson.Object, l *Lookup) store.Store { return kubesecrets.New(o, l.Orchestrator) },
 }
 
 // Lookup is the part of the configuration that finds a workload's secret.

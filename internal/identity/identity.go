@@ -32,6 +32,9 @@ type Identity struct {
 	Workload  string `json:"workload"`
 	Group     string `json:"group,omitempty"`
 	Index     string `json:"index,omitempty"`
+	// Pod and PodUID are what a Kubernetes token is bound to.
+	Pod    string `json:"pod,omitempty"`
+	PodUID string `json:"podUID,omitempty"`
 }
 
 // Placeholders returns the values for a secret's name.
@@ -56,6 +59,11 @@ type Orchestrator interface {
 	Identify(ctx context.Context, claim Claim) (Identity, error)
 	// Probe checks that the orchestrator answers and accepts this node's credential.
 	Probe(ctx context.Context) error
+}
+
+// An Annotator is an orchestrator that knows a workload's annotations.
+type Annotator interface {
+	Annotations(ctx context.Context, claim Claim) (map[string]string, error)
 }
 
 // Fixed stands in for an orchestrator where the identity is given, as in a dry run.

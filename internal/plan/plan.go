@@ -62,7 +62,13 @@ func Decide(ctx context.Context, c *config.Config, containerID, cniArgs string) 
 		return nil, err
 	}
 	claim := identity.Claim{ContainerID: containerID, Args: args}
-	p, err := Settle(c, args, c.Annotations)
+	annotations := c.Annotations
+	if source, ok := c.Orchestrator.(identity.Annotator); ok && annotations == nil {
+		if annotations, err = source.Annotations(ctx, claim); err != nil {
+			return nil, err
+		}
+	}
+	p, err := Settle(c, args, annotations)
 	if err != nil || p.Values.Secret == "" {
 		return p, err
 	}

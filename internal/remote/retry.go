@@ -24,14 +24,14 @@ const (
 	maxPause   = 2 * time.Second
 )
 
-// Backoff spaces out the tries of one operation.
-type Backoff struct {
+// backoff spaces out the tries of one operation.
+type backoff struct {
 	pause time.Duration
 }
 
-// Wait sleeps for a growing, random time, and at least as long as atLeast. It returns false,
+// wait sleeps for a growing, random time, and at least as long as atLeast. It returns false,
 // without waiting, if the next try would come after the deadline.
-func (b *Backoff) Wait(ctx context.Context, atLeast time.Duration) bool {
+func (b *backoff) wait(ctx context.Context, atLeast time.Duration) bool {
 	b.pause = min(max(2*b.pause, firstPause), maxPause)
 	wait := b.pause/2 + rand.N(b.pause)
 	if deadline, ok := ctx.Deadline(); ok {
@@ -49,6 +49,18 @@ func (b *Backoff) Wait(ctx context.Context, atLeast time.Duration) bool {
 	}
 }
 
+// Await repeats get while it fails with notYet, and returns that error at the deadline.
+func Await(ctx context.Context, notYet error, get func() error) error {
+	var backoff backoff
+	err := get()
+	for errors.Is(err, notYet) && backoff.wait(ctx, 0) {
+		if err = get(); errors.Is(err, context.DeadlineExceeded) {
+			return notYet
+		}
+	}
+	return err
+}
+
 // retrying repeats a request while its failure may pass, and returns replies that are read whole.
 type retrying struct {
 	next http.RoundTripper
@@ -63,7 +75,7 @@ func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 	}
-	var backoff Backoff
+	var backoff backoff
 	for {
 		reply, err := t.once(req, body)
 		var retryAfter time.Duration
@@ -78,7 +90,7 @@ func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
 		default:
 			err = errors.New("the connection broke, or it does not speak HTTP") // Go would quote what it read.
 		}
-		if !backoff.Wait(req.Context(), retryAfter) {
+		if !backoff.wait(req.Context(), retryAfter) {
 			return nil, noAnswer(err)
 		}
 	}

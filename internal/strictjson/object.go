@@ -26,7 +26,12 @@ type Object struct {
 
 // Parse starts to read data. Messages name keys below place, which may be empty.
 func Parse(data []byte, place string) *Object {
-	o := &Object{place: place, problems: new([]error)}
+	return (&Object{problems: new([]error)}).Beside(data, place)
+}
+
+// Beside starts to read another document, whose problems join those of o.
+func (o *Object) Beside(data []byte, place string) *Object {
+	o = &Object{place: place, problems: o.problems}
 	if err := json.Unmarshal(data, &o.fields); err != nil {
 		what := "is not a JSON object"
 		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
@@ -76,6 +81,14 @@ func (o *Object) Raw(key string) json.RawMessage {
 		return nil
 	}
 	return o.fields[key]
+}
+
+// Replace gives key another value, or none.
+func (o *Object) Replace(key string, value json.RawMessage) {
+	o.fields = o.Fields()
+	if delete(o.fields, key); value != nil {
+		o.fields[key] = value
+	}
 }
 
 // Has reports whether key has a value.

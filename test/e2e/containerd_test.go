@@ -72,7 +72,7 @@ snapshotter = "native"
 bin_dir = %[4]q
 conf_dir = %[5]q
 `, l.Path("servers", "containerd"), c.socket, busyboxImage, l.Path("cni"), l.Path("net.d")))
-	run(t, l.Node, "sh", "-ec", `mkdir -p "$0"; ln -s "$1"/* "$0"`, l.Path("cni"), lab.Tools)
+	run(t, l.Node, "sh", "-ec", `mkdir -p "$0" "$2"; ln -s "$1"/* "$0"`, l.Path("cni"), lab.Tools, l.Path("net.d"))
 	startServer(t, l, "containerd", "--config", config)
 
 	conn, err := grpc.NewClient("unix://"+c.socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -97,37 +97,79 @@ type sandbox struct {
 	*containerd
 	id     string
 	config *cri.PodSandboxConfig
+	// containers maps names to ids.
+	containers map[string]string
 }
 
-func (c *containerd) runSandbox(meta *cri.PodSandboxMetadata, annotations map[string]string) (*sandbox, error) {
+func (c *containerd) runSandbox(meta *cri.PodSandboxMetadata, annotations map[string]string, hostNetwork bool) (*sandbox, error) {
 	s := &sandbox{containerd: c, config: &cri.PodSandboxConfig{
 		Metadata: meta, Annotations: annotations, Hostname: meta.Name, LogDirectory: c.lab.Path("pod-logs", meta.Uid),
 		Linux: &cri.LinuxPodSandboxConfig{CgroupParent: "/pods"},
-	}}
+	}, containers: map[string]string{}}
+	if hostNetwork {
+		s.config.Hostname = ""
+		s.config.Linux.SecurityContext = &cri.LinuxSandboxSecurityContext{NamespaceOptions: &cri.NamespaceOption{Network: cri.NamespaceMode_NODE}}
+	}
 	reply, err := c.RunPodSandbox(c.t.Context(), &cri.RunPodSandboxRequest{Config: s.config})
 	s.id = reply.GetPodSandboxId()
 	return s, err
 }
 
-// run starts a container, waits for its end, and returns its output and exit code.
-func (s *sandbox) run(name, image string, security *cri.LinuxContainerSecurityContext, argv ...string) (output string, code int32) {
-	ctx := s.t.Context()
-	require.NoError(s.t, os.MkdirAll(s.config.LogDirectory, 0o755))
-	made, err := s.CreateContainer(ctx, &cri.CreateContainerRequest{PodSandboxId: s.id, SandboxConfig: s.config, Config: &cri.ContainerConfig{
+func containerConfig(name, image string, argv ...string) *cri.ContainerConfig {
+	return &cri.ContainerConfig{
 		Metadata: &cri.ContainerMetadata{Name: name}, Image: &cri.ImageSpec{Image: image}, Command: argv, LogPath: name,
-		Linux: &cri.LinuxContainerConfig{SecurityContext: security},
-	}})
+		Linux: &cri.LinuxContainerConfig{SecurityContext: &cri.LinuxContainerSecurityContext{
+			NamespaceOptions: &cri.NamespaceOption{Pid: cri.NamespaceMode_CONTAINER},
+		}},
+	}
+}
+
+func (s *sandbox) start(config *cri.ContainerConfig) {
+	require.NoError(s.t, os.MkdirAll(s.config.LogDirectory, 0o755))
+	made, err := s.CreateContainer(s.t.Context(), &cri.CreateContainerRequest{PodSandboxId: s.id, SandboxConfig: s.config, Config: config})
 	require.NoError(s.t, err)
-	_, err = s.StartContainer(ctx, &cri.StartContainerRequest{ContainerId: made.ContainerId})
+	s.containers[config.Metadata.Name] = made.ContainerId
+	_, err = s.StartContainer(s.t.Context(), &cri.StartContainerRequest{ContainerId: made.ContainerId})
 	require.NoError(s.t, err)
-	s.lab.Eventually("the container has ended", func() bool {
-		status, err := s.ContainerStatus(ctx, &cri.ContainerStatusRequest{ContainerId: made.ContainerId})
+}
+
+// wait returns a container's exit code.
+func (s *sandbox) wait(name string) (code int32) {
+	s.lab.Eventually(name+" has ended", func() bool {
+		status, err := s.ContainerStatus(s.t.Context(), &cri.ContainerStatusRequest{ContainerId: s.containers[name]})
 		code = status.GetStatus().GetExitCode()
 		return err == nil && status.Status.State == cri.ContainerState_CONTAINER_EXITED
 	})
-	log, err := os.ReadFile(filepath.Join(s.config.LogDirectory, name))
+	return code
+}
+
+// run starts a container, waits for its end, and returns its output and exit code.
+func (s *sandbox) run(config *cri.ContainerConfig) (output string, code int32) {
+	s.start(config)
+	code = s.wait(config.Metadata.Name)
+	log, err := os.ReadFile(filepath.Join(s.config.LogDirectory, config.LogPath))
 	require.NoError(s.t, err)
 	return string(log), code
+}
+
+func (s *sandbox) exec(container string, argv ...string) string {
+	reply, err := s.ExecSync(s.t.Context(), &cri.ExecSyncRequest{ContainerId: s.containers[container], Cmd: argv})
+	require.NoError(s.t, err)
+	return string(reply.Stdout) + string(reply.Stderr)
+}
+
+// terminate sends SIGTERM, and expects a clean end.
+func (s *sandbox) terminate(container string) {
+	_, err := s.StopContainer(s.t.Context(), &cri.StopContainerRequest{ContainerId: s.containers[container], Timeout: 30})
+	require.NoError(s.t, err)
+	require.Zero(s.t, s.wait(container))
+}
+
+// status includes the network that containerd has loaded.
+func (c *containerd) status() string {
+	reply, err := c.Status(c.t.Context(), &cri.StatusRequest{Verbose: true})
+	require.NoError(c.t, err)
+	return reply.Info["cniconfig"]
 }
 
 // host is the pod's network namespace.
@@ -179,13 +221,13 @@ func TestContainerd(t *testing.T) {
 	c := startContainerd(t, l)
 	require.NoError(t, os.Symlink(filepath.Join(lab.Bin, "keybridge"), l.Path("cni", "keybridge")))
 
-	_, err := c.runSandbox(&cri.PodSandboxMetadata{Name: "typo", Namespace: "demo", Uid: "1"}, map[string]string{"keybridge/secert": "vpn"})
+	_, err := c.runSandbox(&cri.PodSandboxMetadata{Name: "typo", Namespace: "demo", Uid: "1"}, map[string]string{"keybridge/secert": "vpn"}, false)
 	require.ErrorContains(t, err, "did you mean keybridge/secret?")
 
-	pod, err := c.runSandbox(&cri.PodSandboxMetadata{Name: "web", Namespace: "demo", Uid: "2"}, map[string]string{"keybridge/secret": "vpn"})
+	pod, err := c.runSandbox(&cri.PodSandboxMetadata{Name: "web", Namespace: "demo", Uid: "2"}, map[string]string{"keybridge/secret": "vpn"}, false)
 	require.NoError(t, err)
 	assert.Equal(t, client.Addr6, pod.host().SeenAs(lab.Inside6))
-	output, _ := pod.run("snoop", busyboxImage, nil, "sh", "-c", snoop)
+	output, _ := pod.run(containerConfig("snoop", busyboxImage, "sh", "-c", snoop))
 	requireConfined(t, l, client, output)
 	pod.remove()
 	l.RequireClean()

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -96,5 +97,10 @@ func (c cli) do(args ...string) string {
 // await repeats a command until it succeeds.
 func (c cli) await(args ...string) {
 	c.lab.Helper()
-	c.lab.Eventually(c.name+" "+strings.Join(args, " ")+" succeeds", func() bool { _, err := c.try(args...); return err == nil })
+	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+		if _, err := c.try(args...); err == nil {
+			return
+		}
+	}
+	c.do(args...)
 }

@@ -93,8 +93,12 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 	if err != nil {
 		return none, err
 	}
-	alloc, err := a.await(ctx, claim.ContainerID)
+	// A client can learn of an allocation before the server that it asks.
+	alloc := new(api.Allocation)
+	err = remote.Await(ctx, ErrNotFound, func() error { return a.Get(ctx, "/v1/allocation/"+claim.ContainerID, "", "read-job", alloc) })
 	switch {
+	case errors.Is(err, ErrNotFound):
+		return none, fault.New(fault.Denied, "Nomad does not show this allocation: it does not exist, or the node's token lacks read-job in its namespace")
 	case err != nil:
 		return none, err
 	case alloc.NodeID != node:
@@ -120,18 +124,4 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 		id.Index = index[1]
 	}
 	return id, nil
-}
-
-// await waits, because a client can learn of an allocation before the server that it asks.
-func (a *Agent) await(ctx context.Context, id string) (*api.Allocation, error) {
-	var backoff remote.Backoff
-	for unknown := false; ; unknown = true {
-		alloc := new(api.Allocation)
-		err := a.Get(ctx, "/v1/allocation/"+id, "", "read-job", alloc)
-		if errors.Is(err, ErrNotFound) && !backoff.Wait(ctx, 0) || unknown && errors.Is(err, context.DeadlineExceeded) {
-			return nil, fault.New(fault.Denied, "Nomad does not show this allocation: it does not exist, or the node's token lacks read-job in its namespace")
-		} else if !errors.Is(err, ErrNotFound) {
-			return alloc, err
-		}
-	}
 }

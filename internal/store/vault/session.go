@@ -22,17 +22,21 @@ import (
 // revokeTimeout is granted even after the deadline, since a token would otherwise live for days.
 const revokeTimeout = 500 * time.Millisecond
 
+// asPod is the method by which each pod logs in for itself.
+const asPod = "kubernetes"
+
 // A login is a credential at a server. Stores with equal ones share a session.
 type login struct {
 	endpoint                 remote.Endpoint
 	namespace                string
-	method, mount, role      string
+	method, mount            string
+	role, audience           string
 	tokenFile, jwtFile       string
 	roleIDFile, secretIDFile string
 }
 
 func readLogin(o *strictjson.Object, endpoint remote.Endpoint, namespace string) login {
-	l := login{endpoint: endpoint, namespace: namespace, method: o.OneOf("method", "token", "token", "approle", "jwt")}
+	l := login{endpoint: endpoint, namespace: namespace, method: o.OneOf("method", "token", "token", "approle", "jwt", asPod)}
 	switch l.method {
 	case "token":
 		o.Require("tokenFile")
@@ -43,6 +47,9 @@ func readLogin(o *strictjson.Object, endpoint remote.Endpoint, namespace string)
 	case "jwt":
 		o.Require("role", "jwtFile")
 		l.role, l.jwtFile = o.String("role", ""), o.Path("jwtFile", "")
+	case asPod:
+		o.Require("role", "audience")
+		l.role, l.audience = o.String("role", ""), o.String("audience", "")
 	default:
 		return l
 	}
@@ -57,7 +64,8 @@ func readLogin(o *strictjson.Object, endpoint remote.Endpoint, namespace string)
 // them lock an AppRole on every node that shares it.
 type session struct {
 	login
-	users int
+	users    int
+	podToken secret.Value
 
 	once   sync.Once
 	client *api.Client
@@ -142,6 +150,8 @@ func (s *session) open(ctx context.Context) error {
 		request = map[string]any{"role_id": credential("roleIDFile", s.roleIDFile), "secret_id": credential("secretIDFile", s.secretIDFile)}
 	case "jwt":
 		request = map[string]any{"role": s.role, "jwt": credential("jwtFile", s.jwtFile)}
+	case asPod:
+		request = map[string]any{"role": s.role, "jwt": s.podToken.Reveal()}
 	}
 	if err := errors.Join(problems...); err != nil || request == nil {
 		return err

@@ -10,16 +10,21 @@ import (
 	"sync"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/identity"
+	"github.com/keybridge-cni/keybridge/internal/identity/kubernetes"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/remote"
 	"github.com/keybridge-cni/keybridge/internal/store"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
 // Store is one mount of one server.
 type Store struct {
 	login       login
 	mount, path string
+	// cluster makes the pods' tokens for the kubernetes login.
+	cluster *kubernetes.Cluster
 
 	mu sync.Mutex
 	// kvVersion is zero until it has been found out.
@@ -28,10 +33,13 @@ type Store struct {
 }
 
 // New reads the store's configuration.
-func New(o *strictjson.Object) *Store {
+func New(o *strictjson.Object, orchestrator identity.Orchestrator) *Store {
 	s := &Store{
 		login: readLogin(o.Object("auth"), remote.ReadEndpoint(o, ""), readName(o, "namespace", "")),
 		mount: readName(o, "mount", "secret"), path: store.ReadPath(o, "keybridge/{namespace}/{secret}"), kvVersion: o.Int("kvVersion"),
+	}
+	if s.cluster, _ = orchestrator.(*kubernetes.Cluster); s.cluster == nil && s.login.method == asPod {
+		o.Invalid("auth", "the kubernetes login needs a pod: set orchestrator.type to kubernetes")
 	}
 	if s.kvVersion < 0 || s.kvVersion > 2 {
 		o.Invalid("kvVersion", "must be 1 or 2; leave it out to have it found out")
@@ -60,7 +68,16 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	if err != nil {
 		return store.Item{}, err
 	}
-	session := s.nodeSession()
+	var session *session
+	if s.login.method == asPod {
+		// Never shared: what Vault grants one pod must not serve the next.
+		if session, err = s.podSession(ctx, ref.Identity); err != nil {
+			return store.Item{}, err
+		}
+		defer session.revoke(ctx)
+	} else {
+		session = s.nodeSession()
+	}
 	version, err := s.version(ctx, session)
 	if err != nil {
 		return store.Item{}, err
@@ -76,8 +93,13 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	return r.item(location, version)
 }
 
-// Probe logs in and asks for the mount.
+// Probe logs in and asks for the mount. Where only pods can log in, it asks for the server's health.
 func (s *Store) Probe(ctx context.Context) error {
+	if s.login.method == asPod {
+		anonymous := &session{login: login{endpoint: s.login.endpoint}}
+		_, err := anonymous.read(ctx, "sys/leader")
+		return err
+	}
 	_, err := s.findVersion(ctx, s.nodeSession())
 	return err
 }
@@ -90,6 +112,11 @@ func (s *Store) Close(ctx context.Context) {
 		s.session.release(ctx)
 		s.session = nil
 	}
+}
+
+func (s *Store) podSession(ctx context.Context, id identity.Identity) (*session, error) {
+	token, err := s.cluster.PodToken(ctx, id, s.login.audience)
+	return &session{login: s.login, podToken: token, credentials: []secret.Value{token}}, err
 }
 
 func (s *Store) nodeSession() *session {

@@ -1,0 +1,4 @@
+# The context is bin/, after make build.
+FROM scratch
+COPY keybridge keybridgectl keybridge-webhook /
+ENTRYPOINT ["/keybridgectl"]

@@ -1,0 +1,79 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: keybridge-node
+  namespace: keybridge-system
+---
+# To verify a pod's UID and node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keybridge-node
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keybridge-node
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-node}
+subjects:
+  - {kind: ServiceAccount, name: keybridge-node, namespace: keybridge-system}
+---
+# Not bound here. A namespace opts in with a RoleBinding; see examples/.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keybridge-secret-reader
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+---
+# The same, for Vault's kubernetes login.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keybridge-token-requester
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keybridge-webhook
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [get, list, watch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [keybridge-webhook]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keybridge-webhook
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-webhook}
+subjects:
+  - {kind: ServiceAccount, name: keybridge-webhook, namespace: keybridge-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [keybridge-webhook], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keybridge-webhook}
+subjects:
+  - {kind: ServiceAccount, name: keybridge-webhook, namespace: keybridge-system}

@@ -1,0 +1,74 @@
+# The webhook fills this with its certificate.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+spec:
+  selector: {app.kubernetes.io/name: keybridge-webhook}
+  ports:
+    - {name: webhook, port: 443, targetPort: 9443}
+    - {name: metrics, port: 8080}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: keybridge-webhook}
+    spec:
+      serviceAccountName: keybridge-webhook
+      priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      containers:
+        - name: webhook
+          image: keybridge
+          command:
+            - /keybridge-webhook
+            - --policy=/config/policy.json
+            - --runtime-classes=$(RUNTIME_CLASSES)
+            - --guard-image=$(GUARD_IMAGE)
+          env:
+            - {name: GUARD_IMAGE, value: set by kustomization.yaml}
+            - name: RUNTIME_CLASSES
+              valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
+          readinessProbe:
+            httpGet: {port: 8081, path: /readyz}
+          livenessProbe:
+            httpGet: {port: 8081, path: /healthz}
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: keybridge}

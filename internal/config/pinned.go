@@ -1,0 +1,75 @@
+package config
+
+import (
+	"encoding/json"
+	"errors"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"reflect"
+	"slices"
+	"syscall"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+)
+
+// PinnedPath holds the operator's policy on nodes where others write network configurations,
+// as the author of a Multus NetworkAttachmentDefinition does.
+const PinnedPath = "/etc/keybridge/pinned.json"
+
+// pinnedKeys maps each key that only pinned.json may set to the spellings of its built-in default.
+var pinnedKeys = map[string][]string{
+	"store":         {`{}`, `{"type":"file"}`, `{"type":"file","dir":"/etc/keybridge/secrets"}`},
+	"orchestrator":  {`{"type":"none"}`},
+	"allow":         nil,
+	"requireSecret": {`false`},
+	"passSecrets":   {`[]`},
+	"masquerade":    {`false`},
+	"stateDir":      {`"` + DefaultStateDir + `"`},
+	"logFile":       {`""`},
+}
+
+// readPinned returns nil where the node has no such file.
+func readPinned(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fault.New(fault.BadConfig, "cannot read the pinned policy: %w", err)
+	}
+	defer f.Close()
+	if info, err := f.Stat(); err != nil || info.Sys().(*syscall.Stat_t).Uid != 0 || info.Mode()&0o022 != 0 {
+		return nil, fault.New(fault.BadConfig, "%s must belong to root, and nobody else may write it: chown and chmod it", path)
+	}
+	return io.ReadAll(io.LimitReader(f, MaxSize))
+}
+
+// pin replaces the pinned keys of o, and returns the pinned defaults.
+func pin(o *strictjson.Object, data []byte) *strictjson.Object {
+	pinned := o.Beside(data, "pinned.json")
+	for _, key := range slices.Sorted(maps.Keys(pinnedKeys)) {
+		value, accepted := pinned.Raw(key), pinnedKeys[key]
+		if value != nil {
+			accepted = []string{string(value)}
+		}
+		if given := o.Raw(key); given != nil && !slices.ContainsFunc(accepted, func(text string) bool { return sameJSON(given, []byte(text)) }) {
+			o.Invalid(key, "on this node it comes only from %s: remove it from the network's configuration", PinnedPath)
+		}
+		o.Replace(key, value)
+	}
+	defaults := pinned.Object("defaults")
+	pinned.RefuseUnknown()
+	return defaults
+}
+
+func sameJSON(a, b []byte) bool {
+	var x, y any
+	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)
+}
+
+// ParsePolicy reads a pinned.json by itself, as it would apply to a network with a plain bridge.
+func ParsePolicy(pinned []byte) (*Config, error) {
+	return ParseUnder([]byte(`{"delegate":{}}`), append([]byte{}, pinned...))
+}
