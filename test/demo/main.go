@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/stretchr/testify/require"
@@ -23,36 +22,28 @@ const (
 	callName     = "call-server"
 )
 
-// demo stands in for a test: what the lab finds wrong ends the program.
 type demo struct {
 	*lab.Lab
 	workload *lab.Host
 	client   *lab.Client
-	cleanups []func()
 }
 
-func (*demo) Helper()                           {}
-func (*demo) FailNow()                          { os.Exit(1) }
-func (d *demo) Cleanup(f func())                { d.cleanups = append(d.cleanups, f) }
-func (*demo) Errorf(format string, args ...any) { fmt.Fprintf(os.Stderr, format, args...); os.Exit(1) }
-
 func main() {
-	d := new(demo)
+	p, d := new(lab.Program), new(demo)
 	if filepath.Base(os.Args[0]) == callName {
-		callServer(lab.HostAt(d, workloadPath))
+		callServer(lab.HostAt(p, workloadPath))
 		return
 	}
 	shell := flag.Bool("shell", false, "leave a prompt in the lab")
 	flag.Parse()
 	lab.Enter()
+	defer p.Close()
+	d.Lab = lab.New(p)
 	d.setUp()
 	if *shell {
 		d.shell()
 	} else {
 		d.tour()
-	}
-	for _, cleanup := range slices.Backward(d.cleanups) {
-		cleanup()
 	}
 }
 
@@ -66,7 +57,6 @@ func callServer(from *lab.Host) {
 }
 
 func (d *demo) setUp() {
-	d.Lab = lab.New(d)
 	d.client = d.Secret("vpn")
 	require.NoError(d, os.MkdirAll(filepath.Dir(workloadPath), 0o755))
 	d.workload = lab.NewHost(d, workloadPath)

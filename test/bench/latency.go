@@ -1,0 +1,170 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// settle lets the kernel finish taking the last namespace apart, which holds the locks that the
+// next call needs.
+func settle() { time.Sleep(60 * time.Millisecond) }
+
+// A rival is a network on a node of its own, with one workload that stays. The bridge and the
+// rules per network are then there, as on any node in use.
+type rival struct {
+	*lab.Lab
+	name    string
+	network *lab.Network
+	args    []string
+	wgQuick bool
+}
+
+func ipv4Bridge(l *lab.Lab, overrides ...JSON) JSON {
+	ipam := JSON{"ipam": JSON{"type": "host-local", "dataDir": l.Path("leases"), "subnet": "10.88.0.0/16"}}
+	return l.Bridge(append(overrides, ipam)...)
+}
+
+func keybridge(l *lab.Lab, overrides ...JSON) JSON {
+	return l.Plugin(append([]JSON{{"delegate": ipv4Bridge(l), "logLevel": "error"}}, overrides...)...)
+}
+
+func newRival(p *lab.Program, name string) *rival {
+	r := &rival{Lab: lab.New(p), name: name, wgQuick: name == withWgQuick}
+	r.Secret("vpn")
+	switch name {
+	case bare:
+		r.network = r.Chain(ipv4Bridge(r.Lab))
+	case withIPMasq, withWgQuick:
+		r.network = r.Chain(ipv4Bridge(r.Lab, JSON{"ipMasq": true}))
+	case withTunnel:
+		r.args = []string{vpn}
+		fallthrough
+	default:
+		r.network = r.Chain(keybridge(r.Lab))
+	}
+	r.network.Attach()
+	return r
+}
+
+const (
+	bare        = "bridge"
+	withIPMasq  = "bridge, ipMasq"
+	withWgQuick = "bridge, ipMasq, wg-quick"
+	noSecret    = "keybridge, no secret"
+	withTunnel  = "keybridge, tunnel"
+)
+
+func (r *rival) add(w *lab.Workload) {
+	r.network.MustAdd(w)
+	r.quick("up", w)
+}
+
+func (r *rival) del(w *lab.Workload) {
+	r.quick("down", w)
+	require.NoError(r, r.network.Del(w))
+}
+
+// quick runs wg-quick in the workload. It takes the kernel's WireGuard where there is one.
+func (r *rival) quick(verb string, w *lab.Workload) {
+	if !r.wgQuick {
+		return
+	}
+	cmd := exec.Command("wg-quick", verb, r.Path("secrets", "default", "vpn.conf"))
+	cmd.Env = append(os.Environ(), "PATH="+lab.Tools+":"+os.Getenv("PATH"))
+	require.NoError(r, w.Do(cmd.Run), "wg-quick %s", verb)
+}
+
+func latency(p *lab.Program) {
+	var rivals []*rival
+	for _, name := range []string{bare, withIPMasq, withWgQuick, noSecret, withTunnel} {
+		rivals = append(rivals, newRival(p, name))
+	}
+	var s samples
+	for range *rounds {
+		for _, r := range rivals {
+			w := r.Workload(r.args...)
+			settle()
+			s.add("ADD "+r.name, milliseconds(func() { r.add(w) }))
+			settle()
+			s.add("DEL "+r.name, milliseconds(func() { r.del(w) }))
+			require.Empty(p, r.Workers())
+			w.Destroy()
+		}
+	}
+	s.print("ms")
+	s.ratio("ADD "+withWgQuick, "ADD "+withTunnel, "4 or more")
+	s.ratio("ADD "+withTunnel, "ADD "+withIPMasq, "1 or less")
+	s.ratio("DEL "+withTunnel, "DEL "+withIPMasq, "1 or less")
+	s.ratio("ADD "+noSecret, "ADD "+bare, "1.6 or less")
+}
+
+func burst(p *lab.Program) {
+	var s samples
+	rivals := []*rival{newRival(p, withIPMasq), newRival(p, withTunnel)}
+	for range 3 {
+		for _, r := range rivals {
+			var workloads []*lab.Workload
+			for range 100 {
+				workloads = append(workloads, r.Workload(r.args...))
+			}
+			s.add(r.name, milliseconds(func() {
+				require.NoError(p, lab.Each(workloads, func(w *lab.Workload) error { _, err := r.network.Add(w); return err }))
+			}))
+			require.NoError(p, lab.Each(workloads, r.network.Del))
+			for _, w := range workloads {
+				w.Destroy()
+			}
+			time.Sleep(time.Second)
+		}
+	}
+	s.print("ms for 100 ADDs at once")
+}
+
+// crowded takes keybridge's own share of ADD for its time less the bare bridge's on the same
+// node, since host-local reads every lease.
+func crowded(p *lab.Program) {
+	var s samples
+	nodes := map[int]*rival{}
+	for _, n := range []int{10, *crowd} {
+		r := newRival(p, withTunnel)
+		for range n - 1 {
+			w := r.Workload("KEYBRIDGE_SECRET={workload}")
+			// The bridge floods these to every port, which would be most of what is measured.
+			w.Sysctl("ipv6/conf/default/router_solicitations", "0")
+			r.Secret(w.ContainerID)
+			r.add(w)
+		}
+		nodes[n] = r
+	}
+	time.Sleep(5 * time.Second)
+	for range *rounds {
+		for _, n := range []int{10, *crowd} {
+			r := nodes[n]
+			var took [2]float64
+			for i, network := range []*lab.Network{r.Chain(ipv4Bridge(r.Lab)), r.network} {
+				w := r.Workload("IgnoreUnknown=1", vpn)
+				settle()
+				took[i] = milliseconds(func() { network.MustAdd(w) })
+				require.NoError(p, network.Del(w))
+				w.Destroy()
+			}
+			s.add(fmt.Sprint("bridge at ", n), took[0])
+			s.add(fmt.Sprint("keybridge at ", n), took[1])
+			s.add(fmt.Sprint("own share at ", n), took[1]-took[0])
+		}
+	}
+	for range 3 {
+		s.add(fmt.Sprint("idle sync at ", *crowd), milliseconds(func() { nodes[*crowd].Ctl(0, "sync") }))
+	}
+	s.print("ms")
+	s.ratio(fmt.Sprint("own share at ", *crowd), "own share at 10", "1.2 or less")
+	if workers := nodes[*crowd].Workers(); len(workers) > 0 {
+		fmt.Printf("%.1f MiB PSS for an idle worker among %d\n", pss(workers[0]), len(workers))
+	}
+}
