@@ -30,6 +30,8 @@ type adder struct {
 	earlier *state.Record
 	// repeated is set when something of an earlier ADD stands that a failure must not take away.
 	repeated bool
+	// prepared is set when the tunnel's link is new, and has its addresses and routes already.
+	prepared bool
 }
 
 // Add attaches a workload. It decides first and acts second, and undoes a first ADD that fails.
@@ -107,9 +109,13 @@ func (a *adder) apply(ctx context.Context) error {
 	if a.plan.Config.Masquerade {
 		a.record.Masquerade = subnetsOf(cmp.Or(a.record.Result, a.plan.Config.PrevResult))
 	}
-	if err := a.entry.Save(a.record); err != nil {
-		return err
+	// A DEL after a kill needs the addresses only to find rules that are the workload's own.
+	if d := a.record.Delegate; d != nil && d.HostRules || slices.ContainsFunc(a.record.Masquerade, netip.Prefix.IsSingleIP) {
+		if err := a.entry.Save(a.record); err != nil {
+			return err
+		}
 	}
+	// The node must translate before the first handshake leaves.
 	if _, err := a.masquerade(ctx); err != nil {
 		return err
 	}
@@ -133,7 +139,11 @@ func (a *adder) startTunnel() error {
 	if a.record.Tunnel == nil {
 		return nil
 	}
-	_, err := a.tunnel().Start()
+	t := a.tunnel()
+	started, err := t.Start()
+	if a.prepared = started; started {
+		return t.Prepare()
+	}
 	return err
 }
 
@@ -185,7 +195,13 @@ func (a *adder) finishTunnel() error {
 			return err
 		}
 	}
-	if _, err := t.Converge(); err != nil {
+	var err error
+	if a.prepared {
+		err = t.Finish()
+	} else {
+		_, err = t.Converge()
+	}
+	if err != nil {
 		return err
 	}
 	if t.LostIPv6() {

@@ -51,6 +51,11 @@ func (a *adder) releaseOtherNamespace(ctx context.Context) error {
 }
 
 func (a *adder) checkNamespace() error {
+	link, err := a.ns.Link(a.record.IfName)
+	// A first ADD that wants no tunnel has nothing to do with one that may be there.
+	if err != nil || link == nil && a.earlier == nil && a.record.Tunnel == nil {
+		return err
+	}
 	owner, err := a.tunnelOwner()
 	if err != nil {
 		return err
@@ -73,11 +78,10 @@ func (a *adder) checkNamespace() error {
 	}
 
 	// The delegate would fail, and the DEL that undoes it would take the other's interface away.
-	link, err := a.ns.Link(a.record.IfName)
 	if a.record.Delegate != nil && link != nil && a.earlier == nil && link.Attrs().Alias != a.record.Owner() {
 		return fault.New(fault.BadArgs, "the namespace has an interface named %s already: use another CNI_IFNAME", a.record.IfName)
 	}
-	return err
+	return nil
 }
 
 // clearEarlier keeps an earlier ADD's interface if it is the one that this ADD would make, and

@@ -4,6 +4,7 @@ package install
 import (
 	"bytes"
 	"context"
+	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,8 +16,6 @@ import (
 	"time"
 
 	"github.com/google/renameio/v2"
-	"k8s.io/client-go/tools/clientcmd"
-	"k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/keybridge-cni/keybridge/internal/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -98,16 +97,14 @@ func (i *Installer) writeKubeconfig() error {
 	if err := errors.Join(tokenErr, caErr); err != nil {
 		return err
 	}
-	const name = config.PluginType
-	data, err := clientcmd.Write(api.Config{
-		Clusters:       map[string]*api.Cluster{name: {Server: i.Server, CertificateAuthorityData: ca}},
-		AuthInfos:      map[string]*api.AuthInfo{name: {Token: string(bytes.TrimSpace(token))}},
-		Contexts:       map[string]*api.Context{name: {Cluster: name, AuthInfo: name}},
-		CurrentContext: name,
-	})
-	if err != nil {
-		return err
-	}
+	const layout = `apiVersion: v1
+kind: Config
+current-context: keybridge
+contexts: [{name: keybridge, context: {cluster: keybridge, user: keybridge}}]
+clusters: [{name: keybridge, cluster: {server: %q, certificate-authority-data: %q}}]
+users: [{name: keybridge, user: {token: %q}}]
+`
+	data := fmt.Appendf(nil, layout, i.Server, base64.StdEncoding.EncodeToString(ca), bytes.TrimSpace(token))
 	return i.write(kubernetes.DefaultKubeconfig, data, 0o600)
 }
 

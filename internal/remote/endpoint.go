@@ -4,8 +4,6 @@ package remote
 
 import (
 	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -14,7 +12,6 @@ import (
 	"net/url"
 	"os"
 	"strings"
-	"time"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -59,35 +56,9 @@ func isLoopback(host string) bool {
 	return host == "localhost" || err == nil && addr.IsLoopback()
 }
 
-// Client reads the TLS files and makes a client. It uses no proxy of the environment's.
+// Client reads the TLS files and makes a client.
 func (e Endpoint) Client() (*http.Client, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: e.serverName}
-	if e.caFile != "" {
-		pem, err := os.ReadFile(e.caFile)
-		if config.RootCAs = x509.NewCertPool(); err != nil || !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fault.New(fault.BadConfig, "caFile %q must be a readable file of PEM certificates", e.caFile)
-		}
-	}
-	if e.certFile != "" {
-		pair, err := tls.LoadX509KeyPair(e.certFile, e.keyFile)
-		if err != nil {
-			return nil, fault.New(fault.BadConfig, "certFile and keyFile must be a matching pair in PEM: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	return NewClient(&http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}), nil
-}
-
-// NewClient puts retries, the cap on replies and the rule for redirects around a transport.
-func NewClient(next http.RoundTripper) *http.Client {
-	return &http.Client{Transport: retrying{next}, CheckRedirect: func(req *http.Request, via []*http.Request) error {
-		// Go would carry a token in a custom header to wherever it is sent.
-		if first := via[0].URL; req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
-			return fault.New(fault.TryAgain,
-				"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward", req.URL.Host)
-		}
-		return nil
-	}}
+	return TLS{CA: PEM{File: e.caFile}, Cert: PEM{File: e.certFile}, Key: PEM{File: e.keyFile}, ServerName: e.serverName}.Client()
 }
 
 // ReadCredential reads a token from the file that a key names. It is read for every call, so

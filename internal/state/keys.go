@@ -23,20 +23,21 @@ func (e *Entry) ClaimKey(publicKey string) (others []string, err error) {
 	if err := os.Symlink(filepath.Join("..", e.Key.String()), filepath.Join(folder, own)); err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, unwritable(err)
 	}
-	for _, name := range e.keyNames() {
+	names := e.keyNames()
+	for _, name := range names {
 		if name != own && strings.HasPrefix(name, prefix) {
 			if target, err := os.Readlink(filepath.Join(folder, name)); err == nil {
 				others = append(others, strings.TrimPrefix(target, "../"))
 			}
 		}
 	}
-	return others, unwritable(e.releaseKeys(own))
+	return others, unwritable(e.releaseKeys(names, own))
 }
 
-// releaseKeys drops the attachment's claims, except the one named keep.
-func (e *Entry) releaseKeys(keep string) error {
+// releaseKeys drops the attachment's claims among names, except keep.
+func (e *Entry) releaseKeys(names []string, keep string) error {
 	owner := e.Key.Owner()
-	for _, name := range e.keyNames() {
+	for _, name := range names {
 		if name != keep && strings.HasSuffix(name, owner) {
 			if err := os.Remove(filepath.Join(string(e.dir), keysFolder, name)); err != nil {
 				return err

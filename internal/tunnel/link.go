@@ -22,7 +22,7 @@ func (t *Tunnel) compareLink(link netlink.Link) (differences []difference, _ err
 		}
 	}
 	want(attrs.Alias == t.Owner, func() error { return nl.LinkSetAlias(link, t.Owner) })
-	want(attrs.MTU == t.Plan.MTU, func() error { return nl.LinkSetMTU(link, t.Plan.MTU) })
+	want(attrs.MTU == t.Plan.MTU || t.Plan.MTU == 0, func() error { return nl.LinkSetMTU(link, t.Plan.MTU) })
 	want(attrs.Flags&net.FlagUp != 0, func() error { return nl.LinkSetUp(link) })
 	return differences, nil
 }

@@ -89,10 +89,30 @@ func (t *Tunnel) Start() (started bool, err error) {
 	return true, nil
 }
 
+// A comparison finds the differences in one part of the tunnel.
+type comparison func(netlink.Link) ([]difference, error)
+
 // Converge gives the started link its addresses, routes, keys and peers.
 func (t *Tunnel) Converge() (changed []string, err error) {
-	// The link goes first and alone: its MTU decides whether it has IPv6.
-	for _, compare := range []func(netlink.Link) ([]difference, error){t.compareLink, t.compareAddresses, t.compareRouting, t.compareDevice} {
+	// The link goes first: its MTU decides whether it has IPv6.
+	return t.converge(t.compareLink, t.compareAddresses, t.compareRouting, t.compareDevice)
+}
+
+// Prepare does the part of [Tunnel.Converge] that needs no underlay, on a link that is new.
+// [Tunnel.Finish] does the rest.
+func (t *Tunnel) Prepare() error {
+	_, err := t.converge(t.compareLink, t.compareAddresses, t.compareRouting)
+	return err
+}
+
+// Finish follows [Tunnel.Prepare]. If the MTU is now too small for IPv6, the kernel removes it.
+func (t *Tunnel) Finish() error {
+	_, err := t.converge(t.compareLink, t.compareDevice)
+	return err
+}
+
+func (t *Tunnel) converge(comparisons ...comparison) (changed []string, err error) {
+	for _, compare := range comparisons {
 		link, err := t.NS.Netlink.LinkByName(t.Plan.Name)
 		if err != nil {
 			return changed, fmt.Errorf("the tunnel's link %s has gone: %w", t.Plan.Name, err)
@@ -121,7 +141,7 @@ func (t *Tunnel) Verify() error {
 	if err != nil {
 		return err
 	}
-	for _, compare := range []func(netlink.Link) ([]difference, error){t.compareLink, t.compareAddresses, t.compareRouting} {
+	for _, compare := range []comparison{t.compareLink, t.compareAddresses, t.compareRouting} {
 		if differences, err := compare(link); err != nil {
 			return err
 		} else if len(differences) > 0 {

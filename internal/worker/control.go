@@ -56,7 +56,8 @@ type Options struct {
 	Helpers *os.File
 }
 
-// Start runs a worker on a TUN device, in the network namespace of the calling thread.
+// Start runs a worker on a TUN device, in the network namespace of the calling thread. That
+// thread ends with the calling goroutine.
 func (w Worker) Start(tun *os.File, o Options) error {
 	status, statusWriter, err := os.Pipe()
 	if err != nil {
@@ -68,14 +69,14 @@ func (w Worker) Start(tun *os.File, o Options) error {
 		return err
 	}
 	netns, err := filepath.Abs(o.NetNS)
-	if err != nil {
+	if err = errors.Join(err, sealThread()); err != nil {
 		return err
 	}
 	cmd := &exec.Cmd{
 		// This path still works after an upgrade has replaced the file.
 		Path:        "/proc/self/exe",
 		Args:        []string{Name, w.Dir, netns, strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)},
-		Env:         []string{},
+		Env:         []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
 		Dir:         "/",
 		ExtraFiles:  []*os.File{tun, statusWriter, o.Helpers},
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},

@@ -6,6 +6,8 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"runtime/debug"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -41,6 +43,7 @@ func RunIfAsked() {
 type process struct {
 	device   *device.Device
 	link     link
+	meter    meter
 	control  net.Listener
 	lifeline *lifeline
 }
@@ -57,7 +60,18 @@ func (l link) Events() <-chan tun.Event { return l.events }
 // bind hides the concrete type, for which wireguard-go would start a route listener. That
 // listener blocks in poll(2) for good, and Go 1.26 can miss a goroutine that enters a system call
 // just as the world is stopped: about one worker in a hundred then hung while it gave up root.
-type bind struct{ conn.Bind }
+type bind struct {
+	conn.Bind
+	meter *meter
+}
+
+func (b bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
+	readers, port, err := b.Bind.Open(port)
+	for i, receive := range readers {
+		readers[i] = b.meter.watch(receive)
+	}
+	return readers, port, err
+}
 
 // setUp does all that takes root, and then gives root up.
 func setUp(dir, netns, port, mark string) (p *process, err error) {
@@ -82,8 +96,9 @@ func setUp(dir, netns, port, mark string) (p *process, err error) {
 	if err != nil {
 		return nil, err
 	}
-	p.link = link{tunDevice, make(chan tun.Event, 1)}
-	p.device = device.NewDevice(p.link, bind{conn.NewDefaultBind()}, device.NewLogger(device.LogLevelSilent, ""))
+	p.meter.Device = tunDevice
+	p.link = link{&p.meter, make(chan tun.Event, 1)}
+	p.device = device.NewDevice(p.link, bind{conn.NewDefaultBind(), &p.meter}, device.NewLogger(device.LogLevelSilent, ""))
 	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("listen_port=%s\nfwmark=%s\n", port, mark)), p.device.Up()); err != nil {
 		return nil, err
 	}
@@ -105,11 +120,15 @@ func holdLock(dir string) error {
 // serve returns when the link has been deleted or the namespace abandoned.
 func (p *process) serve() {
 	go p.answer()
+	// Each collection empties wireguard-go's pools, and the meter returns the memory in any case.
+	collect := sync.OnceFunc(func() { debug.SetGCPercent(200) })
 	for ticks := time.Tick(tick); p.lifeline.holds(); {
 		select {
 		case <-p.device.Wait():
 			return
 		case <-ticks:
+			collect()
+			p.meter.tick()
 		}
 	}
 }

@@ -3,6 +3,7 @@ package worker
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -11,24 +12,36 @@ import (
 
 const nobody = 65534
 
-// dropPrivileges leaves every thread without capabilities and without a way back to them.
-func dropPrivileges() error {
-	// These two only harden what follows, and Go refuses them in a program that links C.
-	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0)
-	for capability := range uintptr(unix.CAP_LAST_CAP + 1) {
-		_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability, 0)
-	}
+var capabilityHeader = unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 
+// sealThread leaves the calling thread's children no way to gain a capability that they have
+// dropped. It happens here, on one thread, because in the worker each of these 40 calls would
+// stop the world. The thread is of no use afterwards, and ends with its goroutine.
+func sealThread() error {
+	runtime.LockOSThread()
+	var sets [2]unix.CapUserData
+	err := unix.Capget(new(capabilityHeader), &sets[0])
+	// Root's capabilities survive an exec through either the bounding set or this one.
+	sets[0].Inheritable, sets[1].Inheritable = sets[0].Permitted, sets[1].Permitted
+	if err == nil && unix.Capset(new(capabilityHeader), &sets[0]) == nil {
+		for capability := uintptr(0); unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0) == nil; capability++ {
+			continue
+		}
+	}
+	return errors.Join(err, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+}
+
+// dropPrivileges leaves every thread of the worker without capabilities.
+func dropPrivileges() error {
 	_ = syscall.Setgroups(nil) // A user namespace may forbid it.
 	err := errors.Join(syscall.Setgid(nobody), syscall.Setuid(nobody))
-	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	var none, left [2]unix.CapUserData
 	if errors.Is(err, unix.EINVAL) {
-		// A user namespace that maps a single user has no other to become.
-		err = nil
-		_, _, _ = syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&header)), uintptr(unsafe.Pointer(&none)), 0)
+		err = nil // A user namespace that maps a single user has no other to become.
 	}
-	if err = errors.Join(err, unix.Capget(&header, &left[0])); err != nil {
+	var none, left [2]unix.CapUserData
+	// Go refuses this in a program that links C. The check below tells whether that mattered.
+	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&capabilityHeader)), uintptr(unsafe.Pointer(&none)), 0)
+	if err = errors.Join(err, unix.Capget(&capabilityHeader, &left[0])); err != nil {
 		return fmt.Errorf("cannot give up root: %w", err)
 	}
 	if left[0].Permitted|left[1].Permitted != 0 {

@@ -1,5 +1,10 @@
 // Keybridge is a CNI plugin that gives a workload a bridged interface and its own WireGuard
 // tunnel, keyed from a secret store, behind a kill switch.
+//
+// Reading the cgroup's CPU limit would cost every call time, and a call lives for milliseconds.
+//
+//go:debug containermaxprocs=0
+//go:debug updatemaxprocs=0
 package main
 
 import (

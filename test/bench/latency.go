@@ -142,7 +142,7 @@ func crowded(p *lab.Program) {
 		}
 		nodes[n] = r
 	}
-	time.Sleep(5 * time.Second)
+	time.Sleep(12 * time.Second)
 	for range *rounds {
 		for _, n := range []int{10, *crowd} {
 			r := nodes[n]

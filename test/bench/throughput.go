@@ -13,7 +13,7 @@ import (
 
 // transfer returns the Mbit/s of one TCP stream from one host to another's address.
 func transfer(t lab.T, from, to *lab.Host, addr string) float64 {
-	const length = 2 * time.Second
+	const length = time.Second
 	var listener net.Listener
 	var conn net.Conn
 	to.Must(func() (err error) { listener, err = net.Listen("tcp", addr+":0"); return err })
@@ -48,17 +48,17 @@ func throughput(p *lab.Program) {
 			fmt.Printf("%.1f MiB PSS for the only worker, %s\n", pss(pid), when)
 		}
 	}
-	memory("idle", 7*time.Second)
+	memory("idle", 12*time.Second)
 
 	var s samples
-	for range 7 {
+	for range 15 {
 		for _, r := range []*rival{theirs, ours} {
 			s.add("up, "+r.name, transfer(p, workloads[r].Host, r.Gateway.Host, lab.Gateway4))
 			s.add("down, "+r.name, transfer(p, r.Gateway.Host, workloads[r].Host, tunnelAddr))
 		}
 	}
 	memory("at the end of a transfer", 0)
-	memory("10 s later", 10*time.Second)
+	memory("15 s later", 15*time.Second)
 	s.print("Mbit/s")
 	s.ratio("up, "+withTunnel, "up, "+withWgQuick, "0.95 or more")
 	s.ratio("down, "+withTunnel, "down, "+withWgQuick, "0.95 or more")

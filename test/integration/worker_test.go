@@ -98,6 +98,18 @@ func TestWorkerEndsWithAnAbandonedNamespace(t *testing.T) {
 	}
 }
 
+// How much it returns is for make bench to say. Here the worker must work on afterwards.
+func TestWorkerCarriesOnAfterReturningMemory(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	conn, _, err := l.Network().Attach(vpn).Dial(lab.Call{Addr: lab.Inside4})
+	require.NoError(t, err)
+	defer conn.Close()
+	lab.RequireEcho(t, conn, 8<<20)
+	time.Sleep(11 * time.Second)
+	lab.RequireEcho(t, conn, 8<<20)
+}
+
 func TestStoppedWorkerDoesNotBlockDel(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")

@@ -1,7 +1,7 @@
 // Package kubernetes has the API server vouch for a pod.
 //
-// It reads the few fields that it needs by hand. The typed clientset would add about 9 ms of
-// start-up to every call of the plugin, also for pods that want no tunnel.
+// It makes its three requests by hand. Even client-go's smallest client adds about 2 ms to each
+// start of the plugin and of its worker, also on nodes without Kubernetes.
 package kubernetes
 
 import (
@@ -11,13 +11,9 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
-	"net/url"
 	"os"
 	"strings"
 	"sync"
-
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/identity"
@@ -40,44 +36,12 @@ type Cluster struct {
 	pod *pod
 }
 
-type connection struct {
-	*http.Client
-	host  string
-	token secret.Value
-}
-
 // New reads the orchestrator's configuration.
 func New(o *strictjson.Object) *Cluster {
 	hostname, _ := os.Hostname()
 	c := &Cluster{kubeconfig: o.Path("kubeconfig", DefaultKubeconfig), nodeName: o.String("nodeName", strings.ToLower(hostname))}
-	c.connect = sync.OnceValues(c.load)
+	c.connect = sync.OnceValues(func() (*connection, error) { return connect(c.kubeconfig) })
 	return c
-}
-
-func (c *Cluster) load() (*connection, error) {
-	// Only this file counts: not KUBECONFIG, and not the pod that the agent may run in.
-	file, err := clientcmd.LoadFromFile(c.kubeconfig)
-	if err != nil {
-		// A parser's error may quote the line with the token.
-		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %q is missing or no kubeconfig: is keybridgectl install running?", c.kubeconfig)
-	}
-	var config *rest.Config
-	if err = clientcmd.ResolveLocalPaths(file); err == nil {
-		config, err = clientcmd.NewDefaultClientConfig(*file, nil).ClientConfig()
-	}
-	if err != nil {
-		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %w", err)
-	} else if config.ExecProvider != nil || config.AuthProvider != nil || !strings.HasPrefix(config.Host, "https://") {
-		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig must name an https server, and a token or a certificate: keybridge runs no credential helper")
-	}
-	if config.Proxy == nil {
-		config.Proxy = func(*http.Request) (*url.URL, error) { return nil, nil }
-	}
-	transport, err := rest.TransportFor(config)
-	if err != nil {
-		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %w", err)
-	}
-	return &connection{remote.NewClient(transport), strings.TrimSuffix(config.Host, "/"), secret.NewValue(strings.TrimSpace(config.BearerToken))}, nil
 }
 
 // Get reads one object. cure says how to grant the right to it.
@@ -96,6 +60,9 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, body [
 		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
 	}
 	req.Header.Set("Content-Type", "application/json")
+	if token := conn.token.Reveal(); token != "" {
+		req.Header.Set("Authorization", "Bearer "+token)
+	}
 	reply, err := conn.Do(req)
 	if err != nil {
 		return remote.Failure(server, err)

@@ -1,0 +1,65 @@
+package remote
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+// PEM is given in place, or by its file, or not at all.
+type PEM struct {
+	Data []byte
+	File string
+}
+
+func (p PEM) read() ([]byte, error) {
+	if len(p.Data) > 0 || p.File == "" {
+		return p.Data, nil
+	}
+	return os.ReadFile(p.File)
+}
+
+// TLS says whom a client trusts, and who it is.
+type TLS struct {
+	CA, Cert, Key PEM
+	ServerName    string
+}
+
+// Client makes a client with retries and a cap on replies. It uses no proxy of the environment's.
+func (t TLS) Client() (*http.Client, error) {
+	ca, caErr := t.CA.read()
+	cert, certErr := t.Cert.read()
+	key, keyErr := t.Key.read()
+	if err := errors.Join(caErr, certErr, keyErr); err != nil {
+		return nil, fault.Each(fault.BadConfig, "cannot read a TLS file: ", err)
+	}
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.ServerName}
+	if ca != nil {
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(ca) {
+			return nil, fault.New(fault.BadConfig, "the CA %q must hold certificates in PEM", t.CA.File)
+		}
+	}
+	if cert != nil {
+		pair, err := tls.X509KeyPair(cert, key)
+		if err != nil {
+			return nil, fault.New(fault.BadConfig, "the client's certificate and key must be a matching pair in PEM: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
+	return &http.Client{Transport: retrying{transport}, CheckRedirect: sameHostOnly}, nil
+}
+
+// sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.
+func sameHostOnly(req *http.Request, via []*http.Request) error {
+	if first := via[0].URL; req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
+		return fault.New(fault.TryAgain,
+			"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward", req.URL.Host)
+	}
+	return nil
+}
