@@ -1,62 +1,107 @@
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
-BUILD   := $(CURDIR)/.build
-STAMP   := -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion
-GOFLAGS += -trimpath
+VERSION ?= $(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null || echo v0.0.0-g$$(git describe --always --dirty 2>/dev/null || echo unknown))
+
+PREFIX      ?= /usr/local
+CNI_BIN_DIR ?= /opt/cni/bin
+IMAGE       ?= localhost/keybridge:dev
+BUILDER     ?= $(if $(shell command -v podman),podman,docker)
+FUZZTIME    ?= 1m
+
+BIN   := bin
+BUILD := $(CURDIR)/.build
+NFPM  := $(BUILD)/nfpm
+# The reference plugins' variable, so that a runtime reads keybridge's version as it reads theirs.
+STAMP := -s -w -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion
 
 export CGO_ENABLED := 0
-export GOFLAGS
+export GOFLAGS += -trimpath
+# Tells the lab that it need not call make itself.
+export KEYBRIDGE_BUILT := 1
 
-.PHONY: build image tools demo demo-shell test soak fuzz e2e lint clean
+.PHONY: build node tools demo demo-shell test soak fuzz e2e bench lint install uninstall image dist clean
 
 ## build: static binaries in bin/
-build:
-	go build -ldflags '-s -w $(STAMP)=$(VERSION)' -o bin/ ./plugins/... ./cmd/...
+build: node
+	go build -ldflags '$(STAMP)=$(VERSION)' -o $(BIN)/ ./cmd/keybridge-webhook
 
-## image: the container image for Kubernetes, as dist/keybridge-image.tar; needs podman or docker, but no registry
-IMAGE   ?= localhost/keybridge:dev
-BUILDER ?= $(if $(shell command -v podman),podman,docker)
-image: build
-	mkdir -p dist && rm -f dist/keybridge-image.tar
-	$(BUILDER) build -t $(IMAGE) -f Dockerfile bin
-	$(BUILDER) save -o dist/keybridge-image.tar $(IMAGE)
+# What a node needs.
+node:
+	go build -ldflags '$(STAMP)=$(VERSION)' -o $(BIN)/ ./plugins/keybridge ./cmd/keybridgectl
 
 # The real programs that the demo and the tests run, at the versions in go.mod.
 # Nomad sends no CHECK unless bridge has a version stamp.
 tools: $(BUILD)/tools/.stamp
 $(BUILD)/tools/.stamp: go.mod
-	go build -ldflags "-s -w $(STAMP)=$$(go list -m -f '{{.Version}}' github.com/containernetworking/plugins)" -o $(@D)/ tool
+	go build -ldflags "$(STAMP)=$$(go list -m -f '{{.Version}}' github.com/containernetworking/plugins)" -o $(@D)/ tool
 	mv $(@D)/wireguard $(@D)/wireguard-go
 	touch $@
 
 ## demo: the main job, in throwaway namespaces
 ## demo-shell: a prompt in the same lab
-demo demo-shell: build tools
+demo demo-shell: node tools
 	@go build -o $(BUILD)/demo ./test/demo
-	@KEYBRIDGE_BUILT=1 $(BUILD)/demo $(@:demo%=%)
+	@$(BUILD)/demo $(@:demo%=%)
 
 ## test: unit and integration tests; needs only Go
-test: build tools
-	KEYBRIDGE_BUILT=1 go test -count=1 -parallel 4 ./...
+test: node tools
+	go test -count=1 -timeout 20m -parallel 4 ./...
 
 ## soak: kill ADD and DEL at random moments, 1,000 times each
-soak: build tools
-	KEYBRIDGE_BUILT=1 KEYBRIDGE_KILL_ROUNDS=1000 go test -count=1 -timeout 60m -v -run SurvivesKills ./test/integration
+soak: node tools
+	KEYBRIDGE_KILL_ROUNDS=1000 go test -count=1 -timeout 60m -v -run SurvivesKills ./test/integration
 
 ## fuzz: each parser for FUZZTIME
-FUZZTIME ?= 1m
 fuzz:
 	for package in pkg/cniargs pkg/wgconf internal/config; do go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./$$package || exit; done
 
-## e2e: the tests that need the programs of scripts/install-e2e.sh
-e2e: build tools
+## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
+e2e: build tools dist demo
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
-	$(MAKE) demo
-	KEYBRIDGE_BUILT=1 scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e/...
+	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
+
+## bench: keybridge beside its rivals; needs what e2e does
+bench: node tools
+	go build -o $(BUILD)/bench ./test/bench
+	$(BUILD)/bench $(BENCHFLAGS)
+	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
+	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 
 ## lint: formatting, go vet and golangci-lint, on tests too
 lint:
 	go vet -tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
 
+## install: onto this node, or below DESTDIR
+install: node
+	install -D -m 755 $(BIN)/keybridge "$(DESTDIR)$(CNI_BIN_DIR)/keybridge"
+	install -D -m 755 $(BIN)/keybridgectl "$(DESTDIR)$(PREFIX)/bin/keybridgectl"
+	install -D -m 644 deploy/systemd/keybridge-agent.service "$(DESTDIR)$(PREFIX)/lib/systemd/system/keybridge-agent.service"
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
+	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
+
+## uninstall: all of that but the secrets
+uninstall:
+	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" "$(DESTDIR)$(PREFIX)/bin/keybridgectl" "$(DESTDIR)$(PREFIX)/lib/systemd/system/keybridge-agent.service"
+	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge"
+
+## image: the container image, as dist/keybridge-image.tar; needs podman or docker, but no registry
+image: build
+	mkdir -p dist && rm -f dist/keybridge-image.tar
+	$(BUILDER) build -t $(IMAGE) -f Dockerfile $(BIN)
+	$(BUILDER) save -o dist/keybridge-image.tar $(IMAGE)
+
+## dist: tarballs, .deb and .rpm for amd64 and arm64 in dist/, with checksums
+dist: $(NFPM)
+	rm -f dist/keybridge[-_][v0-9]* && mkdir -p dist
+	set -e; for arch in amd64 arm64; do \
+		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
+		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
+			README.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl; \
+		for format in deb rpm; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f deploy/nfpm.yaml -p $$format -t dist/; done; \
+	done
+	cd dist && sha256sum keybridge[-_][v0-9]* >SHA256SUMS
+
+$(NFPM):
+	GOBIN=$(BUILD) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
+
 clean:
-	rm -rf bin dist $(BUILD)
+	rm -rf $(BIN) dist $(BUILD)

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.build/e2e
 
-debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman crun)
+debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman rpm)
 conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16)
 
 command -v micromamba >/dev/null || {

@@ -52,7 +52,7 @@ func run(t require.TestingT, h *lab.Host, name string, args ...string) string {
 }
 
 // startServer runs a program on the node until the test ends. A failed test shows the end of its log.
-func startServer(t *testing.T, l *lab.Lab, name string, args ...string) *exec.Cmd {
+func startServer(t testing.TB, l *lab.Lab, name string, args ...string) *exec.Cmd {
 	t.Helper()
 	require.NoError(t, os.MkdirAll(l.Path("servers"), 0o755))
 	output, err := os.CreateTemp(l.Path("servers"), filepath.Base(name)+"-*.log")

@@ -22,7 +22,7 @@ import (
 // nomad is a server and a client on the node, with ACLs. Only the tests have the management token.
 type nomad struct {
 	cli
-	t          *testing.T
+	t          testing.TB
 	stopClient func()
 }
 
@@ -43,7 +43,7 @@ consul {
 `
 
 // startNomad runs with mutual TLS if the folder servers/tls has certificates.
-func startNomad(t *testing.T, l *lab.Lab, conflist string, policies ...string) *nomad {
+func startNomad(t testing.TB, l *lab.Lab, conflist string, policies ...string) *nomad {
 	t.Helper()
 	n := &nomad{cli: cli{l, "nomad", []string{"NOMAD_ADDR=http://127.0.0.1:5646"}}, t: t}
 	tls, dir := func(string) string { return "" }, l.Path("servers", "tls")

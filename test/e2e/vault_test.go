@@ -27,7 +27,7 @@ type vault struct {
 	process *os.Process
 }
 
-func startVault(t *testing.T, l *lab.Lab) *vault {
+func startVault(t testing.TB, l *lab.Lab) *vault {
 	t.Helper()
 	dir := l.Path("servers", "vault")
 	require.NoError(t, os.MkdirAll(dir, 0o755))

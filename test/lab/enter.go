@@ -70,8 +70,8 @@ func self(stage string) *exec.Cmd {
 
 func unshare() error {
 	if os.Getenv(builtVariable) == "" {
-		if out, err := exec.Command("make", "-s", "-C", Root, "build", "tools").CombinedOutput(); err != nil {
-			return fmt.Errorf("make build tools: %s", out)
+		if out, err := exec.Command("make", "-s", "-C", Root, "node", "tools").CombinedOutput(); err != nil {
+			return fmt.Errorf("make node tools: %s", out)
 		}
 	}
 	cmd := self("init")

@@ -1,0 +1,13 @@
+# For make dist, which sets the variables.
+name: keybridge
+arch: ${ARCH}
+version: ${VERSION}
+section: net
+maintainer: keybridge maintainers
+description: CNI plugin that gives a workload its own WireGuard tunnel, behind a kill switch
+contents:
+  - {src: .build/package/keybridge, dst: /opt/cni/bin/keybridge, file_info: {mode: 0755}}
+  - {src: .build/package/keybridgectl, dst: /usr/bin/keybridgectl, file_info: {mode: 0755}}
+  - {src: deploy/systemd/keybridge-agent.service, dst: /usr/lib/systemd/system/keybridge-agent.service, file_info: {mode: 0644}}
+  - {src: conflist/*.conflist, dst: /usr/share/keybridge/conflist/, file_info: {mode: 0644}}
+  - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}

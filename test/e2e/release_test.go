@@ -1,0 +1,92 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"debug/elf"
+	"os"
+	"path/filepath"
+	"regexp"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// mainJob runs the README's conflist with cnitool, and with nothing of keybridge's but what is below root.
+func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
+	t.Helper()
+	conflist := regexp.MustCompile("(?s)```json\n(.*?)```").FindStringSubmatch(l.Shipped("README.md"))[1]
+	l.WriteFile("net.d/private.conflist", conflist)
+	client, w := l.Gateway.NewClient(), l.Workload()
+	l.WriteFile("servers/provider.conf", client.File())
+	// /etc/keybridge is the installed one, for these commands alone.
+	shell := func(line string) string {
+		return run(t, l.Node, "unshare", "--mount", "sh", "-ec", `mount -t overlay -o "ro,lowerdir=$0/etc:/etc" overlay /etc
+			export CNI_PATH=$0/opt/cni/bin:$1 NETCONFPATH=$2 PATH=$1:$PATH; `+line, root, lab.Tools, l.Path("net.d"))
+	}
+	run(t, l.Node, "install", "-D", "-m", "600", l.Path("servers", "provider.conf"), root+"/etc/keybridge/secrets/default/vpn.conf")
+	shell("CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add private " + w.Path)
+	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+	assert.Contains(t, shell(root+ctl+" list"), client.Key.PublicKey().String())
+	shell("cnitool del private " + w.Path)
+	assert.Empty(t, w.Contents())
+
+	version := regexp.MustCompile(`^CNI keybridge plugin (v\d+\.\d+\.\d+\S*)\n`).FindStringSubmatch(run(t, l.Node, root+"/opt/cni/bin/keybridge"))
+	require.NotNil(t, version)
+	assert.Equal(t, "keybridgectl version "+version[1]+"\n", run(t, l.Node, root+ctl, "--version"))
+}
+
+func released(t *testing.T, pattern string) string {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(lab.Root, "dist", pattern))
+	require.NoError(t, err)
+	require.Len(t, paths, 1, "make dist has not left one %s", pattern)
+	return paths[0]
+}
+
+func TestInstallFromTheDebianPackage(t *testing.T) {
+	l := lab.New(t)
+	root := l.Path("servers", "root")
+	require.NoError(t, os.MkdirAll(root+"/var/lib/dpkg", 0o755))
+	run(t, l.Node, "dpkg", "--root", root, "--log", os.DevNull, "-i", released(t, "*_amd64.deb"))
+	mainJob(t, l, root, "/usr/bin/keybridgectl")
+	run(t, l.Node, "dpkg", "--root", root, "--log", os.DevNull, "--purge", "keybridge")
+	assert.NoFileExists(t, root+"/opt/cni/bin/keybridge")
+	assert.FileExists(t, root+"/etc/keybridge/secrets/default/vpn.conf")
+}
+
+func TestInstallFromTheRPM(t *testing.T) {
+	l := lab.New(t)
+	root := l.Path("servers", "root")
+	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", released(t, "*.x86_64.rpm"))
+	mainJob(t, l, root, "/usr/bin/keybridgectl")
+}
+
+func TestInstallFromAClone(t *testing.T) {
+	l := lab.New(t)
+	root, clone := l.Path("servers", "root"), l.Path("servers", "clone")
+	run(t, l.Node, "git", "clone", "-q", "file://"+lab.Root, clone)
+	run(t, l.Node, "make", "-C", clone, "install", "DESTDIR="+root)
+	require.NoError(t, os.RemoveAll(clone+"/bin"))
+	mainJob(t, l, root, "/usr/local/bin/keybridgectl")
+	run(t, l.Node, "make", "-C", clone, "uninstall", "DESTDIR="+root)
+	assert.Equal(t, root+"/etc/keybridge/secrets/default/vpn.conf\n", run(t, l.Node, "find", root, "-type", "f"))
+}
+
+func TestTarballs(t *testing.T) {
+	l := lab.New(t)
+	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 6)
+	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
+		run(t, l.Node, "tar", "-C", l.Dir, "-xf", released(t, "keybridge-v*-linux-"+arch+".tar.gz"), "keybridge", "keybridgectl")
+		for _, name := range []string{"keybridge", "keybridgectl"} {
+			binary, err := elf.Open(l.Path(name))
+			require.NoError(t, err)
+			assert.Equal(t, machine, binary.Machine)
+			assert.Nil(t, binary.Section(".interp"), "it must be static")
+			require.NoError(t, binary.Close())
+		}
+	}
+}
