@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// socketBuffer holds the largest batch, which the kernel takes only in one piece.
+	// socketBuffer holds a batch with the most rules, which the kernel takes only in one piece.
 	socketBuffer = 16 << 20
 	// elementsPerMessage keeps a list within netlink's 16-bit attribute length.
 	elementsPerMessage = 1024
@@ -103,7 +103,11 @@ func (k *KillSwitch) replace(owner string, t *plan.Tunnel) error {
 		return ErrTaken
 	}
 	stopped, _ := k.Stopped() // A count that is lost starts again.
-	for _, table := range []*nftables.Table{standIn, mainTable} {
+	tables := []*nftables.Table{standIn, mainTable}
+	if k.guards(standIn) && !k.guards(mainTable) {
+		tables = tables[1:] // An earlier call was killed here, and the stand-in is all there is.
+	}
+	for _, table := range tables {
 		k.discard(table)
 		k.conn.AddTable(table)
 		if err := k.send(newRuleset(table, owner, t), stopped); err != nil {
@@ -114,25 +118,38 @@ func (k *KillSwitch) replace(owner string, t *plan.Tunnel) error {
 	return k.conn.Flush()
 }
 
+// guards reports whether a table has its rules, which arrive together and last.
+func (k *KillSwitch) guards(table *nftables.Table) bool {
+	_, err := k.conn.ListChain(table, egressChain)
+	return err == nil
+}
+
 // discard queues the removal of a table that may not exist.
 func (k *KillSwitch) discard(table *nftables.Table) {
 	k.conn.AddTable(table)
 	k.conn.DelTable(table)
 }
 
+// send uses one batch, unless a set is too large for that: in a user namespace the socket's
+// buffer cannot be raised.
 func (k *KillSwitch) send(r *ruleset, stopped uint64) error {
+	k.conn.AddChain(r.chains[0].Chain) // The owner's mark.
 	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: stopped})
 	for _, s := range r.sets {
 		if err := k.conn.AddSet(s.Set, nil); err != nil {
 			return err
 		}
 		for elements := range slices.Chunk(s.elements, elementsPerMessage) {
-			if err := k.conn.SetAddElements(s.Set, elements); err != nil {
+			err := k.conn.SetAddElements(s.Set, elements)
+			if err == nil && len(elements) == elementsPerMessage {
+				err = k.conn.Flush()
+			}
+			if err != nil {
 				return err
 			}
 		}
 	}
-	for _, c := range r.chains {
+	for _, c := range r.chains[1:] {
 		k.conn.AddChain(c.Chain)
 		for _, rule := range c.rules {
 			k.conn.AddRule(rule)

@@ -23,6 +23,7 @@ const (
 
 	dnsPort     = 53
 	counterName = "stopped"
+	egressChain = "egress"
 	// lastPriority runs the filter after every NAT and mangle chain, where the route is final.
 	lastPriority = 300
 )
@@ -64,7 +65,7 @@ func newRuleset(table *nftables.Table, owner string, t *plan.Tunnel) *ruleset {
 func (r *ruleset) egress(t *plan.Tunnel) {
 	const reply = 1
 	stop := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counterName}, drop[0]}
-	c := r.chain("egress", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
+	c := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
 	c.add("through the tunnel", via(t.Name), accept)
 	c.add("loopback", via("lo"), accept)
 	for _, f := range families {

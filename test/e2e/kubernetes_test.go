@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"bytes"
 	"os"
 	"slices"
 	"strings"
@@ -11,8 +12,10 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	registrationv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/cert"
 	"sigs.k8s.io/yaml"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
@@ -34,7 +37,7 @@ func TestKubernetes(t *testing.T) {
 	l := lab.New(t)
 	d := &deployed{cluster: startCluster(t, l)}
 	// In order: each step builds on those before it.
-	for _, step := range []func(*testing.T){d.install, d.admission, d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall} {
+	for _, step := range []func(*testing.T){d.install, d.renewal, d.admission, d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall} {
 		if step(t); t.Failed() {
 			t.Log(run(t, l.Node, "sh", "-c", `tail -n 15 "$0"/*/*`, l.Path("pod-logs")))
 			return
@@ -59,12 +62,15 @@ func (d *deployed) fileHas(path, text string) func() bool {
 	return func() bool { data, _ := os.ReadFile(path); return strings.Contains(string(data), text) }
 }
 
-func (d *deployed) putSecret(namespace, name string, client *lab.Client) *lab.Client {
-	d.kubectl.do("apply", "-n", namespace, "-f", d.lab.WriteFile("servers/secret.json", lab.Encode(JSON{
+func (d *deployed) putSecret(name string, client *lab.Client) *lab.Client {
+	d.kubectl.do("apply", "-n", "team", "-f", d.lab.WriteFile("servers/secret.json", lab.Encode(JSON{
 		"apiVersion": "v1", "kind": "Secret", "metadata": JSON{"name": name}, "stringData": JSON{"wireguard": client.File()},
 	})))
 	return client
 }
+
+// sync runs inside the agent's container, with its capabilities and mounts.
+func (d *deployed) sync() string { return d.daemon.exec("agent", "/keybridgectl", "sync") }
 
 func (d *deployed) install(t *testing.T) {
 	l := d.lab
@@ -110,6 +116,19 @@ func (d *deployed) install(t *testing.T) {
 	l.Eventually("the webhook is ready", func() bool { return l.Node.Get("http://10.88.0.2:8081/readyz") == "ok" })
 	l.Eventually("the API server trusts it", func() bool { _, err := d.submit(newPod("opted", "a"), "--dry-run=server"); return err == nil })
 	assert.Contains(t, l.Node.Get("http://10.88.0.2:8080/metrics"), "controller_runtime_webhook_requests_total")
+}
+
+// renewal gives the webhook a certificate that is about to end.
+func (d *deployed) renewal(t *testing.T) {
+	chain, key, err := cert.GenerateSelfSignedCertKeyWithOptions(cert.SelfSignedCertKeyOptions{Host: "old", MaxAge: 24 * time.Hour})
+	require.NoError(t, err)
+	d.kubectl.do("patch", "-n", system, "secret/keybridge-webhook", "-p", lab.Encode(JSON{"data": JSON{"tls.crt": chain, "tls.key": key}}))
+	d.lab.Eventually("the webhook has published a new one beside it", func() bool {
+		var registration registrationv1.MutatingWebhookConfiguration
+		d.get(&registration, "get", "mutatingwebhookconfiguration/keybridge-webhook")
+		return bytes.Index(registration.Webhooks[0].ClientConfig.CABundle, chain) > 0
+	})
+	d.lab.Eventually("the API server trusts that", func() bool { _, err := d.submit(newPod("opted", "a"), "--dry-run=server"); return err == nil })
 }
 
 func (d *deployed) admission(t *testing.T) {
@@ -158,7 +177,7 @@ func (d *deployed) tunnels(t *testing.T) {
 	l := d.lab
 	d.client = l.Gateway.NewClient()
 	d.client.Extra = "DNS = " + lab.Gateway4
-	d.putSecret("team", "vpn", d.client)
+	d.putSecret("vpn", d.client)
 	pod := d.create(d.podOf("team", "deployment/web", "web"))
 	web := d.start(pod, false)
 	_, code := web.run(d.configOf(pod, pod.Spec.InitContainers[0]))
@@ -186,23 +205,22 @@ func (d *deployed) tunnels(t *testing.T) {
 	assert.Contains(t, output, "no keybridge tunnel")
 	unprotected.remove()
 
-	// sync runs inside the agent's container, with its capabilities and mounts.
 	conn, _, err := web.host().Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
 	d.client.Rekey()
-	d.putSecret("team", "vpn", d.client)
-	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "sync"), "private key")
+	d.putSecret("vpn", d.client)
+	assert.Contains(t, d.sync(), "private key")
 	lab.RequireEcho(t, conn, 1000)
 	require.NoError(t, conn.Close())
 	assert.Contains(t, l.Node.Get("http://127.0.0.1:9762/metrics"), `workload="web",workload_namespace="team"} 1`)
 	d.kubectl.do("delete", "-n", "team", "secret/vpn")
-	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "sync"), "cut the tunnel")
-	d.putSecret("team", "vpn", d.client)
-	d.daemon.exec("agent", "/keybridgectl", "sync")
+	assert.Contains(t, d.sync(), "cut the tunnel")
+	d.putSecret("vpn", d.client)
+	d.sync()
 	assert.Equal(t, d.client.Addr4, web.host().SeenAs(lab.Inside4))
 	web.remove()
 
-	second := d.putSecret("team", "vpn-1", l.Gateway.NewClient())
+	second := d.putSecret("vpn-1", l.Gateway.NewClient())
 	pod = d.podOf("team", "statefulset/crawler", "crawler-1")
 	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "StatefulSet", Name: "crawler", UID: "1"}}
 	crawler := d.start(d.create(pod), false)
@@ -320,7 +338,7 @@ func (d *deployed) vault(t *testing.T) {
 
 	client.Rekey()
 	v.put("secret/keybridge/team/default/vpn", client)
-	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "sync"), "private key")
+	assert.Contains(t, d.sync(), "private key")
 	assert.Equal(t, 1, v.tokens(), "only the operator's")
 	assert.Contains(t, l.Ctl(1, "doctor", l.Path("net.d"), "--cni-path", l.Path("absent")), "the vault store answers")
 	s.remove()

@@ -80,7 +80,7 @@ type cli struct {
 func (c cli) try(args ...string) (string, error) {
 	var stdout, stderr strings.Builder
 	cmd := command(c.lab, c.name, args...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(c.env, "HOME="+c.lab.Path("servers")), &stdout, &stderr
+	cmd.Env, cmd.Stdout, cmd.Stderr = append([]string{"HOME=" + c.lab.Path("servers")}, c.env...), &stdout, &stderr
 	if err := c.lab.Node.Do(cmd.Run); err != nil {
 		return stdout.String() + stderr.String(), err
 	}

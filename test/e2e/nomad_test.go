@@ -99,8 +99,8 @@ func (n *nomad) startClient() {
 	n.lab.Eventually("the client is ready", func() bool { out, _ := n.try("node", "status"); return strings.Contains(out, "ready") })
 }
 
-func (n *nomad) put(namespace, path string, client *lab.Client) *lab.Client {
-	n.do("var", "put", "-force", "-namespace="+namespace, path, "wireguard=@"+n.lab.WriteFile("servers/upload", client.File()))
+func (n *nomad) put(path string, client *lab.Client) *lab.Client {
+	n.do("var", "put", "-force", path, "wireguard=@"+n.lab.WriteFile("servers/upload", client.File()))
 	return client
 }
 
@@ -179,7 +179,7 @@ func (n *nomad) stopAndRequireClean(job string, count int) {
 func TestNomadWithVariables(t *testing.T) {
 	l := lab.New(t)
 	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
-	clients, allocs := n.runExample(func(name string) *lab.Client { return n.put("default", "keybridge/web/"+name, l.Gateway.NewClient()) })
+	clients, allocs := n.runExample(func(name string) *lab.Client { return n.put("keybridge/web/"+name, l.Gateway.NewClient()) })
 	assert.Contains(t, n.do("alloc", "exec", "-i=false", "-task=server", allocs[0].ID, "busybox", "nc", lab.Inside4, "7"), clients[0].Addr4)
 
 	var services []api.ServiceRegistration
@@ -194,7 +194,7 @@ func TestNomadWithVariables(t *testing.T) {
 	}
 
 	clients[1].Rekey()
-	n.put("default", "keybridge/web/vpn-1", clients[1])
+	n.put("keybridge/web/vpn-1", clients[1])
 	n.do("var", "purge", "keybridge/web/vpn-2")
 	assert.Contains(t, l.Ctl(1, "sync"), "cut the tunnel")
 	assert.Equal(t, clients[1].Addr4, n.host(allocs[1]).SeenAs(lab.Inside4))
@@ -218,7 +218,7 @@ func TestNomadKeepsJobsApart(t *testing.T) {
 	l := lab.New(t)
 	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
 	n.do("namespace", "apply", "other")
-	n.put("default", "keybridge/victim/vpn-0", l.Gateway.NewClient())
+	n.put("keybridge/victim/vpn-0", l.Gateway.NewClient())
 	thieves := []struct {
 		id, says string
 		change   func(*api.Job, map[string]string)
@@ -247,7 +247,7 @@ func TestNomadKeepsJobsApart(t *testing.T) {
 	l.Node.Serve("10.88.0.1", 53)
 	own := l.Gateway.NewClient()
 	own.Extra = "DNS = " + lab.Gateway4
-	n.put("default", "keybridge/own/vpn-0", own)
+	n.put("keybridge/own/vpn-0", own)
 	n.submit("own", func(j *api.Job, args map[string]string) {
 		args["KEYBRIDGE_DNS"], args["KEYBRIDGE_BYPASS"] = "keep", "10.88.0.1/32"
 		j.TaskGroups[0].Tasks[1].Identity = &api.WorkloadIdentity{Env: true}
@@ -317,7 +317,7 @@ func TestNomadChildJobsOverMutualTLS(t *testing.T) {
 	}
 	n := startNomad(t, l, conflist(), "node", "variables")
 	for id, start := range map[string][]string{"dispatched": {"job", "dispatch", "-detach"}, "periodic": {"job", "periodic", "force", "-detach"}} {
-		client := n.put("default", "keybridge/"+id+"/web/vpn-0", l.Gateway.NewClient())
+		client := n.put("keybridge/"+id+"/web/vpn-0", l.Gateway.NewClient())
 		n.submit(id, func(j *api.Job, _ map[string]string) {
 			if j.Type = new("batch"); id == "periodic" {
 				j.Periodic = &api.PeriodicConfig{SpecType: new("cron"), Specs: []string{"0 0 29 2 *"}}

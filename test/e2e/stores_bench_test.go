@@ -43,8 +43,8 @@ func BenchmarkStores(b *testing.B) {
 	v, n := startVault(b, l), startNomad(b, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
 	client := l.Secret("vpn")
 	v.put("secret/keybridge/default/vpn", client)
-	n.put("default", "keybridge/job/vpn-0", client)
-	n.put("default", "keybridge/vpn", client)
+	n.put("keybridge/job/vpn-0", client)
+	n.put("keybridge/vpn", client)
 	n.submit("job", func(*api.Job, map[string]string) {})
 	alloc := n.allocs("job", "running", 1)[0]
 	address, nomadRequests := countingProxy(l)

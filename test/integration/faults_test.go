@@ -70,7 +70,7 @@ func TestTunnelUndoesEachFailedStep(t *testing.T) {
 		{"delegate's result", "unmarshal", func(l *lab.Lab, _ *lab.Workload) func() {
 			return remove(onAdd(l, realBridge+` >/dev/null; echo garbage`))
 		}},
-		{"engine", "in use", func(l *lab.Lab, w *lab.Workload) func() {
+		{"engine", "in use", func(_ *lab.Lab, w *lab.Workload) func() {
 			var taken net.PacketConn
 			w.Must(func() (err error) { taken, err = net.ListenPacket("udp", ":5000"); return err })
 			return func() { _ = taken.Close() }

@@ -242,6 +242,11 @@ func TestTunnelWithTenThousandRoutes(t *testing.T) {
 	assert.Equal(t, client.Addr4, w.SeenAs(last))
 	assert.Equal(t, client.Addr6, w.SeenAs(lab.Inside6))
 	assert.False(t, w.Reaches(lab.Call{Addr: last, Device: "eth0"}))
+
+	stop := w.Flood(last, "10.88.0.2")
+	w.SetArgs(vpn, "KEYBRIDGE_INBOUND=all") // The table is replaced, in many batches.
+	network.MustAdd(w)
+	stop()
 	assert.Zero(t, l.InClear())
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 	require.NoError(t, network.Check(w))
