@@ -127,7 +127,7 @@ func (e *Entry) Remove(ctx context.Context, before func(last bool) error) error 
 		if err := before(len(names) == 1); err != nil {
 			return err
 		}
-		return unwritable(errors.Join(e.releaseKeys(e.keyNames(), ""), os.RemoveAll(e.Path)))
+		return unwritable(errors.Join(e.releaseKey(), os.RemoveAll(e.Path)))
 	})
 }
 

@@ -3,9 +3,10 @@
 //	<stateDir>/<network>/                            locked briefly to add or remove an attachment
 //	<stateDir>/<network>/<container id>:<ifname>/    locked for the length of a call
 //	    record.json
+//	    key                                          names the attachment's folder in .keys
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
-//	<stateDir>/.keys/<public key's hash>.<owner>     finds a key that is used twice
+//	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
 package state
 
 import (

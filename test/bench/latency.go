@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -143,27 +144,35 @@ func crowded(p *lab.Program) {
 		nodes[n] = r
 	}
 	time.Sleep(12 * time.Second)
+	// A new interface announces itself over IPv6 in its first milliseconds, and the kernel floods
+	// that to every port. By then a bare bridge has ended, but keybridge still runs.
+	variants := map[string]string{"": "0", ", no IPv6": "1"}
 	for range *rounds {
-		for _, n := range []int{10, *crowd} {
-			r := nodes[n]
-			var took [2]float64
-			for i, network := range []*lab.Network{r.Chain(ipv4Bridge(r.Lab)), r.network} {
-				w := r.Workload("IgnoreUnknown=1", vpn)
-				settle()
-				took[i] = milliseconds(func() { network.MustAdd(w) })
-				require.NoError(p, network.Del(w))
-				w.Destroy()
+		for variant, disabled := range variants {
+			for n, r := range nodes {
+				var took [2]float64
+				for i, network := range []*lab.Network{r.Chain(ipv4Bridge(r.Lab)), r.network} {
+					w := r.Workload("IgnoreUnknown=1", vpn)
+					w.Sysctl("ipv6/conf/default/disable_ipv6", disabled)
+					settle()
+					took[i] = milliseconds(func() { network.MustAdd(w) })
+					require.NoError(p, network.Del(w))
+					w.Destroy()
+				}
+				s.add(fmt.Sprint("bridge at ", n, variant), took[0])
+				s.add(fmt.Sprint("keybridge at ", n, variant), took[1])
+				s.add(fmt.Sprint("own share at ", n, variant), took[1]-took[0])
 			}
-			s.add(fmt.Sprint("bridge at ", n), took[0])
-			s.add(fmt.Sprint("keybridge at ", n), took[1])
-			s.add(fmt.Sprint("own share at ", n), took[1]-took[0])
 		}
 	}
 	for range 3 {
 		s.add(fmt.Sprint("idle sync at ", *crowd), milliseconds(func() { nodes[*crowd].Ctl(0, "sync") }))
 	}
+	slices.Sort(s.names)
 	s.print("ms")
-	s.ratio(fmt.Sprint("own share at ", *crowd), "own share at 10", "1.2 or less")
+	for variant := range variants {
+		s.ratio(fmt.Sprint("own share at ", *crowd, variant), "own share at 10"+variant, "1.2 or less")
+	}
 	if workers := nodes[*crowd].Workers(); len(workers) > 0 {
 		fmt.Printf("%.1f MiB PSS for an idle worker among %d\n", pss(workers[0]), len(workers))
 	}
