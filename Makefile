@@ -95,7 +95,7 @@ dist: $(NFPM)
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
 		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
-			README.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl; \
+			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl; \
 		for format in deb rpm; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f deploy/nfpm.yaml -p $$format -t dist/; done; \
 	done
 	cd dist && sha256sum keybridge[-_][v0-9]* >SHA256SUMS
