@@ -34,7 +34,8 @@ var pinnedKeys = map[string][]string{
 // readPinned returns nil where the node has no such file.
 func readPinned(path string) ([]byte, error) {
 	f, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	// The folder may be closed to a user who only validates or explains. The plugin runs as root.
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0 {
 		return nil, nil
 	} else if err != nil {
 		return nil, fault.New(fault.BadConfig, "cannot read the pinned policy: %w", err)

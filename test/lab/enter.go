@@ -118,6 +118,10 @@ func mountScratch() error {
 		os.MkdirAll(Scratch, 0o755),
 		os.WriteFile(resolver, []byte("nameserver 127.0.0.1\n"), 0o644),
 	)
+	// The lab's node is not subject to this machine's pinned.json.
+	if _, missing := os.Stat("/etc/keybridge"); missing == nil {
+		err = errors.Join(err, unix.Mount("tmpfs", "/etc/keybridge", "tmpfs", 0, "mode=755"))
+	}
 	// Where the file was a link into /run it is gone now, and Go asks 127.0.0.1 by default.
 	if _, missing := os.Stat("/etc/resolv.conf"); missing == nil {
 		err = errors.Join(err, unix.Mount(resolver, "/etc/resolv.conf", "", unix.MS_BIND, ""))
