@@ -59,7 +59,7 @@ func (l link) Events() <-chan tun.Event { return l.events }
 
 // bind hides the concrete type, for which wireguard-go would start a route listener. That
 // listener blocks in poll(2) for good, and Go 1.26 can miss a goroutine that enters a system call
-// just as the world is stopped: about one worker in a hundred then hung while it gave up root.
+// just as the world is stopped: a worker would then hang while it gives up root.
 type bind struct {
 	conn.Bind
 	meter *meter
