@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"golang.zx2c4.com/wireguard/conn"
 	"golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/tun"
 )
@@ -57,22 +56,6 @@ type link struct {
 
 func (l link) Events() <-chan tun.Event { return l.events }
 
-// bind hides the concrete type, for which wireguard-go would start a route listener. That
-// listener blocks in poll(2) for good, and Go 1.26 can miss a goroutine that enters a system call
-// just as the world is stopped: a worker would then hang while it gives up root.
-type bind struct {
-	conn.Bind
-	meter *meter
-}
-
-func (b bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
-	readers, port, err := b.Bind.Open(port)
-	for i, receive := range readers {
-		readers[i] = b.meter.watch(receive)
-	}
-	return readers, port, err
-}
-
 // setUp does all that takes root, and then gives root up.
 func setUp(dir, netns, port, mark string) (p *process, err error) {
 	p = new(process)
@@ -98,7 +81,7 @@ func setUp(dir, netns, port, mark string) (p *process, err error) {
 	}
 	p.meter.Device = tunDevice
 	p.link = link{&p.meter, make(chan tun.Event, 1)}
-	p.device = device.NewDevice(p.link, bind{conn.NewDefaultBind(), &p.meter}, device.NewLogger(device.LogLevelSilent, ""))
+	p.device = device.NewDevice(p.link, newBind(&p.meter), device.NewLogger(device.LogLevelSilent, ""))
 	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("listen_port=%s\nfwmark=%s\n", port, mark)), p.device.Up()); err != nil {
 		return nil, err
 	}
