@@ -90,6 +90,17 @@ func icmpTypes(f family, first, last byte) clause {
 
 func state(bits uint32) clause { return masked(ct(expr.CtKeySTATE), u32(bits), expr.CmpOpNeq, u32(0)) }
 
+// hasBit matches a bit of the connection's mark, and setBit sets one.
+func hasBit(bit uint32) clause { return masked(ct(expr.CtKeyMARK), u32(bit), expr.CmpOpNeq, u32(0)) }
+
+func setBit(bit uint32) clause {
+	return clause{
+		ct(expr.CtKeyMARK),
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: u32(^bit), Xor: u32(bit)},
+		&expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true},
+	}
+}
+
 func to(addr netip.Addr) clause {
 	f := familyOf(addr)
 	return append(f.is(), equal(f.address(f.daddr), addr.AsSlice()...)...)
@@ -109,14 +120,17 @@ func (f family) toSet(set *nftables.Set) clause {
 	return append(f.is(), f.address(f.daddr), lookup(set))
 }
 
-// toEndpoint matches the destination address and port together.
-func (f family) toEndpoint(set *nftables.Set) clause {
-	port := transport(2, 2)
+func (f family) fromEndpoint(set *nftables.Set) clause { return f.endpoint(f.saddr, 0, set) }
+func (f family) toEndpoint(set *nftables.Set) clause   { return f.endpoint(f.daddr, 2, set) }
+
+// endpoint matches the address and the port at these offsets together.
+func (f family) endpoint(addrOffset, portOffset uint32, set *nftables.Set) clause {
+	port := transport(portOffset, 2)
 	port.DestRegister = unix.NFT_REG32_00 + f.size/4
 	if f.size == 16 {
 		port.DestRegister = unix.NFT_REG_2
 	}
-	return append(f.is(), f.address(f.daddr), port, lookup(set))
+	return append(f.is(), f.address(addrOffset), port, lookup(set))
 }
 
 func redirect(addr netip.Addr) clause {

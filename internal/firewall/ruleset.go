@@ -20,6 +20,8 @@ const (
 	Mark = 0x6b62
 	// inboundBit is set on connections that came in by another interface than the tunnel.
 	inboundBit = 0x0080_0000
+	// endpointBit is set on the tunnel's connections to its endpoints, and outlasts their move.
+	endpointBit = 0x0040_0000
 
 	dnsPort     = 53
 	counterName = "stopped"
@@ -33,6 +35,8 @@ type ruleset struct {
 	table  *nftables.Table
 	sets   []set
 	chains []*chain
+	// endpoints has a set for each family in which there is one.
+	endpoints map[family]*nftables.Set
 }
 
 type set struct {
@@ -46,7 +50,10 @@ type chain struct {
 }
 
 func newRuleset(table *nftables.Table, owner string, t *plan.Tunnel) *ruleset {
-	r := &ruleset{table: table}
+	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}}
+	for _, f := range families {
+		r.endpoints[f] = r.endpointSet(f, t.Peers)
+	}
 	// An empty chain says whose table this is, to a DEL that has no record.
 	r.chains = append(r.chains, &chain{Chain: &nftables.Chain{Table: table, Name: owner}})
 	r.egress(t)
@@ -70,12 +77,12 @@ func (r *ruleset) egress(t *plan.Tunnel) {
 	c.add("loopback", via("lo"), accept)
 	for _, f := range families {
 		// The mark alone is not enough: a workload with NET_RAW can set it.
-		if endpoints := r.endpoints(f, t.Peers); endpoints != nil {
-			c.add("the tunnel's own datagrams", marked(Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(endpoints), accept)
+		if set := r.endpoints[f]; set != nil {
+			c.add("the tunnel's own datagrams", marked(Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), setBit(endpointBit), accept)
 		}
 	}
-	c.add("replies on inbound connections",
-		equal(ct(expr.CtKeyDIRECTION), reply), masked(ct(expr.CtKeyMARK), u32(inboundBit), expr.CmpOpNeq, u32(0)), accept)
+	c.add("to a former endpoint", marked(Mark), hasBit(endpointBit), drop)
+	c.add("replies on inbound connections", equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit), accept)
 	c.add("multicast listener and neighbour discovery", icmpTypes(ipv6, 131, 136), accept)
 	c.add("multicast listener reports, which snooping bridges need", icmpTypes(ipv6, 143, 143), accept)
 	if len(t.DNS) > 0 {
@@ -112,15 +119,17 @@ func (r *ruleset) ingress(t *plan.Tunnel) {
 	for _, address := range t.Addresses {
 		c.add("the tunnel's address, from outside it", to(address.Addr()), drop)
 	}
-	markInbound := clause{
-		ct(expr.CtKeyMARK),
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: u32(^uint32(inboundBit)), Xor: u32(inboundBit)},
-		&expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true},
+	for _, f := range families {
+		if set := r.endpoints[f]; set != nil {
+			c.add("from an endpoint", hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(set), accept)
+		}
 	}
+	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.
+	c.add("from a former endpoint", hasBit(endpointBit), protocol(unix.IPPROTO_UDP), drop)
 	// conntrack takes the first packet that it sees of an older connection for its start.
 	c.add("TCP that did not begin with an inbound SYN",
 		protocol(unix.IPPROTO_TCP), masked(transport(13, 1), []byte{flags}, expr.CmpOpNeq, []byte{syn}), accept)
-	c.add("mark inbound connections", state(expr.CtStateBitNEW), markInbound)
+	c.add("mark inbound connections", state(expr.CtStateBitNEW), setBit(inboundBit))
 }
 
 func (r *ruleset) redirectDNS(t *plan.Tunnel) {
@@ -171,13 +180,13 @@ func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftab
 	return s
 }
 
-func (r *ruleset) endpoints(f family, peers []plan.Peer) *nftables.Set {
+func (r *ruleset) endpointSet(f family, peers []plan.Peer) *nftables.Set {
 	var elements []nftables.SetElement
 	seen := map[netip.AddrPort]bool{}
 	for _, peer := range peers {
-		if f.all().Contains(peer.Endpoint.Addr()) && !seen[peer.Endpoint] {
-			seen[peer.Endpoint] = true
-			key := slices.Concat(peer.Endpoint.Addr().AsSlice(), be16(peer.Endpoint.Port()), []byte{0, 0})
+		if at := peer.CalledAt(); f.all().Contains(at.Addr()) && !seen[at] {
+			seen[at] = true
+			key := slices.Concat(at.Addr().AsSlice(), be16(at.Port()), []byte{0, 0})
 			elements = append(elements, nftables.SetElement{Key: key})
 		}
 	}

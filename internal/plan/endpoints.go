@@ -44,16 +44,20 @@ func (t *Tunnel) resolve(ctx context.Context, peers []wgconf.Peer) error {
 }
 
 // ChooseEndpoints picks among the addresses of each peer's name: the one that is in use in
-// previous, which may be nil, or else the first that the workload has a route to. It reports
-// whether a choice changed.
+// previous, which may be nil, or else the first that the workload has a route to. A peer without
+// an endpoint keeps the one that is in use. It reports whether a choice changed.
 func (t *Tunnel) ChooseEndpoints(previous *Tunnel, reachable func(netip.Addr) bool) (changed bool) {
 	inUse := map[string]netip.AddrPort{}
 	if previous != nil {
 		for _, peer := range previous.Peers {
-			inUse[peer.PublicKey] = peer.Endpoint
+			inUse[peer.PublicKey] = peer.CalledAt()
 		}
 	}
 	for i, peer := range t.Peers {
+		if !peer.Endpoint.IsValid() {
+			t.Peers[i].LastEndpoint = inUse[peer.PublicKey]
+			changed = changed || t.Peers[i].LastEndpoint != peer.LastEndpoint
+		}
 		if len(peer.candidates) < 2 {
 			continue
 		}

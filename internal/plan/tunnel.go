@@ -50,12 +50,17 @@ type Peer struct {
 	PublicKey    string       `json:"publicKey"`
 	PresharedKey secret.Value `json:"-"`
 	// Endpoint is zero for a peer that calls first.
-	Endpoint   netip.AddrPort `json:"endpoint,omitzero"`
-	AllowedIPs []netip.Prefix `json:"-"`
-	Keepalive  uint16         `json:"-"`
+	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
+	// LastEndpoint is set once a running peer has lost its Endpoint, which a device cannot forget.
+	LastEndpoint netip.AddrPort `json:"lastEndpoint,omitzero"`
+	AllowedIPs   []netip.Prefix `json:"-"`
+	Keepalive    uint16         `json:"-"`
 	// candidates are the addresses of the endpoint's name, IPv4 first.
 	candidates []netip.AddrPort
 }
+
+// CalledAt returns where the tunnel may call the peer first, or zero.
+func (p Peer) CalledAt() netip.AddrPort { return cmp.Or(p.Endpoint, p.LastEndpoint) }
 
 // NewTunnel plans the tunnel of a secret under a workload's settings.
 func NewTunnel(ctx context.Context, name string, s secret.Secret, field string, values settings.Values) (*Tunnel, error) {
