@@ -91,7 +91,8 @@ func (t *Tunnel) compareAddresses(link netlink.Link) (differences []difference, 
 	var have []netip.Prefix
 	for _, addr := range standing {
 		prefix, _ := netipx.FromStdIPNet(addr.IPNet)
-		if slices.Contains(wanted, prefix) || prefix.Addr().IsLinkLocalUnicast() {
+		byKernel := prefix.Addr().IsLinkLocalUnicast() && addr.Flags&unix.IFA_F_NOPREFIXROUTE == 0
+		if slices.Contains(wanted, prefix) || byKernel {
 			have = append(have, prefix)
 			continue
 		}

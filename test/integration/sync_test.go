@@ -116,6 +116,27 @@ func TestTunnelFollowsItsSecret(t *testing.T) {
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 }
 
+func TestTunnelGivesUpLinkLocalAddresses(t *testing.T) {
+	l := newLab(t)
+	client := l.Secret("vpn", func(c *lab.Client) { c.Extra = "Address = 169.254.7.2/30, fe80::7/64" })
+	w := l.Network().Attach(vpn)
+	addresses := func() (all string) {
+		link := w.Link("wg0")
+		w.Must(func() error {
+			listed, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+			all = fmt.Sprint(listed)
+			return err
+		})
+		return all
+	}
+	require.Regexp(t, "169.254.7.2/30.*fe80::7/64", addresses())
+	client.Extra = ""
+	l.Store("vpn", client.File())
+	assert.Contains(t, l.Ctl(0, "sync"), "addresses")
+	assert.NotRegexp(t, "169.254.7.2/30|fe80::7/64", addresses())
+	assert.Equal(t, client.Addr6, w.SeenAs(lab.Inside6))
+}
+
 func TestTunnelIsUntouchedByAnIdleSync(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn", withDNS)
