@@ -14,7 +14,6 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
-	"github.com/google/nftables"
 
 	"github.com/keybridge-cni/keybridge/internal/attach"
 	"github.com/keybridge-cni/keybridge/internal/config"
@@ -134,7 +133,7 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
 	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, n.CNIVersion))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
-	d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(slices.Contains(plugins, "firewall"))))
+	d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
 
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
@@ -160,30 +159,6 @@ func (d *doctor) findPlugins(ctx context.Context, plugins []string, version stri
 			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
 		} else if !slices.Contains(info.SupportedVersions(), version) {
 			problems = append(problems, fmt.Errorf("%q does not speak CNI %s: upgrade it, or lower cniVersion", path, version))
-		}
-	}
-	return errors.Join(problems...)
-}
-
-func ipForward(c *config.Config) error {
-	value, _ := os.ReadFile("/proc/sys/net/ipv4/ip_forward")
-	// bridge turns it on when it first plays the gateway.
-	if string(value) == "0\n" && c.Masquerade && (c.Delegate == nil || !c.Delegate.Gateway) {
-		return errors.New("the node does not forward: set net.ipv4.ip_forward=1")
-	}
-	return nil
-}
-
-func forwardPolicy(hasFirewall bool) error {
-	chains, _ := new(nftables.Conn).ListChains() // The kernel check reports a node without nftables.
-	var problems []error
-	for _, c := range chains {
-		switch {
-		case c.Hooknum == nil || *c.Hooknum != *nftables.ChainHookForward || c.Policy == nil || *c.Policy != nftables.ChainPolicyDrop:
-		case c.Name != "FORWARD":
-			problems = append(problems, fmt.Errorf("the chain %q of the table %q drops what it does not know: accept the bridge's traffic there", c.Name, c.Table.Name))
-		case !hasFirewall:
-			problems = append(problems, errors.New(`the FORWARD policy is DROP, as Docker sets it: chain {"type": "firewall"} after keybridge`))
 		}
 	}
 	return errors.Join(problems...)

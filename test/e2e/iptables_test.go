@@ -44,6 +44,21 @@ func TestPortmapConflist(t *testing.T) {
 	}
 }
 
+func TestDoctorSeesADropPolicy(t *testing.T) {
+	for _, iptables := range []string{"iptables-nft", "iptables-legacy", "ip6tables-legacy"} {
+		t.Run(iptables, func(t *testing.T) {
+			l := lab.New(t)
+			l.Secret("vpn")
+			plain := l.WriteFile("plain.conflist", string(l.Network().Bytes))
+			run(t, l.Node, iptables, "-P", "FORWARD", "ACCEPT")
+			l.Ctl(0, "doctor", plain)
+			run(t, l.Node, iptables, "-P", "FORWARD", "DROP")
+			assert.Regexp(t, "FAIL .*Docker.*chain .*firewall", l.Ctl(1, "doctor", plain))
+			l.Ctl(0, "doctor", l.WriteFile("chained.conflist", string(l.Chain(l.Plugin(), JSON{"type": "firewall"}).Bytes)))
+		})
+	}
+}
+
 func TestDelegateRulesGoWithoutANamespace(t *testing.T) {
 	for _, backend := range []string{"iptables", "nftables"} {
 		t.Run(backend, func(t *testing.T) {
