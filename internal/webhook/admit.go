@@ -51,7 +51,11 @@ func (a *Admitter) Handle(ctx context.Context, req admission.Request) admission.
 		return admission.Errored(http.StatusBadRequest, err)
 	}
 	if req.Operation == admissionv1.Update {
-		if json.Unmarshal(req.OldObject.Raw, &old) != nil || !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
+		if err := json.Unmarshal(req.OldObject.Raw, &old); err != nil {
+			return admission.Errored(http.StatusBadRequest, err)
+		} else if req.SubResource == "ephemeralcontainers" {
+			return protectEphemeral(&old, &pod)
+		} else if !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
 			return admission.Denied("keybridge/ annotations take effect when a pod starts, and cannot be changed: recreate the pod")
 		}
 		return admission.Allowed("")

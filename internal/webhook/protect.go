@@ -21,23 +21,39 @@ func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
 	var warnings []string
 	for _, containers := range [][]corev1.Container{changed.Spec.InitContainers, changed.Spec.Containers} {
 		for i := range containers {
-			if dropNetRaw(&containers[i]) {
-				warnings = append(warnings, fmt.Sprintf("container %q is privileged or adds NET_RAW or NET_ADMIN, and so can send around the tunnel", containers[i].Name))
-			}
+			warnings = append(warnings, dropNetRaw(&containers[i])...)
 		}
 	}
-	// Both sides have been through this program's types, so fields of a newer API are left alone.
-	before, _ := json.Marshal(pod)
-	after, _ := json.Marshal(changed)
-	response := admission.PatchResponseFromRaw(before, after)
+	response := patch(pod, changed)
 	if changed.Annotations[settings.GuardAnnotation] != "false" {
 		response.Patches = append(response.Patches, a.placeGuard(changed.Spec.InitContainers)...)
 	}
 	return response.WithWarnings(warnings...)
 }
 
-// dropNetRaw reports whether the container gets past the kill switch all the same.
-func dropNetRaw(c *corev1.Container) (stillCan bool) {
+// protectEphemeral drops NET_RAW from the containers that kubectl debug adds to a tunnelled pod.
+func protectEphemeral(old, pod *corev1.Pod) admission.Response {
+	var warnings []string
+	changed := pod.DeepCopy()
+	for i := range changed.Spec.EphemeralContainers {
+		c := (*corev1.Container)(&changed.Spec.EphemeralContainers[i].EphemeralContainerCommon)
+		// The API server refuses a change to one that is there already.
+		if !slices.ContainsFunc(old.Spec.EphemeralContainers, func(known corev1.EphemeralContainer) bool { return known.Name == c.Name }) {
+			warnings = append(warnings, dropNetRaw(c)...)
+		}
+	}
+	return patch(pod, changed).WithWarnings(warnings...)
+}
+
+// patch sends both sides through this program's types, so fields of a newer API are left alone.
+func patch(pod, changed *corev1.Pod) admission.Response {
+	before, _ := json.Marshal(pod)
+	after, _ := json.Marshal(changed)
+	return admission.PatchResponseFromRaw(before, after)
+}
+
+// dropNetRaw warns of a container that gets past the kill switch all the same.
+func dropNetRaw(c *corev1.Container) (warnings []string) {
 	if c.SecurityContext == nil {
 		c.SecurityContext = new(corev1.SecurityContext)
 	}
@@ -48,7 +64,10 @@ func dropNetRaw(c *corev1.Container) (stillCan bool) {
 	if !slices.Contains(security.Capabilities.Drop, "ALL") && !slices.Contains(security.Capabilities.Drop, "NET_RAW") && !names(security.Capabilities.Add, "NET_RAW") {
 		security.Capabilities.Drop = append(security.Capabilities.Drop, "NET_RAW")
 	}
-	return names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged
+	if names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged {
+		return []string{fmt.Sprintf("container %q is privileged or adds NET_RAW or NET_ADMIN, and so can send around the tunnel", c.Name)}
+	}
+	return nil
 }
 
 // names reports whether capabilities has one of wanted, in any spelling that a runtime takes.

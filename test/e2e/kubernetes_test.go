@@ -37,7 +37,7 @@ func TestKubernetes(t *testing.T) {
 	l := lab.New(t)
 	d := &deployed{cluster: startCluster(t, l)}
 	// In order: each step builds on those before it.
-	for _, step := range []func(*testing.T){d.install, d.renewal, d.admission, d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall} {
+	for _, step := range []func(*testing.T){d.install, d.renewal, d.admission, d.debugging, d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall} {
 		if step(t); t.Failed() {
 			t.Log(run(t, l.Node, "sh", "-c", `tail -n 15 "$0"/*/*`, l.Path("pod-logs")))
 			return
@@ -171,6 +171,23 @@ func (d *deployed) admission(t *testing.T) {
 		assert.Contains(t, output, "cannot be changed", change)
 	}
 	d.kubectl.do("annotate", "-n", "opted", "pod/inherits", "note=fine")
+}
+
+func (d *deployed) debugging(t *testing.T) {
+	debug := func(namespace, name, profile string) (pod corev1.Pod) {
+		d.kubectl.do("debug", "-n", namespace, "pod/"+name, "--image="+busyboxImage, "--profile="+profile)
+		d.get(&pod, "get", "-n", namespace, "pod/"+name)
+		return pod
+	}
+	debug("team", "unguarded", "general")
+	containers := debug("team", "unguarded", "baseline").Spec.EphemeralContainers
+	require.Len(t, containers, 2)
+	for _, container := range containers {
+		assert.Equal(t, []corev1.Capability{"NET_RAW"}, container.SecurityContext.Capabilities.Drop)
+	}
+	output, _ := d.kubectl.try("debug", "-n", "opted", "pod/inherits", "--image="+busyboxImage, "--profile=netadmin", "--warnings-as-errors")
+	assert.Contains(t, output, "can send around the tunnel")
+	assert.Empty(t, debug("opted", "plain", "general").Spec.EphemeralContainers[0].SecurityContext.Capabilities.Drop)
 }
 
 func (d *deployed) tunnels(t *testing.T) {

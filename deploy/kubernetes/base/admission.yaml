@@ -49,3 +49,18 @@ webhooks:
             !(k in oldObject.metadata.?annotations.orValue({}) && object.metadata.annotations[k] == oldObject.metadata.annotations[k])) ||
           oldObject.metadata.?annotations.orValue({}).exists(k, k.lowerAscii().startsWith('keybridge/') &&
             !(k in object.metadata.?annotations.orValue({}) && object.metadata.annotations[k] == oldObject.metadata.annotations[k]))
+  # kubectl debug on a pod that has a tunnel, which the guard shows where the node forces one.
+  - name: debug.pods.keybridge
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: keybridge-webhook, namespace: keybridge-system, path: /pods}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE]}
+    matchConditions:
+      - name: tunnelled
+        expression: >-
+          'keybridge/secret' in oldObject.metadata.?annotations.orValue({}) ||
+          oldObject.spec.?initContainers.orValue([]).exists(c, c.name == 'keybridge-guard')
