@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"path/filepath"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,7 +19,8 @@ func TestKernelEngine(t *testing.T) {
 		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", filepath.Join(lab.Root, ".build", "vm.test"),
 		"-test.v", "-test.timeout=40m", "-test.run=^Test(Tunnel|VLAN)",
 	).CombinedOutput()
-	require.NoError(t, err, "%s", output)
+	// Hundreds of lines about what ran and passed would bury a failure.
+	require.NoError(t, err, "%s", regexp.MustCompile(`(?m)^\s*(=== (RUN|PAUSE|CONT)|--- PASS).*\n`).ReplaceAll(output, nil))
 	require.Contains(t, string(output), "--- PASS: TestTunnelCarriesEverything")
 	require.Contains(t, string(output), "--- PASS: TestVLANsKeepWorkloadsApart")
 }

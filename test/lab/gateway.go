@@ -26,10 +26,11 @@ type Gateway struct {
 	*Host
 	// Stop takes the gateway down for good.
 	Stop func()
+	// Device is the name by which wg knows it.
+	Device string
 
-	link string
-	key  wgtypes.Key
-	mu   sync.Mutex
+	key wgtypes.Key
+	mu  sync.Mutex
 	// issued holds every private and preshared key of a client.
 	issued  []wgtypes.Key
 	clients int
@@ -47,16 +48,16 @@ type Client struct {
 }
 
 func startGateway(l *Lab, host *Host) *Gateway {
-	g := &Gateway{Host: host, link: fmt.Sprint("gw", gateways.Add(1))}
+	g := &Gateway{Host: host, Device: fmt.Sprint("gw", gateways.Add(1))}
 	g.key = g.newKey()
-	cmd := exec.Command(filepath.Join(Tools, "wireguard-go"), "--foreground", g.link)
+	cmd := exec.Command(filepath.Join(Tools, "wireguard-go"), "--foreground", g.Device)
 	cmd.Env = []string{"LOG_LEVEL=silent", "WG_PROCESS_FOREGROUND=1"}
 	g.Stop = host.Start(cmd)
 	l.Eventually("wireguard-go listens", func() bool {
-		_, err := os.Stat("/var/run/wireguard/" + g.link + ".sock")
+		_, err := os.Stat("/var/run/wireguard/" + g.Device + ".sock")
 		return err == nil
 	})
-	host.Configure(g.link, Gateway4+"/16", Gateway6+"/64")
+	host.Configure(g.Device, Gateway4+"/16", Gateway6+"/64")
 	g.configure(wgtypes.Config{PrivateKey: &g.key, ListenPort: new(GatewayPort)})
 	for _, addr := range []string{Gateway4, Gateway6} {
 		host.Serve(addr, Port)
@@ -87,7 +88,7 @@ func (g *Gateway) configure(config wgtypes.Config) {
 	client, err := wgctrl.New()
 	require.NoError(g.t, err)
 	defer client.Close()
-	require.NoError(g.t, client.ConfigureDevice(g.link, config))
+	require.NoError(g.t, client.ConfigureDevice(g.Device, config))
 }
 
 // NewClient opens an account with a full tunnel and a preshared key.
