@@ -51,7 +51,8 @@ func throughput(p *lab.Program) {
 	memory("idle", 12*time.Second)
 
 	var s samples
-	for range 15 {
+	// Single streams differ by a fifth, and the goal leaves a twentieth.
+	for range 60 {
 		for _, r := range []*rival{theirs, ours} {
 			s.add("up, "+r.name, transfer(p, workloads[r].Host, r.Gateway.Host, lab.Gateway4))
 			s.add("down, "+r.name, transfer(p, r.Gateway.Host, workloads[r].Host, tunnelAddr))
