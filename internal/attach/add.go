@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -100,11 +101,10 @@ func (a *adder) apply(ctx context.Context) error {
 	if err := a.entry.Save(a.record); err != nil {
 		return err
 	}
-	if err := a.raiseKillSwitch(); err != nil {
-		return err
-	}
-	if err := together(func() error { return a.makeInterface(ctx) }, a.startTunnel); err != nil {
-		return err
+	guarded := sync.OnceValue(a.raiseKillSwitch)
+	err := together(func() error { return a.makeInterface(ctx, guarded) }, func() error { return a.startTunnel(guarded) })
+	if err != nil {
+		return cmp.Or(guarded(), err)
 	}
 	if a.plan.Config.Masquerade {
 		a.record.Masquerade = subnetsOf(cmp.Or(a.record.Result, a.plan.Config.PrevResult))
@@ -135,9 +135,9 @@ func (a *adder) raiseKillSwitch() error {
 	return err
 }
 
-func (a *adder) startTunnel() error {
-	if a.record.Tunnel == nil {
-		return nil
+func (a *adder) startTunnel(guarded func() error) error {
+	if err := guarded(); err != nil || a.record.Tunnel == nil {
+		return err
 	}
 	t := a.tunnel()
 	started, err := t.Start()
@@ -147,14 +147,14 @@ func (a *adder) startTunnel() error {
 	return err
 }
 
-func (a *adder) makeInterface(ctx context.Context) (err error) {
+func (a *adder) makeInterface(ctx context.Context, guarded func() error) (err error) {
 	if a.record.Delegate == nil || a.record.Result != nil {
 		return nil
 	}
 	run := a.delegate()
-	a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed)
+	a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed, guarded)
 	if err != nil && holdsOldLease(err) && run.Del(ctx, a.ns.Path, nil) == nil {
-		a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed)
+		a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed, guarded)
 	}
 	if err != nil {
 		return err

@@ -17,6 +17,8 @@ import (
 // secretsKey is where passSecrets puts its fields in runtimeConfig.
 const secretsKey = "secrets"
 
+const bridge = "bridge"
+
 // object is JSON that keybridge passes on without reading it.
 type object = map[string]json.RawMessage
 
@@ -50,7 +52,7 @@ func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
 	t := &Template{
 		Gateway: o.Bool("isGateway") || o.Bool("isDefaultGateway"),
 		call: Call{
-			Type:      o.String("type", "bridge"),
+			Type:      o.String("type", bridge),
 			IPAM:      o.Object("ipam").String("type", ""),
 			HostRules: o.Bool("ipMasq") || o.Bool("macspoofchk"),
 			Config:    o.Fields(),

@@ -2,9 +2,11 @@ package delegate
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"runtime"
@@ -26,7 +28,14 @@ type process struct {
 	invoke.DefaultExec
 	Runner
 	secrets map[string]secret.Value
+	// ready, if set, holds back the plugin's configuration until it returns, and for good if it fails.
+	ready gate
 }
+
+// A gate is an empty reader that takes as long as its function.
+type gate func() error
+
+func (g gate) Read([]byte) (int, error) { return 0, cmp.Or(g(), io.EOF) }
 
 // ExecPlugin runs the plugin in a process group of its own, which ends whole at the deadline.
 func (p *process) ExecPlugin(ctx context.Context, path string, stdin []byte, environ []string) ([]byte, error) {
@@ -35,6 +44,9 @@ func (p *process) ExecPlugin(ctx context.Context, path string, stdin []byte, env
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, path)
 	cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = environ, bytes.NewReader(stdin), &stdout, &stderr
+	if p.ready != nil {
+		cmd.Stdin = io.MultiReader(p.ready, cmd.Stdin)
+	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = time.Second

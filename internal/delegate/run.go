@@ -44,8 +44,15 @@ func (r Runner) Find() error {
 	return err
 }
 
-// Add makes the interface. secrets go into runtimeConfig, for this one run.
-func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret.Value) (*current.Result, error) {
+// Add makes the interface, but only once ready has returned nil. secrets go into runtimeConfig,
+// for this one run.
+func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret.Value, ready func() error) (*current.Result, error) {
+	// bridge does nothing before it has read its configuration, so it can start up meanwhile.
+	if r.Type != bridge {
+		if err := ready(); err != nil {
+			return nil, err
+		}
+	}
 	extra := object{}
 	if len(secrets) > 0 {
 		revealed := map[string]string{}
@@ -61,7 +68,7 @@ func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret
 	if err != nil {
 		return nil, err
 	}
-	result, err := invoke.ExecPluginWithResult(ctx, path, r.stdin(extra), r.env("ADD", netns), &process{Runner: r, secrets: secrets})
+	result, err := invoke.ExecPluginWithResult(ctx, path, r.stdin(extra), r.env("ADD", netns), &process{Runner: r, secrets: secrets, ready: ready})
 	if err != nil {
 		return nil, r.failed(r.Type, "ADD", err)
 	}

@@ -24,23 +24,28 @@ func (t *Tunnel) movesPort(d *wgtypes.Device) bool {
 	return t.Plan.ListenPort != 0 && int(t.Plan.ListenPort) != d.ListenPort
 }
 
+func (t *Tunnel) change(part string, config wgtypes.Config) difference {
+	return difference{part, func() error { return t.engine().configure(config) }}
+}
+
+func (t *Tunnel) setKey() difference {
+	return t.change(PartKey, wgtypes.Config{PrivateKey: new(key(t.Plan.PrivateKey.Reveal()))})
+}
+
 // compareDevice changes peers in place: replacing them all would drop their sessions.
 func (t *Tunnel) compareDevice(netlink.Link) (differences []difference, _ error) {
 	d, err := t.engine().device()
 	if err != nil {
 		return nil, err
 	}
-	change := func(part string, config wgtypes.Config) {
-		differences = append(differences, difference{part, func() error { return t.engine().configure(config) }})
-	}
 	if d.FirewallMark != firewall.Mark {
-		change("socket", wgtypes.Config{FirewallMark: new(firewall.Mark)})
+		differences = append(differences, t.change("socket", wgtypes.Config{FirewallMark: new(firewall.Mark)}))
 	}
 	if t.movesPort(d) {
-		change("socket", wgtypes.Config{ListenPort: new(int(t.Plan.ListenPort))})
+		differences = append(differences, t.change("socket", wgtypes.Config{ListenPort: new(int(t.Plan.ListenPort))}))
 	}
 	if d.PublicKey.String() != t.Plan.PublicKey {
-		change(PartKey, wgtypes.Config{PrivateKey: new(key(t.Plan.PrivateKey.Reveal()))})
+		differences = append(differences, t.setKey())
 	}
 
 	standing := map[wgtypes.Key]wgtypes.Peer{}
@@ -63,7 +68,7 @@ func (t *Tunnel) compareDevice(netlink.Link) (differences []difference, _ error)
 		peers = append(peers, wgtypes.PeerConfig{PublicKey: publicKey, Remove: true})
 	}
 	if len(peers) > 0 {
-		change(part, wgtypes.Config{Peers: peers})
+		differences = append(differences, t.change(part, wgtypes.Config{Peers: peers}))
 	}
 	return differences, nil
 }

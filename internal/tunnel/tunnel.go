@@ -102,6 +102,9 @@ func (t *Tunnel) Converge() (changed []string, err error) {
 // [Tunnel.Finish] does the rest.
 func (t *Tunnel) Prepare() error {
 	_, err := t.converge(t.compareLink, t.compareAddresses, t.compareRouting)
+	if err == nil {
+		_, err = mend([]difference{t.setKey()})
+	}
 	return err
 }
 

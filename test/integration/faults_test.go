@@ -112,6 +112,24 @@ func TestTunnelUndoesEachFailedStep(t *testing.T) {
 	}
 }
 
+// bridge starts up while the kill switch is raised. Had it begun its work, the node would have a bridge.
+func TestDelegateWaitsForTheKillSwitch(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	l.Script("eager", `[ "$CNI_COMMAND" != ADD ] || touch `+l.Path("begun")+"; exec "+realBridge)
+	for _, delegate := range []string{"bridge", "eager"} {
+		w := l.Workload(vpn)
+		defer occupyTable(l, w)()
+		_, err := l.Network(JSON{"delegate": l.Bridge(JSON{"type": delegate})}).Add(w)
+		require.ErrorContains(t, err, "kill switch")
+		assert.NotContains(t, err.Error(), "delegate")
+	}
+	assert.Nil(t, l.Node.Link("kb0"))
+	assert.NoFileExists(t, l.Path("begun"))
+	l.Network().Attach(vpn)
+	assert.NotNil(t, l.Node.Link("kb0"))
+}
+
 func TestFailedRepeatKeepsTheKillSwitch(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
