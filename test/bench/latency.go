@@ -130,7 +130,7 @@ func burst(p *lab.Program) {
 // crowded takes keybridge's own share of ADD for its time less the bare bridge's on the same
 // node, since host-local reads every lease.
 func crowded(p *lab.Program) {
-	var s samples
+	var s, kernel samples
 	nodes := map[int]*rival{}
 	for _, n := range []int{10, *crowd} {
 		r := newRival(p, withTunnel)
@@ -155,7 +155,9 @@ func crowded(p *lab.Program) {
 					w := r.Workload("IgnoreUnknown=1", vpn)
 					w.Sysctl("ipv6/conf/default/disable_ipv6", disabled)
 					settle()
+					before := softirq()
 					took[i] = milliseconds(func() { network.MustAdd(w) })
+					kernel.add(fmt.Sprint([]string{"bridge", "keybridge"}[i], " at ", n, variant), softirq()-before)
 					require.NoError(p, network.Del(w))
 					w.Destroy()
 				}
@@ -170,6 +172,9 @@ func crowded(p *lab.Program) {
 	}
 	slices.Sort(s.names)
 	s.print("ms")
+	for _, name := range slices.Sorted(slices.Values(kernel.names)) {
+		fmt.Printf("%4.1f ms of softirq during an ADD, on average: %s\n", kernel.mean(name), name)
+	}
 	for variant := range variants {
 		s.ratio(fmt.Sprint("own share at ", *crowd, variant), "own share at 10"+variant, "1.2 or less")
 	}

@@ -63,6 +63,13 @@ func (s *samples) quantile(name string, q float64) float64 {
 	return sorted[int(q*float64(len(sorted)-1)+0.5)]
 }
 
+func (s *samples) mean(name string) (mean float64) {
+	for _, value := range s.values[name] {
+		mean += value / float64(len(s.values[name]))
+	}
+	return mean
+}
+
 func (s *samples) print(unit string) {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(w, "%s\tmedian\tp99\tn\n", unit)
@@ -81,6 +88,14 @@ func milliseconds(f func()) float64 {
 	start := time.Now()
 	f()
 	return float64(time.Since(start).Microseconds()) / 1000
+}
+
+// softirq returns the milliseconds that all cores have spent in softirqs, where the kernel passes
+// packets on. They come in steps of ten, so only a mean of many differences says anything.
+func softirq() (ms float64) {
+	text, _ := os.ReadFile("/proc/stat")
+	_, _ = fmt.Sscan(strings.Fields(string(text))[7], &ms)
+	return 10 * ms
 }
 
 // pss returns a process's proportional set size in MiB.
