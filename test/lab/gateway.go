@@ -54,8 +54,8 @@ func startGateway(l *Lab, host *Host) *Gateway {
 	cmd.Env = []string{"LOG_LEVEL=silent", "WG_PROCESS_FOREGROUND=1"}
 	g.Stop = host.Start(cmd)
 	l.Eventually("wireguard-go listens", func() bool {
-		_, err := os.Stat("/var/run/wireguard/" + g.Device + ".sock")
-		return err == nil
+		conn, err := net.Dial("unix", "/var/run/wireguard/"+g.Device+".sock")
+		return err == nil && conn.Close() == nil
 	})
 	host.Configure(g.Device, Gateway4+"/16", Gateway6+"/64")
 	g.configure(wgtypes.Config{PrivateKey: &g.key, ListenPort: new(GatewayPort)})
