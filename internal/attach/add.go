@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -145,30 +144,6 @@ func (a *adder) startTunnel(guarded func() error) error {
 		return t.Prepare()
 	}
 	return err
-}
-
-func (a *adder) makeInterface(ctx context.Context, guarded func() error) (err error) {
-	if a.record.Delegate == nil || a.record.Result != nil {
-		return nil
-	}
-	run := a.delegate()
-	a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed, guarded)
-	if err != nil && holdsOldLease(err) && run.Del(ctx, a.ns.Path, nil) == nil {
-		a.record.Result, err = run.Add(ctx, a.ns.Path, a.plan.Passed, guarded)
-	}
-	if err != nil {
-		return err
-	}
-	link, err := a.ns.Link(a.record.IfName)
-	if link != nil && link.Attrs().Alias == "" {
-		err = a.ns.Netlink.LinkSetAlias(link, a.record.Owner())
-	}
-	return err
-}
-
-// holdsOldLease recognises host-local's refusals of an id whose lease has outlived a reboot.
-func holdsOldLease(err error) bool {
-	return strings.Contains(err.Error(), "duplicate allocation") || strings.Contains(err.Error(), "is not available in range set")
 }
 
 func subnetsOf(result *current.Result) (subnets []netip.Prefix) {

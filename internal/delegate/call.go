@@ -96,6 +96,16 @@ func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 	return &call
 }
 
+// Bridge returns the name of the node's bridge, or nothing if the delegate is another plugin.
+func (c *Call) Bridge() string {
+	if c.Type != bridge {
+		return ""
+	}
+	name := "cni0"
+	_ = json.Unmarshal(c.Config["bridge"], &name) // It is absent, or bridge will refuse it.
+	return name
+}
+
 // SameInterface reports whether both calls ask for the same interface. Args does not count:
 // it describes the workload, and differs between a runtime's tries.
 func (c *Call) SameInterface(other *Call) bool {

@@ -151,6 +151,24 @@ func (d Dir) withNetwork(ctx context.Context, network string, how int, f func() 
 	return f()
 }
 
+// First lets one call make what is missing, such as a bridge, and keeps all others waiting until
+// that one calls done. It only orders the calls: when ctx ends, or without a folder, each goes on.
+func (d Dir) First(ctx context.Context, missing func() bool) (done func()) {
+	lock, err := os.Open(string(d))
+	if err != nil {
+		return func() {}
+	}
+	done = func() { _ = lock.Close() }
+	// What is there may still be in the making.
+	if !missing() {
+		_ = flock(ctx, lock, unix.LOCK_SH)
+	} else if flock(ctx, lock, unix.LOCK_EX) == nil && missing() {
+		return done
+	}
+	done()
+	return func() {}
+}
+
 // List returns a network's attachments, sorted.
 func (d Dir) List(network string) ([]Key, error) {
 	entries, err := readDir(filepath.Join(string(d), network))

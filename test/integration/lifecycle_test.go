@@ -111,6 +111,27 @@ func TestHundredAddsAtOnce(t *testing.T) {
 	l.RequireClean(workloads...)
 }
 
+// A workload that has learnt another MAC for its gateway is cut off until that entry ages.
+func TestFirstAddsAgreeOnTheBridgesMAC(t *testing.T) {
+	l := newLab(t)
+	network := l.Network()
+	var workloads []*lab.Workload
+	for range 20 {
+		workloads = append(workloads, l.Workload())
+	}
+	macs := make(chan string, len(workloads))
+	require.NoError(t, lab.Each(workloads, func(w *lab.Workload) error {
+		result, err := network.Add(w)
+		if err == nil {
+			macs <- result.Interfaces[0].Mac
+		}
+		return err
+	}))
+	for range workloads {
+		require.Equal(t, l.Node.Link("kb0").Attrs().HardwareAddr.String(), <-macs)
+	}
+}
+
 func TestGCBesideAnAdd(t *testing.T) {
 	l := newLab(t)
 	client, network, w := l.Secret("vpn"), l.Network(), l.Workload(vpn)
