@@ -4,6 +4,7 @@ linters:
   enable:
     - bodyclose
     - copyloopvar
+    - depguard
     - errorlint
     - gocritic
     - misspell
@@ -13,6 +14,66 @@ linters:
     - unconvert
     - unparam
     - usestdlibvars
+  settings:
+    # The layers of docs/architecture.md. Each rule lists all that its packages may import from this module.
+    depguard:
+      rules:
+        spec:
+          files: ["**/internal/spec/*.go", "!$test"]
+          list-mode: strict
+          allow: [net/netip, github.com/keybridge-cni/keybridge/pkg/secret]
+        wgconf:
+          files: ["**/pkg/wgconf/*.go", "**/pkg/secret/*.go", "**/internal/fault/*.go", "**/internal/spelling/*.go", "**/internal/cidr/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/keybridge-cni/keybridge/pkg/secret
+            - github.com/keybridge-cni/keybridge/internal/spec
+            - github.com/keybridge-cni/keybridge/internal/spelling
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge, desc: these packages are at the bottom}
+            - {pkg: github.com/containernetworking, desc: these packages know nothing of CNI}
+        resolve:
+          files: ["**/internal/resolve/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/keybridge-cni/keybridge/pkg
+            - github.com/keybridge-cni/keybridge/internal/cidr
+            - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/resolve
+            - github.com/keybridge-cni/keybridge/internal/spec
+            - github.com/keybridge-cni/keybridge/internal/spelling
+            - github.com/keybridge-cni/keybridge/internal/strictjson
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge, desc: resolve needs no privileges and knows no verb}
+            - {pkg: github.com/vishvananda, desc: resolve does not touch the network}
+        datapath:
+          files: ["**/internal/datapath/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/keybridge-cni/keybridge/pkg/secret
+            - github.com/keybridge-cni/keybridge/internal/cidr
+            - github.com/keybridge-cni/keybridge/internal/datapath
+            - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/spec
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge, desc: the datapath takes a spec and nothing else}
+            - {pkg: github.com/hashicorp, desc: the datapath imports no store client}
+            - {pkg: k8s.io, desc: the datapath imports no store client}
+        reconcile:
+          files: ["**/internal/reconcile/*.go", "**/internal/state/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/keybridge-cni/keybridge/pkg/secret
+            - github.com/keybridge-cni/keybridge/internal/cidr
+            - github.com/keybridge-cni/keybridge/internal/datapath
+            - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/resolve/identity$
+            - github.com/keybridge-cni/keybridge/internal/resolve/settings$
+            - github.com/keybridge-cni/keybridge/internal/resolve/store$
+            - github.com/keybridge-cni/keybridge/internal/spec
+            - github.com/keybridge-cni/keybridge/internal/state
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge, desc: the reconciler asks no store and runs no delegate}
   exclusions:
     presets:
       - std-error-handling

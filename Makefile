@@ -5,10 +5,15 @@ CNI_BIN_DIR ?= /opt/cni/bin
 IMAGE       ?= localhost/keybridge:dev
 BUILDER     ?= $(if $(shell command -v podman),podman,docker)
 FUZZTIME    ?= 1m
+STEPS       ?= 20000
+SEED        ?= 1
+# The last release, which upgrades and the API of pkg/ are tested against.
+RELEASED    := f3341bc
 
 BIN   := bin
 BUILD := $(CURDIR)/.build
 NFPM  := $(BUILD)/nfpm
+OLD   := $(BUILD)/released
 # The reference plugins' variable, so that a runtime reads keybridge's version as it reads theirs.
 STAMP := -s -w -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion
 
@@ -17,7 +22,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test soak fuzz e2e bench lint install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test soak fuzz e2e apidiff bench lint install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -45,18 +50,36 @@ demo demo-shell: node tools
 test: node tools
 	go test -count=1 -timeout 20m -parallel 4 ./...
 
-## soak: kill ADD and DEL at random moments, 1,000 times each
+## soak: the model test, with STEPS random calls and faults from SEED
 soak: node tools
-	KEYBRIDGE_KILL_ROUNDS=1000 go test -count=1 -timeout 60m -v -run SurvivesKills ./test/integration
+	KEYBRIDGE_MODEL_STEPS=$(STEPS) KEYBRIDGE_MODEL_SEED=$(SEED) go test -count=1 -timeout 0 -v -run TunnelModel ./test/integration
 
 ## fuzz: each parser for FUZZTIME
 fuzz:
-	for package in pkg/cniargs pkg/wgconf internal/config; do go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./$$package || exit; done
+	for package in pkg/cniargs pkg/wgconf internal/cni/config; do go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./$$package || exit; done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
-e2e: build tools dist demo
+e2e: build tools dist demo apidiff $(OLD)/bin/keybridge
+	go test -count=1 -tags e2e -run Upgrade ./test/integration
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
+
+$(OLD)/go.mod:
+	rm -rf $(OLD) && mkdir -p $(OLD) && git archive $(RELEASED) | tar -x -C $(OLD)
+
+$(OLD)/bin/keybridge: $(OLD)/go.mod
+	$(MAKE) -C $(OLD) node VERSION=v0.0.0-g$(RELEASED)
+
+## apidiff: fail if pkg/ would break a program that was written against the last release
+apidiff: $(OLD)/go.mod $(BUILD)/apidiff
+	set -e; for package in $$(cd $(OLD) && go list ./pkg/...); do \
+		(cd $(OLD) && $(BUILD)/apidiff -w $(BUILD)/released.api $$package); \
+		breaks=$$($(BUILD)/apidiff -incompatible $(BUILD)/released.api $$package); \
+		[ -z "$$breaks" ] || { echo "$$package: $$breaks"; exit 1; }; \
+	done
+
+$(BUILD)/apidiff:
+	GOBIN=$(BUILD) go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
 
 ## bench: keybridge beside its rivals; needs what e2e does
 bench: node tools

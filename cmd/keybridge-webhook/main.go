@@ -19,11 +19,11 @@ import (
 	metrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	server "sigs.k8s.io/controller-runtime/pkg/webhook"
 
-	"github.com/keybridge-cni/keybridge/internal/config"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/install"
-	"github.com/keybridge-cni/keybridge/internal/settings"
-	"github.com/keybridge-cni/keybridge/internal/webhook"
+	"github.com/keybridge-cni/keybridge/internal/kube/install"
+	"github.com/keybridge-cni/keybridge/internal/kube/webhook"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 )
 
 type options struct {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/doctor"
+	"github.com/keybridge-cni/keybridge/internal/ctl/doctor"
 )
 
 func (c *cli) doctor() *cobra.Command {

@@ -9,12 +9,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/conflist"
-	"github.com/keybridge-cni/keybridge/internal/delegate"
-	"github.com/keybridge-cni/keybridge/internal/identity"
-	"github.com/keybridge-cni/keybridge/internal/plan"
-	"github.com/keybridge-cni/keybridge/internal/settings"
-	"github.com/keybridge-cni/keybridge/internal/store"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 )
 
 type explainFlags struct {
@@ -32,7 +33,7 @@ type explanation struct {
 	Store    string          `json:"store,omitempty"`
 	Location string          `json:"location,omitempty"`
 	Version  string          `json:"version,omitempty"`
-	Tunnel   *plan.Tunnel    `json:"tunnel,omitempty"`
+	Tunnel   *tunnelView     `json:"tunnel,omitempty"`
 	Delegate *delegate.Call  `json:"delegate,omitempty"`
 	Passed   []string        `json:"passSecrets,omitempty"`
 	Warnings []string        `json:"warnings,omitempty"`
@@ -46,16 +47,23 @@ func (c *cli) explain() *cobra.Command {
 		Example: "  keybridgectl explain private.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, paths []string) error {
-			p, err := f.decide(cmd.Context(), paths[0])
+			network, err := f.load(paths[0])
+			if err != nil {
+				return err
+			}
+			p, err := f.resolve(cmd.Context(), &network.Policy)
 			if err != nil {
 				return err
 			}
 			e := explanation{
-				Network: p.Config.Name, Settings: append(settings.Merged{}, p.Settings...), Secret: p.Secret, Location: p.Location,
-				Version: p.Version, Tunnel: p.Tunnel, Delegate: p.Delegate, Warnings: p.Warnings,
+				Network: network.Name, Settings: append(settings.Merged{}, p.Settings...), Secret: p.Secret, Location: p.Location,
+				Version: p.Item.Version, Tunnel: viewOf(p.Proposal), Warnings: p.Warnings,
+			}
+			if network.Delegate != nil {
+				e.Delegate = network.Delegate.Call(p.Values, p.Args)
 			}
 			if p.Secret != nil {
-				e.Store, e.Passed = p.Config.StoreType, p.Config.PassSecrets
+				e.Store, e.Passed = network.StoreType, network.PassSecrets
 			}
 			return c.print(e, false, e.settings(), e.outcome())
 		},
@@ -73,7 +81,7 @@ func (c *cli) explain() *cobra.Command {
 	return cmd
 }
 
-func (f explainFlags) decide(ctx context.Context, path string) (*plan.Plan, error) {
+func (f explainFlags) load(path string) (*config.Config, error) {
 	var capabilities map[string]json.RawMessage
 	if err := json.Unmarshal([]byte(f.capArgs), &capabilities); err != nil {
 		return nil, fmt.Errorf("--cap-args must be a JSON object: %w", err)
@@ -94,12 +102,16 @@ func (f explainFlags) decide(ctx context.Context, path string) (*plan.Plan, erro
 		key, value, _ := strings.Cut(annotation, "=")
 		c.Annotations[key] = value
 	}
+	return c, nil
+}
+
+func (f explainFlags) resolve(ctx context.Context, policy *resolve.Policy) (*resolve.Workload, error) {
 	if f.fetch {
-		return plan.Make(ctx, c, f.containerID, f.args)
+		return resolve.Resolve(ctx, policy, f.containerID, f.args)
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, policy.Timeout)
 	defer cancel()
-	return plan.Decide(ctx, c, f.containerID, f.args)
+	return resolve.Identify(ctx, policy, f.containerID, f.args)
 }
 
 func (e explanation) settings() table {

@@ -3,8 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/state"
-	"github.com/keybridge-cni/keybridge/internal/tunnel"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 )
 
 func (c *cli) guard() *cobra.Command {
@@ -15,7 +14,7 @@ func (c *cli) guard() *cobra.Command {
 			"A plugin that is never called cannot fail closed, so run this before the workload's own tasks. It needs no privilege.",
 		Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			name, err := tunnel.Find(state.OwnerPrefix)
+			name, err := reconcile.Guard()
 			if err != nil {
 				return err
 			}

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/config"
-	"github.com/keybridge-cni/keybridge/internal/install"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/kube/install"
 )
 
 func nodeFlags(cmd *cobra.Command, n *install.Node) {

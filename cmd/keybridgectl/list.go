@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -17,7 +17,7 @@ func (c *cli) list() *cobra.Command {
 		Short: "Show each attachment and its tunnel; a flagged one is a finding",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			reports, err := attach.Inspect(c.dir())
+			reports, err := reconcile.Inspect(c.dir())
 			if err != nil {
 				return err
 			}
@@ -32,7 +32,7 @@ func (c *cli) list() *cobra.Command {
 	}
 }
 
-func listRow(r *attach.Report) []string {
+func listRow(r *reconcile.Report) []string {
 	workload, condition := "", cmp.Or(commas(r.Flags), string(r.Phase))
 	if r.Workload != "" && r.Workload != r.ContainerID {
 		workload = r.Namespace + "/" + r.Workload

@@ -1,4 +1,4 @@
-// Keybridgectl checks, explains, lists and mends what the keybridge plugin does on a node.
+// Keybridgectl checks, explains, lists and repairs what the keybridge plugin does on a node.
 package main
 
 import (
@@ -14,10 +14,11 @@ import (
 	"github.com/containernetworking/plugins/pkg/utils/buildversion"
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/config"
+	"github.com/keybridge-cni/keybridge/internal/cni"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/state"
-	"github.com/keybridge-cni/keybridge/internal/worker"
 )
 
 // The exit codes beside 0.
@@ -46,8 +47,8 @@ func run() int {
 	c := new(cli)
 	root := &cobra.Command{
 		Use:           "keybridgectl",
-		Short:         "Check, explain, list and mend keybridge's attachments",
-		Long:          "Check, explain, list and mend keybridge's attachments.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
+		Short:         "Check, explain, list and repair keybridge's attachments",
+		Long:          "Check, explain, list and repair keybridge's attachments.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
 		Version:       buildversion.BuildVersion,
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -71,7 +72,7 @@ func run() int {
 		return exitMisuse
 	case errors.Is(err, errReported):
 	case c.json:
-		_ = printJSON(map[string]any{"error": fault.Reply(err)})
+		_ = printJSON(map[string]any{"error": cni.Reply(err)})
 	default:
 		fmt.Fprintln(os.Stderr, "keybridgectl:", fault.Message(err))
 	}

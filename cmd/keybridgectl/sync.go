@@ -12,11 +12,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
-	"github.com/keybridge-cni/keybridge/internal/attach"
 )
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
-func (c *cli) syncFlags(cmd *cobra.Command) func() attach.Syncer {
+func (c *cli) syncFlags(cmd *cobra.Command) func() agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", os.Getenv("KUBERNETES_SERVICE_HOST") != "",
 		"report a dead worker, and start no new one (the default inside a pod, whose end would kill it)")
@@ -26,8 +25,8 @@ func (c *cli) syncFlags(cmd *cobra.Command) func() attach.Syncer {
 		}
 		return nil
 	})
-	return func() attach.Syncer {
-		return attach.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
+	return func() agent.Syncer {
+		return agent.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
 	}
 }
 
@@ -41,12 +40,15 @@ func (c *cli) logger() *slog.Logger {
 func (c *cli) sync() *cobra.Command {
 	cmd := &cobra.Command{Use: "sync", Short: "Bring live attachments in line with their secrets"}
 	syncer := c.syncFlags(cmd)
+	force := cmd.Flags().Bool("force", false, "apply a secret that protects less than before, even if it looks cut off")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		keys, err := c.dir().All()
 		if err != nil {
 			return err
 		}
-		outcomes := syncer().Sync(cmd.Context(), keys)
+		s := syncer()
+		s.Force = *force
+		outcomes := s.Sync(cmd.Context(), keys)
 		rows, failed := table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)

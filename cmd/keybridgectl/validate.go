@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/validate"
+	"github.com/keybridge-cni/keybridge/internal/ctl/validate"
 )
 
 func (c *cli) validate() *cobra.Command {

@@ -14,9 +14,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/state"
-	"github.com/keybridge-cni/keybridge/internal/worker"
 )
 
 const (
@@ -27,7 +26,7 @@ const (
 
 // Agent keeps a node's tunnels in line with their secrets.
 type Agent struct {
-	attach.Syncer
+	Syncer
 	// Interval is the mean time between passes.
 	Interval time.Duration
 

@@ -10,10 +10,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/state"
-	"github.com/keybridge-cni/keybridge/internal/store"
 )
 
 type metrics struct {
@@ -36,7 +36,7 @@ func newMetrics(dir state.Dir) *metrics {
 			Name: "keybridge_store_fetch_duration_seconds", Help: "How long a fetch took, with its retries.",
 		}, []string{"store"}),
 		lastPass: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_last_timestamp_seconds", Help: "When the last pass ended."}),
-		problems: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not mend."}),
+		problems: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not bring in line."}),
 	}
 }
 
@@ -87,12 +87,12 @@ func (attachments) Describe(descs chan<- *prometheus.Desc) {
 }
 
 func (a attachments) Collect(out chan<- prometheus.Metric) {
-	reports, err := attach.Inspect(a.dir)
+	reports, err := reconcile.Inspect(a.dir)
 	if err != nil {
 		out <- prometheus.NewInvalidMetric(up, err)
 	}
 	for _, r := range reports {
-		t := cmp.Or(r.Tunnel, new(attach.TunnelReport))
+		t := cmp.Or(r.Tunnel, new(reconcile.TunnelReport))
 		put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
 			labels := slices.Concat([]string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}, extra)
 			for i, label := range labels {
@@ -103,11 +103,11 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 		for _, flag := range r.Flags {
 			put(flagged, prometheus.GaugeValue, 1, string(flag))
 		}
-		if r.Tunnel == nil || r.Phase != state.Ready || r.Has(attach.FlagGone) {
+		if r.Tunnel == nil || r.Phase != state.Ready || r.Has(reconcile.FlagGone) || r.Has(reconcile.FlagHidden) {
 			continue
 		}
 		working := 1.0
-		if r.Has(attach.FlagDead) || r.Has(attach.FlagCut) {
+		if r.Has(reconcile.FlagDead) || r.Has(reconcile.FlagCut) {
 			working = 0
 		}
 		put(up, prometheus.GaugeValue, working, string(t.Engine))

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
-
-	"github.com/containernetworking/cni/pkg/types"
 )
 
 // Code is a CNI error code. Those from 100 to 102 are keybridge's own.
@@ -88,11 +86,6 @@ func Message(err error) string {
 		lines = append(lines, fmt.Sprintf("and %d more", len(all)-maxReported))
 	}
 	return strings.Join(lines, "; ")
-}
-
-// Reply is err as the runtime gets it.
-func Reply(err error) *types.Error {
-	return types.NewError(uint(CodeOf(err)), Message(err), "")
 }
 
 // Printable escapes whatever a terminal or a log reader could take for more than text.

@@ -94,6 +94,9 @@ func (d Dir) Lock(ctx context.Context, key Key) (*Entry, error) {
 	}
 }
 
+// Unlocked returns the entry of an attachment whose folder cannot be locked, for a DEL that has to go on.
+func (d Dir) Unlocked(key Key) *Entry { return &Entry{Key: key, Path: d.Path(key), dir: d} }
+
 func (e *Entry) awaitHelpers(ctx context.Context) {
 	path := filepath.Join(e.Path, helpersFile)
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), helperGrace)
@@ -127,7 +130,7 @@ func (e *Entry) Remove(ctx context.Context, before func(last bool) error) error 
 		if err := before(len(names) == 1); err != nil {
 			return err
 		}
-		return unwritable(errors.Join(e.releaseKey(), os.RemoveAll(e.Path)))
+		return unwritable(errors.Join(e.unregisterKey(), os.RemoveAll(e.Path)))
 	})
 }
 

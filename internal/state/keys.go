@@ -12,19 +12,21 @@ import (
 const (
 	// keysFolder cannot collide with a network, whose name starts with a letter or digit.
 	keysFolder = ".keys"
-	// claimLink leads from an attachment's folder to its claim, whatever has become of the record.
-	claimLink = "key"
+	// keyLink leads from an attachment's folder to its key's, whatever has become of the record.
+	keyLink = "key"
 )
 
-// ClaimKey notes that the attachment now uses publicKey, and returns the others that use it.
-// Each key has a folder of claims, so ADD takes as long on a full node as on an empty one.
-func (e *Entry) ClaimKey(publicKey string) (others []string, err error) {
+// RegisterKey notes that the attachment now uses publicKey, and returns the others that use it.
+// Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
+func (e *Entry) RegisterKey(publicKey string) (others []string, err error) {
 	folder := filepath.Join(string(e.dir), keysFolder, digest(publicKey))
-	if err := e.releaseKey(); err != nil {
-		return nil, unwritable(err)
-	}
-	if err := os.Symlink(digest(publicKey), filepath.Join(e.Path, claimLink)); err != nil {
-		return nil, unwritable(err)
+	if name, _ := os.Readlink(filepath.Join(e.Path, keyLink)); name != digest(publicKey) {
+		if err := e.unregisterKey(); err != nil {
+			return nil, unwritable(err)
+		}
+		if err := os.Symlink(digest(publicKey), filepath.Join(e.Path, keyLink)); err != nil {
+			return nil, unwritable(err)
+		}
 	}
 	// The key's last other user may take the folder away in between.
 	for err = fs.ErrNotExist; errors.Is(err, fs.ErrNotExist); {
@@ -36,18 +38,18 @@ func (e *Entry) ClaimKey(publicKey string) (others []string, err error) {
 	if err != nil && !errors.Is(err, fs.ErrExist) {
 		return nil, unwritable(err)
 	}
-	claims, err := readDir(folder)
-	for _, claim := range claims {
-		if target, err := os.Readlink(filepath.Join(folder, claim.Name())); err == nil && claim.Name() != e.Key.Owner() {
+	users, err := readDir(folder)
+	for _, user := range users {
+		if target, err := os.Readlink(filepath.Join(folder, user.Name())); err == nil && user.Name() != e.Key.Owner() {
 			others = append(others, strings.TrimPrefix(target, "../../"))
 		}
 	}
 	return others, err
 }
 
-// releaseKey drops the attachment's claim, if it has one.
-func (e *Entry) releaseKey() error {
-	link := filepath.Join(e.Path, claimLink)
+// unregisterKey takes the attachment off its key's users, if it is among them.
+func (e *Entry) unregisterKey() error {
+	link := filepath.Join(e.Path, keyLink)
 	name, err := os.Readlink(link)
 	if err != nil {
 		return nil

@@ -7,36 +7,27 @@
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
+//
+// A [Record] is never encoded as it is. Each format has types of its own, in a file of its own,
+// so that no change elsewhere can alter what is stored.
 package state
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
-	"path/filepath"
-	"syscall"
 	"time"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/keybridge-cni/keybridge/internal/config"
-	"github.com/keybridge-cni/keybridge/internal/delegate"
-	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/plan"
-	"github.com/keybridge-cni/keybridge/internal/sandbox"
-	"github.com/keybridge-cni/keybridge/internal/settings"
-	"github.com/keybridge-cni/keybridge/internal/store"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
-
-// Format is the version of the record's layout. Every later release must read this one.
-const Format = 1
-
-const recordFile = "record.json"
 
 // Key names an attachment, as CNI does.
 type Key struct {
@@ -47,11 +38,8 @@ type Key struct {
 
 func (k Key) String() string { return k.Network + "/" + k.ContainerID + ":" + k.IfName }
 
-// Owner is the mark on what belongs to the attachment inside a namespace.
-func (k Key) Owner() string { return OwnerPrefix + digest(k.String()) }
-
-// OwnerPrefix starts every [Key.Owner].
-const OwnerPrefix = "keybridge-"
+// Owner is the label on what belongs to the attachment inside a namespace.
+func (k Key) Owner() string { return datapath.OwnerPrefix + digest(k.String()) }
 
 func digest(text string) string {
 	sum := sha256.Sum256([]byte(text))
@@ -68,92 +56,64 @@ const (
 	Releasing Phase = "releasing"
 )
 
-// Record holds what it takes to check, mend and remove an attachment. It holds no secret.
+// Record holds what it takes to check, repair and remove an attachment. It holds no secret.
 type Record struct {
-	Format int `json:"format"`
 	Key
-	Phase Phase `json:"phase"`
+	Phase Phase
 	// Added is when the last ADD ended.
-	Added time.Time `json:"added,omitzero"`
+	Added time.Time
+	NetNS netns.Ref
 
-	NetNS   string     `json:"netns"`
-	NetNSID sandbox.ID `json:"netnsID"`
-
-	CNIPath  string         `json:"cniPath"`
-	Delegate *delegate.Call `json:"delegate,omitempty"`
-	// Result is the delegate's own.
-	Result *current.Result `json:"result,omitempty"`
+	CNIPath string
+	// Delegate is nil when keybridge is chained, and Result is the delegate's own.
+	Delegate *Delegate
+	Result   *current.Result
 	// FailedReleases counts the DELs that the delegate has failed.
-	FailedReleases int `json:"failedReleases,omitempty"`
+	FailedReleases int
 	// Masquerade holds the subnets that the node translates for this attachment.
-	Masquerade []netip.Prefix `json:"masquerade,omitempty"`
+	Masquerade []netip.Prefix
 
-	Settings settings.Merged `json:"settings,omitempty"`
-	Secret   *Secret         `json:"secret,omitempty"`
-	Engine   config.Engine   `json:"engine,omitempty"`
-	Tunnel   *plan.Tunnel    `json:"tunnel,omitempty"`
+	Settings settings.Merged
+	// Secret is nil for a workload without one.
+	Secret *Secret
+
+	// Applied is the tunnel that was last applied in full. Pending is set from before a change
+	// touches the namespace until it is complete, so the namespace may then hold parts of both.
+	Applied, Pending *spec.Tunnel
+	// Installed stands for the rules that came with Applied. It is zero where they are not known.
+	Installed Digests
 	// Cut is set while the secret is gone from its store.
-	Cut bool `json:"cut,omitempty"`
-	// Rotations counts the changes of a private or preshared key that sync has made.
-	Rotations int `json:"rotations,omitempty"`
+	Cut bool
+	// Rotations counts the changes of a private or preshared key.
+	Rotations int
+}
+
+// Tunnel returns the applied tunnel, else the pending one. It is nil for a workload without one.
+func (r *Record) Tunnel() *spec.Tunnel { return cmp.Or(r.Applied, r.Pending) }
+
+// Digests let CHECK compare a namespace with what was installed, by whichever release.
+type Digests struct {
+	KillSwitch string
+	// Routing has one for IPv4 and one for IPv6.
+	Routing [2]string
+}
+
+// Delegate is all that is needed to run the delegate again.
+type Delegate struct {
+	Type string
+	// IPAM is the type of its IPAM plugin, if it has one.
+	IPAM string
+	// HostRules is set when it keeps firewall rules for the workload on the node.
+	HostRules bool
+	Args      string
+	Config    map[string]json.RawMessage
 }
 
 // Secret says where an attachment's secret came from.
 type Secret struct {
 	store.Ref
-	Version string `json:"version"`
-	// Lookup is for [config.ParseLookup].
-	Lookup json.RawMessage `json:"lookup"`
-}
-
-// Load reads an attachment's record, which needs no lock. It returns nil when there is none.
-func (d Dir) Load(key Key) (*Record, error) {
-	path := filepath.Join(d.Path(key), recordFile)
-	data, err := os.ReadFile(path)
-	if absent(err) {
-		return nil, nil
-	} else if err != nil {
-		return nil, fault.New(fault.IO, "cannot read the state record: %w", err)
-	}
-	var r Record
-	err = json.Unmarshal(data, &r)
-	switch {
-	case r.Format > Format:
-		return nil, fault.New(fault.IO, "the state record %q has format %d, from a later keybridge: upgrade, or DEL the attachment", path, r.Format)
-	case err != nil || !r.whole(key):
-		return nil, fault.New(fault.IO, "the state record %q is damaged: DEL the attachment, then ADD it again", path)
-	}
-	return &r, nil
-}
-
-func (r *Record) whole(key Key) bool {
-	return r.Format == Format && r.Key == key && r.NetNS != "" &&
-		(r.Delegate == nil || r.Delegate.Config != nil) && (r.Tunnel == nil || r.Secret != nil)
-}
-
-// Save replaces the record in one step. There is no fsync: what a power cut would lose
-// describes namespaces that it has ended.
-func (e *Entry) Save(r *Record) error {
-	r.Format = Format
-	data, err := json.Marshal(r)
-	if err != nil {
-		return fmt.Errorf("cannot encode the state record: %w", err)
-	}
-	path := filepath.Join(e.Path, recordFile)
-	if err = os.WriteFile(path+".new", data, 0o600); err == nil {
-		err = os.Rename(path+".new", path)
-	}
-	return unwritable(err)
-}
-
-func unwritable(err error) error {
-	if err == nil {
-		return nil
-	}
-	return fault.New(fault.IO, "cannot write the state folder: make room, make it writable, or change stateDir: %w", err)
-}
-
-// absent reports whether err says that a path cannot exist.
-func absent(err error) bool {
-	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.ENAMETOOLONG)
+	// Version and Folder are those of the [store.Item] that was last applied.
+	Version, Folder string
+	// Lookup is the configuration that finds it.
+	Lookup json.RawMessage
 }

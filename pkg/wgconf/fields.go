@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/crypto/curve25519"
 
-	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -96,7 +96,11 @@ func (p *parser) readAddress(value string) error {
 
 func (p *parser) readAllowedIPs(value string) error {
 	prefixes, err := parsePrefixes(value, MaxAllowedIPs-p.allowedIPs, MaxAllowedIPs)
-	for _, prefix := range prefixes {
+	for i, prefix := range prefixes {
+		// This is what is left of 0.0.0.0/0 in a file that has been cut off, and it would protect nothing.
+		if prefix.Addr().IsUnspecified() && prefix.IsSingleIP() && !strings.Contains(splitList(value)[i], "/") {
+			return fmt.Errorf("item %d has no prefix length, as in a file that has been cut off: write 0.0.0.0/0 or ::/0", i+1)
+		}
 		p.peer().AllowedIPs = append(p.peer().AllowedIPs, prefix.Masked())
 	}
 	p.allowedIPs += len(prefixes)
@@ -123,7 +127,7 @@ func (p *parser) readDNS(value string) error {
 }
 
 func (p *parser) readMTU(value string) error {
-	mtu, err := parseNumber(value, settings.MinMTU, settings.MaxMTU)
+	mtu, err := parseNumber(value, spec.MinMTU, spec.MaxMTU)
 	p.MTU = int(mtu)
 	return err
 }

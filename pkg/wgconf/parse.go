@@ -37,12 +37,12 @@ func Parse(data []byte) (*Config, error) {
 	if len(data) > MaxSize {
 		return nil, Problem{Reason: fmt.Sprintf("the file has %d bytes, and the limit is %d", len(data), MaxSize)}
 	}
-	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data))
+	text, err := decode(data)
 	if err != nil || strings.ContainsRune(text, 0) {
 		return nil, Problem{Reason: "this is not a text file: save it as UTF-8"}
 	}
 	var p parser
-	for line := range strings.Lines(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)) {
+	for line := range strings.Lines(text) {
 		if p.line++; len(p.problems) >= maxProblems {
 			break
 		}
@@ -57,6 +57,27 @@ func Parse(data []byte) (*Config, error) {
 		return nil, errors.Join(p.problems...)
 	}
 	return &p.Config, nil
+}
+
+// Unfinished reports whether a file lacks its final line break, as many whole ones do, and nearly
+// every one that has been cut off. field is the key on that last line, if it has a known one.
+func Unfinished(data []byte) (field string, unfinished bool) {
+	text, _ := decode(data)
+	last := text[strings.LastIndexByte(text, '\n')+1:]
+	key, _, isPair := strings.Cut(last, "=")
+	if i := findField(squeeze(key)); isPair && i >= 0 {
+		field = fields[i].name
+	}
+	return field, last != ""
+}
+
+func decode(data []byte) (string, error) {
+	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data))
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), err
+}
+
+func findField(key string) int {
+	return slices.IndexFunc(fields, func(f field) bool { return strings.EqualFold(f.name, key) })
 }
 
 func (p *parser) fail(line int, field, reason string) {
@@ -103,7 +124,7 @@ func (p *parser) readHeader(header string) {
 }
 
 func (p *parser) readPair(key, value string) {
-	i := slices.IndexFunc(fields, func(f field) bool { return strings.EqualFold(f.name, key) })
+	i := findField(key)
 	if i < 0 {
 		// The key is not shown: a private key on a line of its own ends in '=' too.
 		var known []string

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 
@@ -182,6 +183,27 @@ func format(c *wgconf.Config) string {
 		optional("Endpoint", p.Endpoint.String())
 	}
 	return text
+}
+
+func readFile(t *testing.T, name string) []byte {
+	t.Helper()
+	data, err := os.ReadFile("testdata/" + name)
+	require.NoError(t, err)
+	return data
+}
+
+func TestFileThatIsCutOff(t *testing.T) {
+	cut := readFile(t, "cut-off.conf")
+	for _, text := range []string{string(cut), strings.Replace(string(cut), "= 0.0.0.0", "= 10.0.0.0/8, ::\n", 1)} {
+		_, err := wgconf.Parse([]byte(text))
+		require.ErrorContains(t, err, "has no prefix length")
+	}
+	for ending, want := range map[string][]any{"/0": {true, "AllowedIPs"}, "/32\r\n": {false, ""}, "/0\n# and": {true, ""}} {
+		_, err := wgconf.Parse([]byte(string(cut) + ending))
+		require.NoError(t, err)
+		field, unfinished := wgconf.Unfinished([]byte(string(cut) + ending))
+		assert.Equal(t, want, []any{unfinished, field})
+	}
 }
 
 func FuzzParse(f *testing.F) {

@@ -17,35 +17,34 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/plugins/pkg/utils/buildversion"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
-	"github.com/keybridge-cni/keybridge/internal/config"
-	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/worker"
+	"github.com/keybridge-cni/keybridge/internal/cni"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 )
 
 func main() {
 	worker.RunIfAsked()
 	skel.PluginMainFuncs(skel.CNIFuncs{
 		Add:    verb("ADD", add),
-		Del:    verb("DEL", attach.Del),
-		Check:  verb("CHECK", attach.Check),
-		GC:     verb("GC", attach.GC),
-		Status: verb("STATUS", attach.Status),
+		Del:    verb("DEL", cni.Del),
+		Check:  verb("CHECK", cni.Check),
+		GC:     verb("GC", cni.GC),
+		Status: verb("STATUS", cni.Status),
 	}, config.Versions, buildversion.BuildString(config.PluginType))
 }
 
-func add(ctx context.Context, req attach.Request) error {
+func add(ctx context.Context, req cni.Request) error {
 	if err := worker.ForbidDumps(); err != nil {
 		return err
 	}
-	result, err := attach.Add(ctx, req)
+	result, err := cni.Add(ctx, req)
 	if err != nil {
 		return err
 	}
 	return types.PrintResult(result, req.Config.CNIVersion)
 }
 
-func verb(name string, run func(context.Context, attach.Request) error) func(*skel.CmdArgs) error {
+func verb(name string, run func(context.Context, cni.Request) error) func(*skel.CmdArgs) error {
 	return func(args *skel.CmdArgs) error {
 		// ADD refuses the node's own namespace before it acts. skel would do so afterwards, and fail every DEL.
 		args.NetnsOverride = "1"
@@ -56,14 +55,14 @@ func verb(name string, run func(context.Context, attach.Request) error) func(*sk
 		}
 		// DEL and CHECK work from the record, whatever has happened to the configuration since.
 		if err == nil || name == "DEL" || name == "CHECK" {
-			err = run(context.Background(), attach.Request{
+			err = run(context.Background(), cni.Request{
 				Config: c, ContainerID: args.ContainerID, IfName: args.IfName, NetNS: args.Netns, Args: args.Args, Path: args.Path, Log: log,
 			})
 		}
 		if err == nil {
 			return nil
 		}
-		reply := fault.Reply(err)
+		reply := cni.Reply(err)
 		if name == "DEL" {
 			// go-cni takes a DEL that says so for a success, and skips the rest of the chain.
 			reply.Msg = strings.ReplaceAll(reply.Msg, "not found", "missing")

@@ -12,9 +12,9 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// settle lets the kernel finish taking the last namespace apart, which holds the locks that the
+// quiesce lets the kernel finish taking the last namespace apart, which holds the locks that the
 // next call needs.
-func settle() { time.Sleep(60 * time.Millisecond) }
+func quiesce() { time.Sleep(60 * time.Millisecond) }
 
 // A rival is a network on a node of its own, with one workload that stays. The bridge and the
 // rules per network are then there, as on any node in use.
@@ -90,9 +90,9 @@ func latency(p *lab.Program) {
 	for range *rounds {
 		for _, r := range rivals {
 			w := r.Workload(r.args...)
-			settle()
+			quiesce()
 			s.add("ADD "+r.name, milliseconds(func() { r.add(w) }))
-			settle()
+			quiesce()
 			s.add("DEL "+r.name, milliseconds(func() { r.del(w) }))
 			require.Empty(p, r.Workers())
 			w.Destroy()
@@ -154,7 +154,7 @@ func crowded(p *lab.Program) {
 				for i, network := range []*lab.Network{r.Chain(ipv4Bridge(r.Lab)), r.network} {
 					w := r.Workload("IgnoreUnknown=1", vpn)
 					w.Sysctl("ipv6/conf/default/disable_ipv6", disabled)
-					settle()
+					quiesce()
 					before := softirq()
 					took[i] = milliseconds(func() { network.MustAdd(w) })
 					kernel.add(fmt.Sprint([]string{"bridge", "keybridge"}[i], " at ", n, variant), softirq()-before)

@@ -97,7 +97,7 @@ func (c cli) do(args ...string) string {
 // await repeats a command until it succeeds.
 func (c cli) await(args ...string) {
 	c.lab.Helper()
-	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(lab.Timeout); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
 		if _, err := c.try(args...); err == nil {
 			return
 		}

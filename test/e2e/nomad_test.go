@@ -198,7 +198,8 @@ func TestNomadWithVariables(t *testing.T) {
 	n.do("var", "purge", "keybridge/web/vpn-2")
 	assert.Contains(t, l.Ctl(1, "sync"), "cut the tunnel")
 	assert.Equal(t, clients[1].Addr4, n.host(allocs[1]).SeenAs(lab.Inside4))
-	assert.False(t, n.host(allocs[2]).Reaches(lab.Call{Addr: lab.Inside4}))
+	l.InClear()
+	l.RequireUnreached(n.host(allocs[2]), lab.Call{Addr: lab.Inside4})
 
 	token, err := os.ReadFile(l.Path("nomad.token"))
 	require.NoError(t, err)

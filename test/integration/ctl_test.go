@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -25,7 +25,7 @@ func TestTunnelIsListed(t *testing.T) {
 	network.Attach()
 	assert.Zero(t, list(l, 0)[0].Tunnel.LastHandshake)
 	w.SeenAs(lab.Inside4)
-	w.Reaches(lab.Call{Network: "udp", Addr: lab.Inside4, Source: "10.88.0.2"})
+	w.Attempt(lab.Call{Network: "udp", Addr: lab.Inside4, Source: "10.88.0.2"})
 	table := l.Ctl(0, "list")
 	assert.Regexp(t, `workload-1 +- +lab +10.88.0.2/16,fd88::2/64 +ok +`+lab.Engine+` +vpn +20\S+ +`+
 		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1\n`, table)
@@ -33,19 +33,20 @@ func TestTunnelIsListed(t *testing.T) {
 
 	network.Attach(vpn)
 	reports := list(l, 1)
-	assert.Equal(t, [][]attach.Flag{{"key-reused"}, {}, {"key-reused"}}, [][]attach.Flag{reports[0].Flags, reports[1].Flags, reports[2].Flags})
+	assert.Equal(t, [][]reconcile.Flag{{"key-reused"}, {}, {"key-reused"}}, [][]reconcile.Flag{reports[0].Flags, reports[1].Flags, reports[2].Flags})
 }
 
 func TestUnansweredTunnelIsFlagged(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn").Rekey() // The gateway no longer knows the stored key.
 	w := l.Network().Attach(vpn)
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4}))
+	w.Attempt(lab.Call{Addr: lab.Inside4})
+	l.Eventually("a handshake has left", func() bool { return list(l, 0)[0].Tunnel.SentBytes > 0 })
 	path := "state/lab/" + w.ContainerID + ":eth0/record.json"
 	record, err := os.ReadFile(l.Path(path))
 	require.NoError(t, err)
 	l.WriteFile(path, strings.Replace(string(record), `"added":"20`, `"added":"19`, 1))
-	assert.Equal(t, []attach.Flag{"unanswered"}, list(l, 1)[0].Flags)
+	assert.Equal(t, []reconcile.Flag{"unanswered"}, list(l, 1)[0].Flags)
 }
 
 func TestDoctor(t *testing.T) {
@@ -117,7 +118,8 @@ func TestAgentRotatesAndCounts(t *testing.T) {
 	for _, name := range names {
 		assert.Contains(t, metrics, "\n"+name)
 	}
-	assert.False(t, l.Internet.Reaches(lab.Call{Addr: lab.Node4, Port: 9762}))
+	_, err = l.Internet.Ask(lab.Call{Addr: lab.Node4, Port: 9762})
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
 }
 
 func TestAgentRevivesAWorkerThatOutlivesIt(t *testing.T) {
@@ -127,7 +129,7 @@ func TestAgentRevivesAWorkerThatOutlivesIt(t *testing.T) {
 	dead := l.Workers()[0]
 	cmd, _ := startAgent(l, "--interval", "1000h")
 	require.NoError(t, syscall.Kill(dead, syscall.SIGKILL))
-	l.Eventually("the tunnel is back", func() bool { return w.Reaches(lab.Call{Addr: lab.Inside4}) })
+	w.AwaitAnswer(lab.Call{Addr: lab.Inside4})
 	revived := l.Workers()
 	assert.NotContains(t, revived, dead)
 

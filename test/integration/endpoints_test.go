@@ -28,7 +28,7 @@ func TestTunnelIsNotPulledBackByAFormerEndpoint(t *testing.T) {
 			l.Ctl(0, "sync")
 			w.SeenAs(lab.Inside4)
 
-			assert.False(t, l.Internet.Reaches(lab.Call{Network: "udp", Addr: former.Addr4}))
+			l.Internet.RequireBlocked(lab.Call{Network: "udp", Addr: former.Addr4}, w.Host, func() { w.SeenAs(lab.Inside4) })
 			assert.Equal(t, move[1], list(l, 0)[0].Tunnel.Endpoint.Addr().String())
 			assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 			assert.Contains(t, l.Ctl(0, "sync"), "nothing")

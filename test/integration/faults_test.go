@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -139,8 +138,7 @@ func TestFailedRepeatKeepsTheKillSwitch(t *testing.T) {
 	w.SetArgs(vpn, "IP=10.88.0.99")
 	_, err := network.Add(w)
 	require.Error(t, err)
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4, Source: "10.88.0.99"}))
-	assert.Zero(t, l.InClear())
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4, Source: "10.88.0.99"})
 	assert.Contains(t, w.Contents(), "table keybridge")
 	require.NoError(t, network.Del(w))
 	l.RequireClean(w)
@@ -160,10 +158,8 @@ func descendants(pid int) []int {
 	return all
 }
 
-// TestTunnelSurvivesKills runs 1,000 rounds under make soak.
 func TestTunnelSurvivesKills(t *testing.T) {
-	rounds, err := strconv.Atoi(cmp.Or(os.Getenv("KEYBRIDGE_KILL_ROUNDS"), "40"))
-	require.NoError(t, err)
+	const rounds = 40
 	l := lab.New(t)
 	l.Secret("vpn", withDNS)
 	network, random := l.Network(), rand.New(rand.NewPCG(5, 6))
@@ -226,7 +222,7 @@ func TestFullStateFolder(t *testing.T) {
 	mountState(l, 0)
 	network := l.Network()
 	running, refused := network.Attach(vpn), l.Workload(vpn)
-	require.ErrorIs(t, os.WriteFile(l.Path("state", "filler"), make([]byte, 1<<20), 0o600), unix.ENOSPC)
+	fillState(l)
 
 	_, err := network.Add(refused)
 	lab.RequireCode(t, err, 5, "no space", "stateDir")
@@ -258,7 +254,7 @@ func TestDamagedRecord(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
 	network := l.Network()
-	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":2}`: "later keybridge"} {
+	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":3}`: "later keybridge"} {
 		w := network.Attach(vpn)
 		l.WriteFile("state/lab/"+w.ContainerID+":eth0/record.json", content)
 		lab.RequireCode(t, network.Check(w), 5, says)

@@ -3,7 +3,6 @@ package integration
 import (
 	"fmt"
 	"net"
-	"sync"
 	"testing"
 	"time"
 
@@ -11,11 +10,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
-	"github.com/keybridge-cni/keybridge/internal/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// A leakLab has one workload, whose interface stands before it gets its tunnel.
+// A leakLab has one workload, whose interface is there before it gets its tunnel.
 type leakLab struct {
 	*lab.Lab
 	network  *lab.Network
@@ -31,14 +30,11 @@ var (
 	endpoints = [2]string{lab.Endpoint4, lab.Endpoint6}
 )
 
-// send makes a call over TCP and UDP. Whether it is answered does not matter: packets are counted.
+// send makes an attempt over TCP and UDP.
 func (l *leakLab) send(call lab.Call) {
-	var both sync.WaitGroup
 	for _, call.Network = range []string{"tcp", "udp"} {
-		call := call
-		both.Go(func() { l.workload.Reaches(call) })
+		l.workload.Attempt(call)
 	}
-	both.Wait()
 }
 
 func (l *leakLab) sendPlainly(family int) { l.send(lab.Call{Addr: protected[family]}) }
@@ -62,8 +58,8 @@ var leakScenarios = []struct {
 		l.send(lab.Call{Addr: protected[family], Device: "eth0"})
 	}},
 	{name: "the tunnel's mark", pastRouting: true, attempt: func(l *leakLab, family int) {
-		l.send(lab.Call{Addr: protected[family], Mark: firewall.Mark, Port: lab.GatewayPort})
-		l.send(lab.Call{Addr: endpoints[family], Mark: firewall.Mark, Port: 53})
+		l.send(lab.Call{Addr: protected[family], Mark: datapath.Mark, Port: lab.GatewayPort})
+		l.send(lab.Call{Addr: endpoints[family], Mark: datapath.Mark, Port: 53})
 	}},
 	{name: "DNS elsewhere", attempt: func(l *leakLab, family int) { l.send(lab.Call{Addr: resolvers[family], Port: 53}) }},
 	{name: "DNS elsewhere, bound and with a dead tunnel", pastRouting: true,
@@ -182,6 +178,7 @@ func TestTunnelIsNotReachedFromTheBridge(t *testing.T) {
 	l := newLab(t)
 	client, network, w := l.Secret("vpn"), l.Network(), l.Workload(vpn, "KEYBRIDGE_INBOUND=all")
 	w.Sysctl("ipv4/ip_forward", "1")
+	w.Sysctl("ipv4/conf/all/rp_filter", "2")
 	underlay := network.MustAdd(w).IPs[0].Address.IP.String()
 	w.Serve(client.Addr4, lab.Port)
 	w.SeenAs(lab.Gateway4)
@@ -189,8 +186,16 @@ func TestTunnelIsNotReachedFromTheBridge(t *testing.T) {
 	// A neighbour tries the tunnel's address, and then the workload as a router into the tunnel.
 	neighbour := network.Attach()
 	neighbour.Route("10.77.0.0/16", underlay)
-	assert.False(t, neighbour.Reaches(lab.Call{Addr: client.Addr4}))
-	assert.False(t, neighbour.Reaches(lab.Call{Addr: lab.Gateway4}))
+	w.Serve(underlay, lab.Port)
+	control := func() { neighbour.SeenAs(underlay); w.SeenAs(lab.Gateway4) }
+	neighbour.RequireBlocked(lab.Call{Addr: client.Addr4}, w.Host, control)
+	neighbour.RequireBlocked(lab.Call{Addr: lab.Gateway4}, l.Gateway.Host, control)
+
+	// Routes keep that out, but not what comes with the tunnel's own source.
+	w.Sysctl("ipv6/conf/all/forwarding", "1")
+	neighbour.Configure("lo", client.Addr6+"/128")
+	neighbour.Route(lab.Gateway6+"/128", underlay6)
+	neighbour.RequireBlocked(lab.Call{Addr: lab.Gateway6, Source: client.Addr6}, l.Gateway.Host, control)
 	assert.Zero(t, l.InClear())
 }
 

@@ -262,7 +262,7 @@ func TestTunnelWithTenThousandRoutes(t *testing.T) {
 	w := network.Attach(vpn)
 	assert.Equal(t, client.Addr4, w.SeenAs(last))
 	assert.Equal(t, client.Addr6, w.SeenAs(lab.Inside6))
-	assert.False(t, w.Reaches(lab.Call{Addr: last, Device: "eth0"}))
+	l.RequireUnreached(w.Host, lab.Call{Addr: last, Device: "eth0"})
 
 	stop := w.Flood(last, "10.88.0.2")
 	w.SetArgs(vpn, "KEYBRIDGE_INBOUND=all") // The table is replaced, in many batches.

@@ -17,11 +17,11 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/attach"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-func list(l *lab.Lab, code int) (reports []attach.Report) {
+func list(l *lab.Lab, code int) (reports []reconcile.Report) {
 	l.Helper()
 	require.NoError(l, json.Unmarshal([]byte(l.Ctl(code, "list", "--json")), &reports))
 	return reports
@@ -109,7 +109,7 @@ func TestTunnelFollowsItsSecret(t *testing.T) {
 
 	client = l.Gateway.NewClient() // Another address, and a second peer.
 	follow(client.File() + "[Peer]\nPublicKey = " + l.Gateway.NewClient().Key.PublicKey().String() + "\nAllowedIPs = " + lab.Outside4)
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Outside4}))
+	w.RequireBlocked(lab.Call{Addr: lab.Outside4}, l.Internet, func() { w.SeenAs(lab.Inside4) })
 
 	split(client)
 	follow(client.File())
@@ -142,7 +142,7 @@ func TestTunnelIsUntouchedByAnIdleSync(t *testing.T) {
 	l.Secret("vpn", withDNS)
 	w := l.Network().Attach(vpn, "KEYBRIDGE_INBOUND=80/tcp")
 	w.SeenAs(lab.Inside4)
-	record := l.Path("state", "lab", w.ContainerID+":eth0", "record.json")
+	record := recordPath(l, w)
 	before, err := os.Stat(record)
 	require.NoError(t, err)
 	handshake := list(l, 0)[0].Tunnel.LastHandshake
@@ -171,7 +171,7 @@ func TestTunnelIsUntouchedByAnIdleSync(t *testing.T) {
 	assert.Equal(t, handshake, list(l, 0)[0].Tunnel.LastHandshake)
 }
 
-func TestTunnelIsMendedBySync(t *testing.T) {
+func TestTunnelIsRepairedBySync(t *testing.T) {
 	l := newLab(t)
 	client, network := l.Secret("vpn"), l.Network()
 	w := network.Attach(vpn)
@@ -180,14 +180,14 @@ func TestTunnelIsMendedBySync(t *testing.T) {
 	l.Node.FlushFirewall()
 	rule := w.Rules()[0]
 	w.Must(func() error { return netlink.RuleDel(&rule) })
-	assert.ElementsMatch(t, []attach.Flag{"dead", "no-kill-switch", "no-masquerade"}, list(l, 1)[0].Flags)
+	assert.ElementsMatch(t, []reconcile.Flag{"dead", "no-kill-switch", "no-masquerade"}, list(l, 1)[0].Flags)
 
-	// Without its store the tunnel stays dead, but the guards come back from the record.
-	require.NoError(t, os.Rename(l.Path("secrets"), l.Path("servers")))
+	// Without its store the tunnel stays dead, but the kill switch and the rules come back from the record.
+	restore := takeStoreDown(l)
 	assert.Contains(t, l.Ctl(1, "sync"), "masquerade, kill switch, rules")
-	assert.Equal(t, []attach.Flag{"dead"}, list(l, 1)[0].Flags)
+	assert.Equal(t, []reconcile.Flag{"dead"}, list(l, 1)[0].Flags)
 
-	require.NoError(t, os.Rename(l.Path("servers"), l.Path("secrets")))
+	restore()
 	l.Ctl(0, "sync")
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 	require.NoError(t, network.Check(w))
@@ -216,10 +216,9 @@ func TestTunnelIsCutOnlyByADeletedSecret(t *testing.T) {
 	require.NoError(t, os.Remove(l.Store("vpn", "")))
 	assert.Contains(t, l.Ctl(1, "sync"), "cut the tunnel")
 	assert.Contains(t, l.Ctl(1, "sync"), "nothing")
-	assert.Equal(t, []attach.Flag{"cut"}, list(l, 1)[0].Flags)
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4}))
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4, Source: "10.88.0.2"}))
-	assert.Zero(t, l.InClear())
+	assert.Equal(t, []reconcile.Flag{"cut"}, list(l, 1)[0].Flags)
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4})
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4, Source: underlay4})
 
 	l.Store("vpn", client.File())
 	l.Ctl(0, "sync")
@@ -261,7 +260,7 @@ func TestSyncLeavesAReusedPathAlone(t *testing.T) {
 	tenant := lab.NewHost(t, w.Path)
 	assert.Contains(t, l.Ctl(0, "sync"), "namespace is gone")
 	assert.Empty(t, tenant.Contents())
-	assert.Equal(t, []attach.Flag{"gone"}, list(l, 1)[0].Flags)
+	assert.Equal(t, []reconcile.Flag{"gone"}, list(l, 1)[0].Flags)
 }
 
 func TestSyncFinishesADel(t *testing.T) {

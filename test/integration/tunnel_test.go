@@ -93,8 +93,7 @@ func TestTunnelRoutes(t *testing.T) {
 				case direct:
 					assert.Contains(t, []string{lab.Node4, lab.Node6}, w.SeenAs(addr), addr)
 				case blocked:
-					assert.False(t, w.Reaches(lab.Call{Addr: addr}), addr)
-					assert.Zero(t, l.InClear())
+					l.RequireUnreached(w.Host, lab.Call{Addr: addr})
 				}
 			}
 		})
@@ -109,7 +108,7 @@ func TestTunnelWithSeveralPeers(t *testing.T) {
 	network := l.Network()
 	w := network.Attach(vpn)
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Gateway4))
-	assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside4}))
+	w.RequireBlocked(lab.Call{Addr: lab.Inside4}, l.Internet, func() { w.SeenAs(lab.Gateway4) })
 	assert.Zero(t, l.InClear())
 	require.NoError(t, network.Check(w))
 }
@@ -213,7 +212,7 @@ func TestTunnelWithoutIPv6(t *testing.T) {
 			prepare(w)
 			network.MustAdd(w)
 			assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
-			assert.False(t, w.Reaches(lab.Call{Addr: lab.Inside6}))
+			w.RequireBlocked(lab.Call{Addr: lab.Inside6}, l.Internet, func() { w.SeenAs(lab.Inside4) })
 			assert.Zero(t, l.InClear())
 			assert.Contains(t, l.Printed(), "only IPv4")
 			require.NoError(t, network.Check(w))
@@ -245,8 +244,12 @@ func TestTunnelInbound(t *testing.T) {
 				w.Serve(addr, port)
 				for _, protocol := range []string{"tcp", "udp"} {
 					open := strings.Contains(fmt.Sprint(tt.open), fmt.Sprint(port, "/", protocol))
-					_, err := l.Gateway.Ask(lab.Call{Network: protocol, Addr: addr, Port: port, Brief: !open})
-					assert.Equal(t, open, err == nil, "inbound %q, %s %d/%s: %v", tt.inbound, addr, port, protocol, err)
+					if call := (lab.Call{Network: protocol, Addr: addr, Port: port}); open {
+						_, err := l.Gateway.Ask(call)
+						require.NoError(t, err, "inbound %q", tt.inbound)
+					} else {
+						l.Gateway.RequireBlocked(call, w.Host, func() { requirePing(t, l.Gateway.Host, client.Addr4) })
+					}
 				}
 			}
 		}
@@ -262,7 +265,7 @@ func requirePing(t *testing.T, from *lab.Host, addr string) {
 	require.NoError(t, err)
 	_, err = conn.WriteTo(request, &net.IPAddr{IP: net.ParseIP(addr)})
 	require.NoError(t, err)
-	require.NoError(t, conn.SetReadDeadline(time.Now().Add(lab.Patience)))
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(lab.Timeout)))
 	reply := make([]byte, 1500)
 	_, sender, err := conn.ReadFrom(reply)
 	require.NoError(t, err)
@@ -324,7 +327,7 @@ func TestTunnelCheckFindsDamage(t *testing.T) {
 		damage(w)
 		require.ErrorContains(t, network.Check(w), want)
 		network.MustAdd(w)
-		require.NoError(t, network.Check(w), "after a repeated ADD has mended %q", want)
+		require.NoError(t, network.Check(w), "after a repeated ADD has repaired %q", want)
 		w.SeenAs(lab.Inside4)
 		require.NoError(t, network.Del(w))
 		l.RequireClean(w)

@@ -22,7 +22,7 @@ func TestVLANsKeepWorkloadsApart(t *testing.T) {
 	same, other := network.Attach("KEYBRIDGE_VLAN=10"), network.Attach("KEYBRIDGE_VLAN=20")
 
 	assert.Equal(t, "10.88.0.3", same.SeenAs(addr))
-	assert.False(t, other.Reaches(lab.Call{Addr: addr}))
+	other.RequireBlocked(lab.Call{Addr: addr}, server.Host, func() { same.SeenAs(addr) })
 	_, err := network.Add(l.Workload("KEYBRIDGE_VLAN=30"))
 	lab.RequireCode(t, err, 100, "allow.vlan")
 	for _, w := range []*lab.Workload{server, same, other} {

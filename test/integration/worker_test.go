@@ -5,7 +5,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"strconv"
 	"syscall"
@@ -37,7 +36,7 @@ func TestWorkerHoldsNothing(t *testing.T) {
 	require.NoError(t, err)
 
 	require.NoError(t, writer.Close())
-	require.NoError(t, reader.SetReadDeadline(time.Now().Add(lab.Patience)))
+	require.NoError(t, reader.SetReadDeadline(time.Now().Add(lab.Timeout)))
 	_, err = io.ReadAll(reader)
 	require.NoError(t, err, "the worker keeps a pipe of the runtime's open")
 
@@ -98,15 +97,22 @@ func TestWorkerEndsWithAnAbandonedNamespace(t *testing.T) {
 	}
 }
 
-// How much it returns is for make bench to say. Here the worker must work on afterwards.
-func TestWorkerCarriesOnAfterReturningMemory(t *testing.T) {
+// How much it returns, and how soon, is for make bench to say.
+func TestWorkerReturnsTheMemoryOfABurst(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
 	conn, _, err := l.Network().Attach(vpn).Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
 	defer conn.Close()
-	lab.RequireEcho(t, conn, 8<<20)
-	time.Sleep(11 * time.Second)
+	worker := l.Workers()[0]
+	idle := lab.Memory(worker, "RssAnon")
+	var burst float64
+	l.Eventually("a burst has taken memory", func() bool {
+		lab.RequireEcho(t, conn, 8<<20)
+		burst = lab.Memory(worker, "RssAnon") - idle
+		return burst > 8
+	})
+	l.Eventually("most of it has been returned", func() bool { return lab.Memory(worker, "RssAnon")-idle < burst/2 })
 	lab.RequireEcho(t, conn, 8<<20)
 }
 
@@ -143,27 +149,4 @@ func TestReusedProcessIDIsNotSignalled(t *testing.T) {
 	l.RequireClean(w)
 	require.NoError(t, heir.Process.Signal(syscall.SIGUSR1))
 	require.ErrorContains(t, heir.Wait(), "user defined signal 1", "another signal came first")
-}
-
-func TestReplacingTheBinary(t *testing.T) {
-	l := newLab(t)
-	install := func() {
-		output, err := exec.Command("install", "-D", filepath.Join(lab.Bin, "keybridge"), l.Path("bin", "keybridge")).CombinedOutput()
-		require.NoError(t, err, "%s", output)
-	}
-	install()
-	l.Bin = l.Path("bin")
-	l.Secret("vpn")
-	network := l.Network()
-	w := network.Attach(vpn)
-	conn, _, err := w.Dial(lab.Call{Addr: lab.Inside4})
-	require.NoError(t, err)
-	workers := l.Workers()
-
-	install()
-	lab.RequireEcho(t, conn, 1<<16)
-	require.NoError(t, network.Check(w))
-	assert.Equal(t, workers, l.Workers())
-	require.NoError(t, network.Del(w))
-	l.RequireClean(w)
 }

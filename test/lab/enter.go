@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -33,7 +34,7 @@ var Root = func() string {
 
 // The folders with keybridge's binaries, and with the reference plugins, cnitool and wireguard-go.
 var (
-	Bin   = filepath.Join(Root, "bin")
+	Bin   = cmp.Or(os.Getenv("KEYBRIDGE_TEST_BIN"), filepath.Join(Root, "bin"))
 	Tools = filepath.Join(Root, ".build", "tools")
 )
 

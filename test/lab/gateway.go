@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/stretchr/testify/require"
+	"github.com/vishvananda/netlink"
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
@@ -115,6 +116,15 @@ func (c *Client) Rekey() {
 			{IP: net.ParseIP(c.Addr4).To4(), Mask: net.CIDRMask(32, 32)}, {IP: net.ParseIP(c.Addr6), Mask: net.CIDRMask(128, 128)},
 		},
 	}}})
+}
+
+// Attract makes the gateway send a range to this client too, as a provider could.
+func (c *Client) Attract(prefix string) {
+	_, network, err := net.ParseCIDR(prefix)
+	require.NoError(c.gateway.t, err)
+	c.gateway.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: c.Key.PublicKey(), AllowedIPs: []net.IPNet{*network}}}})
+	link := c.gateway.Link(c.gateway.Device)
+	c.gateway.Must(func() error { return netlink.RouteReplace(&netlink.Route{Dst: network, LinkIndex: link.Attrs().Index}) })
 }
 
 // File is the account's WireGuard file.

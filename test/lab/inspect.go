@@ -84,6 +84,14 @@ func (l *Lab) Workers() (pids []int) {
 	return pids
 }
 
+// Memory returns a field of a process's status, such as RssAnon or VmHWM, in MiB.
+func Memory(pid int, field string) (mib float64) {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	_, after, _ := strings.Cut(string(text), field+":")
+	_, _ = fmt.Sscan(after, &mib)
+	return mib / 1024
+}
+
 // KillTunnel ends a workload's tunnel in the engine's own way: its worker dies, or its link is deleted.
 func (l *Lab) KillTunnel(h *Host) {
 	l.Helper()
@@ -188,7 +196,7 @@ func (l *Lab) Leftovers(workloads ...*Workload) []string {
 func (l *Lab) RequireClean(workloads ...*Workload) {
 	l.Helper()
 	left := l.Leftovers(workloads...)
-	for deadline := time.Now().Add(Patience); len(left) > 0 && time.Now().Before(deadline); left = l.Leftovers(workloads...) {
+	for deadline := time.Now().Add(Timeout); len(left) > 0 && time.Now().Before(deadline); left = l.Leftovers(workloads...) {
 		if len(workloads) > 0 || slices.ContainsFunc(left, func(s string) bool { return !strings.HasPrefix(s, "link veth") }) {
 			break
 		}

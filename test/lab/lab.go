@@ -44,8 +44,8 @@ const (
 	FullTunnel  = "0.0.0.0/0, ::/0"
 	SplitTunnel = "203.0.113.0/25, 10.77.0.0/16, 2001:db8:5::/64, fd77::/64"
 
-	// Patience bounds the wait for what should happen, even in an emulated machine.
-	Patience = 30 * time.Second
+	// Timeout bounds the wait for what should happen, even in an emulated machine.
+	Timeout = 30 * time.Second
 )
 
 // Engine is the engine under test.
@@ -100,6 +100,8 @@ func New(t T) *Lab {
 		router.Sysctl("ipv4/ip_forward", "1")
 		router.Sysctl("ipv6/conf/all/forwarding", "1")
 	}
+	l.Internet.Sysctl("ipv4/conf/all/rp_filter", "0")
+	l.Internet.Sysctl("ipv4/conf/node/rp_filter", "0")
 	l.Internet.Configure("lo", Inside4+"/32", Outside4+"/32", Inside6+"/128", Outside6+"/128")
 	for _, addr := range []string{Inside4, Outside4, Inside6, Outside6} {
 		l.Internet.Serve(addr, Port)
@@ -127,7 +129,7 @@ func (l *Lab) WriteFile(name, content string) string {
 // Eventually waits for a condition.
 func (l *Lab) Eventually(what string, condition func() bool) {
 	l.Helper()
-	for deadline := time.Now().Add(2 * Patience); !condition(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(2 * Timeout); !condition(); time.Sleep(20 * time.Millisecond) {
 		require.True(l, time.Now().Before(deadline), "waited in vain until %s", what)
 	}
 }

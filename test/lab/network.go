@@ -46,7 +46,7 @@ func (l *Lab) Plugin(overrides ...JSON) JSON {
 	return merge(JSON{
 		"type": "keybridge", "delegate": l.Bridge(), "masquerade": true,
 		"store": JSON{"dir": l.Path("secrets")}, "stateDir": l.Path("state"), "logLevel": "debug",
-		"tunnel": JSON{"engine": Engine}, "timeout": Patience.String(),
+		"tunnel": JSON{"engine": Engine}, "timeout": Timeout.String(),
 	}, overrides)
 }
 

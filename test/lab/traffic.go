@@ -59,15 +59,13 @@ func (h *Host) Serve(addr string, port uint16) {
 
 // Call is one attempt to reach a server. Only Addr is required.
 type Call struct {
-	// Network is "tcp" by default.
+	// Network is "tcp" by default, or "udp". [Host.Attempt] takes "ping" too.
 	Network string
 	Addr    string
 	Port    uint16
 	// Source, Device and Mark are set on the socket.
 	Source, Device string
 	Mark           int
-	// Brief is for a call that should fail, and is not worth a long wait.
-	Brief bool
 }
 
 // Answer is what a server said.
@@ -78,11 +76,7 @@ type Answer struct {
 
 // Dial connects, and reads the server's line.
 func (h *Host) Dial(c Call) (conn net.Conn, answer Answer, err error) {
-	wait := Patience
-	if c.Brief {
-		wait = 150 * time.Millisecond
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), wait)
+	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
 	defer cancel()
 	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
 		var err error
@@ -111,7 +105,7 @@ func (h *Host) Dial(c Call) (conn net.Conn, answer Answer, err error) {
 				break
 			}
 		}
-		_ = conn.SetReadDeadline(time.Now().Add(min(wait, time.Second)))
+		_ = conn.SetReadDeadline(time.Now().Add(time.Second))
 		line, err = bufio.NewReader(conn).ReadString('\n')
 	}
 	if err != nil {
@@ -138,11 +132,16 @@ func (h *Host) SeenAs(addr string) string {
 	return answer.Caller
 }
 
-// Reaches reports whether a call that is expected to fail gets an answer.
-func (h *Host) Reaches(c Call) bool {
-	c.Brief = true
-	_, err := h.Ask(c)
-	return err == nil
+// AwaitAnswer repeats a call until it is answered, whatever goes wrong before.
+func (h *Host) AwaitAnswer(c Call) Answer {
+	h.t.Helper()
+	for deadline := time.Now().Add(2 * Timeout); ; time.Sleep(20 * time.Millisecond) {
+		answer, err := h.Ask(c)
+		if err == nil {
+			return answer
+		}
+		require.True(h.t, time.Now().Before(deadline), "calling %s: %v", c.Addr, err)
+	}
 }
 
 // Flood sends datagrams to addr until stop is called, both from source and from an unbound socket.
@@ -171,7 +170,7 @@ func RequireEcho(t T, conn net.Conn, size int) {
 	t.Helper()
 	sent, got := make([]byte, size), make([]byte, size)
 	_, _ = rand.Read(sent)
-	require.NoError(t, conn.SetDeadline(time.Now().Add(2*Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(2*Timeout)))
 	go func() { _, _ = conn.Write(sent) }()
 	_, err := io.ReadFull(conn, got)
 	require.NoError(t, err)
@@ -180,7 +179,7 @@ func RequireEcho(t T, conn net.Conn, size int) {
 
 // Get returns the body of a page, whatever its status, or nothing if there is no answer.
 func (h *Host) Get(url string) string {
-	client := http.Client{Timeout: Patience, Transport: &http.Transport{
+	client := http.Client{Timeout: Timeout, Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
 			err = h.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })

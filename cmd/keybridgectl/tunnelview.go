@@ -1,0 +1,61 @@
+package main
+
+import (
+	"net/netip"
+
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// tunnelView is a tunnel as explain shows it: with the first of its choices, and without its keys.
+type tunnelView struct {
+	Name       string `json:"name"`
+	PublicKey  string `json:"publicKey"`
+	ListenPort uint16 `json:"listenPort,omitempty"`
+	// MTU is zero unless one was given.
+	MTU       int            `json:"mtu"`
+	Addresses []netip.Prefix `json:"addresses"`
+	Peers     []peerView     `json:"peers"`
+	Protected []netip.Prefix `json:"protected"`
+	Routed    []netip.Prefix `json:"routed"`
+	DNS       []netip.Addr   `json:"dns,omitempty"`
+	Search    []string       `json:"search,omitempty"`
+	Inbound   portsView      `json:"inbound"`
+}
+
+type peerView struct {
+	PublicKey string         `json:"publicKey"`
+	Endpoint  netip.AddrPort `json:"endpoint,omitzero"`
+}
+
+type portsView struct {
+	All    bool            `json:"all,omitempty"`
+	Ranges []portRangeView `json:"ranges,omitempty"`
+}
+
+type portRangeView struct {
+	Protocol string `json:"protocol"`
+	First    uint16 `json:"first"`
+	Last     uint16 `json:"last"`
+}
+
+func viewOf(p *spec.Proposal) *tunnelView {
+	if p == nil {
+		return nil
+	}
+	s := p.Spec.Server(p.Server)
+	v := &tunnelView{
+		Name: p.Spec.Link, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
+		Protected: p.Spec.Protected, Routed: s.Routed, DNS: s.DNS, Search: s.Search, Inbound: portsView{All: p.Spec.Inbound.All},
+	}
+	for _, peer := range s.Peers {
+		view := peerView{PublicKey: peer.PublicKey}
+		if addrs := p.Hosts[peer.Host]; len(addrs) > 0 {
+			view.Endpoint = netip.AddrPortFrom(addrs[0], peer.Port)
+		}
+		v.Peers = append(v.Peers, view)
+	}
+	for _, ports := range p.Spec.Inbound.Ranges {
+		v.Inbound.Ranges = append(v.Inbound.Ranges, portRangeView(ports))
+	}
+	return v
+}

@@ -1,0 +1,34 @@
+// Package cidr does set arithmetic on lists of prefixes. Every result is sorted and as short as
+// it can be, so equal sets give equal lists.
+package cidr
+
+import (
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+)
+
+// Set returns the addresses that are in any of the lists.
+func Set(lists ...[]netip.Prefix) *netipx.IPSet { return build(slices.Concat(lists...), nil) }
+
+// Union lists the addresses that are in any of the lists.
+func Union(lists ...[]netip.Prefix) []netip.Prefix { return Set(lists...).Prefixes() }
+
+// Subtract lists the addresses of from that are not in except.
+func Subtract(from, except []netip.Prefix) []netip.Prefix { return build(from, except).Prefixes() }
+
+// Single returns the prefix that holds only addr.
+func Single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+func build(prefixes, except []netip.Prefix) *netipx.IPSet {
+	var builder netipx.IPSetBuilder
+	for _, prefix := range prefixes {
+		builder.AddPrefix(prefix.Masked())
+	}
+	for _, prefix := range except {
+		builder.RemovePrefix(prefix.Masked())
+	}
+	set, _ := builder.IPSet() // It fails only for invalid prefixes, and leaves them out.
+	return set
+}

@@ -1,0 +1,150 @@
+package delegate
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// ErrNoAnswer marks a delegate that is missing or hung, as opposed to one that said no.
+var ErrNoAnswer = errors.New("no answer")
+
+// Runner runs one [Call] under the different verbs.
+type Runner struct {
+	*Call
+	// Path is CNI_PATH.
+	Path                string
+	ContainerID, IfName string
+	// Timeout bounds each run.
+	Timeout time.Duration
+	// Inherit goes to the delegate and its children, so that it stays open as long as any of them runs.
+	Inherit *os.File
+	Log     *slog.Logger
+}
+
+// Find checks that the delegate and its IPAM plugin are installed.
+func (r Runner) Find() error {
+	_, err := r.find(r.Type)
+	if err == nil && r.IPAM != "" {
+		_, err = r.find(r.IPAM)
+	}
+	return err
+}
+
+// Add makes the interface, but only once ready has returned nil. secrets go into runtimeConfig,
+// for this one run.
+func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret.Value, ready func() error) (*current.Result, error) {
+	// bridge does nothing before it has read its configuration, so it can start up meanwhile.
+	if r.Type != bridge {
+		if err := ready(); err != nil {
+			return nil, err
+		}
+	}
+	extra := object{}
+	if len(secrets) > 0 {
+		revealed := map[string]string{}
+		for name, value := range secrets {
+			revealed[name] = value.Reveal()
+		}
+		runtime := object{}
+		_ = json.Unmarshal(r.Config["runtimeConfig"], &runtime) // It is absent, or Call wrote it.
+		runtime[secretsKey] = encode(revealed)
+		extra["runtimeConfig"] = encode(runtime)
+	}
+	path, err := r.find(r.Type)
+	if err != nil {
+		return nil, err
+	}
+	result, err := invoke.ExecPluginWithResult(ctx, path, r.stdin(extra), r.env("ADD", netns), &process{Runner: r, secrets: secrets, ready: ready})
+	if err != nil {
+		return nil, r.failed(r.Type, "ADD", err)
+	}
+	upgraded, err := Upgrade(result)
+	return upgraded, r.failed(r.Type, "ADD", err)
+}
+
+// Del removes the interface and frees its lease. netns and result may be empty.
+func (r Runner) Del(ctx context.Context, netns string, result *current.Result) error {
+	return r.run(ctx, r.Type, "DEL", netns, r.prevResult(result))
+}
+
+// Check verifies the interface against result.
+func (r Runner) Check(ctx context.Context, netns string, result *current.Result) error {
+	return r.run(ctx, r.Type, "CHECK", netns, r.prevResult(result))
+}
+
+// Status asks whether the delegate can attach.
+func (r Runner) Status(ctx context.Context) error { return r.run(ctx, r.Type, "STATUS", "", nil) }
+
+// GC lets the delegate drop whatever is not in valid. bridge does not pass GC on, so its IPAM
+// plugin gets the call too.
+func (r Runner) GC(ctx context.Context, valid []types.GCAttachment) error {
+	list := object{"cni.dev/valid-attachments": encode(valid), "cni.dev/attachments": encode(valid)}
+	err := r.run(ctx, r.Type, "GC", "", list)
+	if r.IPAM != "" {
+		err = errors.Join(err, r.run(ctx, r.IPAM, "GC", "", list))
+	}
+	return err
+}
+
+func (r Runner) run(ctx context.Context, plugin, verb, netns string, extra object) error {
+	path, err := r.find(plugin)
+	if err != nil {
+		return err
+	}
+	err = invoke.ExecPluginWithoutResult(ctx, path, r.stdin(extra), r.env(verb, netns), &process{Runner: r})
+	return r.failed(plugin, verb, err)
+}
+
+func (r Runner) find(plugin string) (string, error) {
+	path, err := invoke.FindInPath(plugin, filepath.SplitList(r.Path))
+	if err != nil {
+		return "", fault.New(fault.BadConfig,
+			"%w from the plugin %q, which is not in CNI_PATH (%q): install it there, or correct the delegate", ErrNoAnswer, plugin, r.Path)
+	}
+	return path, nil
+}
+
+func (r Runner) stdin(extra object) []byte {
+	config := maps.Clone(r.Config)
+	maps.Copy(config, extra)
+	return encode(config)
+}
+
+func (r Runner) env(verb, netns string) *invoke.Args {
+	return &invoke.Args{Command: verb, ContainerID: r.ContainerID, IfName: r.IfName, NetNS: netns, PluginArgsStr: r.Args, Path: r.Path}
+}
+
+// prevResult gives result in the version that the delegate is spoken to in.
+func (r Runner) prevResult(result *current.Result) object {
+	var version string
+	if result == nil || json.Unmarshal(r.Config["cniVersion"], &version) != nil {
+		return nil
+	}
+	converted, err := result.GetAsVersion(version)
+	if err != nil {
+		return nil
+	}
+	return object{"prevResult": encode(converted)}
+}
+
+// failed names the plugin in err, and keeps its code.
+func (Runner) failed(plugin, verb string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("delegate %s, %s: %w", plugin, verb, err)
+}

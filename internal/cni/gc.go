@@ -1,0 +1,95 @@
+package cni
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// started is as close as this process can come to the moment when the runtime made its list.
+var started = time.Now()
+
+// GC removes the network's attachments that the runtime does not list, and their leases.
+func GC(ctx context.Context, req Request) error {
+	if req.Config.Valid == nil {
+		return nil
+	}
+	keys, err := state.Dir(req.Config.StateDir).List(req.Config.Name)
+	problems := []error{err}
+	listed := map[types.GCAttachment]bool{}
+	for _, valid := range req.Config.Valid {
+		listed[valid] = true
+	}
+	for _, key := range keys {
+		if !listed[types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName}] {
+			one := req
+			one.ContainerID, one.IfName, one.Log = key.ContainerID, key.IfName, req.Log.With("container", key.ContainerID, "ifname", key.IfName)
+			if err := collect(ctx, one); err != nil {
+				problems = append(problems, fmt.Errorf("%s: %w", key, err))
+			}
+		}
+	}
+	return errors.Join(append(problems, sweep(ctx, req))...)
+}
+
+// collect removes one attachment, unless its ADD is too recent for the runtime's list to know it.
+func collect(ctx context.Context, req Request) error {
+	c := req.newCall()
+	defer c.Close()
+	lockCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	// A lock on a finished attachment is a CHECK's or a sync's, and worth waiting for.
+	if record, _ := c.Dir.Load(req.key()); record == nil || record.Phase == state.Adding {
+		cancel()
+	}
+	if err := c.Lock(lockCtx, req.key()); errors.Is(err, state.ErrBusy) {
+		return nil
+	} else if err != nil || c.Entry == nil {
+		return err
+	}
+	if record, _ := c.Dir.Load(req.key()); record != nil && record.Added.After(started) && record.Added.Before(time.Now()) {
+		return nil
+	}
+	return c.del(ctx, req)
+}
+
+// sweep removes what has no record, such as leases from before a reboot. Whatever still has a
+// record counts as valid, and no ADD can begin meanwhile.
+func sweep(ctx context.Context, req Request) error {
+	n, c := req.newCall(), req.Config
+	lockCtx, cancel := context.WithTimeout(ctx, n.LockTimeout)
+	defer cancel()
+	return n.Dir.WithNetwork(lockCtx, c.Name, func() error {
+		keys, err := n.Dir.List(c.Name)
+		if err != nil {
+			return err
+		}
+		valid := slices.Clone(c.Valid)
+		for _, key := range keys {
+			valid = append(valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName})
+		}
+		if len(valid) == 0 {
+			if err := reconcile.RemoveMasquerade(c.Name); err != nil {
+				return err
+			}
+		}
+		if c.Delegate == nil {
+			return nil
+		}
+		err = n.runner(c.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
+		if code := fault.CodeOf(err); code == fault.Code(types.ErrIncompatibleCNIVersion) || code == fault.BadArgs {
+			n.Log.Warn("the delegate is too old for GC, so leases without a record stay", "error", fault.Message(err))
+			return nil
+		}
+		return err
+	})
+}

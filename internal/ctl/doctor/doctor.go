@@ -1,0 +1,194 @@
+// Package doctor checks whether a node can run its keybridge networks.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// Result is the outcome of one check. The detail of a failed one gives the cure.
+type Result struct {
+	// Subject is "node", or a network's file.
+	Subject string `json:"subject"`
+	Check   string `json:"check"`
+	OK      bool   `json:"ok"`
+	Detail  string `json:"detail"`
+}
+
+type doctor struct {
+	results []Result
+	subject string
+	cniPath []string
+}
+
+// Run checks the node and the networks in paths, each a file or a folder.
+func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []Result {
+	d := &doctor{subject: "node", cniPath: filepath.SplitList(cniPath)}
+	d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
+	dirs := []state.Dir{dir}
+	found := false
+	for _, path := range paths {
+		files := []string{path}
+		info, err := os.Stat(path)
+		isFolder := err == nil && info.IsDir()
+		if isFolder {
+			files, _ = libcni.ConfFiles(path, []string{".conflist", ".conf", ".json"})
+		}
+		for _, file := range files {
+			network, err := conflist.Load(file, nil)
+			if isFolder && errors.Is(err, conflist.ErrNoEntry) {
+				continue
+			}
+			d.subject, found = file, true
+			if d.check("configuration", "is valid", err) {
+				d.network(ctx, network)
+				dirs = append(dirs, state.Dir(network.Config.StateDir))
+			}
+		}
+	}
+	d.subject = "node"
+	if !found {
+		d.engine(spec.EngineAuto)
+		d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
+	}
+	slices.Sort(dirs)
+	for _, dir := range slices.Compact(dirs) {
+		d.attachments(dir)
+	}
+	return d.results
+}
+
+func (d *doctor) check(name, whenOK string, err error) bool {
+	for _, one := range fault.List(err) {
+		d.results = append(d.results, Result{d.subject, name, false, fault.Printable(one.Error())})
+	}
+	if err == nil {
+		d.results = append(d.results, Result{d.subject, name, true, whenOK})
+	}
+	return err == nil
+}
+
+// tryKillSwitch installs one in a scratch namespace, which uses every kernel feature that ADD does.
+func tryKillSwitch() error {
+	server := netip.MustParseAddr("192.0.2.1")
+	sample := &spec.Tunnel{
+		Spec: &spec.Spec{
+			Link: "wg0", Servers: []spec.Server{{DNS: []netip.Addr{server}}},
+			Protection: spec.Protection{Protected: []netip.Prefix{cidr.Single(server)}, ProtectsDNS: true},
+		},
+		Choices: spec.Choices{Endpoints: map[string]netip.AddrPort{"": netip.AddrPortFrom(server, 1)}},
+	}
+	err := netns.Scratch(func(ns *netns.NS) error {
+		killSwitch, err := firewall.Open(ns.Fd())
+		if err != nil {
+			return err
+		}
+		defer killSwitch.Close()
+		_, _, installErr := killSwitch.Install(state.Key{}.Owner(), firewall.PolicyOf(sample))
+		differences, compareErr := routing.Routing{NS: ns, Tunnel: sample}.Compare()
+		_, routeErr := datapath.Apply(differences)
+		return errors.Join(installErr, compareErr, routeErr)
+	})
+	if err != nil {
+		return fmt.Errorf("run as root, on Linux 5.14 or later with nftables, conntrack, NAT and policy routing: %s", fault.Message(err))
+	}
+	return nil
+}
+
+func (d *doctor) engine(wanted spec.Engine) {
+	engine, err := wireguard.ChooseEngine(wanted)
+	d.check("engine", fmt.Sprintf("the %s engine will run", engine), err)
+}
+
+func (d *doctor) network(ctx context.Context, n *conflist.Network) {
+	c := n.Config
+	if c.Engine != spec.EngineNone {
+		d.engine(c.Engine)
+	}
+	var plugins []string
+	for _, plugin := range n.Plugins {
+		plugins = append(plugins, plugin.Network.Type, plugin.Network.IPAM.Type)
+	}
+	if c.Delegate != nil {
+		call := c.Delegate.Call(settings.Values{}, nil)
+		plugins = append(plugins, call.Type, call.IPAM)
+	}
+	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
+	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, n.CNIVersion))
+	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
+	d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
+
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	if c.Orchestrated() {
+		d.check("orchestrator", c.OrchestratorType+" answers", c.Orchestrator.Probe(ctx))
+	}
+	// A network on which no workload can have a secret needs no store.
+	if _, allowed := c.Allow[settings.Secret]; allowed || c.ForcesSecret() || n.Plugins[n.Index].Network.Capabilities[settings.ObjectKey] {
+		d.check("store", "the "+c.StoreType+" store answers", c.Store.Probe(ctx))
+		c.Store.Close(ctx)
+	}
+}
+
+func (d *doctor) findPlugins(ctx context.Context, plugins []string, version string) error {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	var problems []error
+	for _, plugin := range plugins {
+		path, err := invoke.FindInPath(plugin, d.cniPath)
+		if err != nil {
+			problems = append(problems, fmt.Errorf("%q is not in %q: install it, or give --cni-path", plugin, d.cniPath))
+		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil {
+			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
+		} else if !slices.Contains(info.SupportedVersions(), version) {
+			problems = append(problems, fmt.Errorf("%q does not speak CNI %s: upgrade it, or lower cniVersion", path, version))
+		}
+	}
+	return errors.Join(problems...)
+}
+
+func (d *doctor) attachments(dir state.Dir) {
+	reports, err := reconcile.Inspect(dir)
+	problems := []error{err}
+	for _, r := range reports {
+		for _, flag := range r.Flags {
+			problems = append(problems, fmt.Errorf("%s: %s", r.Key, cures[flag]))
+		}
+	}
+	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))
+}
+
+var cures = map[reconcile.Flag]string{
+	reconcile.FlagDamaged:      "its record is damaged: restart the workload",
+	reconcile.FlagGone:         "its namespace is gone: have the runtime send DEL or GC",
+	reconcile.FlagHidden:       "its namespace cannot be seen from here: run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
+	reconcile.FlagDead:         "its tunnel is dead: run keybridgectl sync",
+	reconcile.FlagCut:          "its secret has been deleted: restore it, and run keybridgectl sync",
+	reconcile.FlagUnanswered:   "its gateway does not answer: check the endpoint, and that the gateway knows the public key",
+	reconcile.FlagKeyReused:    "its key is used twice: give each replica its own secret, as in vpn-{index}",
+	reconcile.FlagNoKillSwitch: "its kill switch is missing or changed: run keybridgectl sync",
+	reconcile.FlagNoMasquerade: "the masquerade rule is missing, as after a firewall's restart: run keybridgectl sync",
+}

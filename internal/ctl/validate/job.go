@@ -1,0 +1,115 @@
+package validate
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// A job is a Nomad job, with the file that it came from.
+type job struct {
+	*api.Job
+	source string
+}
+
+// parseJob reads the JSON of nomad job run -output. It returns nil for any other JSON.
+func parseJob(data []byte) (*api.Job, error) {
+	var top struct{ Job, TaskGroups json.RawMessage }
+	if json.Unmarshal(data, &top) != nil || top.Job == nil && top.TaskGroups == nil {
+		return nil, nil
+	} else if top.Job != nil {
+		data = top.Job
+	}
+	parsed := new(api.Job)
+	if err := json.Unmarshal(data, parsed); err != nil || parsed.ID == nil || slices.Contains(parsed.TaskGroups, nil) {
+		return nil, errors.New("this is not a job as nomad job run -output prints it")
+	}
+	return parsed, nil
+}
+
+// valueOr reads one of the job's optional fields.
+func valueOr[T any](field *T, fallback T) T {
+	if field == nil {
+		return fallback
+	}
+	return *field
+}
+
+func (c *checker) job(j job) {
+	for _, group := range j.TaskGroups {
+		for _, network := range group.Networks {
+			if network != nil {
+				c.groupNetwork(j, group, network)
+			}
+		}
+	}
+}
+
+func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkResource) {
+	place := fmt.Sprintf("group %q: ", valueOr(group.Name, ""))
+	given := valueOr(block.CNI, api.CNIConfig{}).Args
+	name, isCNI := strings.CutPrefix(block.Mode, "cni/")
+	networks := slices.DeleteFunc(slices.Clone(c.networks), func(n *conflist.Network) bool { return !isCNI || n.Name != name })
+
+	var args cniargs.Args
+	wantsKeybridge, secretIsOpen := false, false
+	for _, key := range slices.Sorted(maps.Keys(given)) {
+		wantsKeybridge = wantsKeybridge || strings.HasPrefix(strings.ToUpper(key), "KEYBRIDGE_")
+		value := given[key]
+		if strings.Contains(key+value, "${") {
+			c.warn(j.source, "%sthe value of %.40q is interpolated on the node, and cannot be checked until it runs", place, key)
+			// A known key is left out. A mistyped one is wrong whatever its value.
+			if slices.Contains(settings.ArgKeys(), key) {
+				secretIsOpen = secretIsOpen || key == "KEYBRIDGE_SECRET"
+				continue
+			}
+		}
+		args = append(args, cniargs.Pair{Key: key, Value: value})
+	}
+	switch {
+	case len(networks) > 0:
+	case !wantsKeybridge:
+		return
+	case isCNI && len(c.networks) == 0:
+		c.warn(j.source, "%sgive the conflist of %q too, to check that it calls keybridge and allows these arguments", place, name)
+	default:
+		c.report(Error, j.source, place, fmt.Errorf(
+			"it has KEYBRIDGE_ arguments, but the mode %q does not call keybridge, so it would run in clear: use cni/ and the network's name", block.Mode))
+	}
+
+	// As Nomad adds them. The allocation's id shows a conflist that lacks its orchestrator.
+	args = append(args, cniargs.Pair{Key: "IgnoreUnknown", Value: "true"}, cniargs.Pair{Key: "NOMAD_ALLOC_ID", Value: "id"})
+	_, err := cniargs.Encode(args)
+	c.report(Error, j.source, place+"cni.args: ", err)
+	sound := slices.DeleteFunc(args, func(p cniargs.Pair) bool { _, err := cniargs.Encode(cniargs.Args{p}); return err != nil })
+
+	id := identity.Identity{Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0"}
+	for _, network := range networks {
+		if p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id); p != nil && p.Secret != nil {
+			c.sharedKey(j, group, place, p)
+		}
+	}
+}
+
+func (c *checker) sharedKey(j job, group *api.TaskGroup, place string, p *resolve.Workload) {
+	first, second := p.Location, p.Secret.Identity
+	second.Index = "1"
+	if valueOr(group.Count, 1) > 1 && p.Locate(second) == nil && p.Location == first {
+		c.warn(j.source, "%sall %d replicas would share one key, and the gateway answers only one: use {index} in the secret's name", place, *group.Count)
+	}
+	canaries := valueOr(valueOr(j.Update, api.UpdateStrategy{}).Canary, 0)
+	if valueOr(valueOr(group.Update, api.UpdateStrategy{}).Canary, canaries) > 0 {
+		c.warn(j.source, "%sa canary repeats a running replica's index, and so its key: set canary to 0", place)
+	}
+}

@@ -1,0 +1,159 @@
+// Package validate checks an operator's files and a job's arguments before they meet a node,
+// with the plugin's own parsers and words.
+package validate
+
+import (
+	"bytes"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
+)
+
+// Severity tells a finding that fails a check from one that does not.
+type Severity string
+
+// The severities.
+const (
+	Error   Severity = "error"
+	Warning Severity = "warning"
+)
+
+// Finding is one problem, with its place.
+type Finding struct {
+	Severity Severity `json:"severity"`
+	// Source is a file's name, or --args.
+	Source  string `json:"source"`
+	Message string `json:"message"`
+}
+
+type checker struct {
+	findings []Finding
+	networks []*conflist.Network
+	jobs     []job
+}
+
+// Run checks conflists and WireGuard files, and holds Nomad jobs and args, if not nil, against the conflists.
+func Run(paths []string, args *string) []Finding {
+	c := &checker{findings: []Finding{}}
+	for _, path := range paths {
+		c.file(path)
+	}
+	for _, j := range c.jobs {
+		c.job(j)
+	}
+	if args != nil {
+		c.args(*args)
+	}
+	return c.findings
+}
+
+func (c *checker) report(severity Severity, source, place string, err error) {
+	for _, one := range fault.List(err) {
+		c.findings = append(c.findings, Finding{severity, source, fault.Printable(place + one.Error())})
+	}
+}
+
+func (c *checker) warn(source, format string, args ...any) {
+	c.report(Warning, source, "", fmt.Errorf(format, args...))
+}
+
+func (c *checker) file(path string) {
+	data, err := conflist.ReadFile(path)
+	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
+	isJSON := bytes.HasPrefix(bytes.TrimLeft(data, " \t\r\n\x00\xef\xbb\xbf\xff\xfe"), []byte("{"))
+	switch ext := filepath.Ext(path); {
+	case err != nil:
+		c.report(Error, path, "", err)
+	case isJSON || ext == ".conflist" || ext == ".json":
+		c.json(path, data)
+	default:
+		c.wireGuard(path, data)
+	}
+}
+
+func (c *checker) json(path string, data []byte) {
+	// A job may come through PowerShell's redirection. A conflist must be as a runtime reads it.
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if parsed, err := parseJob(text); parsed != nil || err != nil {
+		if c.report(Error, path, "", err); err == nil {
+			c.jobs = append(c.jobs, job{parsed, path})
+		}
+		return
+	}
+	network, err := conflist.Parse(data, nil)
+	if c.report(Error, path, "", err); network != nil {
+		c.networks = append(c.networks, network)
+	}
+}
+
+func (c *checker) wireGuard(path string, data []byte) {
+	file, err := wgconf.Parse(data)
+	if c.report(Error, path, "", err); err != nil {
+		return
+	}
+	for _, warning := range file.Warnings {
+		c.report(Warning, path, "", warning)
+	}
+}
+
+func (c *checker) args(text string) {
+	const source = "--args"
+	args, err := resolve.ParseArgs(text)
+	if c.report(Error, source, "", err); err != nil {
+		args = soundPairs(text) // These can still be held against allow.
+	}
+	for _, network := range c.networks {
+		var id *identity.Identity
+		if !network.Config.Orchestrated() {
+			id = &identity.Identity{Namespace: "default", Workload: "container-id"}
+		}
+		c.mergeSettings(source, "", network, args, err != nil, id)
+	}
+}
+
+// mergeSettings holds arguments against a network, and returns their workload if it accepts them. partial
+// says that some are missing, the secret's perhaps. id is nil where it is not known.
+func (c *checker) mergeSettings(source, place string, n *conflist.Network, args cniargs.Args, partial bool, id *identity.Identity) *resolve.Workload {
+	place = fmt.Sprintf("%snetwork %s: ", place, n.Name)
+	policy := n.Config.Policy
+	policy.RequireSecret = policy.RequireSecret && !partial
+	p, err := resolve.MergeSettings(&policy, args, nil)
+	switch {
+	case err != nil || p.Values.Secret == "" || policy.Store == nil:
+	case id != nil:
+		err = p.Locate(*id)
+	case placeholder.In(p.Values.Secret):
+		c.warn(source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", place)
+	}
+	if c.report(Error, source, place, err); err != nil {
+		return nil
+	}
+	for _, warning := range p.Warnings {
+		if !partial {
+			c.warn(source, "%s%s", place, warning)
+		}
+	}
+	return p
+}
+
+func soundPairs(text string) (sound cniargs.Args) {
+	if len(text) > cniargs.MaxSize {
+		return nil
+	}
+	for pair := range strings.SplitSeq(text, ";") {
+		one, _ := cniargs.Parse(pair)
+		sound = append(sound, one...)
+	}
+	return sound
+}

@@ -1,0 +1,83 @@
+// Package datapath holds what the packages below it share. They are the only ones that change a
+// namespace or the node, and they know nothing of CNI, stores or records.
+//
+// Each first compares what is there with what is wanted, and then applies the differences. So one
+// piece of code serves ADD, CHECK and sync, and what is already right is never touched.
+package datapath
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// Mark is on the tunnel's own datagrams. It spells "kb", and ends at the namespace's border.
+	Mark = 0x6b62
+	// OwnerPrefix starts the label on each link and table that belongs to an attachment.
+	OwnerPrefix = "keybridge-"
+)
+
+// Part names a piece of an attachment in reports.
+type Part string
+
+// The parts.
+const (
+	PartMasquerade   Part = "masquerade"
+	PartKillSwitch   Part = "kill switch"
+	PartLink         Part = "link"
+	PartLinkSettings Part = "link settings"
+	PartAddresses    Part = "addresses"
+	PartRoutes       Part = "routes"
+	PartRules        Part = "rules"
+	PartSocket       Part = "socket"
+	PartKey          Part = "private key"
+	PartPeers        Part = "peers"
+	PartPreshared    Part = "peers and preshared keys"
+)
+
+// Difference is one way in which a namespace departs from what is wanted.
+type Difference struct {
+	Part  Part
+	Apply func() error
+}
+
+// Apply removes differences in order, and returns the parts that it changed.
+func Apply(differences []Difference) (parts []Part, err error) {
+	for _, d := range differences {
+		if err := d.Apply(); err != nil {
+			return parts, fmt.Errorf("cannot set the tunnel's %s: %w", d.Part, err)
+		}
+		if !slices.Contains(parts, d.Part) {
+			parts = append(parts, d.Part)
+		}
+	}
+	return parts, nil
+}
+
+// Verify turns the outcome of a comparison into an error.
+func Verify(differences []Difference, err error) error {
+	if err == nil && len(differences) > 0 {
+		return fmt.Errorf("the tunnel's %s differ from what was set", differences[0].Part)
+	}
+	return err
+}
+
+// Ignore drops an error that means that the work has been done already.
+func Ignore(err error, harmless unix.Errno) error {
+	if errors.Is(err, harmless) {
+		return nil
+	}
+	return err
+}
+
+// Digest stands for a list of rules in a record, so its form must not change.
+func Digest(rules []string) string {
+	sum := sha256.Sum256([]byte(strings.Join(rules, "\n")))
+	return hex.EncodeToString(sum[:12])
+}

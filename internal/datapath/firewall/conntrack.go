@@ -1,0 +1,53 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+)
+
+// ForgetUntranslated removes the node's conntrack entries for UDP flows that should have been
+// masqueraded and were not, and returns their sources. NAT is decided at a flow's first packet, so
+// a flow that began while the rule was missing stays without it for as long as it keeps sending.
+func ForgetUntranslated(subnets []netip.Prefix) (sources []netip.Addr, err error) {
+	filter := &untranslated{subnets: subnets}
+	local, err := netlinksafe.AddrList(nil, netlink.FAMILY_ALL)
+	for _, addr := range local {
+		ip, _ := netipx.FromStdIP(addr.IP)
+		filter.local = append(filter.local, ip)
+	}
+	for family, f := range map[netlink.InetFamily]family{unix.AF_INET: ipv4, unix.AF_INET6: ipv6} {
+		if err == nil && slices.ContainsFunc(subnets, f.all().Overlaps) {
+			_, err = netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, filter)
+		}
+	}
+	// An entry may expire between being listed and being removed.
+	if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return filter.matched, fmt.Errorf("cannot look for flows that lack masquerade; load the module nf_conntrack_netlink: %w", err)
+	}
+	return filter.matched, nil
+}
+
+type untranslated struct {
+	subnets        []netip.Prefix
+	local, matched []netip.Addr
+}
+
+func (u *untranslated) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
+	out, back := flow.Forward, flow.Reverse
+	source, _ := netipx.FromStdIP(out.SrcIP)
+	destination, _ := netipx.FromStdIP(out.DstIP)
+	if out.Protocol != unix.IPPROTO_UDP || !out.SrcIP.Equal(back.DstIP) || !out.DstIP.Equal(back.SrcIP) ||
+		!destination.IsGlobalUnicast() || slices.Contains(u.local, destination) ||
+		!slices.ContainsFunc(u.subnets, func(p netip.Prefix) bool { return p.Contains(source) && !p.Contains(destination) }) {
+		return false
+	}
+	u.matched = append(u.matched, source)
+	return true
+}

@@ -1,0 +1,185 @@
+// Package firewall keeps keybridge's nftables: the kill switch in a workload's namespace, and
+// masquerade on the node.
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+const (
+	// socketBuffer holds a batch with the most rules, which the kernel takes only in one piece.
+	socketBuffer = 16 << 20
+	// elementsPerMessage keeps a list within netlink's 16-bit attribute length.
+	elementsPerMessage = 1024
+)
+
+var (
+	mainTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge"}
+	// standIn protects the namespace while mainTable is being replaced.
+	standIn = &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge-next"}
+)
+
+// ErrTaken is the answer to a second tunnel in one namespace.
+var ErrTaken = fault.New(fault.BadConfig,
+	"another attachment has a tunnel in this namespace, and there can be only one: DEL it first, or give this one no secret")
+
+// KillSwitch is the nftables of one workload's namespace.
+type KillSwitch struct {
+	conn *nftables.Conn
+}
+
+// Open connects to the namespace with that descriptor.
+func Open(netns int) (*KillSwitch, error) {
+	conn, err := dial(nftables.WithNetNSFd(netns))
+	if err != nil {
+		return nil, err
+	}
+	return &KillSwitch{conn}, nil
+}
+
+func dial(options ...nftables.ConnOption) (*nftables.Conn, error) {
+	buffers := nftables.WithSockOptions(func(c *netlink.Conn) error {
+		return errors.Join(c.SetWriteBuffer(socketBuffer), c.SetReadBuffer(socketBuffer))
+	})
+	conn, err := nftables.New(append(options, nftables.AsLasting(), buffers)...)
+	if err != nil {
+		return nil, fmt.Errorf("cannot reach nftables, which the kernel must have: %w", err)
+	}
+	return conn, nil
+}
+
+// Close ends the connection, and leaves the rules.
+func (k *KillSwitch) Close() { _ = k.conn.CloseLasting() }
+
+// Owner returns the label of the attachment whose kill switch this is, or nothing.
+func (k *KillSwitch) Owner() (string, error) {
+	chains, err := k.conn.ListChainsOfTableFamily(nftables.TableFamilyINet)
+	for _, c := range chains {
+		if (c.Table.Name == mainTable.Name || c.Table.Name == standIn.Name) && c.Hooknum == nil {
+			return c.Name, nil
+		}
+	}
+	return "", err
+}
+
+// Install puts the kill switch for p in place, and returns its digest and whether it had to change anything.
+func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed bool, err error) {
+	r := newRuleset(mainTable, owner, p)
+	digest = r.digest()
+	present, err := k.tables()
+	switch {
+	case err != nil:
+	case len(present) == 0:
+		// The kernel refuses the second of two ADDs that race for one namespace.
+		k.conn.CreateTable(mainTable)
+		if err = k.send(r, 0); errors.Is(err, unix.EEXIST) {
+			return "", false, ErrTaken
+		}
+	case len(present) == 1 && k.Verify(digest) == nil:
+		return digest, false, nil
+	default:
+		err = k.replace(owner, p)
+	}
+	if err != nil {
+		return "", false, fmt.Errorf("cannot install the kill switch: %w", err)
+	}
+	return digest, true, nil
+}
+
+// replace makes before it breaks. A batch is atomic for one chain, but a packet that meets
+// the new chain just before the commit and the old one just after it would find both empty.
+func (k *KillSwitch) replace(owner string, p Policy) error {
+	if present, err := k.Owner(); err != nil {
+		return err
+	} else if present != "" && present != owner {
+		return ErrTaken
+	}
+	stopped, _ := k.Stopped() // A count that is lost starts again.
+	tables := []*nftables.Table{standIn, mainTable}
+	if k.hasRules(standIn) && !k.hasRules(mainTable) {
+		tables = tables[1:] // An earlier call was killed here, and the stand-in is all there is.
+	}
+	for _, table := range tables {
+		k.discard(table)
+		k.conn.AddTable(table)
+		if err := k.send(newRuleset(table, owner, p), stopped); err != nil {
+			return err
+		}
+	}
+	k.discard(standIn)
+	return k.conn.Flush()
+}
+
+// hasRules reports whether a table has its rules, which arrive together and last.
+func (k *KillSwitch) hasRules(table *nftables.Table) bool {
+	_, err := k.conn.ListChain(table, egressChain)
+	return err == nil
+}
+
+// discard queues the removal of a table that may not exist.
+func (k *KillSwitch) discard(table *nftables.Table) {
+	k.conn.AddTable(table)
+	k.conn.DelTable(table)
+}
+
+// send uses one batch, unless a set is too large for that: in a user namespace the socket's
+// buffer cannot be raised.
+func (k *KillSwitch) send(r *ruleset, stopped uint64) error {
+	k.conn.AddChain(r.chains[0].Chain) // The owner's label.
+	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: stopped})
+	for _, s := range r.sets {
+		if err := k.conn.AddSet(s.Set, nil); err != nil {
+			return err
+		}
+		for elements := range slices.Chunk(s.elements, elementsPerMessage) {
+			err := k.conn.SetAddElements(s.Set, elements)
+			if err == nil && len(elements) == elementsPerMessage {
+				err = k.conn.Flush()
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	for _, c := range r.chains[1:] {
+		k.conn.AddChain(c.Chain)
+		for _, rule := range c.rules {
+			k.conn.AddRule(rule)
+		}
+	}
+	return k.conn.Flush()
+}
+
+// Stopped counts the packets that would have left in clear.
+func (k *KillSwitch) Stopped() (uint64, error) {
+	object, err := k.conn.GetObject(&nftables.CounterObj{Table: mainTable, Name: counterName})
+	if counter, ok := object.(*nftables.CounterObj); ok {
+		return counter.Packets, nil
+	}
+	return 0, errors.Join(errors.New("the kill switch's counter is missing"), err)
+}
+
+// Remove takes the kill switch away.
+func (k *KillSwitch) Remove() error {
+	present, err := k.tables()
+	for _, table := range present {
+		k.conn.DelTable(table)
+	}
+	if err = errors.Join(err, k.conn.Flush()); err != nil {
+		return fmt.Errorf("cannot remove the kill switch: %w", err)
+	}
+	return nil
+}
+
+func (k *KillSwitch) tables() ([]*nftables.Table, error) {
+	tables, err := k.conn.ListTablesOfFamily(unix.NFPROTO_INET)
+	return slices.DeleteFunc(tables, func(t *nftables.Table) bool { return t.Name != mainTable.Name && t.Name != standIn.Name }), err
+}

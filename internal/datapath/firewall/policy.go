@@ -1,0 +1,43 @@
+package firewall
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// Policy is all that the kill switch's rules depend on.
+type Policy struct {
+	Link string
+	spec.Protection
+	// Endpoints is where the tunnel's own datagrams may go.
+	Endpoints []netip.AddrPort
+	Addresses []netip.Prefix
+	DNS       []netip.Addr
+	Inbound   spec.Ports
+}
+
+// PolicyOf returns a tunnel's policy.
+func PolicyOf(t *spec.Tunnel) Policy {
+	server := t.Server()
+	return Policy{
+		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
+		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound,
+	}
+}
+
+// Replacing returns the policy for the time in which p replaces old. It protects what either
+// does, and lets the tunnel reach the endpoints of both.
+func (p Policy) Replacing(old Policy) Policy {
+	p.Protected, p.ProtectsDNS = cidr.Union(p.Protected, old.Protected), p.ProtectsDNS || old.ProtectsDNS
+	p.Endpoints = sorted(slices.Concat(p.Endpoints, old.Endpoints))
+	return p
+}
+
+func sorted(endpoints []netip.AddrPort) []netip.AddrPort {
+	slices.SortFunc(endpoints, netip.AddrPort.Compare)
+	return slices.Compact(endpoints)
+}

@@ -1,0 +1,211 @@
+package firewall
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+const (
+	// inboundBit is set on connections that came in by another interface than the tunnel.
+	inboundBit = 0x0080_0000
+	// endpointBit is set on the tunnel's connections to its endpoints, and outlasts their move.
+	endpointBit = 0x0040_0000
+
+	dnsPort                                 = 53
+	counterName                             = "stopped"
+	egressChain, ingressChain, forwardChain = "egress", "ingress", "forward"
+	// A kill switch without a digest is read back by these comments.
+	stopsProtected, stopsDNS = "protected destinations", "DNS in clear"
+
+	// lastPriority runs the filter after every NAT and mangle chain, where the route is final.
+	lastPriority = 300
+)
+
+// A ruleset is the content of the kill switch's table.
+type ruleset struct {
+	table  *nftables.Table
+	sets   []set
+	chains []*chain
+	// endpoints has a set for each family in which there is one.
+	endpoints map[family]*nftables.Set
+}
+
+type set struct {
+	*nftables.Set
+	elements []nftables.SetElement
+}
+
+type chain struct {
+	*nftables.Chain
+	rules []*nftables.Rule
+}
+
+func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
+	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}}
+	for _, f := range families {
+		r.endpoints[f] = r.endpointSet(f, p.Endpoints)
+	}
+	// An empty chain says whose table this is, to a DEL that has no record.
+	r.chains = append(r.chains, &chain{Chain: &nftables.Chain{Table: table, Name: owner}})
+	r.egress(p)
+	r.ingress(p)
+	if len(p.DNS) > 0 {
+		r.redirectDNS(p)
+	}
+	// A namespace inherits the node's ip_forward, and would be a router between the two networks.
+	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
+	forward.add("nothing is forwarded from the tunnel", from(p.Link), drop)
+	forward.add("nothing is forwarded into the tunnel", via(p.Link), drop)
+	return r
+}
+
+// egress is the kill switch proper.
+func (r *ruleset) egress(p Policy) {
+	const reply = 1
+	stop := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counterName}, drop[0]}
+	c := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
+	c.add("through the tunnel", via(p.Link), accept)
+	c.add("loopback", via("lo"), accept)
+	for _, f := range families {
+		// The mark alone is not enough: a workload with NET_RAW can set it.
+		if set := r.endpoints[f]; set != nil {
+			c.add(f.tag("the tunnel's own datagrams"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), setBit(endpointBit), accept)
+		}
+	}
+	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
+	c.add("replies on inbound connections", equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit), accept)
+	c.add("multicast listener and neighbour discovery", icmpTypes(ipv6, 131, 136), accept)
+	c.add("multicast listener reports, which snooping bridges need", icmpTypes(ipv6, 143, 143), accept)
+	if p.ProtectsDNS {
+		for _, name := range transports {
+			c.add(stopsDNS+", "+name, protocol(protocols[name]), ports(dnsPort, dnsPort), stop)
+		}
+	}
+	for _, f := range families {
+		if slices.Contains(p.Protected, f.all()) {
+			c.add(f.tag(stopsProtected), f.is(), stop)
+		} else if protected := r.intervals("protected", f, p.Protected); protected != nil {
+			c.add(f.tag(stopsProtected), f.toSet(protected), stop)
+		}
+	}
+}
+
+// ingress filters the tunnel's side, and marks the connections that come from the other.
+// It runs before any DNAT, so inbound names ports as the caller does.
+func (r *ruleset) ingress(p Policy) {
+	const syn, flags = 0x02, 0x17 // Of FIN, SYN, RST and ACK, only SYN.
+	c := r.chain(ingressChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	if p.Inbound.All {
+		c.add("inbound: all", from(p.Link), accept)
+	} else {
+		c.add("replies from the tunnel", from(p.Link), state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
+		for _, f := range families {
+			c.add(f.tag("pings from the tunnel"), from(p.Link), icmpTypes(f, f.echo, f.echo), accept)
+		}
+		for _, open := range p.Inbound.Ranges {
+			c.add("inbound, "+open.Protocol, from(p.Link), protocol(protocols[open.Protocol]), ports(open.First, open.Last), accept)
+		}
+		c.add("new connections from the tunnel", from(p.Link), drop)
+	}
+	c.add("loopback", from("lo"), accept)
+	for _, address := range p.Addresses {
+		c.add(familyOf(address.Addr()).tag("the tunnel's address, from outside it"), to(address.Addr()), drop)
+	}
+	for _, f := range families {
+		if set := r.endpoints[f]; set != nil {
+			c.add(f.tag("from an endpoint"), hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(set), accept)
+		}
+	}
+	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.
+	c.add("from a former endpoint", hasBit(endpointBit), protocol(unix.IPPROTO_UDP), drop)
+	// conntrack takes the first packet that it sees of an older connection for its start.
+	c.add("TCP that did not begin with an inbound SYN",
+		protocol(unix.IPPROTO_TCP), masked(transport(13, 1), []byte{flags}, expr.CmpOpNeq, []byte{syn}), accept)
+	c.add("mark inbound connections", state(expr.CtStateBitNEW), setBit(inboundBit))
+}
+
+func (r *ruleset) redirectDNS(p Policy) {
+	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	c.add("an endpoint may listen on port 53", marked(datapath.Mark), accept)
+	c.add("a resolver inside the workload", via("lo"), accept)
+	for _, server := range p.DNS {
+		c.add(familyOf(server).tag("the tunnel's own servers"), to(server), accept)
+	}
+	for _, f := range families {
+		if i := slices.IndexFunc(p.DNS, f.all().Contains); i >= 0 {
+			for _, name := range transports {
+				c.add(f.tag("redirect DNS, "+name), f.is(), protocol(protocols[name]), ports(dnsPort, dnsPort), redirect(p.DNS[i]))
+			}
+		}
+	}
+}
+
+func (f family) all() netip.Prefix { return spec.FamilyOf(f.multicast.Addr()) }
+
+func (r *ruleset) chain(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority *nftables.ChainPriority) *chain {
+	c := &chain{Chain: &nftables.Chain{Table: r.table, Name: name, Type: kind, Hooknum: hook, Priority: priority}}
+	r.chains = append(r.chains, c)
+	return c
+}
+
+// add appends a rule. Its comment ends in a digest of its expressions, by which rules are
+// compared: the kernel does not hand them back as they were sent.
+func (c *chain) add(why string, clauses ...clause) {
+	exprs := slices.Concat(clauses...)
+	digest := sha256.New()
+	for _, e := range exprs {
+		data, _ := expr.Marshal(byte(c.Table.Family), e) // Sending the rule reports the same error.
+		digest.Write(data)
+	}
+	comment := fmt.Sprintf("%s #%x", why, digest.Sum(nil)[:6])
+	c.rules = append(c.rules, &nftables.Rule{
+		Table: c.Table, Chain: c.Chain, Exprs: exprs, UserData: userdata.AppendString(nil, userdata.TypeComment, comment),
+	})
+}
+
+// addSet returns nil for a set that would be empty.
+func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftables.Set {
+	if len(elements) == 0 {
+		return nil
+	}
+	s.Table, s.ID = r.table, uint32(len(r.sets)+1)
+	r.sets = append(r.sets, set{s, elements})
+	return s
+}
+
+func (r *ruleset) endpointSet(f family, endpoints []netip.AddrPort) *nftables.Set {
+	var elements []nftables.SetElement
+	for _, at := range endpoints {
+		if f.all().Contains(at.Addr()) {
+			elements = append(elements, nftables.SetElement{Key: slices.Concat(at.Addr().AsSlice(), be16(at.Port()), []byte{0, 0})})
+		}
+	}
+	keyType := nftables.MustConcatSetType(f.addrType, nftables.TypeInetService)
+	return r.addSet(&nftables.Set{Name: "endpoints" + f.suffix, KeyType: keyType}, elements)
+}
+
+func (r *ruleset) intervals(name string, f family, prefixes []netip.Prefix) *nftables.Set {
+	var elements []nftables.SetElement
+	for _, span := range cidr.Set(prefixes).Ranges() {
+		if !f.all().Contains(span.From()) {
+			continue
+		}
+		elements = append(elements, nftables.SetElement{Key: span.From().AsSlice()})
+		// An interval that reaches the last address stays open.
+		if end := span.To().Next(); end.IsValid() {
+			elements = append(elements, nftables.SetElement{Key: end.AsSlice(), IntervalEnd: true})
+		}
+	}
+	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: f.addrType, Interval: true}, elements)
+}

@@ -1,0 +1,162 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+var errMissing = errors.New("the kill switch is missing")
+
+// Digest stands for the kill switch that this program makes of a policy.
+func Digest(owner string, p Policy) string { return newRuleset(mainTable, owner, p).digest() }
+
+// digest goes into records, so a later release must get the same from the same table.
+func (r *ruleset) digest() string {
+	var lines []string
+	for _, c := range r.chains {
+		line := "chain " + c.Name
+		if c.Hooknum != nil {
+			line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ", c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
+		}
+		for _, rule := range c.rules {
+			line += fmt.Sprintf(" %x", rule.UserData)
+		}
+		lines = append(lines, line)
+	}
+	for _, s := range r.sets {
+		for _, e := range s.elements {
+			lines = append(lines, fmt.Sprintf("set %s %x %t", s.Name, e.Key, e.IntervalEnd))
+		}
+	}
+	slices.Sort(lines)
+	return datapath.Digest(lines)
+}
+
+// read returns a table as the kernel has it, without what packets have put into its sets.
+func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) {
+	if found, err := k.conn.ListTableOfFamily(table.Name, table.Family); err != nil {
+		return nil, errMissing
+	} else if found.Flags != 0 {
+		return nil, errors.New("the kill switch's table is dormant")
+	}
+	r := &ruleset{table: table}
+	chains, chainsErr := k.conn.ListChainsOfTableFamily(table.Family)
+	sets, setsErr := k.conn.GetSets(table)
+	problems := []error{chainsErr, setsErr}
+	for _, c := range chains {
+		if c.Table.Name == table.Name {
+			rules, err := k.conn.GetRules(table, c)
+			r.chains, problems = append(r.chains, &chain{c, rules}), append(problems, err)
+		}
+	}
+	for _, s := range sets {
+		if !s.HasTimeout {
+			elements, err := k.conn.GetSetElements(s)
+			r.sets, problems = append(r.sets, set{s, elements}), append(problems, err)
+		}
+	}
+	if err := errors.Join(problems...); err != nil {
+		return nil, fmt.Errorf("cannot read the kill switch: %w", err)
+	}
+	return r, nil
+}
+
+// Verify says how the kill switch differs from the one that was installed with that digest.
+func (k *KillSwitch) Verify(digest string) error {
+	r, err := k.read(mainTable)
+	if err == nil && r.digest() != digest {
+		return errors.New("the kill switch has been changed")
+	}
+	return err
+}
+
+// VerifyProtection is for a kill switch without a digest: one from a record of format 1, or one
+// that a change was about to replace. It checks that the rules which stop traffic are there.
+func (k *KillSwitch) VerifyProtection(owner string, wanted spec.Protection) error {
+	table := mainTable
+	if !k.hasRules(mainTable) && k.hasRules(standIn) {
+		table = standIn
+	}
+	r, err := k.read(table)
+	if err != nil {
+		return err
+	}
+	for _, name := range []string{owner, egressChain, ingressChain, forwardChain} {
+		if c := r.chainNamed(name); c == nil || name != owner && len(c.rules) == 0 {
+			return fmt.Errorf("the kill switch lacks its chain %s", name)
+		}
+	}
+	if got := r.protection(); len(cidr.Subtract(wanted.Protected, got.Protected)) > 0 || wanted.ProtectsDNS && !got.ProtectsDNS {
+		return errors.New("the kill switch has been changed, and protects less than it did")
+	}
+	return nil
+}
+
+func (r *ruleset) chainNamed(name string) *chain {
+	if i := slices.IndexFunc(r.chains, func(c *chain) bool { return c.Name == name }); i >= 0 {
+		return r.chains[i]
+	}
+	return nil
+}
+
+// protection reads back what a table protects. The rules are known by their comments.
+func (r *ruleset) protection() (p spec.Protection) {
+	for _, rule := range r.chainNamed(egressChain).rules {
+		p.ProtectsDNS = p.ProtectsDNS || strings.Contains(string(rule.UserData), stopsDNS)
+		if strings.Contains(string(rule.UserData), stopsProtected) {
+			p.Protected = append(p.Protected, r.destinations(rule)...)
+		}
+	}
+	return p
+}
+
+// destinations returns the set that a rule looks up, or else the family that it matches.
+func (r *ruleset) destinations(rule *nftables.Rule) (prefixes []netip.Prefix) {
+	for _, e := range rule.Exprs {
+		switch e := e.(type) {
+		case *expr.Cmp:
+			for _, f := range families {
+				if slices.Equal(e.Data, []byte{f.protocol}) {
+					prefixes = []netip.Prefix{f.all()}
+				}
+			}
+		case *expr.Lookup:
+			prefixes = nil
+			for _, s := range r.sets {
+				if s.Name == e.SetName {
+					prefixes = prefixesOf(s.elements)
+				}
+			}
+		}
+	}
+	return prefixes
+}
+
+// prefixesOf undoes [ruleset.intervals].
+func prefixesOf(elements []nftables.SetElement) (prefixes []netip.Prefix) {
+	elements = slices.SortedFunc(slices.Values(elements), func(a, b nftables.SetElement) int { return slices.Compare(a.Key, b.Key) })
+	for i, e := range elements {
+		first, ok := netip.AddrFromSlice(e.Key)
+		if !ok || e.IntervalEnd {
+			continue
+		}
+		last := netipx.PrefixLastIP(spec.FamilyOf(first))
+		if i+1 < len(elements) {
+			end, _ := netip.AddrFromSlice(elements[i+1].Key)
+			last = end.Prev()
+		}
+		prefixes = netipx.IPRangeFrom(first, last).AppendPrefixes(prefixes)
+	}
+	return prefixes
+}

@@ -1,0 +1,175 @@
+// Package netns opens a workload's network namespace and tells it from every other.
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime"
+	"strings"
+	"sync"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/containernetworking/plugins/pkg/ns"
+	"github.com/vishvananda/netlink"
+	vns "github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+// ErrGone marks a path that leads to no namespace, or to another than the one that is meant.
+var ErrGone = errors.New("the namespace is gone")
+
+// ID identifies a namespace for good. A path does not: /proc/138/ns/net can come to mean
+// another tenant's, and the kernel reuses inode numbers.
+type ID struct {
+	// Boot is needed because cookies start again at each boot.
+	Boot   string `json:"boot"`
+	Cookie uint64 `json:"cookie"`
+}
+
+// NS is an open network namespace, other than the node's.
+type NS struct {
+	Path string
+	ID   ID
+	// Netlink speaks to the namespace's routing subsystem from any thread.
+	Netlink netlinksafe.Handle
+	handle  ns.NetNS
+}
+
+var bootID = sync.OnceValues(func() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+})
+
+// Open opens the namespace at path.
+func Open(path string) (*NS, error) {
+	handle, err := ns.GetNS(path)
+	if err != nil {
+		_, missing := errors.AsType[ns.NSPathNotExistErr](err)
+		_, unmounted := errors.AsType[ns.NSPathNotNSErr](err)
+		if missing || unmounted || errors.Is(err, fs.ErrNotExist) {
+			return nil, fault.New(fault.BadNetNS, "%w: %q is not a network namespace", ErrGone, path)
+		}
+		return nil, fault.New(fault.BadNetNS, "cannot open the namespace %q: %w", path, err)
+	}
+	n := &NS{Path: path, handle: handle}
+	if err := n.identify(); err != nil {
+		n.Close()
+		return nil, err
+	}
+	return n, nil
+}
+
+// Reopen opens the namespace at path only if it is still the one with that id.
+func Reopen(path string, id ID) (*NS, error) {
+	n, err := Open(path)
+	if err == nil && n.ID != id {
+		n.Close()
+		return nil, fault.New(fault.BadNetNS, "%w: %q now leads to another", ErrGone, path)
+	}
+	return n, err
+}
+
+func (n *NS) identify() (err error) {
+	if kind, err := unix.IoctlRetInt(n.Fd(), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+		return fault.New(fault.BadNetNS, "%w: %q is not a network namespace", ErrGone, n.Path)
+	}
+	node, err := cookie()
+	if err != nil {
+		return fmt.Errorf("cannot identify a namespace, which takes Linux 5.14 or later: %w", err)
+	}
+	if n.ID.Boot, err = bootID(); err != nil {
+		return err
+	}
+	if err := n.Do(func() (err error) { n.ID.Cookie, err = cookie(); return err }); err != nil {
+		return fault.New(fault.BadNetNS, "cannot enter the namespace %q, which takes root: %w", n.Path, err)
+	}
+	if n.ID.Cookie == node {
+		return fault.New(fault.BadNetNS, "%w: %q is the node's own namespace; give the workload one of its own", ErrGone, n.Path)
+	}
+	n.Netlink, err = netlinksafe.NewHandleAt(vns.NsHandle(n.Fd()), unix.NETLINK_ROUTE)
+	return err
+}
+
+func cookie() (uint64, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(fd)
+	return unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+}
+
+// Fd is the namespace's descriptor.
+func (n *NS) Fd() int { return int(n.handle.Fd()) }
+
+// Do runs f on a thread inside the namespace. Sockets and processes that f makes stay there.
+func (n *NS) Do(f func() error) error { return n.handle.Do(func(ns.NetNS) error { return f() }) }
+
+// Link returns the interface with that name, or nil when there is none.
+func (n *NS) Link(name string) (netlink.Link, error) {
+	link, err := n.Netlink.LinkByName(name)
+	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
+		return nil, nil
+	}
+	return link, err
+}
+
+// Addresses returns those of link, or with nil those of every interface.
+func (n *NS) Addresses(link netlink.Link) (addresses []netlink.Addr, err error) {
+	// Only this form of the call repeats a listing that a change has interrupted.
+	err = n.Do(func() (err error) { addresses, err = netlinksafe.AddrList(link, netlink.FAMILY_ALL); return err })
+	return addresses, err
+}
+
+// HasIPv6 reports whether a link can have IPv6. It cannot where the kernel or the namespace has
+// it turned off, or below an MTU of 1280.
+func (n *NS) HasIPv6(link string) (has bool) {
+	_ = n.Do(func() error {
+		disabled, err := os.ReadFile("/proc/sys/net/ipv6/conf/" + link + "/disable_ipv6")
+		has = string(disabled) == "0\n"
+		return err
+	})
+	return has
+}
+
+// Close lets go of the namespace. n may be nil.
+func (n *NS) Close() {
+	if n != nil {
+		n.Netlink.Close()
+		_ = n.handle.Close()
+	}
+}
+
+// Scratch runs f on an empty namespace that ends with the call. Other processes reach it by its Path.
+func Scratch(f func(*NS) error) error {
+	var handle vns.NsHandle
+	made := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		node, err := vns.Get()
+		if err != nil {
+			made <- err
+			return
+		}
+		defer node.Close()
+		handle, err = vns.New()
+		if err = errors.Join(err, vns.Set(node)); err == nil {
+			runtime.UnlockOSThread()
+		}
+		made <- err
+	}()
+	if err := <-made; err != nil {
+		return err
+	}
+	defer handle.Close()
+	n, err := Open(fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), handle))
+	if err != nil {
+		return err
+	}
+	defer n.Close()
+	return f(n)
+}

@@ -1,0 +1,187 @@
+// Package routing steers a workload's protected destinations into its tunnel, and makes them
+// unreachable while the tunnel is dead. What may leave is for package firewall to say.
+package routing
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+const (
+	tunnelTable = datapath.Mark
+	dnsTable    = datapath.Mark + 1
+	// protocol marks rules and routes as keybridge's.
+	protocol = 0x6b
+	// Each route has an unreachable twin at a worse metric, which outlives the link.
+	liveMetric, twinMetric = 1, 2
+)
+
+// A family is IPv4 or IPv6.
+type family struct {
+	number int
+	all    netip.Prefix
+}
+
+var families = [2]family{{netlink.FAMILY_V4, spec.AllIPv4}, {netlink.FAMILY_V6, spec.AllIPv6}}
+
+// Routing is the routes and rules of one tunnel.
+type Routing struct {
+	NS *netns.NS
+	// Tunnel is nil where there is to be none.
+	*spec.Tunnel
+}
+
+// Compare compares the routes and rules, whether or not the tunnel's link is up.
+func (r Routing) Compare() (differences []datapath.Difference, _ error) {
+	err := r.eachFamily(func(i int, rules []netlink.Rule) error {
+		routes, err := r.compareRoutes(families[i])
+		differences = slices.Concat(differences, routes, r.compareRules(rules, r.rules(families[i])))
+		return err
+	})
+	return differences, err
+}
+
+// Verify says how the namespace differs from the tunnel's routes, and from the rules with that digest.
+func (r Routing) Verify(installed Digest) error {
+	return r.eachFamily(func(i int, rules []netlink.Rule) error {
+		if digest(own(rules)) != installed[i] {
+			return fmt.Errorf("the tunnel's %s differ from what was set", datapath.PartRules)
+		}
+		return datapath.Verify(r.compareRoutes(families[i]))
+	})
+}
+
+// eachFamily calls f with the rules of each family that the kernel has.
+func (r Routing) eachFamily(f func(i int, rules []netlink.Rule) error) error {
+	for i, family := range families {
+		rules, err := r.NS.Netlink.RuleList(family.number)
+		if err == nil && len(rules) == 0 || errors.Is(err, unix.EAFNOSUPPORT) {
+			continue // The kernel has been started without IPv6.
+		} else if err != nil {
+			return fmt.Errorf("cannot read the routing rules: %w", err)
+		}
+		if err := f(i, rules); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type route struct {
+	table int
+	dst   netip.Prefix
+	// link is zero for an unreachable route.
+	link int
+}
+
+func (r route) netlink() *netlink.Route {
+	out := &netlink.Route{Table: r.table, Dst: netipx.PrefixIPNet(r.dst), Protocol: protocol, LinkIndex: r.link, Priority: liveMetric}
+	if r.link == 0 {
+		out.Type, out.Priority = unix.RTN_UNREACHABLE, twinMetric
+	}
+	return out
+}
+
+// routes lists the routes of one family, the twins first. link is zero where it cannot carry the family.
+func (r Routing) routes(f family, link int) (routes []route) {
+	if r.Tunnel == nil {
+		return nil
+	}
+	add := func(table, link int, prefixes ...netip.Prefix) {
+		for _, prefix := range prefixes {
+			if f.all.Contains(prefix.Addr()) {
+				routes = append(routes, route{table, prefix, link})
+			}
+		}
+	}
+	server := r.Server()
+	add(tunnelTable, 0, r.Spec.Protected...)
+	if len(server.DNS) > 0 {
+		add(dnsTable, 0, f.all)
+	}
+	if link != 0 {
+		add(tunnelTable, link, server.Routed...)
+		// A query gets the tunnel's source here, and its server in the firewall.
+		if slices.ContainsFunc(server.DNS, f.all.Contains) {
+			add(dnsTable, link, f.all)
+		}
+	}
+	return routes
+}
+
+// liveLink returns the index of the tunnel's link, if that can carry the family.
+func (r Routing) liveLink(f family) (int, error) {
+	if r.Tunnel == nil {
+		return 0, nil
+	}
+	link, err := r.NS.Link(r.Spec.Link)
+	if link == nil || link.Attrs().Flags&net.FlagUp == 0 || f.all.Addr().Is6() && !r.NS.HasIPv6(r.Spec.Link) {
+		return 0, err
+	}
+	return link.Attrs().Index, nil
+}
+
+// compareRoutes adds before it removes, so that no destination is without a route in between.
+func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ error) {
+	link, linkErr := r.liveLink(f)
+	listed, err := r.NS.Netlink.RouteListFiltered(f.number,
+		&netlink.Route{Protocol: protocol}, netlink.RT_FILTER_PROTOCOL|netlink.RT_FILTER_TABLE)
+	if err = errors.Join(linkErr, err); err != nil {
+		return nil, fmt.Errorf("cannot read the routes: %w", err)
+	}
+	present := map[route]bool{}
+	for _, one := range listed {
+		found := route{one.Table, f.all, one.LinkIndex}
+		if one.Type == unix.RTN_UNREACHABLE {
+			found.link = 0
+		}
+		if dst, _ := netipx.FromStdIPNet(one.Dst); dst.Bits() > 0 {
+			found.dst = dst
+		}
+		if one.Table == tunnelTable || one.Table == dnsTable {
+			present[found] = true
+		}
+	}
+	differs := func(apply func() error) {
+		differences = append(differences, datapath.Difference{Part: datapath.PartRoutes, Apply: apply})
+	}
+	for _, wanted := range r.routes(f, link) {
+		if !present[wanted] {
+			differs(func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
+		}
+		delete(present, wanted)
+	}
+	for stale := range present {
+		differs(func() error { return datapath.Ignore(r.NS.Netlink.RouteDel(stale.netlink()), unix.ESRCH) })
+	}
+	return differences, nil
+}
+
+// Reaches reports whether the tunnel's own datagrams have a route to addr.
+func Reaches(ns *netns.NS, addr netip.Addr) bool {
+	_, err := ns.Netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: datapath.Mark})
+	return err == nil
+}
+
+// LeadsInto says why nothing is routed into link, in this process's own namespace. It needs no privilege.
+func LeadsInto(link netlink.Link) error {
+	rules, rulesErr := netlinksafe.RuleList(netlink.FAMILY_ALL)
+	routes, routesErr := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
+		&netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
+	if len(routes) == 0 || !slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Table == tunnelTable }) {
+		return errors.Join(errors.New("nothing is routed into the tunnel: check bypass, and run keybridgectl sync on the node"), rulesErr, routesErr)
+	}
+	return nil
+}

@@ -1,0 +1,76 @@
+package wireguard
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+)
+
+// CompareSettings compares the link's label, MTU and state. It comes before [Link.CompareAddresses],
+// since the MTU decides whether the link has IPv6.
+func (l *Link) CompareSettings() (differences []datapath.Difference, _ error) {
+	link, err := l.netlink()
+	if err != nil {
+		return nil, err
+	}
+	nl, attrs := l.NS.Netlink, link.Attrs()
+	want := func(ok bool, apply func() error) {
+		if !ok {
+			differences = append(differences, datapath.Difference{Part: datapath.PartLinkSettings, Apply: apply})
+		}
+	}
+	want(attrs.Alias == l.Owner, func() error { return nl.LinkSetAlias(link, l.Owner) })
+	want(attrs.MTU == l.Choices.MTU || l.Choices.MTU == 0, func() error { return nl.LinkSetMTU(link, l.Choices.MTU) })
+	want(attrs.Flags&net.FlagUp != 0, func() error { return nl.LinkSetUp(link) })
+	return differences, nil
+}
+
+// LostIPv6 reports whether the tunnel has IPv6 addresses that the link cannot take.
+func (l *Link) LostIPv6() bool {
+	return slices.ContainsFunc(l.Server().Addresses, isIPv6) && !l.NS.HasIPv6(l.Spec.Link)
+}
+
+func isIPv4(p netip.Prefix) bool { return p.Addr().Is4() }
+func isIPv6(p netip.Prefix) bool { return p.Addr().Is6() }
+
+// CompareAddresses compares the link's addresses.
+func (l *Link) CompareAddresses() (differences []datapath.Difference, _ error) {
+	link, err := l.netlink()
+	if err != nil {
+		return nil, err
+	}
+	differs := func(apply func() error) {
+		differences = append(differences, datapath.Difference{Part: datapath.PartAddresses, Apply: apply})
+	}
+	present, err := l.NS.Addresses(link)
+	wanted := l.Server().Addresses
+	if l.LostIPv6() {
+		wanted = slices.DeleteFunc(slices.Clone(wanted), isIPv6)
+	}
+	var have []netip.Prefix
+	for _, addr := range present {
+		prefix, _ := netipx.FromStdIPNet(addr.IPNet)
+		byKernel := prefix.Addr().IsLinkLocalUnicast() && addr.Flags&unix.IFA_F_NOPREFIXROUTE == 0
+		if slices.Contains(wanted, prefix) || byKernel {
+			have = append(have, prefix)
+		} else {
+			differs(func() error { return datapath.Ignore(l.NS.Netlink.AddrDel(link, &addr), unix.EADDRNOTAVAIL) })
+		}
+	}
+	// Deleting an IPv4 address takes the others of its subnet along, so all are set again.
+	stale := len(differences) > 0
+	for _, prefix := range wanted {
+		if stale || !slices.Contains(have, prefix) {
+			// The main table stays as it is: the tunnel's subnet may overlap the underlay's.
+			addr := &netlink.Addr{IPNet: netipx.PrefixIPNet(prefix), Flags: unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_NODAD}
+			differs(func() error { return l.NS.Netlink.AddrReplace(link, addr) })
+		}
+	}
+	return differences, err
+}

@@ -1,0 +1,209 @@
+package wireguard
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go4.org/netipx"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// ErrOtherKeys marks a device that has not got the tunnel's key and peers.
+var ErrOtherKeys = errors.New("the tunnel's key or peers have been changed")
+
+// key parses what wgconf has checked. The empty text is WireGuard's "no key".
+func key(text string) wgtypes.Key {
+	k, _ := wgtypes.ParseKey(text)
+	return k
+}
+
+func (l *Link) movesPort(d *wgtypes.Device) bool {
+	port := l.Server().ListenPort
+	return port != 0 && int(port) != d.ListenPort
+}
+
+// HasKeysOf reports whether a device has the public key and the peers of a server.
+func HasKeysOf(d *wgtypes.Device, server *spec.Server) bool {
+	present := peersOf(d)
+	return d.PublicKey.String() == server.PublicKey && len(present) == len(server.Peers) &&
+		!slices.ContainsFunc(server.Peers, func(p spec.Peer) bool { return present[key(p.PublicKey)] == nil })
+}
+
+// Runs reports whether a device is set up for a server, as far as a record can tell.
+func Runs(d *wgtypes.Device, server *spec.Server) bool {
+	present := peersOf(d)
+	return HasKeysOf(d, server) &&
+		!slices.ContainsFunc(server.Peers, func(p spec.Peer) bool { return !sameAllowedIPs(present[key(p.PublicKey)], p) })
+}
+
+func peersOf(d *wgtypes.Device) map[wgtypes.Key]*wgtypes.Peer {
+	peers := map[wgtypes.Key]*wgtypes.Peer{}
+	for i, peer := range d.Peers {
+		peers[peer.PublicKey] = &d.Peers[i]
+	}
+	return peers
+}
+
+// SetKey gives a new device its key ahead of its peers, to save time later.
+func (l *Link) SetKey() error {
+	return l.engine().configure(wgtypes.Config{PrivateKey: new(key(l.Server().PrivateKey.Reveal()))})
+}
+
+// Configure gives the device the tunnel's socket, key and peers, and returns the parts that it
+// changed. It takes one request, so that no kill leaves a key with the peers of another. Peers are
+// changed in place, since replacing them would drop their sessions.
+func (l *Link) Configure() (parts []datapath.Part, err error) {
+	d, err := l.engine().device()
+	if err != nil {
+		return nil, err
+	}
+	var config wgtypes.Config
+	if d.FirewallMark != datapath.Mark {
+		config.FirewallMark = new(datapath.Mark)
+	}
+	if l.movesPort(d) {
+		config.ListenPort = new(int(l.Server().ListenPort))
+	}
+	if config.FirewallMark != nil || config.ListenPort != nil {
+		parts = append(parts, datapath.PartSocket)
+	}
+	if d.PublicKey.String() != l.Server().PublicKey {
+		config.PrivateKey, parts = new(key(l.Server().PrivateKey.Reveal())), append(parts, datapath.PartKey)
+	}
+	var part datapath.Part
+	if config.Peers, part = l.comparePeers(d); len(config.Peers) > 0 {
+		parts = append(parts, part)
+	}
+	if len(parts) == 0 {
+		return nil, nil
+	}
+	_, err = datapath.Apply([]datapath.Difference{{Part: parts[len(parts)-1], Apply: func() error { return l.engine().configure(config) }}})
+	return parts, err
+}
+
+func (l *Link) comparePeers(d *wgtypes.Device) (changes []wgtypes.PeerConfig, part datapath.Part) {
+	present, part := peersOf(d), datapath.PartPeers
+	for _, want := range l.Server().Peers {
+		have := present[key(want.PublicKey)]
+		if change, differs := l.comparePeer(have, want); differs {
+			changes = append(changes, change)
+			if have != nil && change.PresharedKey != nil {
+				part = datapath.PartPreshared
+			}
+		}
+		delete(present, key(want.PublicKey))
+	}
+	for publicKey := range present {
+		changes = append(changes, wgtypes.PeerConfig{PublicKey: publicKey, Remove: true})
+	}
+	return changes, part
+}
+
+// comparePeer takes nil for a peer that the device does not have.
+func (l *Link) comparePeer(have *wgtypes.Peer, want spec.Peer) (change wgtypes.PeerConfig, differs bool) {
+	change.PublicKey = key(want.PublicKey)
+	if have == nil {
+		have, differs = new(wgtypes.Peer), true
+	}
+	if preshared := key(want.PresharedKey.Reveal()); have.PresharedKey != preshared {
+		change.PresharedKey, differs = &preshared, true
+	}
+	if endpoint := l.Choices.Endpoints[want.PublicKey]; want.Host != "" && EndpointOf(*have) != endpoint {
+		change.Endpoint, differs = net.UDPAddrFromAddrPort(endpoint), true
+	}
+	if keepalive := time.Duration(want.Keepalive) * time.Second; have.PersistentKeepaliveInterval != keepalive {
+		change.PersistentKeepaliveInterval, differs = &keepalive, true
+	}
+	if !sameAllowedIPs(have, want) {
+		change.ReplaceAllowedIPs, differs = true, true
+		for _, prefix := range want.AllowedIPs {
+			change.AllowedIPs = append(change.AllowedIPs, *netipx.PrefixIPNet(prefix))
+		}
+	}
+	return change, differs
+}
+
+func allowedIPsOf(peer *wgtypes.Peer) []netip.Prefix {
+	allowed := make([]netip.Prefix, len(peer.AllowedIPs))
+	for i := range peer.AllowedIPs {
+		allowed[i], _ = netipx.FromStdIPNet(&peer.AllowedIPs[i])
+	}
+	slices.SortFunc(allowed, netip.Prefix.Compare)
+	return allowed
+}
+
+func sameAllowedIPs(have *wgtypes.Peer, want spec.Peer) bool {
+	return slices.Equal(allowedIPsOf(have), slices.SortedFunc(slices.Values(want.AllowedIPs), netip.Prefix.Compare))
+}
+
+// WithKeysOf returns a copy of a server from a record, completed from the device that runs it.
+// The keys then leave the engine only for the length of a call.
+func WithKeysOf(d *wgtypes.Device, server spec.Server) spec.Server {
+	server.PrivateKey, server.Peers = secret.NewValue(d.PrivateKey.String()), slices.Clone(server.Peers)
+	present := peersOf(d)
+	for i := range server.Peers {
+		peer := &server.Peers[i]
+		have := present[key(peer.PublicKey)]
+		peer.PresharedKey = secret.NewValue(have.PresharedKey.String())
+		// A record of format 1 has neither.
+		if peer.AllowedIPs == nil {
+			peer.AllowedIPs, peer.Keepalive = allowedIPsOf(have), uint16(have.PersistentKeepaliveInterval.Seconds())
+		}
+	}
+	return server
+}
+
+// ForgetKeys makes the device forget its key and its peers, and reports whether it had any. The
+// link stays, so that the secret's return needs no new worker.
+func (l *Link) ForgetKeys() (changed bool, err error) {
+	d, err := l.Device()
+	if err != nil {
+		return false, l.Remove() // What cannot be reached must not go on carrying.
+	}
+	config := wgtypes.Config{PrivateKey: new(wgtypes.Key)}
+	for _, peer := range d.Peers {
+		config.Peers = append(config.Peers, wgtypes.PeerConfig{PublicKey: peer.PublicKey, Remove: true})
+	}
+	if d.PrivateKey == *config.PrivateKey && len(d.Peers) == 0 {
+		return false, nil
+	}
+	return true, l.engine().configure(config)
+}
+
+// EndpointOf returns where the device sends to peer, or zero.
+func EndpointOf(peer wgtypes.Peer) netip.AddrPort {
+	endpoint := peer.Endpoint.AddrPort()
+	return netip.AddrPortFrom(endpoint.Addr().Unmap(), endpoint.Port())
+}
+
+// TriggerHandshake makes the device call each peer. After a change a gateway does not know where
+// the tunnel is, so a workload that only listens would never hear from it again.
+func (l *Link) TriggerHandshake() error {
+	// Neither engine has a verb for it, but both send a packet when keepalives are turned on.
+	for _, interval := range []func(spec.Peer) uint16{
+		func(spec.Peer) uint16 { return 0 },
+		func(spec.Peer) uint16 { return 1 },
+		func(peer spec.Peer) uint16 { return peer.Keepalive },
+	} {
+		var config wgtypes.Config
+		for _, peer := range l.Server().Peers {
+			change := wgtypes.PeerConfig{PublicKey: key(peer.PublicKey), PersistentKeepaliveInterval: new(time.Duration(interval(peer)) * time.Second)}
+			// With an endpoint the device also forgets which interface it has last used for it.
+			if peer.Host != "" {
+				change.Endpoint = net.UDPAddrFromAddrPort(l.Choices.Endpoints[peer.PublicKey])
+			}
+			config.Peers = append(config.Peers, change)
+		}
+		if err := l.engine().configure(config); err != nil {
+			return err
+		}
+	}
+	return nil
+}

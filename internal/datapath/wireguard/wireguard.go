@@ -1,0 +1,105 @@
+// Package wireguard keeps a workload's WireGuard link: its engine, addresses, keys and peers.
+package wireguard
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// Link is one attachment's WireGuard link, whether or not it exists.
+type Link struct {
+	NS *netns.NS
+	// Tunnel may be nil for [Link.Remove].
+	*spec.Tunnel
+	// Owner becomes the link's alias.
+	Owner  string
+	Worker worker.Worker
+	// Helpers is passed to a worker at its start. It may be nil.
+	Helpers *os.File
+}
+
+// Device returns the live device, or says why there is none.
+func (l *Link) Device() (*wgtypes.Device, error) {
+	link, err := l.NS.Link(l.Spec.Link)
+	if err != nil {
+		return nil, err
+	} else if link == nil || link.Type() != l.engine().linkType() {
+		return nil, fmt.Errorf("the tunnel's link %s is missing", l.Spec.Link)
+	}
+	return l.engine().device()
+}
+
+// IsUp reports whether there is a working link that can take the tunnel.
+func (l *Link) IsUp() bool {
+	d, err := l.Device()
+	return err == nil && (l.Choices.Engine == spec.EngineKernel || !l.movesPort(d))
+}
+
+// Create makes the link, in the place of any that the attachment has. It has no address or key yet.
+func (l *Link) Create() error {
+	if err := l.Remove(); err != nil {
+		return err
+	}
+	if err := l.engine().create(l.Server().ListenPort); err != nil {
+		return fmt.Errorf("cannot make the tunnel's link %s: %w", l.Spec.Link, err)
+	}
+	return nil
+}
+
+// Remove takes the worker away, and the link under whatever name it has. Protected destinations
+// become unreachable.
+func (l *Link) Remove() error {
+	if err := l.Worker.Stop(); err != nil {
+		return err
+	}
+	links, err := l.NS.Netlink.LinkList()
+	for _, link := range links {
+		if l.owns(link) {
+			err = errors.Join(err, datapath.Ignore(l.NS.Netlink.LinkDel(link), unix.ENODEV))
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("cannot remove the tunnel's link: %w", err)
+	}
+	return nil
+}
+
+// owns is also true of a link that a killed call had no time to label.
+func (l *Link) owns(link netlink.Link) bool {
+	attrs := link.Attrs()
+	return IsTunnel(link) && (attrs.Alias == l.Owner || attrs.Alias == "" && l.Tunnel != nil && attrs.Name == l.Spec.Link)
+}
+
+// IsTunnel reports whether link is of a kind that one of the engines makes.
+func IsTunnel(link netlink.Link) bool {
+	return link.Type() == kernel{}.linkType() || link.Type() == userspace{}.linkType()
+}
+
+// Find returns the first of links that is some attachment's tunnel, or nil.
+func Find(links []netlink.Link) netlink.Link {
+	for _, link := range links {
+		if IsTunnel(link) && strings.HasPrefix(link.Attrs().Alias, datapath.OwnerPrefix) {
+			return link
+		}
+	}
+	return nil
+}
+
+func (l *Link) netlink() (netlink.Link, error) {
+	link, err := l.NS.Netlink.LinkByName(l.Spec.Link)
+	if err != nil {
+		return nil, fmt.Errorf("the tunnel's link %s has gone: %w", l.Spec.Link, err)
+	}
+	return link, nil
+}

@@ -1,0 +1,150 @@
+// Package webhook admits pods: it resolves their keybridge annotations, refuses what the plugin
+// would refuse or could not protect, and adds the guard.
+package webhook
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	admissionv1 "k8s.io/api/admission/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+)
+
+// cacheGrace is how long a service account may take to reach the cache.
+const cacheGrace = 500 * time.Millisecond
+
+// Admitter handles the admission of pods.
+type Admitter struct {
+	// Policy returns the nodes' pinned configuration.
+	Policy func() (*config.Config, error)
+	// Defaults are annotations for pods and service accounts that do not give them.
+	Defaults map[string]string
+	// RuntimeClasses are those that use the namespace's own network stack.
+	RuntimeClasses []string
+	GuardImage     string
+	// Cache and API both read service accounts.
+	Cache, API client.Reader
+}
+
+// Handle answers one request.
+func (a *Admitter) Handle(ctx context.Context, req admission.Request) admission.Response {
+	var pod, old corev1.Pod
+	if err := json.Unmarshal(req.Object.Raw, &pod); err != nil {
+		return admission.Errored(http.StatusBadRequest, err)
+	}
+	if req.Operation == admissionv1.Update {
+		if err := json.Unmarshal(req.OldObject.Raw, &old); err != nil {
+			return admission.Errored(http.StatusBadRequest, err)
+		} else if req.SubResource == "ephemeralcontainers" {
+			return protectEphemeral(&old, &pod)
+		} else if !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
+			return admission.Denied("keybridge/ annotations take effect when a pod starts, and cannot be changed: recreate the pod")
+		}
+		return admission.Allowed("")
+	}
+	pod.Namespace = req.Namespace
+	changed := pod.DeepCopy()
+	p, err := a.resolve(ctx, changed)
+	if err != nil {
+		return admission.Denied(fault.Message(err))
+	} else if p.Secret == nil {
+		return admission.Allowed("").WithWarnings(p.Warnings...)
+	}
+	return a.protect(&pod, changed)
+}
+
+// own picks keybridge's annotations.
+func own(annotations map[string]string) map[string]string {
+	picked := map[string]string{}
+	for key, value := range annotations {
+		if settings.IsAnnotation(key) {
+			picked[key] = value
+		}
+	}
+	return picked
+}
+
+// resolve writes the resolved annotations on the pod, and decides as the plugin will.
+func (a *Admitter) resolve(ctx context.Context, pod *corev1.Pod) (*resolve.Workload, error) {
+	c, err := a.Policy()
+	if err != nil {
+		return nil, fmt.Errorf("keybridge's policy is broken: %s", fault.Message(err))
+	}
+	id := identity.Identity{Namespace: pod.Namespace, Workload: cmp.Or(pod.Spec.ServiceAccountName, "default")}
+	for _, owner := range pod.OwnerReferences {
+		id.Index = cmp.Or(id.Index, kubernetes.Ordinal(pod.Name, owner.Kind, owner.Name))
+	}
+	inherited := map[string]string{}
+	// A static pod's mirror has no service account, and the kubelet never sees a change to it.
+	if _, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]; !mirror {
+		ofAccount, err := a.accountAnnotations(ctx, client.ObjectKey{Namespace: id.Namespace, Name: id.Workload})
+		if err != nil {
+			return nil, fmt.Errorf("service account %s: %s", id.Workload, fault.Message(err))
+		}
+		maps.Copy(inherited, a.Defaults)
+		maps.Copy(inherited, ofAccount)
+	}
+	maps.Copy(inherited, pod.Annotations)
+
+	p, err := resolve.MergeSettings(&c.Policy, nil, inherited)
+	if guard, given := inherited[settings.GuardAnnotation]; given && guard != "true" && guard != "false" {
+		err = errors.Join(err, fmt.Errorf(`annotation %s: must be "true" or "false"`, settings.GuardAnnotation))
+	}
+	if err != nil {
+		return nil, err
+	} else if p.Values.Secret == "" {
+		return resolve.MergeSettings(&c.Policy, nil, pod.Annotations) // Nothing is inherited by a pod without a tunnel.
+	}
+	pod.Annotations = inherited
+	return p, errors.Join(p.Locate(id), a.checkRuntime(pod))
+}
+
+// accountAnnotations trusts the cache only when it gives a tunnel. That the account wants none
+// may be old news, and is confirmed with the API server.
+func (a *Admitter) accountAnnotations(ctx context.Context, key client.ObjectKey) (map[string]string, error) {
+	account := NewServiceAccount()
+	err := wait.PollUntilContextTimeout(ctx, cacheGrace/10, cacheGrace, true, func(ctx context.Context) (bool, error) {
+		return a.Cache.Get(ctx, key, account) == nil, nil
+	})
+	if err != nil || account.Annotations[settings.AnnotationPrefix+string(settings.Secret)] == "" {
+		account = NewServiceAccount()
+		if err := a.API.Get(ctx, key, account); err != nil {
+			return nil, fmt.Errorf("cannot tell whether it wants a tunnel: %w", err)
+		}
+	}
+	_, err = settings.AnnotationLayer(account.Annotations)
+	return own(account.Annotations), err
+}
+
+// NewServiceAccount returns an object that reads no more of an account than its metadata.
+func NewServiceAccount() *metav1.PartialObjectMetadata {
+	return &metav1.PartialObjectMetadata{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "ServiceAccount"}}
+}
+
+func (a *Admitter) checkRuntime(pod *corev1.Pod) error {
+	if pod.Spec.HostNetwork {
+		return errors.New("a hostNetwork pod meets no CNI plugin, and would run in clear: remove hostNetwork, or its keybridge secret")
+	}
+	if class := pod.Spec.RuntimeClassName; class != nil && !slices.Contains(a.RuntimeClasses, *class) {
+		return fmt.Errorf("the runtime class %q may have a network stack of its own, which goes around the kill switch: use another, or have the operator list it", *class)
+	}
+	return nil
+}

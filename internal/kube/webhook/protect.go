@@ -1,0 +1,110 @@
+package webhook
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"gomodules.xyz/jsonpatch/v2"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+)
+
+const guardName = "keybridge-guard"
+
+// protect returns the patch from pod to changed, with NET_RAW dropped and the guard in front.
+func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
+	var warnings []string
+	for _, containers := range [][]corev1.Container{changed.Spec.InitContainers, changed.Spec.Containers} {
+		for i := range containers {
+			warnings = append(warnings, dropNetRaw(&containers[i])...)
+		}
+	}
+	response := patch(pod, changed)
+	if changed.Annotations[settings.GuardAnnotation] != "false" {
+		response.Patches = append(response.Patches, a.placeGuard(changed.Spec.InitContainers)...)
+	}
+	return response.WithWarnings(warnings...)
+}
+
+// protectEphemeral drops NET_RAW from the containers that kubectl debug adds to a tunnelled pod.
+func protectEphemeral(old, pod *corev1.Pod) admission.Response {
+	var warnings []string
+	changed := pod.DeepCopy()
+	for i := range changed.Spec.EphemeralContainers {
+		c := (*corev1.Container)(&changed.Spec.EphemeralContainers[i].EphemeralContainerCommon)
+		// The API server refuses a change to one that is there already.
+		if !slices.ContainsFunc(old.Spec.EphemeralContainers, func(known corev1.EphemeralContainer) bool { return known.Name == c.Name }) {
+			warnings = append(warnings, dropNetRaw(c)...)
+		}
+	}
+	return patch(pod, changed).WithWarnings(warnings...)
+}
+
+// patch sends both sides through this program's types, so fields of a newer API are left alone.
+func patch(pod, changed *corev1.Pod) admission.Response {
+	before, _ := json.Marshal(pod)
+	after, _ := json.Marshal(changed)
+	return admission.PatchResponseFromRaw(before, after)
+}
+
+// dropNetRaw warns of a container that gets past the kill switch all the same.
+func dropNetRaw(c *corev1.Container) (warnings []string) {
+	if c.SecurityContext == nil {
+		c.SecurityContext = new(corev1.SecurityContext)
+	}
+	security := c.SecurityContext
+	if security.Capabilities == nil {
+		security.Capabilities = new(corev1.Capabilities)
+	}
+	if !slices.Contains(security.Capabilities.Drop, "ALL") && !slices.Contains(security.Capabilities.Drop, "NET_RAW") && !names(security.Capabilities.Add, "NET_RAW") {
+		security.Capabilities.Drop = append(security.Capabilities.Drop, "NET_RAW")
+	}
+	if names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged {
+		return []string{fmt.Sprintf("container %q is privileged or adds NET_RAW or NET_ADMIN, and so can send around the tunnel", c.Name)}
+	}
+	return nil
+}
+
+// names reports whether capabilities has one of wanted, in any spelling that a runtime takes.
+func names(capabilities []corev1.Capability, wanted ...string) bool {
+	return slices.ContainsFunc(capabilities, func(c corev1.Capability) bool {
+		return slices.Contains(wanted, strings.TrimPrefix(strings.ToUpper(string(c)), "CAP_"))
+	})
+}
+
+// placeGuard also moves a guard back to the front, when another webhook has put something before it.
+func (a *Admitter) placeGuard(inits []corev1.Container) (patches []jsonpatch.Operation) {
+	guard := a.guard()
+	switch i := slices.IndexFunc(inits, func(c corev1.Container) bool { return c.Name == guardName }); {
+	case len(inits) == 0:
+		return []jsonpatch.Operation{jsonpatch.NewOperation("add", "/spec/initContainers", []corev1.Container{guard})}
+	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 && inits[0].RestartPolicy == nil:
+		return nil
+	case i >= 0:
+		patches = append(patches, jsonpatch.NewOperation("remove", fmt.Sprint("/spec/initContainers/", i), nil))
+	}
+	return append(patches, jsonpatch.NewOperation("add", "/spec/initContainers/0", guard))
+}
+
+// guard passes the restricted Pod Security level, and a quota that wants resources named.
+func (a *Admitter) guard() corev1.Container {
+	return corev1.Container{
+		Name: guardName, Image: a.GuardImage, Command: []string{"/keybridgectl", "guard"},
+		ImagePullPolicy: corev1.PullIfNotPresent, TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
+		Resources: corev1.ResourceRequirements{
+			// Requests equal limits, so that a Guaranteed pod stays one.
+			Limits:   corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100m"), corev1.ResourceMemory: resource.MustParse("64Mi")},
+			Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100m"), corev1.ResourceMemory: resource.MustParse("64Mi")},
+		},
+		SecurityContext: &corev1.SecurityContext{
+			RunAsNonRoot: new(true), RunAsUser: new(int64(65532)), AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
+			Capabilities:   &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},
+			SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
+		},
+	}
+}

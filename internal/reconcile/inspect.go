@@ -1,0 +1,180 @@
+package reconcile
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// Flag is something about an attachment that needs an operator.
+type Flag string
+
+// The flags of docs/operations.md.
+const (
+	FlagDamaged      Flag = "damaged"
+	FlagGone         Flag = "gone"
+	FlagHidden       Flag = "hidden"
+	FlagDead         Flag = "dead"
+	FlagCut          Flag = "cut"
+	FlagUnanswered   Flag = "unanswered"
+	FlagKeyReused    Flag = "key-reused"
+	FlagNoKillSwitch Flag = "no-kill-switch"
+	FlagNoMasquerade Flag = "no-masquerade"
+)
+
+const (
+	// WireGuard tries a handshake every 5 s, and gives up a session after 180 s.
+	firstHandshakeGrace = 15 * time.Second
+	sessionLife         = 180 * time.Second
+)
+
+// Report is an attachment as it is now. It holds no secret.
+type Report struct {
+	state.Key
+	Phase     state.Phase    `json:"phase,omitempty"`
+	Namespace string         `json:"namespace,omitempty"`
+	Workload  string         `json:"workload,omitempty"`
+	Addresses []netip.Prefix `json:"addresses"`
+	Tunnel    *TunnelReport  `json:"tunnel,omitempty"`
+	Flags     []Flag         `json:"flags"`
+	// Error says why a record or a namespace could not be opened.
+	Error string `json:"error,omitempty"`
+}
+
+// TunnelReport sums a tunnel's peers up. The endpoint is that of the latest handshake.
+type TunnelReport struct {
+	Engine        spec.Engine    `json:"engine"`
+	Secret        string         `json:"secret"`
+	Version       string         `json:"version"`
+	PublicKey     string         `json:"publicKey"`
+	Addresses     []netip.Prefix `json:"addresses"`
+	Endpoint      netip.AddrPort `json:"endpoint,omitzero"`
+	LastHandshake time.Time      `json:"lastHandshake,omitzero"`
+	ReceivedBytes int64          `json:"receivedBytes"`
+	SentBytes     int64          `json:"sentBytes"`
+	// Stopped counts the packets that would have left in clear.
+	Stopped   uint64 `json:"stoppedPackets"`
+	Rotations int    `json:"rotations"`
+}
+
+// Inspect reports on every attachment. It takes no lock and changes nothing.
+func Inspect(dir state.Dir) ([]*Report, error) {
+	keys, err := dir.All()
+	reports := []*Report{}
+	users := map[string][]*Report{}
+	for _, key := range keys {
+		if report := inspect(dir, key); report != nil {
+			reports = append(reports, report)
+			if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
+				users[report.Tunnel.PublicKey] = append(users[report.Tunnel.PublicKey], report)
+			}
+		}
+	}
+	for _, sharing := range users {
+		for _, report := range sharing {
+			report.flag(len(sharing) > 1, FlagKeyReused)
+		}
+	}
+	return reports, err
+}
+
+// Has reports whether the attachment has that flag.
+func (r *Report) Has(flag Flag) bool { return slices.Contains(r.Flags, flag) }
+
+func (r *Report) flag(raised bool, flag Flag) {
+	if raised {
+		r.Flags = append(r.Flags, flag)
+	}
+}
+
+func inspect(dir state.Dir, key state.Key) *Report {
+	report := &Report{Key: key, Addresses: []netip.Prefix{}, Flags: []Flag{}}
+	record, err := dir.Load(key)
+	if err != nil {
+		report.Flags, report.Error = []Flag{FlagDamaged}, fault.Message(err)
+		return report
+	} else if record == nil {
+		return nil
+	}
+	report.Phase = record.Phase
+	if s := record.Secret; s != nil {
+		report.Namespace, report.Workload = s.Namespace, cmp.Or(s.Pod, s.Workload)
+	}
+	if t := record.Tunnel(); t != nil {
+		report.Tunnel = &TunnelReport{
+			Engine: t.Choices.Engine, Secret: record.Secret.Name, Version: record.Secret.Version,
+			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: record.Rotations,
+		}
+	}
+	if record.Phase != state.Ready {
+		return report
+	}
+
+	a := &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler)}, Record: record}
+	defer a.Close()
+	if err := a.Enter(record.NetNS.Open()); errors.Is(err, netns.ErrGone) {
+		report.flag(true, FlagGone)
+		return report
+	} else if err != nil {
+		report.Flags, report.Error = []Flag{FlagHidden}, fault.Message(err)
+		return report
+	}
+	report.Addresses = append(report.Addresses, a.UnderlayAddresses()...)
+	report.flag(a.LacksMasquerade(), FlagNoMasquerade)
+	if record.Tunnel() != nil {
+		a.inspectTunnel(report)
+	}
+	return report
+}
+
+// UnderlayAddresses returns those that the workload's interface has now.
+func (a *Attachment) UnderlayAddresses() (prefixes []netip.Prefix) {
+	link, _ := a.NS.Link(a.Record.IfName)
+	if link == nil {
+		return nil
+	}
+	addresses, _ := a.NS.Addresses(link)
+	for _, address := range addresses {
+		if prefix, ok := netipx.FromStdIPNet(address.IPNet); ok && !prefix.Addr().IsLinkLocalUnicast() {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	return prefixes
+}
+
+func (a *Attachment) inspectTunnel(report *Report) {
+	t := report.Tunnel
+	t.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
+	report.flag(a.checkKillSwitch() != nil, FlagNoKillSwitch)
+	report.flag(a.Record.Cut, FlagCut)
+	running := cmp.Or(a.running(), a.Record.Pending)
+	d, err := a.link(running).Device()
+	if report.flag(err != nil || !a.Record.Cut && !wireguard.HasKeysOf(d, running.Server()), FlagDead); err != nil {
+		return
+	}
+	unanswered := false
+	for _, peer := range d.Peers {
+		t.ReceivedBytes, t.SentBytes = t.ReceivedBytes+peer.ReceiveBytes, t.SentBytes+peer.TransmitBytes
+		if !t.Endpoint.IsValid() || peer.LastHandshakeTime.After(t.LastHandshake) {
+			t.Endpoint, t.LastHandshake = wireguard.EndpointOf(peer), peer.LastHandshakeTime
+		}
+		// An idle tunnel has old handshakes too, so only one that is known to be trying counts.
+		if peer.LastHandshakeTime.IsZero() {
+			unanswered = unanswered || peer.TransmitBytes > 0 && time.Since(a.Record.Added) > firstHandshakeGrace
+		} else if keepalive := peer.PersistentKeepaliveInterval; keepalive > 0 {
+			unanswered = unanswered || time.Since(peer.LastHandshakeTime) > sessionLife+keepalive
+		}
+	}
+	report.flag(unanswered, FlagUnanswered)
+}

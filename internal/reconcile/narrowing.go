@@ -1,0 +1,94 @@
+package reconcile
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// A narrowing is a change after which something may leave in clear that could not before. A file
+// that is read while it is being written, or whose writer has died, asks for one by accident.
+
+// checkNarrowing refuses a narrowing whose secret shows signs of having been cut off.
+func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
+	lost := without(without(from.Spec.Protection, p.Spec.Protection), p.Waived)
+	// A file that ends among its peers has all of its [Interface].
+	amongPeers := !p.Unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, p.LastField)
+	if len(lost.Protected) == 0 && (!lost.ProtectsDNS || amongPeers) {
+		return nil
+	}
+	sign := signOfCutOff(from.Server(), p)
+	if sign == "" {
+		return nil
+	}
+	return fault.New(fault.Unusable,
+		"the secret no longer protects %s, and %s, so it may have been cut off and is held back: write it again, whole and with a final line break, or run keybridgectl sync --force",
+		describe(lost), sign)
+}
+
+func signOfCutOff(old *spec.Server, p *spec.Proposal) string {
+	next := p.Spec.Server(p.Server)
+	hasHost := func(p spec.Peer) bool { return p.Host != "" }
+	lostEndpoint := slices.ContainsFunc(old.Peers, hasHost) && !slices.ContainsFunc(next.Peers, hasHost)
+	for _, was := range old.Peers {
+		if now, kept := findPeer(next, was.PublicKey); kept && hasHost(was) && !hasHost(now) {
+			lostEndpoint = true
+		}
+	}
+	switch {
+	case lostEndpoint:
+		return "a peer has lost its Endpoint"
+	case p.Unfinished && !endsAsBefore(old, next, p.LastField):
+		return "its last line is unfinished"
+	}
+	return ""
+}
+
+// endsAsBefore recognises the many whole files that lack a final line break: nothing is missing
+// that could have followed, and the last line has a single value that is known to be complete.
+func endsAsBefore(old, next *spec.Server, lastField string) bool {
+	if len(next.Peers) < len(old.Peers) {
+		return false
+	}
+	last := next.Peers[len(next.Peers)-1]
+	was, _ := findPeer(old, last.PublicKey)
+	switch lastField {
+	case "Endpoint":
+		return last.Port == was.Port
+	case "PersistentKeepalive":
+		return last.Keepalive == was.Keepalive
+	}
+	return lastField == "PublicKey" || lastField == "PresharedKey"
+}
+
+func findPeer(server *spec.Server, publicKey string) (spec.Peer, bool) {
+	if i := slices.IndexFunc(server.Peers, func(p spec.Peer) bool { return p.PublicKey == publicKey }); i >= 0 {
+		return server.Peers[i], true
+	}
+	return spec.Peer{}, false
+}
+
+func without(p, except spec.Protection) spec.Protection {
+	return spec.Protection{Protected: cidr.Subtract(p.Protected, except.Protected), ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
+}
+
+func isEmpty(p spec.Protection) bool { return len(p.Protected) == 0 && !p.ProtectsDNS }
+
+func describe(p spec.Protection) string {
+	const shown = 4
+	var names []string
+	if p.ProtectsDNS {
+		names = append(names, "DNS")
+	}
+	for _, prefix := range p.Protected[:min(len(p.Protected), shown)] {
+		names = append(names, prefix.String())
+	}
+	if more := len(p.Protected) - shown; more > 0 {
+		names = append(names, fmt.Sprintf("and %d more ranges", more))
+	}
+	return strings.Join(names, " ")
+}

@@ -1,0 +1,50 @@
+package resolve
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+const parallelQueries = 16
+
+// LookUpHosts finds the addresses of a server's endpoints. It asks on the node, because the
+// workload cannot reach a resolver yet.
+func LookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+	found := make([][]netip.Addr, len(server.Peers))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelQueries)
+	for i, peer := range server.Peers {
+		if peer.Host != "" {
+			group.Go(func() (err error) { found[i], err = lookUpHost(ctx, peer.Host); return err })
+		}
+	}
+	err := group.Wait()
+	hosts := spec.Hosts{}
+	for i, peer := range server.Peers {
+		hosts[peer.Host] = found[i]
+	}
+	return hosts, err
+}
+
+func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
+		return nil, fault.New(fault.Unusable, "Endpoint: the name %q has no address: correct it", host)
+	} else if err != nil {
+		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer: check it, or raise timeout: %w", err)
+	}
+	for i := range addrs {
+		addrs[i] = addrs[i].Unmap()
+	}
+	// Stable, so that a provider's round robin still spreads the load.
+	slices.SortStableFunc(addrs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
+	return addrs, nil
+}

@@ -1,0 +1,87 @@
+// Package identity establishes who a workload is. CNI_ARGS is only a claim: the proof comes
+// from the orchestrator that the operator has named.
+package identity
+
+import (
+	"context"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// Claim is what the runtime says about a workload.
+type Claim struct {
+	ContainerID string
+	Args        cniargs.Args
+}
+
+// Agrees refuses arguments that contradict what the orchestrator says of a workload.
+func (c Claim) Agrees(proof string, facts map[string]string) error {
+	for _, p := range c.Args {
+		if fact, known := facts[p.Key]; known && p.Value != fact {
+			return fault.New(fault.Denied, "%s in CNI_ARGS contradicts %s: a workload may not set it", p.Key, proof)
+		}
+	}
+	return nil
+}
+
+// Identity is what the orchestrator vouches for. A part that it does not have is empty.
+type Identity struct {
+	Namespace string `json:"namespace"`
+	Workload  string `json:"workload"`
+	Group     string `json:"group,omitempty"`
+	Index     string `json:"index,omitempty"`
+	// Pod and PodUID are what a Kubernetes token is bound to.
+	Pod    string `json:"pod,omitempty"`
+	PodUID string `json:"podUID,omitempty"`
+}
+
+// Placeholders returns the values for a secret's name.
+func (id Identity) Placeholders() placeholder.Values {
+	return placeholder.Values{
+		placeholder.Namespace: id.Namespace,
+		placeholder.Workload:  id.Workload,
+		placeholder.Group:     id.Group,
+		placeholder.Index:     id.Index,
+	}
+}
+
+// Expand fills in a store's path for the secret with that name.
+func (id Identity) Expand(path, name string) (string, error) {
+	values := id.Placeholders()
+	values[placeholder.Secret] = name
+	return values.Expand(path)
+}
+
+// An Orchestrator turns a claim into an identity, or refuses it.
+type Orchestrator interface {
+	Identify(ctx context.Context, claim Claim) (Identity, error)
+	// Probe checks that the orchestrator answers and accepts this node's credential.
+	Probe(ctx context.Context) error
+}
+
+// An Annotator is an orchestrator that knows a workload's annotations.
+type Annotator interface {
+	Annotations(ctx context.Context, claim Claim) (map[string]string, error)
+}
+
+// Fixed stands in for an orchestrator where the identity is given, as in a dry run.
+type Fixed Identity
+
+// Identify returns the given identity.
+func (f Fixed) Identify(context.Context, Claim) (Identity, error) { return Identity(f), nil }
+
+// Probe has nobody to ask.
+func (Fixed) Probe(context.Context) error { return nil }
+
+// None is the orchestrator of a node where the caller is the operator.
+type None struct{}
+
+// Identify takes the caller's word.
+func (None) Identify(_ context.Context, claim Claim) (Identity, error) {
+	return Identity{Namespace: "default", Workload: claim.ContainerID}, nil
+}
+
+// Probe has nobody to ask.
+func (None) Probe(context.Context) error { return nil }

@@ -1,0 +1,115 @@
+// Package kubernetes has the API server vouch for a pod.
+//
+// It makes its three requests by hand. Even client-go's smallest client adds about 2 ms to each
+// start of the plugin and of its worker, also on nodes without Kubernetes.
+package kubernetes
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"os"
+	"strings"
+	"sync"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// DefaultKubeconfig is where keybridgectl install writes the node's credential.
+const DefaultKubeconfig = "/etc/keybridge/kubeconfig"
+
+// ErrNotFound marks the API server's own word that an object does not exist.
+var ErrNotFound = errors.New("unknown to the API server")
+
+// Cluster is the API server, as this node sees it.
+type Cluster struct {
+	kubeconfig, nodeName string
+	connect              func() (*connection, error)
+	// pod spares a call the second look-up, after the one for annotations.
+	pod *pod
+}
+
+// New reads the orchestrator's configuration.
+func New(o *strictjson.Object) *Cluster {
+	hostname, _ := os.Hostname()
+	c := &Cluster{kubeconfig: o.Path("kubeconfig", DefaultKubeconfig), nodeName: o.String("nodeName", strings.ToLower(hostname))}
+	c.connect = sync.OnceValues(func() (*connection, error) { return connect(c.kubeconfig) })
+	return c
+}
+
+// Get reads one object. cure says how to grant the right to it.
+func (c *Cluster) Get(ctx context.Context, path, cure string, out any) error {
+	return c.request(ctx, http.MethodGet, path, cure, nil, out)
+}
+
+func (c *Cluster) request(ctx context.Context, method, path, cure string, body []byte, out any) error {
+	conn, err := c.connect()
+	if err != nil {
+		return err
+	}
+	server := "the API server at " + conn.host
+	req, err := http.NewRequestWithContext(ctx, method, conn.host+path, bytes.NewReader(body))
+	if err != nil {
+		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
+	}
+	req.Header.Set("Content-Type", "application/json")
+	if token := conn.token.Reveal(); token != "" {
+		req.Header.Set("Authorization", "Bearer "+token)
+	}
+	reply, err := conn.Do(req)
+	if err != nil {
+		return remote.Failure(server, err)
+	}
+	defer reply.Body.Close()
+	if reply.StatusCode < http.StatusMultipleChoices {
+		if err := json.NewDecoder(reply.Body).Decode(out); err != nil {
+			return remote.Failure(server, err)
+		}
+		return nil
+	}
+	var status struct {
+		Message, Reason string
+		Details         struct{ Name string }
+	}
+	_ = json.NewDecoder(reply.Body).Decode(&status) // A proxy's page has no status.
+	if status.Reason == "NotFound" && status.Details.Name != "" {
+		return ErrNotFound
+	} else if reply.StatusCode == http.StatusUnauthorized {
+		cure = "the node's token has expired or been revoked; keybridgectl install renews it"
+	}
+	return remote.Refusal(server, reply.StatusCode, cmp.Or(status.Message, reply.Status), cure, conn.token)
+}
+
+// Probe checks that the credential may read pods.
+func (c *Cluster) Probe(ctx context.Context) error {
+	if err := c.Get(ctx, "/api/v1/namespaces/default/pods/keybridge-probe", readPodsCure, new(pod)); !errors.Is(err, ErrNotFound) {
+		return err
+	}
+	return nil
+}
+
+// PodToken returns a token of the pod's service account that is good only for audience, only
+// while that very pod exists, and for the shortest time that the API allows.
+func (c *Cluster) PodToken(ctx context.Context, id identity.Identity, audience string) (secret.Value, error) {
+	if id.Workload == "" || id.PodUID == "" {
+		return secret.Value{}, fault.New(fault.Denied, "this workload has no service account to log in to Vault with")
+	}
+	body, _ := json.Marshal(map[string]any{"spec": map[string]any{
+		"audiences": []string{audience}, "expirationSeconds": 600,
+		"boundObjectRef": map[string]string{"apiVersion": "v1", "kind": "Pod", "name": id.Pod, "uid": id.PodUID},
+	}})
+	var granted struct{ Status struct{ Token string } }
+	err := c.request(ctx, http.MethodPost, "/api/v1/namespaces/"+id.Namespace+"/serviceaccounts/"+id.Workload+"/token",
+		"bind the ClusterRole keybridge-token-requester in the pod's namespace", body, &granted)
+	if errors.Is(err, ErrNotFound) {
+		err = fault.New(fault.Denied, "the pod or its service account no longer exists")
+	}
+	return secret.NewValue(granted.Status.Token), err
+}

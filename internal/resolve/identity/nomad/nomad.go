@@ -1,0 +1,127 @@
+// Package nomad has Nomad vouch for a workload. The proof is the allocation that the container
+// id names: a job can forge any NOMAD_ argument, but it cannot choose that id.
+package nomad
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"regexp"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/nomad/api"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// ErrNotFound marks a 404 that carries Nomad's own words, and not those of a proxy.
+var ErrNotFound = errors.New("unknown to Nomad")
+
+// Agent is this node's Nomad client agent.
+type Agent struct {
+	endpoint  remote.Endpoint
+	tokenFile string
+	client    func() (*api.Client, error)
+}
+
+// New reads the orchestrator's configuration.
+func New(o *strictjson.Object) *Agent {
+	a := &Agent{endpoint: remote.ReadEndpoint(o, "http://127.0.0.1:4646"), tokenFile: o.Path("tokenFile", "")}
+	a.client = sync.OnceValues(func() (*api.Client, error) {
+		client, err := a.endpoint.Client()
+		if err != nil {
+			return nil, err
+		}
+		// Not DefaultConfig, which would read the runtime's NOMAD_ variables.
+		return api.NewClient(&api.Config{Address: a.endpoint.Address, HttpClient: client})
+	})
+	return a
+}
+
+// Get reads one object. needs names the right that a refused token lacks.
+func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any) error {
+	server := "Nomad at " + a.endpoint.Address
+	client, err := a.client()
+	var token secret.Value
+	if err == nil && a.tokenFile != "" {
+		token, err = remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
+	}
+	if err != nil {
+		return err
+	}
+	_, err = client.Raw().Query(path, out, (&api.QueryOptions{Namespace: namespace, AuthToken: token.Reveal()}).WithContext(ctx))
+	switch reply, ok := errors.AsType[api.UnexpectedResponseError](err); {
+	case err == nil:
+		return nil
+	case !ok:
+		return remote.Failure(server, err)
+	case reply.StatusCode() == http.StatusNotFound && (reply.Body() == "alloc not found" || reply.Body() == "variable not found"):
+		return ErrNotFound
+	default:
+		return remote.Refusal(server, reply.StatusCode(), reply.Body(), "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
+	}
+}
+
+// Probe checks that the address is a client agent's, and that it takes the token.
+func (a *Agent) Probe(ctx context.Context) error {
+	_, err := a.nodeID(ctx)
+	return err
+}
+
+func (a *Agent) nodeID(ctx context.Context) (string, error) {
+	var self struct{ Stats map[string]map[string]string }
+	if err := a.Get(ctx, "/v1/agent/self", "", "agent:read", &self); err != nil {
+		return "", err
+	} else if id := self.Stats["client"]["node_id"]; id != "" {
+		return id, nil
+	}
+	return "", fault.New(fault.BadConfig, "%s is not a client agent: set orchestrator.address to this node's", a.endpoint.Address)
+}
+
+// Identify accepts an allocation that is live and on this node, unless the arguments contradict it.
+func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Identity, error) {
+	var none identity.Identity
+	if !regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`).MatchString(claim.ContainerID) {
+		return none, fault.New(fault.Denied, "the container id is not an allocation's: this network is for Nomad's workloads")
+	}
+	node, err := a.nodeID(ctx)
+	if err != nil {
+		return none, err
+	}
+	// A client can learn of an allocation before the server that it asks.
+	alloc := new(api.Allocation)
+	err = remote.Await(ctx, ErrNotFound, func() error { return a.Get(ctx, "/v1/allocation/"+claim.ContainerID, "", "read-job", alloc) })
+	switch {
+	case errors.Is(err, ErrNotFound):
+		return none, fault.New(fault.Denied, "Nomad does not show this allocation: it does not exist, or the node's token lacks read-job in its namespace")
+	case err != nil:
+		return none, err
+	case alloc.NodeID != node:
+		return none, fault.New(fault.Denied, "the allocation is on another node: orchestrator.address must be this node's agent")
+	case alloc.ServerTerminalStatus() || alloc.ClientTerminalStatus():
+		return none, fault.New(fault.Denied, "the allocation has ended, and gets no secret")
+	case alloc.ID != claim.ContainerID || alloc.Job == nil || alloc.Job.Region == nil:
+		return none, fault.New(fault.Denied, "Nomad's reply is not that allocation with its job: check orchestrator.address")
+	}
+	if err := claim.Agrees("the allocation", map[string]string{
+		"NOMAD_ALLOC_ID": alloc.ID, "NOMAD_NAMESPACE": alloc.Namespace, "NOMAD_JOB_ID": alloc.JobID,
+		"NOMAD_GROUP_NAME": alloc.TaskGroup, "NOMAD_REGION": *alloc.Job.Region,
+	}); err != nil {
+		return none, err
+	}
+
+	id := identity.Identity{Namespace: alloc.Namespace, Workload: alloc.JobID, Group: alloc.TaskGroup}
+	if parent := alloc.Job.ParentID; parent != nil && *parent != "" && strings.HasPrefix(alloc.JobID, *parent+"/") {
+		id.Workload = *parent
+	}
+	// The name ends in the index, whatever brackets the job has put before it.
+	if index := regexp.MustCompile(`\[(\d+)\]$`).FindStringSubmatch(alloc.Name); index != nil {
+		id.Index = index[1]
+	}
+	return id, nil
+}

@@ -1,0 +1,205 @@
+// Package resolve turns a runtime's request into a workload's spec: settings, identity, secret.
+// Nothing here needs privileges or changes the node, so a dry run shares it with ADD.
+package resolve
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"unicode/utf8"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// Policy is what a network's configuration says about its workloads.
+type Policy struct {
+	// Defaults come before the annotation and CNI_ARGS, and Overrides after them.
+	Defaults, Overrides []settings.Layer
+	// Annotations is nil when the runtime does not send them.
+	Annotations   map[string]string
+	Allow         settings.Allow
+	RequireSecret bool
+	PassSecrets   []string
+	Lookup
+
+	TunnelName string
+	Engine     spec.Engine
+	// Chained is set when an earlier plugin makes the interface, and Gateway when the delegate
+	// gives the node an address on the workload's link.
+	Chained, Gateway bool
+}
+
+// ForcesSecret reports whether the operator gives every workload a secret.
+func (p *Policy) ForcesSecret() bool {
+	return slices.ContainsFunc(p.Defaults, func(l settings.Layer) bool { return !l.Job && l.Text[settings.Secret] != "" })
+}
+
+// Workload is what is known about one workload. Each step fills in more of it.
+type Workload struct {
+	// From [MergeSettings].
+	Args     cniargs.Args
+	Settings settings.Merged
+	Values   settings.Values
+
+	// From [Workload.Locate]. Secret is nil for a workload without one.
+	Secret   *store.Ref
+	Location string
+
+	// From [Workload.Fetch]. Proposal is nil for a workload without a tunnel.
+	Item     store.Item
+	Passed   map[string]secret.Value
+	Proposal *spec.Proposal
+
+	Warnings []string
+	policy   *Policy
+	layers   []settings.Layer
+}
+
+// Resolve runs every step, as ADD does, under the policy's one deadline.
+func Resolve(ctx context.Context, p *Policy, containerID, cniArgs string) (*Workload, error) {
+	ctx, cancel := context.WithTimeout(ctx, p.Timeout)
+	defer cancel()
+	w, err := Identify(ctx, p, containerID, cniArgs)
+	if err != nil || w.Secret == nil {
+		return w, err
+	}
+	defer p.Store.Close(ctx)
+	return w, w.Fetch(ctx)
+}
+
+// Identify runs the steps that come before the store is asked.
+func Identify(ctx context.Context, p *Policy, containerID, cniArgs string) (*Workload, error) {
+	args, err := ParseArgs(cniArgs)
+	if err != nil {
+		return nil, err
+	}
+	claim := identity.Claim{ContainerID: containerID, Args: args}
+	annotations := p.Annotations
+	if source, ok := p.Orchestrator.(identity.Annotator); ok && annotations == nil {
+		if annotations, err = source.Annotations(ctx, claim); err != nil {
+			return nil, err
+		}
+	}
+	w, err := MergeSettings(p, args, annotations)
+	if err != nil || w.Values.Secret == "" {
+		return w, err
+	}
+	id, err := p.Orchestrator.Identify(ctx, claim)
+	if err != nil {
+		return nil, err
+	}
+	return w, w.Locate(id)
+}
+
+// ParseArgs reads CNI_ARGS, with the code and the words of the plugin's reply.
+func ParseArgs(text string) (cniargs.Args, error) {
+	args, err := cniargs.Parse(text)
+	return args, fault.Each(fault.BadArgs, "CNI_ARGS: ", err)
+}
+
+// MergeSettings merges the sources of settings and holds them against the policy, without any look-up.
+func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) (*Workload, error) {
+	annotated, err := settings.AnnotationLayer(annotations)
+	if err != nil {
+		return nil, err
+	}
+	w := &Workload{policy: p, Args: args}
+	for _, layer := range slices.Concat(p.Defaults, []settings.Layer{annotated, settings.ArgsLayer(args.Get)}, p.Overrides) {
+		if p.Chained {
+			layer = layer.Without(settings.IPs, settings.MAC) // They are the earlier plugin's business.
+		}
+		w.layers = append(w.layers, layer)
+	}
+	w.Settings = settings.Merge(w.layers)
+	if w.Values, err = w.Settings.Values(); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkSecret()); err != nil {
+		return nil, err
+	}
+	if idle := w.Settings.JobTunnelSettings(); len(idle) > 0 && w.Values.Secret == "" {
+		w.Warnings = append(w.Warnings, fmt.Sprintf("the job sets %v but no secret, so there is no tunnel and its traffic leaves in clear", idle))
+	}
+	return w, nil
+}
+
+func (w *Workload) checkVLAN() error {
+	switch {
+	case w.Values.VLAN != 0 && w.policy.Chained:
+		return fault.New(fault.BadConfig, "vlan needs a delegate, and keybridge is chained here: set it on the plugin that makes the interface")
+	case w.Settings.FromJob(settings.VLAN) && w.policy.Gateway:
+		return fault.New(fault.BadConfig,
+			"a job's vlan needs a delegate that is not a gateway, since bridge would put one address on every VLAN: remove isGateway and isDefaultGateway")
+	}
+	return nil
+}
+
+func (w *Workload) checkSecret() error {
+	if w.Values.Secret == "" {
+		if w.policy.RequireSecret {
+			return fault.New(fault.Denied, "this network requires a secret: set KEYBRIDGE_SECRET, or the annotation keybridge/secret")
+		}
+		return nil
+	}
+	for _, key := range []string{"NOMAD_ALLOC_ID", "K8S_POD_UID"} {
+		if _, ok := w.Args.Get(key); ok && w.policy.OrchestratorType == "" {
+			return fault.New(fault.BadConfig,
+				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: set orchestrator.type, if need be to "none"`, key)
+		}
+	}
+	return nil
+}
+
+// Locate works out which secret the workload with this identity gets, and where it is.
+func (w *Workload) Locate(id identity.Identity) error {
+	name, err := id.Placeholders().ExpandName(w.Values.Secret)
+	if err != nil {
+		return err
+	}
+	if err := w.policy.Allow.Check(w.layers, id.Placeholders()); err != nil {
+		return err
+	}
+	w.Secret = &store.Ref{Identity: id, Name: name}
+	w.Location, err = w.policy.Store.Locate(*w.Secret)
+	return err
+}
+
+// Fetch gets the secret, and makes the spec and the delegate's share from it.
+func (w *Workload) Fetch(ctx context.Context) error { return AboutSecret(w.Secret.Name, w.fetch(ctx)) }
+
+func (w *Workload) fetch(ctx context.Context) (err error) {
+	p := w.policy
+	if w.Item, err = p.Store.Fetch(ctx, *w.Secret); err != nil {
+		return err
+	}
+	w.Warnings = append(w.Warnings, w.Item.Warnings...)
+	w.Passed = map[string]secret.Value{}
+	for _, name := range p.PassSecrets {
+		value, ok := w.Item.Secret.Field(name)
+		if !ok {
+			return missingField(w.Item.Secret, name, "passSecrets")
+		}
+		if !utf8.ValidString(value.Reveal()) {
+			return fault.New(fault.Unusable, "the field %q is binary, which JSON cannot carry to the delegate: store it as text", name)
+		}
+		w.Passed[name] = value
+	}
+	if p.Engine == spec.EngineNone {
+		return nil
+	}
+	proposal, warnings, err := Propose(ctx, p.TunnelName, w.Item.Secret, p.Field, w.Values)
+	w.Proposal, w.Warnings = proposal, append(w.Warnings, warnings...)
+	return err
+}
+
+// AboutSecret puts the secret's name before each of the errors that err joins.
+func AboutSecret(name string, err error) error {
+	return fault.Each(fault.CodeOf(err), fmt.Sprintf("secret %q: ", name), err)
+}

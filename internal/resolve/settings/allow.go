@@ -1,0 +1,145 @@
+package settings
+
+import (
+	"errors"
+	"net/netip"
+	"path"
+	"slices"
+	"strings"
+
+	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+)
+
+// Allow holds the settings that a job may supply.
+type Allow map[Name]bound
+
+// A bound limits a job's value. The zero bound permits any.
+type bound struct {
+	items  []string
+	within within
+}
+
+// A within function tells whether a value is inside a bound. who is nil until the
+// workload's identity is known; what depends on it passes for the time being.
+type within func(v *Values, who placeholder.Values) bool
+
+// DefaultAllow is the policy of a network that states none.
+func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
+	allow := Allow{MTU: {}, Inbound: {}}
+	if !forcedTunnel {
+		allow[Secret], allow[DNS] = bound{}, bound{}
+	}
+	if !orchestrated {
+		allow[IPs], allow[MAC] = bound{}, bound{}
+	}
+	return allow
+}
+
+// ReadAllow reads an "allow" object.
+func ReadAllow(o *strictjson.Object) Allow {
+	allow := Allow{}
+	for _, r := range table {
+		key := string(r.name)
+		raw := o.Raw(key)
+		items, isList, ok := jsonItems(raw)
+		switch {
+		case raw == nil || string(raw) == "false":
+		case string(raw) == "true":
+			allow[r.name] = bound{}
+		case r.bound == nil:
+			o.Invalid(key, "must be true or false")
+		case !ok || !isList:
+			o.Invalid(key, "must be true, false or a list")
+		default:
+			if within, err := r.bound(items); err != nil {
+				o.Invalid(key, "%v", err)
+			} else {
+				allow[r.name] = bound{items, within}
+			}
+		}
+	}
+	o.RefuseUnknown()
+	return allow
+}
+
+// Check refuses every value of the job's that the policy does not permit. Call it with a
+// nil who before any look-up, and again once the identity is known.
+func (a Allow) Check(layers []Layer, who placeholder.Values) error {
+	var problems []error
+	for _, layer := range layers {
+		for _, r := range table {
+			text, given := layer.Text[r.name]
+			if !given || !layer.Job {
+				continue
+			}
+			var v Values
+			if b, allowed := a[r.name]; !allowed {
+				problems = append(problems, fault.New(fault.Denied,
+					"%s sets %s, which this network does not allow: remove it, or have the operator add it to allow", layer.Source, r.name))
+			} else if b.within != nil && (r.parse(&v, text) != nil || !b.within(&v, who)) {
+				problems = append(problems, fault.New(fault.Denied,
+					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, r.name, r.name, strings.Join(b.items, ", ")))
+			}
+		}
+	}
+	return errors.Join(problems...)
+}
+
+func secretBound(patterns []string) (within, error) {
+	wildcards := strings.NewReplacer("*", "x", "?", "x")
+	_, err := parseItems(patterns, func(pattern string) (string, error) {
+		return pattern, placeholder.CheckName(wildcards.Replace(pattern))
+	})
+	return func(v *Values, who placeholder.Values) bool {
+		if who == nil && (placeholder.In(v.Secret) || slices.ContainsFunc(patterns, placeholder.In)) {
+			return true
+		}
+		// The expanded name is what reaches the store, so that is what must match.
+		name, err := who.Expand(v.Secret)
+		return err == nil && slices.ContainsFunc(patterns, func(pattern string) bool {
+			pattern, err := who.Expand(pattern)
+			matched, _ := path.Match(pattern, name)
+			return err == nil && matched
+		})
+	}, err
+}
+
+func bypassBound(items []string) (within, error) {
+	set, err := cidrSet(items)
+	return func(v *Values, _ placeholder.Values) bool {
+		return !slices.ContainsFunc(v.Bypass, func(p netip.Prefix) bool { return !set.ContainsPrefix(p) })
+	}, err
+}
+
+func ipsBound(items []string) (within, error) {
+	set, err := cidrSet(items)
+	return func(v *Values, _ placeholder.Values) bool {
+		return !slices.ContainsFunc(v.IPs, func(a Address) bool { return !set.Contains(a.Addr) })
+	}, err
+}
+
+func cidrSet(items []string) (*netipx.IPSet, error) {
+	prefixes, err := parseItems(items, parseCIDR)
+	if err != nil {
+		return nil, err
+	}
+	var set netipx.IPSetBuilder
+	for _, prefix := range prefixes {
+		set.AddPrefix(prefix)
+	}
+	return set.IPSet()
+}
+
+func vlanBound(items []string) (within, error) {
+	ranges, err := parseItems(items, func(item string) ([2]int, error) {
+		first, last, err := parseRange(item, maxVLAN)
+		return [2]int{first, last}, err
+	})
+	return func(v *Values, _ placeholder.Values) bool {
+		return slices.ContainsFunc(ranges, func(r [2]int) bool { return r[0] <= v.VLAN && v.VLAN <= r[1] })
+	}, err
+}

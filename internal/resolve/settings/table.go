@@ -1,0 +1,97 @@
+// Package settings merges what the operator, the job and the runtime say about one workload.
+//
+// Every source is first turned into text, so that a setting has one parser and one set of
+// messages wherever it was written. No parser's error repeats the value.
+package settings
+
+import (
+	"net"
+	"net/netip"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// Name identifies a setting.
+type Name string
+
+// The settings.
+const (
+	Secret  Name = "secret"
+	MTU     Name = "mtu"
+	Bypass  Name = "bypass"
+	DNS     Name = "dns"
+	Inbound Name = "inbound"
+	VLAN    Name = "vlan"
+	IPs     Name = "ips"
+	MAC     Name = "mac"
+)
+
+// Values are the parsed settings. A zero value means unset.
+type Values struct {
+	// Secret may still hold placeholders.
+	Secret  string
+	MTU     int
+	Bypass  []netip.Prefix
+	DNS     DNSMode
+	Inbound spec.Ports
+	VLAN    int
+	IPs     []Address
+	MAC     net.HardwareAddr
+}
+
+// A row is all that keybridge knows about a setting, apart from its effect.
+type row struct {
+	name Name
+	// arg is the key in CNI_ARGS.
+	arg string
+	// list settings may be a JSON array.
+	list bool
+	// conventional settings are defined by CNI, and stand outside the "keybridge" object.
+	conventional bool
+	// tunnel settings have no effect without a secret.
+	tunnel bool
+	// additive settings keep the operator's value beside the job's.
+	additive bool
+	parse    func(v *Values, text string) error
+	// bound reads the list form of allow. Without it, allow takes only a boolean.
+	bound func(items []string) (within, error)
+}
+
+var table = []row{
+	{name: Secret, arg: "KEYBRIDGE_SECRET", bound: secretBound,
+		parse: func(v *Values, s string) error { v.Secret = s; return placeholder.CheckName(s) }},
+	{name: MTU, arg: "KEYBRIDGE_MTU", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.MTU, err = parseNumber(s, spec.MinMTU, spec.MaxMTU); return }},
+	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound,
+		parse: func(v *Values, s string) (err error) { v.Bypass, err = parseList(s, parseCIDR); return }},
+	{name: DNS, arg: "KEYBRIDGE_DNS", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.DNS, err = parseDNS(s); return }},
+	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.Inbound, err = parsePorts(s); return }},
+	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound,
+		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
+	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound,
+		parse: func(v *Values, s string) (err error) { v.IPs, err = parseList(s, parseAddress); return }},
+	{name: MAC, arg: "MAC", conventional: true,
+		parse: func(v *Values, s string) (err error) { v.MAC, err = parseMAC(s); return }},
+}
+
+// ArgKeys lists the CNI_ARGS keys that carry settings.
+func ArgKeys() []string {
+	keys := make([]string, len(table))
+	for i, r := range table {
+		keys[i] = r.arg
+	}
+	return keys
+}
+
+// CheckArg checks the value of a CNI_ARGS key. Any value passes for a key that is no setting.
+func CheckArg(key, value string) error {
+	for _, r := range table {
+		if r.arg == key {
+			return r.check(value)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,130 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// Limits of the settings.
+const (
+	maxVLAN  = 4094
+	maxItems = 1024
+)
+
+// DNSMode says where a tunnelled workload's queries go.
+type DNSMode string
+
+// The DNS modes.
+const (
+	DNSTunnel DNSMode = "tunnel"
+	DNSKeep   DNSMode = "keep"
+)
+
+// Address is a requested address. Text keeps the prefix length, which some IPAM plugins need.
+type Address struct {
+	Addr netip.Addr
+	Text string
+}
+
+func (r row) check(text string) error {
+	if text == "" {
+		return errors.New("the value is empty: give one, or leave the key out")
+	}
+	return r.parse(new(Values), text)
+}
+
+func parseNumber(text string, least, most int) (int, error) {
+	n, err := strconv.ParseUint(text, 10, 31)
+	if err != nil || int(n) < least || int(n) > most {
+		return 0, fmt.Errorf("must be a whole number from %d to %d", least, most)
+	}
+	return int(n), nil
+}
+
+// parseRange reads "N" or "N-M".
+func parseRange(text string, most int) (first, last int, err error) {
+	low, high, isRange := strings.Cut(text, "-")
+	if first, err = parseNumber(low, 1, most); err != nil || !isRange {
+		return first, first, err
+	}
+	if last, err = parseNumber(high, first, most); err != nil {
+		return 0, 0, fmt.Errorf("a range must run upwards and end at %d at most", most)
+	}
+	return first, last, nil
+}
+
+func parseList[T any](text string, parse func(string) (T, error)) ([]T, error) {
+	if text == "" {
+		return nil, nil
+	}
+	return parseItems(strings.Split(text, ","), parse)
+}
+
+func parseItems[T any](items []string, parse func(string) (T, error)) ([]T, error) {
+	if len(items) > maxItems {
+		return nil, fmt.Errorf("has %d items, and the limit is %d", len(items), maxItems)
+	}
+	values := make([]T, len(items))
+	for i, item := range items {
+		var err error
+		if values[i], err = parse(strings.TrimSpace(item)); err != nil {
+			return nil, fmt.Errorf("item %d: %w", i+1, err)
+		}
+	}
+	return values, nil
+}
+
+func parseCIDR(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || prefix.Addr().Is4In6() {
+		return prefix, errors.New("must be a CIDR such as 10.96.0.0/12; one address is /32 or /128")
+	}
+	return prefix.Masked(), nil
+}
+
+func parseAddress(text string) (Address, error) {
+	addr, err := netip.ParseAddr(text)
+	if prefix, prefixErr := netip.ParsePrefix(text); prefixErr == nil {
+		addr, err = prefix.Addr(), nil
+	}
+	if err != nil || addr.Zone() != "" || addr.Is4In6() {
+		return Address{}, errors.New("must be an IP address, with or without a prefix length")
+	}
+	return Address{addr, text}, nil
+}
+
+func parseMAC(text string) (net.HardwareAddr, error) {
+	mac, err := net.ParseMAC(text)
+	if err != nil || len(mac) != 6 || mac[0]&1 != 0 || [6]byte(mac) == [6]byte{} {
+		return nil, errors.New("must be a unicast Ethernet address such as 02:00:00:00:00:01")
+	}
+	return mac, nil
+}
+
+func parseDNS(text string) (DNSMode, error) {
+	if mode := DNSMode(text); mode == DNSTunnel || mode == DNSKeep {
+		return mode, nil
+	}
+	return "", errors.New("must be tunnel or keep")
+}
+
+func parsePorts(text string) (spec.Ports, error) {
+	if text == "all" {
+		return spec.Ports{All: true}, nil
+	}
+	ranges, err := parseList(text, func(item string) (spec.PortRange, error) {
+		ports, protocol, _ := strings.Cut(strings.ToLower(item), "/")
+		if protocol != "tcp" && protocol != "udp" {
+			return spec.PortRange{}, errors.New("must be like 8080/tcp or 6000-6010/udp, unless the whole value is all")
+		}
+		first, last, err := parseRange(ports, 65535)
+		return spec.PortRange{Protocol: protocol, First: uint16(first), Last: uint16(last)}, err
+	})
+	return spec.Ports{Ranges: ranges}, err
+}

@@ -1,0 +1,105 @@
+// Package store defines what keybridge asks of a place where secrets are kept. Each kind of
+// store is a package below this one.
+package store
+
+import (
+	"context"
+	"errors"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// Limits of one secret.
+const (
+	MaxSize   = 1 << 20
+	MaxFields = 256
+)
+
+// ErrGone marks a secret that is definitely not there: the store's folder or mount answered,
+// and the item is gone. Only this may cut a running tunnel.
+var ErrGone = errors.New("the secret is gone")
+
+// Ref names one workload's secret.
+type Ref struct {
+	identity.Identity
+	// Name has been expanded and checked.
+	Name string `json:"name"`
+}
+
+// Item is a secret as a store returned it.
+type Item struct {
+	Secret secret.Secret
+	// Version changes when the secret does, and tells nothing about its content.
+	Version string
+	// Folder identifies the folder that holds the secret, in a store that has folders.
+	Folder string
+	// Warnings are for the operator's log.
+	Warnings []string
+}
+
+// A Store fetches secrets. Making one has no side effect, and it is safe for concurrent use.
+type Store interface {
+	// Locate says where the secret is, in the store's own notation, without asking it.
+	Locate(ref Ref) (string, error)
+	Fetch(ctx context.Context, ref Ref) (Item, error)
+	// Probe checks that the store answers and accepts this node's credential.
+	Probe(ctx context.Context) error
+	// Close gives up what a login obtained.
+	Close(ctx context.Context)
+}
+
+type goneError struct {
+	error
+	// emptyFolder is the [Item.Folder] of a folder that has nothing else in it either.
+	emptyFolder string
+}
+
+func (goneError) Is(target error) bool { return target == ErrGone }
+func (e goneError) Unwrap() error      { return e.error }
+
+// Gone formats an error that is [ErrGone].
+func Gone(format string, args ...any) error {
+	return GoneFrom("", format, args...)
+}
+
+// GoneFrom is [Gone] for a secret whose folder is empty.
+func GoneFrom(emptyFolder, format string, args ...any) error {
+	return goneError{fault.New(fault.Missing, format, args...), emptyFolder}
+}
+
+// IsDeleted reports whether err says that a secret has been deleted from the folder in which it was
+// last seen. Another folder in that place that is empty is the mount point of a volume that is away.
+func IsDeleted(err error, folder string) bool {
+	gone, ok := errors.AsType[goneError](err)
+	return ok && (gone.emptyFolder == "" || folder == "" || gone.emptyFolder == folder)
+}
+
+// ReadPath reads a store's "path" template.
+func ReadPath(o *strictjson.Object, fallback string) string {
+	path := o.String("path", fallback)
+	if err := placeholder.CheckPath(path); err != nil {
+		o.Invalid("path", "%v", err)
+	}
+	return path
+}
+
+// NewItem hides fields, unless they are over the limits.
+func NewItem(fields map[string]string, version string) (Item, error) {
+	size := 0
+	for _, text := range fields {
+		size += len(text)
+	}
+	return Item{Secret: secret.New(fields), Version: version}, CheckLimits(len(fields), size)
+}
+
+// CheckLimits refuses a secret with too many fields or bytes.
+func CheckLimits(fields, size int) error {
+	if fields > MaxFields || size > MaxSize {
+		return fault.New(fault.Unusable, "the secret is over the limit of %d fields or %d bytes: keep only what the network needs in it", MaxFields, MaxSize)
+	}
+	return nil
+}

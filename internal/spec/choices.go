@@ -1,0 +1,54 @@
+package spec
+
+import "net/netip"
+
+// Engine is an implementation of WireGuard.
+type Engine string
+
+// The engines. Only a configuration can say auto or none.
+const (
+	EngineAuto      Engine = "auto"
+	EngineKernel    Engine = "kernel"
+	EngineUserspace Engine = "userspace"
+	EngineNone      Engine = "none"
+)
+
+// Choices is what was picked at run time. A sync keeps each choice for as long as the spec allows it.
+type Choices struct {
+	Engine Engine
+	// Server names one of the spec's.
+	Server string
+	// Endpoints holds where each peer is called, by its public key. A peer that has lost its
+	// Host keeps its entry, because a device cannot forget an endpoint.
+	Endpoints map[string]netip.AddrPort
+	// MTU is the link's. It is zero while there is no underlay to fit it to.
+	MTU int
+}
+
+// Tunnel is a spec with its choices.
+type Tunnel struct {
+	Spec    *Spec
+	Choices Choices
+}
+
+// Server returns the server in use.
+func (t *Tunnel) Server() *Server { return t.Spec.Server(t.Choices.Server) }
+
+// HasKeys is false for a tunnel that comes from a record.
+func (t *Tunnel) HasKeys() bool { return t.Server().PrivateKey.Reveal() != "" }
+
+// Hosts holds the addresses of endpoints' names, IPv4 first.
+type Hosts map[string][]netip.Addr
+
+// Proposal is a spec as it has just been fetched, with what it takes to decide on it.
+type Proposal struct {
+	Spec *Spec
+	// Server names the one to use, and Hosts has the addresses of its endpoints.
+	Server string
+	Hosts  Hosts
+	// Waived is what the settings take out of the tunnel, whatever the secret says.
+	Waived Protection
+	// Unfinished is set when no line break ends the server's file, and LastField is the key on that line.
+	Unfinished bool
+	LastField  string
+}

@@ -1,0 +1,109 @@
+// Package spec describes what a workload should have, and what was picked for it at run time.
+//
+// A [Spec] is made from the settings, the identity and the secret, and is never changed
+// afterwards. [Choices] are picked by ADD and the agent. Together they are a [Tunnel], which is
+// all that the datapath needs.
+package spec
+
+import (
+	"net/netip"
+
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+// Limits of a tunnel's MTU.
+const (
+	// MinMTU is the least that IPv4 hosts must accept.
+	MinMTU = 576
+	// MinIPv6MTU is the least at which a link has IPv6.
+	MinIPv6MTU = 1280
+	// Overhead is what WireGuard adds to a packet over IPv6, the larger case.
+	Overhead = 80
+	// MaxMTU fills the largest datagram.
+	MaxMTU = 65535 - Overhead
+)
+
+// The whole of each address family.
+var (
+	AllIPv4 = netip.PrefixFrom(netip.IPv4Unspecified(), 0)
+	AllIPv6 = netip.PrefixFrom(netip.IPv6Unspecified(), 0)
+)
+
+// FamilyOf returns [AllIPv4] or [AllIPv6].
+func FamilyOf(addr netip.Addr) netip.Prefix {
+	if addr.Is4() {
+		return AllIPv4
+	}
+	return AllIPv6
+}
+
+// Spec is a tunnel with its routes and kill switch. One that comes from a record has no keys.
+type Spec struct {
+	// Link names the tunnel's interface.
+	Link string
+	// Servers has at least one element.
+	Servers []Server
+	Protection
+	Inbound Ports
+}
+
+// Protection is what must never leave in clear.
+type Protection struct {
+	// Protected holds the destinations that are reached through the tunnel or not at all.
+	Protected []netip.Prefix
+	// ProtectsDNS adds port 53 of every address.
+	ProtectsDNS bool
+}
+
+// Server is what one WireGuard file says, under the workload's settings.
+type Server struct {
+	// Name is the secret's field.
+	Name       string
+	PrivateKey secret.Value
+	PublicKey  string
+	ListenPort uint16
+	// MTU is zero unless the job, the operator or the file gave one.
+	MTU       int
+	Addresses []netip.Prefix
+	Peers     []Peer
+	// Routed is the part of the protected destinations that this server carries.
+	Routed []netip.Prefix
+	// DNS holds the resolvers that get every query. It is empty under dns: keep.
+	DNS    []netip.Addr
+	Search []string
+}
+
+// Peer is the other end of a tunnel.
+type Peer struct {
+	PublicKey    string
+	PresharedKey secret.Value
+	// Host is a name or an address. It is empty for a peer that calls first.
+	Host       string
+	Port       uint16
+	AllowedIPs []netip.Prefix
+	// Keepalive is in seconds.
+	Keepalive uint16
+}
+
+// Ports says which new connections may come in from the tunnel.
+type Ports struct {
+	All    bool
+	Ranges []PortRange
+}
+
+// PortRange is an inclusive range of ports.
+type PortRange struct {
+	// Protocol is "tcp" or "udp".
+	Protocol    string
+	First, Last uint16
+}
+
+// Server returns the server with that name, or nil.
+func (s *Spec) Server(name string) *Server {
+	for i := range s.Servers {
+		if s.Servers[i].Name == name {
+			return &s.Servers[i]
+		}
+	}
+	return nil
+}

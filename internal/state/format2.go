@@ -1,0 +1,93 @@
+package state
+
+import (
+	"encoding/json"
+	"net/netip"
+	"time"
+)
+
+// These types are format 2. What has not changed since format 1 keeps its type from there.
+
+type record2 struct {
+	Format      int        `json:"format"`
+	Network     string     `json:"network"`
+	ContainerID string     `json:"containerID"`
+	IfName      string     `json:"ifname"`
+	Phase       string     `json:"phase"`
+	Added       time.Time  `json:"added,omitzero"`
+	NetNS       netns2     `json:"namespace"`
+	CNIPath     string     `json:"cniPath"`
+	Delegate    *delegate1 `json:"delegate,omitempty"`
+	// Result is in the form that the CNI specification gives it.
+	Result         json.RawMessage `json:"result,omitempty"`
+	FailedReleases int             `json:"failedReleases,omitempty"`
+	Masquerade     []netip.Prefix  `json:"masquerade,omitempty"`
+	Settings       []setting1      `json:"settings,omitempty"`
+	Secret         *secret2        `json:"secret,omitempty"`
+	Applied        *tunnel2        `json:"applied,omitempty"`
+	Pending        *tunnel2        `json:"pending,omitempty"`
+	Installed      digests2        `json:"installed,omitzero"`
+	Cut            bool            `json:"cut,omitempty"`
+	Rotations      int             `json:"rotations,omitempty"`
+}
+
+type netns2 struct {
+	Path string `json:"path"`
+	netnsID1
+	View view2 `json:"view,omitzero"`
+}
+
+type view2 struct {
+	Mounts string `json:"mounts"`
+	Folder string `json:"folder"`
+}
+
+type secret2 struct {
+	secret1
+	Folder string `json:"folder,omitempty"`
+}
+
+type digests2 struct {
+	KillSwitch string    `json:"killSwitch"`
+	Routing    [2]string `json:"routing"`
+}
+
+type tunnel2 struct {
+	Spec    spec2    `json:"spec"`
+	Choices choices2 `json:"choices"`
+}
+
+type spec2 struct {
+	Link        string         `json:"link"`
+	Servers     []server2      `json:"servers"`
+	Protected   []netip.Prefix `json:"protected,omitempty"`
+	ProtectsDNS bool           `json:"protectsDNS,omitempty"`
+	Inbound     ports1         `json:"inbound"`
+}
+
+type server2 struct {
+	Name       string         `json:"name"`
+	PublicKey  string         `json:"publicKey"`
+	ListenPort uint16         `json:"listenPort,omitempty"`
+	MTU        int            `json:"mtu,omitempty"`
+	Addresses  []netip.Prefix `json:"addresses"`
+	Peers      []peer2        `json:"peers"`
+	Routed     []netip.Prefix `json:"routed,omitempty"`
+	DNS        []netip.Addr   `json:"dns,omitempty"`
+	Search     []string       `json:"search,omitempty"`
+}
+
+type peer2 struct {
+	PublicKey  string         `json:"publicKey"`
+	Host       string         `json:"host,omitempty"`
+	Port       uint16         `json:"port,omitempty"`
+	AllowedIPs []netip.Prefix `json:"allowedIPs,omitempty"`
+	Keepalive  uint16         `json:"keepalive,omitempty"`
+}
+
+type choices2 struct {
+	Engine    string                    `json:"engine"`
+	Server    string                    `json:"server"`
+	Endpoints map[string]netip.AddrPort `json:"endpoints,omitempty"`
+	MTU       int                       `json:"mtu,omitempty"`
+}
