@@ -171,7 +171,7 @@ func (s Syncer) forgetUntranslated(outcomes []Outcome) {
 	}
 	for i, o := range outcomes {
 		if slices.ContainsFunc(o.addresses, func(p netip.Prefix) bool { return slices.Contains(sources, p.Addr()) }) {
-			outcomes[i].Changed = append(o.Changed, "flows without masquerade")
+			outcomes[i].Changed = append(outcomes[i].Changed, "flows without masquerade")
 		}
 	}
 }

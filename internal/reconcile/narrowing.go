@@ -15,7 +15,10 @@ import (
 
 // checkNarrowing refuses a narrowing whose secret shows signs of having been cut off.
 func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
-	lost := without(without(from.Spec.Protection, p.Spec.Protection), p.Waived)
+	lost := without(from.Spec.Protection, p.Spec.Protection)
+	// What is protected but no longer carried does not leak, but it stops working.
+	lost.Protected = cidr.Union(lost.Protected, cidr.Subtract(from.Server().Routed, p.Spec.Server(p.Server).Routed))
+	lost = without(lost, p.Waived)
 	// A file that ends among its peers has all of its [Interface].
 	amongPeers := !p.Unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, p.LastField)
 	if len(lost.Protected) == 0 && (!lost.ProtectsDNS || amongPeers) {
@@ -26,7 +29,7 @@ func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
 		return nil
 	}
 	return fault.New(fault.Unusable,
-		"the secret no longer protects %s, and %s, so it may have been cut off and is held back: write it again, whole and with a final line break, or run keybridgectl sync --force",
+		"the secret gives up %s, and %s, so it may have been cut off and is held back: write it again, whole and with a final line break, or run keybridgectl sync --force",
 		describe(lost), sign)
 }
 

@@ -53,7 +53,7 @@ func TestNarrowing(t *testing.T) {
 		{name: "an unfinished list", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow), held: "unfinished"},
 		{name: "an unfinished comment", from: head + peer + endpoint + wide, to: head + peer + endpoint + narrow + "# and", held: "unfinished"},
 		{name: "a peer lost after an unfinished line", from: head + peer + wide + endpoint + second, to: unfinished(head + peer + wide + endpoint), held: "unfinished"},
-		{name: "DNS", from: peer + wide + endpoint + head + dns, to: peer + wide + endpoint + head + "DNS =", held: "protects DNS"},
+		{name: "DNS", from: peer + wide + endpoint + head + dns, to: peer + wide + endpoint + head + "DNS =", held: "gives up DNS"},
 		{name: "DNS removed above an unfinished list", from: head + dns + peer + endpoint + wide, to: unfinished(head + peer + endpoint + wide)},
 		{name: "the job's bypass", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + wide),
 			values: settings.Values{Bypass: []netip.Prefix{netip.MustParsePrefix("172.20.1.0/24")}}},
