@@ -60,7 +60,7 @@ fuzz:
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
 e2e: build tools dist demo apidiff $(OLD)/bin/keybridge
-	go test -count=1 -tags e2e -run Upgrade ./test/integration
+	scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Upgrade|Cgroup' ./test/integration
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
 
@@ -84,7 +84,7 @@ $(BUILD)/apidiff:
 ## bench: keybridge beside its rivals; needs what e2e does
 bench: node tools
 	go build -o $(BUILD)/bench ./test/bench
-	$(BUILD)/bench $(BENCHFLAGS)
+	scripts/in-cgroup.sh $(BUILD)/bench $(BENCHFLAGS)
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 

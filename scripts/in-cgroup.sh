@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command in a cgroup namespace whose root is a new child of the current cgroup, so that
-# the cgroups which Nomad and the container runtimes make are removed afterwards.
+# the cgroups which keybridge, Nomad and the container runtimes make are removed afterwards.
 set -euo pipefail
 
 if [ "${1-}" = --inside ]; then
@@ -14,7 +14,7 @@ if [ "${1-}" = --inside ]; then
 		mkdir /sys/fs/cgroup/init
 		echo $$ >/sys/fs/cgroup/init/cgroup.procs
 	fi
-	exec "$@"
+	KEYBRIDGE_LAB_CGROUPS=1 exec "$@"
 fi
 
 children=()

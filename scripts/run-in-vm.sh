@@ -30,10 +30,11 @@ mount -t proc proc /proc
 mount -t 9p -o trans=virtio,version=9p2000.L,ro,cache=loose,msize=524288 host /host
 mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
+mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /host/dev
 mount -t tmpfs tmpfs /host/run
 modprobe tun
-PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run chroot /host /bin/bash -c "$(cat /command)"
+PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run KEYBRIDGE_LAB_CGROUPS=1 chroot /host /bin/bash -c "$(cat /command)"
 echo "exit status: $?"
 poweroff -f
 INIT

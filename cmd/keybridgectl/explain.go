@@ -44,7 +44,7 @@ func (c *cli) explain() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "explain CONFLIST",
 		Short:   "Show what ADD would decide, and why",
-		Example: "  keybridgectl explain private.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
+		Example: "  keybridgectl explain keybridge.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, paths []string) error {
 			network, err := f.load(paths[0])

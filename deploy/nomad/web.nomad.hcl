@@ -4,7 +4,7 @@ job "web" {
     count = 3
 
     network {
-      mode = "cni/private"
+      mode = "cni/keybridge"
 
       cni {
         args = {

@@ -14,6 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -59,7 +60,7 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	if c.Delegate == nil && c.PrevResult == nil {
 		return fault.New(fault.BadConfig, `there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
 	}
-	w, err := resolve.Resolve(ctx, &c.Policy, req.ContainerID, req.Args)
+	w, err := resolve.Resolve(remote.WithOutages(ctx, a.Dir.Outages()), &c.Policy, req.ContainerID, req.Args)
 	if err != nil {
 		return err
 	}
@@ -189,10 +190,14 @@ func (a *adder) undo(ctx context.Context, plan addPlan) {
 
 // result leaves the tunnel out: listing it breaks bridge's CHECK, CRI-O and podman.
 func (a *adder) result() *current.Result {
-	result := delegate.Merge(a.config.PrevResult, a.Record.Result)
+	previous := a.config.PrevResult
+	if a.Record.Delegate != nil {
+		previous = delegate.WithoutLoopback(previous)
+	}
+	result := delegate.Merge(previous, a.Record.Result)
 	if t := a.Record.Applied; t != nil && len(t.Server().DNS) > 0 {
 		result.DNS = types.DNS{Search: t.Server().Search}
-		for _, server := range t.Server().DNS {
+		for _, server := range a.Resolvers() {
 			result.DNS.Nameservers = append(result.DNS.Nameservers, server.String())
 		}
 	}

@@ -107,6 +107,9 @@ func (c *call) release(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := c.RemoveCgroup(); err != nil {
+		c.Log.Warn("the worker's cgroup is left", "error", err)
+	}
 	if (delegateErr == nil || c.dropInterface(plan, facts.history)) && plan.removeTunnel {
 		if err := c.RemoveKillSwitch(); err != nil {
 			return err

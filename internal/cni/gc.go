@@ -9,7 +9,6 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -85,11 +84,6 @@ func sweep(ctx context.Context, req Request) error {
 		if c.Delegate == nil {
 			return nil
 		}
-		err = n.runner(c.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
-		if code := fault.CodeOf(err); code == fault.Code(types.ErrIncompatibleCNIVersion) || code == fault.BadArgs {
-			n.Log.Warn("the delegate is too old for GC, so leases without a record stay", "error", fault.Message(err))
-			return nil
-		}
-		return err
+		return n.runner(c.Delegate.Call(settings.Values{}, nil)).GC(ctx, valid)
 	})
 }

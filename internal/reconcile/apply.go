@@ -193,8 +193,8 @@ func (t *transition) converge() error {
 	if err := t.reconcile(comparisons...); err != nil {
 		return err
 	}
-	if t.Add && link.LostIPv6() {
-		t.Log.Warn("the tunnel carries only IPv4: IPv6 is disabled in the namespace, or the MTU is below 1280")
+	if t.Add {
+		t.warnOfLimits()
 	}
 	return t.configure(t.interrupted || t.Underlay != nil)
 }

@@ -32,6 +32,8 @@ type Node struct {
 	Log *slog.Logger
 	// LockTimeout bounds the wait for another call.
 	LockTimeout time.Duration
+	// WorkerTimeout bounds the wait for a worker's answer. Zero is the worker's default.
+	WorkerTimeout time.Duration
 }
 
 // Attachment is one workload's interface while a call works on it.
@@ -93,7 +95,9 @@ func (a *Attachment) TunnelOwner() (string, error) {
 	return "", err
 }
 
-func (a *Attachment) worker() worker.Worker { return worker.Worker{Dir: a.Dir.Path(a.Record.Key)} }
+func (a *Attachment) worker() worker.Worker {
+	return worker.Worker{Dir: a.Dir.Path(a.Record.Key), Timeout: a.WorkerTimeout}
+}
 
 func (a *Attachment) link(t *spec.Tunnel) *wireguard.Link {
 	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker()}
@@ -122,6 +126,9 @@ func (a *Attachment) RemoveTunnel() error {
 
 // StopWorker is [Attachment.RemoveTunnel] for a namespace that is gone, or has another's tunnel.
 func (a *Attachment) StopWorker() error { return a.worker().Stop() }
+
+// RemoveCgroup takes the worker's cgroup away, once the tunnel has been removed.
+func (a *Attachment) RemoveCgroup() error { return a.worker().Cgroup().Remove() }
 
 // RemoveKillSwitch takes the routes, the rules and the kill switch away.
 func (a *Attachment) RemoveKillSwitch() error {

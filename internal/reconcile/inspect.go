@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"go4.org/netipx"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
@@ -37,6 +38,12 @@ const (
 	// WireGuard tries a handshake every 5 s, and gives up a session after 180 s.
 	firstHandshakeGrace = 15 * time.Second
 	sessionLife         = 180 * time.Second
+)
+
+// A frozen worker is waited for, but not for long, and beside the others: a scrape has ten seconds.
+const (
+	parallelInspections = 32
+	inspectTimeout      = 2 * time.Second
 )
 
 // Report is an attachment as it is now. It holds no secret.
@@ -71,14 +78,18 @@ type TunnelReport struct {
 // Inspect reports on every attachment. It takes no lock and changes nothing.
 func Inspect(dir state.Dir) ([]*Report, error) {
 	keys, err := dir.All()
-	reports := []*Report{}
+	reports := make([]*Report, len(keys))
+	var group errgroup.Group
+	group.SetLimit(parallelInspections)
+	for i, key := range keys {
+		group.Go(func() error { reports[i] = inspect(dir, key); return nil })
+	}
+	_ = group.Wait()
+	reports = slices.DeleteFunc(reports, func(r *Report) bool { return r == nil })
 	users := map[string][]*Report{}
-	for _, key := range keys {
-		if report := inspect(dir, key); report != nil {
-			reports = append(reports, report)
-			if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
-				users[report.Tunnel.PublicKey] = append(users[report.Tunnel.PublicKey], report)
-			}
+	for _, report := range reports {
+		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
+			users[report.Tunnel.PublicKey] = append(users[report.Tunnel.PublicKey], report)
 		}
 	}
 	for _, sharing := range users {
@@ -121,7 +132,7 @@ func inspect(dir state.Dir, key state.Key) *Report {
 		return report
 	}
 
-	a := &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler)}, Record: record}
+	a := &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: inspectTimeout}, Record: record}
 	defer a.Close()
 	if err := a.Enter(record.NetNS.Open()); errors.Is(err, netns.ErrGone) {
 		report.flag(true, FlagGone)
@@ -163,7 +174,7 @@ func (a *Attachment) inspectTunnel(report *Report) {
 	if report.flag(err != nil || !a.Record.Cut && !wireguard.HasKeysOf(d, running.Server()), FlagDead); err != nil {
 		return
 	}
-	unanswered := false
+	unanswered := a.unrouted(running).IsValid()
 	for _, peer := range d.Peers {
 		t.ReceivedBytes, t.SentBytes = t.ReceivedBytes+peer.ReceiveBytes, t.SentBytes+peer.TransmitBytes
 		if !t.Endpoint.IsValid() || peer.LastHandshakeTime.After(t.LastHandshake) {

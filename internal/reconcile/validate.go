@@ -3,12 +3,10 @@ package reconcile
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
-	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
@@ -37,13 +35,9 @@ func (t *transition) validate() (*spec.Tunnel, error) {
 
 // fit makes the choices that depend on the underlay, and checks that the tunnel can work over it.
 func (t *transition) fit() (*spec.Tunnel, error) {
-	to := t.choose(func(addr netip.Addr) bool { return routing.Reaches(t.NS, addr) })
-	if to.Choices.MTU == 0 {
-		underlay, err := t.NS.Link(t.Record.IfName)
-		if underlay == nil {
-			return nil, errors.Join(fmt.Errorf("there is no interface %s for the tunnel to run over", t.Record.IfName), err)
-		}
-		to.Choices.MTU = min(underlay.Attrs().MTU-spec.Overhead, spec.MaxMTU)
+	to := t.choose(t.reaches)
+	if err := t.fitMTU(to); err != nil {
+		return nil, err
 	}
 	return to, t.link(to).Validate()
 }

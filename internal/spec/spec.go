@@ -23,6 +23,14 @@ const (
 	MaxMTU = 65535 - Overhead
 )
 
+// OverheadTo is what WireGuard adds on the way to an endpoint.
+func OverheadTo(endpoint netip.Addr) int {
+	if endpoint.Is4() {
+		return Overhead - 20
+	}
+	return Overhead
+}
+
 // The whole of each address family.
 var (
 	AllIPv4 = netip.PrefixFrom(netip.IPv4Unspecified(), 0)

@@ -188,7 +188,7 @@ func (d Dir) List(network string) ([]Key, error) {
 func (d Dir) All() (keys []Key, err error) {
 	networks, err := readDir(string(d))
 	for _, network := range networks {
-		if network.Name() != keysFolder {
+		if !strings.HasPrefix(network.Name(), ".") {
 			some, listErr := d.List(network.Name())
 			keys, err = append(keys, some...), errors.Join(err, listErr)
 		}

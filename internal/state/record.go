@@ -7,6 +7,7 @@
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
+//	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
 //
 // A [Record] is never encoded as it is. Each format has types of its own, in a file of its own,
 // so that no change elsewhere can alter what is stored.

@@ -17,22 +17,29 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
-// A field is a key of the format. It is either read, or ignored for a reason.
+// A field is a key of the format. It is read, or else ignored or refused for a reason.
 type field struct {
-	name    string
+	name string
+	// section is empty for a key that may stand in any.
 	section section
 	read    func(p *parser, value string) error
-	ignored string
+	// optional is set where an empty value cannot change where traffic goes.
+	optional         bool
+	ignored, refused string
 }
 
-const hookIgnored = "hooks are never run: to route a range around the tunnel, use the bypass setting"
+const (
+	hookIgnored = "hooks are never run: to route a range around the tunnel, use the bypass setting"
+	appsIgnored = "is ignored: the tunnel is for the whole workload"
+	otherClient = "is for another client, and is ignored"
+)
 
 var fields = []field{
 	{name: "PrivateKey", section: interfaceSection, read: (*parser).readPrivateKey},
 	{name: "Address", section: interfaceSection, read: (*parser).readAddress},
 	{name: "DNS", section: interfaceSection, read: (*parser).readDNS},
-	{name: "MTU", section: interfaceSection, read: (*parser).readMTU},
-	{name: "ListenPort", section: interfaceSection, read: (*parser).readListenPort},
+	{name: "MTU", section: interfaceSection, read: (*parser).readMTU, optional: true},
+	{name: "ListenPort", section: interfaceSection, read: (*parser).readListenPort, optional: true},
 	{name: "PreUp", section: interfaceSection, ignored: hookIgnored},
 	{name: "PostUp", section: interfaceSection, ignored: hookIgnored},
 	{name: "PreDown", section: interfaceSection, ignored: hookIgnored},
@@ -41,10 +48,21 @@ var fields = []field{
 	{name: "FwMark", section: interfaceSection, ignored: "is ignored: the kill switch sets its own mark"},
 	{name: "SaveConfig", section: interfaceSection, ignored: "is ignored: a secret is never written back"},
 	{name: "PublicKey", section: peerSection, read: (*parser).readPublicKey},
-	{name: "PresharedKey", section: peerSection, read: (*parser).readPresharedKey},
+	{name: "PresharedKey", section: peerSection, read: (*parser).readPresharedKey, optional: true},
 	{name: "AllowedIPs", section: peerSection, read: (*parser).readAllowedIPs},
 	{name: "Endpoint", section: peerSection, read: (*parser).readEndpoint},
-	{name: "PersistentKeepalive", section: peerSection, read: (*parser).readKeepalive},
+	{name: "PersistentKeepalive", section: peerSection, read: (*parser).readKeepalive, optional: true},
+
+	// What the Android app, WireSock, wireproxy and some generators add.
+	{name: "ExcludedApplications", ignored: appsIgnored},
+	{name: "IncludedApplications", ignored: appsIgnored},
+	{name: "AllowedApps", ignored: appsIgnored},
+	{name: "DisallowedApps", ignored: appsIgnored},
+	{name: "CheckAlive", ignored: otherClient},
+	{name: "CheckAliveInterval", ignored: otherClient},
+	{name: "Name", ignored: otherClient},
+	{name: "DisallowedIPs", refused: "is for another client: remove it, and put its ranges into the bypass setting"},
+	{name: "Socks5Proxy", refused: "is for another client, and keybridge calls the Endpoint without a proxy: remove it if that is all right"},
 }
 
 var (
@@ -115,8 +133,10 @@ func (p *parser) readDNS(value string) error {
 			return fmt.Errorf("the limit is %d entries", maxDNS)
 		case err == nil && addr.Zone() == "":
 			p.DNS = append(p.DNS, addr.Unmap())
+		case err == nil:
+			p.warn(p.line, "DNS", fmt.Sprintf("item %d is on one of another machine's links, and is ignored", i+1))
 		case item[0] == '~':
-			p.warn("DNS", "routing domains ('~') are ignored: use the dns setting")
+			p.warn(p.line, "DNS", "routing domains ('~') are ignored: use the dns setting")
 		case isDomain(item):
 			p.Search = append(p.Search, item)
 		default:
@@ -127,6 +147,10 @@ func (p *parser) readDNS(value string) error {
 }
 
 func (p *parser) readMTU(value string) error {
+	if value == "0" || strings.EqualFold(value, "auto") {
+		p.MTU = 0
+		return nil
+	}
 	mtu, err := parseNumber(value, spec.MinMTU, spec.MaxMTU)
 	p.MTU = int(mtu)
 	return err

@@ -1,8 +1,11 @@
 package wgconf
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -19,6 +22,8 @@ const (
 	peerSection      section = "[Peer]"
 	// unknownSection silences the lines below a header that has been reported.
 	unknownSection section = "?"
+	// otherSection is another client's, such as wireproxy's [Socks5].
+	otherSection section = "other"
 )
 
 type parser struct {
@@ -29,6 +34,8 @@ type parser struct {
 	// peerLines holds the line of each peer's header.
 	peerLines  []int
 	allowedIPs int
+	// unfinished is set on a last line without a line break.
+	unfinished bool
 }
 
 // Parse reads a file in UTF-8, or in UTF-16 with a byte order mark. The error joins a
@@ -39,13 +46,14 @@ func Parse(data []byte) (*Config, error) {
 	}
 	text, err := decode(data)
 	if err != nil || strings.ContainsRune(text, 0) {
-		return nil, Problem{Reason: "this is not a text file: save it as UTF-8"}
+		return nil, cmp.Or[error](foreignFormat(text), Problem{Reason: "this is not a text file: save it as UTF-8"})
 	}
 	var p parser
 	for line := range strings.Lines(text) {
 		if p.line++; len(p.problems) >= maxProblems {
 			break
 		}
+		p.unfinished = !strings.HasSuffix(line, "\n")
 		line, _, _ = strings.Cut(line, "#")
 		p.readLine(strings.TrimSpace(line))
 	}
@@ -54,8 +62,9 @@ func Parse(data []byte) (*Config, error) {
 		p.checkWhole()
 	}
 	if p.problems != nil {
-		return nil, errors.Join(p.problems...)
+		return nil, cmp.Or(foreignFormat(text), errors.Join(p.problems...))
 	}
+	p.checkOverlaps()
 	return &p.Config, nil
 }
 
@@ -84,9 +93,9 @@ func (p *parser) fail(line int, field, reason string) {
 	p.problems = append(p.problems, Problem{line, field, reason})
 }
 
-func (p *parser) warn(field, reason string) {
+func (p *parser) warn(line int, field, reason string) {
 	if len(p.Warnings) < maxProblems {
-		p.Warnings = append(p.Warnings, Problem{p.line, field, reason})
+		p.Warnings = append(p.Warnings, Problem{line, field, reason})
 	}
 }
 
@@ -97,6 +106,11 @@ func (p *parser) readLine(line string) {
 	case line[0] == '[':
 		p.readHeader(squeeze(line))
 	case p.section == unknownSection:
+	case p.section == otherSection:
+		// A peer under a header that is not understood would lose its routes.
+		if i := findField(squeeze(key)); isPair && i >= 0 && fields[i].read != nil {
+			p.fail(p.line, fields[i].name, fmt.Sprintf("belongs under %s, and stands in an unknown section", fields[i].section))
+		}
 	case line[0] == ';':
 		p.fail(p.line, "", "';' does not start a comment: use '#'")
 	case !isPair:
@@ -110,6 +124,9 @@ func (p *parser) readHeader(header string) {
 	switch {
 	case strings.EqualFold(header, string(interfaceSection)):
 		p.section = interfaceSection
+	case isOtherSection(header):
+		p.section = otherSection
+		p.warn(p.line, "", "this section is for another client, and is ignored")
 	case !strings.EqualFold(header, string(peerSection)):
 		p.section = unknownSection
 		p.fail(p.line, "", "unknown section: write [Interface] or [Peer] on a line of its own")
@@ -123,13 +140,19 @@ func (p *parser) readHeader(header string) {
 	}
 }
 
+// isOtherSection is false for whatever may have been meant as one of WireGuard's own.
+func isOtherSection(header string) bool {
+	_, slip := spelling.Nearest(header, []string{string(interfaceSection), string(peerSection)})
+	return !slip && regexp.MustCompile(`^\[[A-Za-z][\w.-]{0,31}\]$`).MatchString(header) && !regexp.MustCompile(`(?i)peer|interface`).MatchString(header)
+}
+
 func (p *parser) readPair(key, value string) {
 	i := findField(key)
 	if i < 0 {
 		// The key is not shown: a private key on a line of its own ends in '=' too.
 		var known []string
 		for _, f := range fields {
-			if f.section == p.section || p.section == "" {
+			if f.section == p.section || p.section == "" && f.section != "" {
 				known = append(known, f.name)
 			}
 		}
@@ -137,12 +160,19 @@ func (p *parser) readPair(key, value string) {
 		return
 	}
 	f := fields[i]
-	if f.section != p.section {
+	switch {
+	case f.section != p.section && f.section != "":
 		p.fail(p.line, f.name, fmt.Sprintf("belongs under %s", f.section))
-	} else if f.read == nil {
-		p.warn(f.name, f.ignored)
-	} else if err := f.read(p, value); err != nil {
-		p.fail(p.line, f.name, err.Error())
+	case f.refused != "":
+		p.fail(p.line, f.name, f.refused)
+	case f.read == nil:
+		p.warn(p.line, f.name, f.ignored)
+	case f.optional && value == "" && !p.unfinished:
+		p.warn(p.line, f.name, "is empty, and is ignored")
+	default:
+		if err := f.read(p, value); err != nil {
+			p.fail(p.line, f.name, err.Error())
+		}
 	}
 }
 
@@ -170,6 +200,28 @@ func (p *parser) checkWhole() {
 			p.fail(line, "PublicKey", fmt.Sprintf("repeats the [Peer] of line %d: keep one", seen[peer.PublicKey]))
 		}
 		seen[peer.PublicKey] = line
+	}
+}
+
+// checkOverlaps warns of what WireGuard does in silence: it gives a prefix to the last peer that lists it.
+func (p *parser) checkOverlaps() {
+	owners := map[netip.Prefix]int{}
+	for i, peer := range p.Peers {
+		for _, prefix := range peer.AllowedIPs {
+			owners[prefix] = i
+		}
+	}
+	for i, peer := range p.Peers {
+		lost := slices.DeleteFunc(slices.Clone(peer.AllowedIPs), func(prefix netip.Prefix) bool { return owners[prefix] == i })
+		if len(lost) == 0 {
+			continue
+		}
+		outcome := "does not get that range"
+		if len(lost) == len(peer.AllowedIPs) {
+			outcome = "gets nothing"
+		}
+		p.warn(p.peerLines[i], "AllowedIPs", fmt.Sprintf("the [Peer] of line %d lists %s too, so this peer %s: give each server a file of its own",
+			p.peerLines[owners[lost[0]]], lost[0], outcome))
 	}
 }
 

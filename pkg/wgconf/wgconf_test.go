@@ -1,13 +1,19 @@
 package wgconf_test
 
 import (
+	"archive/tar"
+	"archive/zip"
+	"bytes"
+	"compress/gzip"
 	"encoding/base64"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"strings"
 	"testing"
+	"testing/fstest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -107,6 +113,50 @@ func TestIgnoredKeysWarn(t *testing.T) {
 	assert.Zero(t, got.Peers[0].PersistentKeepalive)
 }
 
+func TestWhatMeansNothingHereIsAWarning(t *testing.T) {
+	for want, text := range map[string]string{
+		"line 4: ExcludedApplications: is ignored":               string(readFile(t, "android.conf")),
+		"line 5: MTU: is empty":                                  with("1380", ""),
+		"line 9: PresharedKey: is empty":                         with(preshared, ""),
+		"line 13: this section is for another client":            clean + "[Socks5]\nBindAddress = 127.0.0.1:1080\nPassword = s3cret\n",
+		"line 4: DNS: item 1 is on one of another":               with("10.77.0.1,", "fe80::1%br0,"),
+		"line 13 lists 0.0.0.0/0 too, so this peer gets nothing": manyPeers(1) + "AllowedIPs = 0.0.0.0/0, fd00::/8\n",
+		"line 13 lists fd00::/8 too, so this peer does not get":  manyPeers(1) + "AllowedIPs = fd00::/8\n",
+	} {
+		got, err := wgconf.Parse([]byte(text))
+		require.NoError(t, err, want)
+		require.Len(t, got.Warnings, 1, want)
+		assert.Contains(t, got.Warnings[0].Error(), want)
+	}
+}
+
+func TestForeignFormatsAreNamed(t *testing.T) {
+	var zipped, gzipped, tarred bytes.Buffer
+	zipper, gzipper, tarrer := zip.NewWriter(&zipped), gzip.NewWriter(&gzipped), tar.NewWriter(&tarred)
+	files := fstest.MapFS{"a.conf": {Data: []byte(clean)}}
+	require.NoError(t, errors.Join(zipper.AddFS(files), zipper.Close(), tarrer.AddFS(files), tarrer.Close(), gzipper.Close()))
+	for text, want := range map[string]string{
+		zipped.String(): "an archive", gzipped.String(): "an archive", tarred.String(): "an archive",
+		"\x89PNG\r\n\x1a\n\x00":                                                              "QR code",
+		with("MTU = 1380", "Jc = 4\nJmin = 40\nS1 = 0\nH1 = 1"):                              "AmneziaWG",
+		"[connection]\nid=vpn\ntype=wireguard\n\n[wireguard]\nprivate-key=" + private + "\n": "NetworkManager",
+		"[NetDev]\nName=wg0\nKind=wireguard\n[WireGuard]\nPrivateKey=" + private + "\n":      ".netdev",
+		"client\r\ndev tun\r\nremote gw.example.net 1194\r\n":                                "OpenVPN",
+		"config interface 'wg0'\n\toption private_key '" + private + "'\n":                   "OpenWrt",
+		"/interface wireguard\nadd name=wg0\n":                                               "RouterOS",
+		"interface: wg0\n  public key: " + public + "\n":                                     "wg show",
+		"<!DOCTYPE html>\n<p>Log in":                                                         "web page",
+		`{\rtf1\ansi ` + clean:                                                               "rich text",
+		`{"private_key": "` + private + `"}`:                                                 "JSON",
+		base64.StdEncoding.EncodeToString([]byte(clean)):                                     "base64",
+	} {
+		_, err := wgconf.Parse([]byte(text))
+		require.ErrorContains(t, err, want)
+		assert.NotContains(t, err.Error(), "\n", "more than one error")
+		assert.NotContains(t, err.Error(), private[:12])
+	}
+}
+
 func manyPeers(n int) string {
 	var text strings.Builder
 	for i := range n {
@@ -140,7 +190,13 @@ func TestErrorsGiveTheLineAndNoValue(t *testing.T) {
 		{"peer without a key", with("PublicKey", "#"), "line 7: PublicKey: is missing"},
 		{"own key as the peer's", with(peer, public), "this file's own"},
 		{"peer twice", clean + ofPeer, "line 13: PublicKey: repeats the [Peer] of line 7"},
-		{"binary", "PK\x03\x04\x00" + clean, "not a text file"},
+		{"binary", "\x7fELF\x00" + clean, "not a text file"},
+		{"misspelt section", with("[Peer]", "[Pear]"), "line 7: unknown section"},
+		{"numbered section", clean + "[Peer2]\n", "line 13: unknown section"},
+		{"peer in another section", clean + "[Server]\nAllowedIPs = 10.0.0.0/8\n", "line 14: AllowedIPs: belongs under [Peer]"},
+		{"another client's exceptions", clean + "DisallowedIPs = 10.0.0.0/8\n", "bypass"},
+		{"empty endpoint", with("gw.example.net:51820", ""), "line 11: Endpoint"},
+		{"cut off at an optional key", clean + "PresharedKey =", "line 13: PresharedKey"},
 		{"too large", clean + strings.Repeat("#", wgconf.MaxSize), "the limit is 1048576"},
 		{"too many peers", manyPeers(wgconf.MaxPeers), "the limit is 1024 peers"},
 		{"too many routes", clean + "AllowedIPs = " + strings.Repeat("::1,", wgconf.MaxAllowedIPs), "line 13: AllowedIPs: the limit is 32768"},
@@ -209,6 +265,7 @@ func TestFileThatIsCutOff(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add(clean)
 	f.Add(manyPeers(2))
+	f.Add(with("1380", "") + "Name = a\n[Socks5]\nBindAddress = :1\n")
 	f.Add("\ufeff" + with("\n", "\r\n", "gw.example.net", "[::1]", "MTU", "PostUp"))
 	f.Fuzz(func(t *testing.T, text string) {
 		config, err := wgconf.Parse([]byte(text))

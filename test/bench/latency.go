@@ -179,6 +179,6 @@ func crowded(p *lab.Program) {
 		s.ratio(fmt.Sprint("own share at ", *crowd, variant), "own share at 10"+variant, "1.2 or less")
 	}
 	if workers := nodes[*crowd].Workers(); len(workers) > 0 {
-		fmt.Printf("%.1f MiB PSS for an idle worker among %d\n", pss(workers[0]), len(workers))
+		fmt.Printf("%.1f MiB of private memory in an idle worker among %d\n", lab.Memory(workers[0], "RssAnon"), len(workers))
 	}
 }

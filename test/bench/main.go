@@ -97,11 +97,3 @@ func softirq() (ms float64) {
 	_, _ = fmt.Sscan(strings.Fields(string(text))[7], &ms)
 	return 10 * ms
 }
-
-// pss returns a process's proportional set size in MiB.
-func pss(pid int) (mib float64) {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
-	_, after, _ := strings.Cut(string(text), "Pss:")
-	_, _ = fmt.Sscan(after, &mib)
-	return mib / 1024
-}

@@ -1,9 +1,12 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -11,27 +14,37 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// transfer returns the Mbit/s of one TCP stream from one host to another's address.
-func transfer(t lab.T, from, to *lab.Host, addr string) float64 {
+// transfer returns the Mbit/s of some TCP streams from one host to another's address.
+func transfer(t lab.T, streams int, from, to *lab.Host, addr string) float64 {
 	const length = time.Second
 	var listener net.Listener
-	var conn net.Conn
 	to.Must(func() (err error) { listener, err = net.Listen("tcp", addr+":0"); return err })
 	defer listener.Close()
-	from.Must(func() (err error) { conn, err = net.Dial("tcp", listener.Addr().String()); return err })
-	defer conn.Close()
-	sink, err := listener.Accept()
-	require.NoError(t, err)
-	defer sink.Close()
-	go func() {
-		for block, err := make([]byte, 1<<17), error(nil); err == nil; _, err = conn.Write(block) {
-			continue
-		}
-	}()
-	require.NoError(t, sink.SetReadDeadline(time.Now().Add(length)))
-	n, _ := io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{sink}, make([]byte, 1<<17))
-	require.NoError(t, conn.(*net.TCPConn).SetLinger(0))
-	return float64(n) * 8 / 1e6 / length.Seconds()
+	var received atomic.Int64
+	var all sync.WaitGroup
+	start := make(chan struct{})
+	for range streams {
+		var conn net.Conn
+		from.Must(func() (err error) { conn, err = net.Dial("tcp", listener.Addr().String()); return err })
+		sink, err := listener.Accept()
+		require.NoError(t, err)
+		go func() {
+			<-start
+			for block, err := make([]byte, 1<<17), error(nil); err == nil; _, err = conn.Write(block) {
+				continue
+			}
+		}()
+		all.Go(func() {
+			<-start
+			require.NoError(t, sink.SetReadDeadline(time.Now().Add(length)))
+			n, _ := io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{sink}, make([]byte, 1<<17))
+			received.Add(n)
+			require.NoError(t, errors.Join(conn.(*net.TCPConn).SetLinger(0), conn.Close(), sink.Close()))
+		})
+	}
+	close(start)
+	all.Wait()
+	return float64(received.Load()) * 8 / 1e6 / length.Seconds()
 }
 
 func throughput(p *lab.Program) {
@@ -42,27 +55,36 @@ func throughput(p *lab.Program) {
 		r.add(w)
 		tunnelAddr = w.SeenAs(lab.Gateway4)
 	}
-	memory := func(when string, wait time.Duration) {
+	memory := func(field, when string, wait time.Duration) {
 		for _, pid := range ours.Workers() {
 			time.Sleep(wait)
-			fmt.Printf("%.1f MiB PSS for the only worker, %s\n", pss(pid), when)
+			fmt.Printf("%.1f MiB %s\n", lab.Memory(pid, field), when)
 		}
 	}
-	memory("idle", 12*time.Second)
+	memory("RssAnon", "of private memory in an idle worker (goal: under 8)", 12*time.Second)
 
 	var s samples
-	// Single streams differ by a fifth, and the goal leaves a twentieth.
-	for range 60 {
-		for _, r := range []*rival{theirs, ours} {
-			s.add("up, "+r.name, transfer(p, workloads[r].Host, r.Gateway.Host, lab.Gateway4))
-			s.add("down, "+r.name, transfer(p, r.Gateway.Host, workloads[r].Host, tunnelAddr))
+	// Single runs differ by a fifth, and the goal leaves a twentieth.
+	for range *rounds * 2 / 5 {
+		for _, streams := range []int{1, 8} {
+			for _, r := range []*rival{theirs, ours} {
+				s.add(fmt.Sprint(streams, " up, ", r.name), transfer(p, streams, workloads[r].Host, r.Gateway.Host, lab.Gateway4))
+				s.add(fmt.Sprint(streams, " down, ", r.name), transfer(p, streams, r.Gateway.Host, workloads[r].Host, tunnelAddr))
+			}
 		}
 	}
-	memory("at the end of a transfer", 0)
-	memory("15 s later", 15*time.Second)
+	memory("VmHWM", "at its peak under TCP (goal: under 128)", 0)
+	memory("RssAnon", "of private memory 15 s later", 15*time.Second)
 	s.print("Mbit/s")
-	s.ratio("up, "+withTunnel, "up, "+withWgQuick, "0.95 or more")
-	s.ratio("down, "+withTunnel, "down, "+withWgQuick, "0.95 or more")
-	fmt.Println(len(ours.Workers()), "processes run for the tunnel")
+	for _, way := range []string{"1 up, ", "1 down, ", "8 up, ", "8 down, "} {
+		s.ratio(way+withTunnel, way+withWgQuick, "0.95 or more")
+	}
 	theirs.del(workloads[theirs])
+
+	ours.del(workloads[ours])
+	ours.add(workloads[ours])
+	workloads[ours].Throttle("eth0", 10e6)
+	stop := workloads[ours].Blast(lab.Gateway4)
+	memory("VmHWM", "at the peak of a worker under a UDP flood into 10 Mbit/s (goal: under 128)", 15*time.Second)
+	fmt.Println(stop(), "datagrams were offered")
 }

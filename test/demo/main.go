@@ -60,7 +60,7 @@ func (d *demo) setUp() {
 	d.client = d.Secret("vpn")
 	require.NoError(d, os.MkdirAll(filepath.Dir(workloadPath), 0o755))
 	d.workload = lab.NewHost(d, workloadPath)
-	d.WriteFile("net.d/private.conflist", strings.Replace(d.Shipped("conflist/delegating.conflist"),
+	d.WriteFile("net.d/keybridge.conflist", strings.Replace(d.Shipped("conflist/delegating.conflist"),
 		`"stateDir": "`+d.Path("state")+`"`, `"defaults": { "mtu": 1400 }`, 1))
 	// The default state folder, where keybridgectl looks, is the lab's own as well.
 	require.NoError(d, errors.Join(os.Mkdir(d.Path("state"), 0o700), os.Symlink(d.Path("state"), "/run/keybridge")))
@@ -82,11 +82,11 @@ func (d *demo) shell() {
 	fmt.Printf(`This shell is a node in a throwaway network, with a WireGuard gateway behind it.
 The conflist is in $NETCONFPATH, and a provider's file is $SECRETS/default/vpn.conf. Try:
 
-  CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add private %[1]s
+  CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add keybridge %[1]s
   %[2]s
   keybridgectl list
-  cnitool check private %[1]s
-  cnitool del private %[1]s
+  cnitool check keybridge %[1]s
+  cnitool del keybridge %[1]s
 
 All of it ends when you exit.
 `, workloadPath, callName)

@@ -10,7 +10,7 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-const addCommand = " cnitool add private " + workloadPath
+const addCommand = " cnitool add keybridge " + workloadPath
 
 // tour checks each thing that it says, so the demo is a test too.
 func (d *demo) tour() {
@@ -20,7 +20,7 @@ func (d *demo) tour() {
 	d.say("Without a secret, a workload is bridged, and the server sees the node.")
 	d.run(strings.TrimSpace(addCommand)+" >/dev/null", "")
 	d.run(callName, "sees "+lab.Node4)
-	d.run("cnitool del private "+workloadPath, "")
+	d.run("cnitool del keybridge "+workloadPath, "")
 
 	d.say("A mistyped argument is refused. It does not start the workload in clear.")
 	d.fail("CNI_ARGS='IgnoreUnknown=1;KEYBRIDGE_SECRT=vpn'"+addCommand, "did you mean KEYBRIDGE_SECRET")
@@ -51,7 +51,7 @@ func (d *demo) tour() {
 	require.Zero(d, inClear)
 
 	d.say("DEL leaves no lease, link, rule, record or process.")
-	d.run("cnitool del private "+workloadPath, "")
+	d.run("cnitool del keybridge "+workloadPath, "")
 	d.RequireClean(&lab.Workload{Host: d.workload})
 	fmt.Println("\nTo try it by hand: make demo-shell")
 }

@@ -294,7 +294,7 @@ func (d *deployed) multus(t *testing.T) {
 	var entry JSON
 	require.NoError(t, yaml.Unmarshal([]byte(definition.Spec.Config), &entry))
 	network := func(extra JSON) *lab.Network {
-		return l.Conflist(`{"cniVersion":"1.0.0","name":"private","plugins":[` + lab.Encode(entry, extra) + `]}`)
+		return l.Conflist(`{"cniVersion":"1.0.0","name":"keybridge","plugins":[` + lab.Encode(entry, extra) + `]}`)
 	}
 	pod := d.create(newPod("team", "multus", "keybridge/secret", "vpn"))
 	withoutChain := pod.DeepCopy()

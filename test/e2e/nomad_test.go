@@ -73,7 +73,7 @@ func startNomad(t testing.TB, l *lab.Lab, conflist string, policies ...string) *
 plugin "raw_exec" {
   config { enabled = true }
 }
-`, lab.Bin+":"+lab.Tools, filepath.Dir(l.WriteFile("net.d/private.conflist", conflist)), lab.Bin+"/keybridgectl", command(t, "busybox").Path))
+`, lab.Bin+":"+lab.Tools, filepath.Dir(l.WriteFile("net.d/keybridge.conflist", conflist)), lab.Bin+"/keybridgectl", command(t, "busybox").Path))
 	l.Private("nomad-server", "nomad-client")
 
 	startServer(t, l, "nomad", "agent", "-config", server)
@@ -158,7 +158,7 @@ func (n *nomad) runExample(put func(name string) *lab.Client) (clients []*lab.Cl
 	for i := range 3 {
 		clients = append(clients, put(fmt.Sprint("vpn-", i)))
 	}
-	assert.Equal(n.t, "valid\n", l.Ctl(0, "validate", l.WriteFile("job.json", n.do("job", "run", "-output", job)), l.Path("net.d", "private.conflist")))
+	assert.Equal(n.t, "valid\n", l.Ctl(0, "validate", l.WriteFile("job.json", n.do("job", "run", "-output", job)), l.Path("net.d", "keybridge.conflist")))
 	n.do("job", "run", "-detach", job)
 	allocs = n.allocs("web", "running", 3)
 	for i, a := range allocs {
@@ -244,19 +244,19 @@ func TestNomadKeepsJobsApart(t *testing.T) {
 	assert.Empty(t, l.Workers())
 
 	// A task with its own identity, and the node's resolver.
-	l.Node.Configure("lo", "10.88.0.1/32")
-	l.Node.Serve("10.88.0.1", 53)
+	l.Node.Configure("lo", "10.59.0.1/32")
+	l.Node.Serve("10.59.0.1", 53)
 	own := l.Gateway.NewClient()
 	own.Extra = "DNS = " + lab.Gateway4
 	n.put("keybridge/own/vpn-0", own)
 	n.submit("own", func(j *api.Job, args map[string]string) {
-		args["KEYBRIDGE_DNS"], args["KEYBRIDGE_BYPASS"] = "keep", "10.88.0.1/32"
+		args["KEYBRIDGE_DNS"], args["KEYBRIDGE_BYPASS"] = "keep", "10.59.0.1/32"
 		j.TaskGroups[0].Tasks[1].Identity = &api.WorkloadIdentity{Env: true}
 	})
 	alloc := n.allocs("own", "running", 1)[0]
-	answer, err := n.host(alloc).Ask(lab.Call{Network: "udp", Addr: "10.88.0.1", Port: 53})
+	answer, err := n.host(alloc).Ask(lab.Call{Network: "udp", Addr: "10.59.0.1", Port: 53})
 	require.NoError(t, err)
-	assert.Equal(t, "10.88.0.1", answer.Server)
+	assert.Equal(t, "10.59.0.1", answer.Server)
 	task := cli{l, "nomad", []string{"NOMAD_TOKEN=" + n.do("alloc", "exec", "-i=false", "-task=server", alloc.ID, "busybox", "sh", "-c", "echo $NOMAD_TOKEN")}}
 	n.do("var", "put", "nomad/jobs/own", "visible=yes")
 	assert.Contains(t, task.do("var", "get", "nomad/jobs/own"), "visible", "the identity works")
@@ -264,6 +264,32 @@ func TestNomadKeepsJobsApart(t *testing.T) {
 	require.Error(t, err)
 	assert.Contains(t, output, "Permission denied")
 	n.stopAndRequireClean("own", 1)
+}
+
+// sleeper makes a job outlast its client: under cgroup v1, a restarted one loses its exec tasks.
+func (n *nomad) sleeper(j *api.Job, _ map[string]string) {
+	server := j.TaskGroups[0].Tasks[1]
+	server.Driver, server.Config = "raw_exec", JSON{"command": command(n.t, "sleep").Path, "args": []string{"600"}}
+	j.TaskGroups[0].Tasks = []*api.Task{server}
+}
+
+func TestNomadRestartAfterAnotherJobHasStopped(t *testing.T) {
+	l := lab.New(t)
+	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
+	for _, job := range []string{"brief", "lasting"} {
+		n.put("keybridge/"+job+"/vpn-0", l.Gateway.NewClient())
+		n.submit(job, n.sleeper)
+		n.allocs(job, "running", 1)
+	}
+	n.do("job", "stop", "-detach", "brief")
+	l.Eventually("its DEL has come", func() bool { return len(l.Leases()) == 1 })
+	alloc := n.allocs("lasting", "running", 1)[0]
+	n.stopClient()
+	n.startClient()
+	// From inside the task, which a failed CHECK would leave in its old namespace.
+	n.await("alloc", "exec", "-i=false", "-task=server", alloc.ID, "/bin/true")
+	assert.Contains(t, n.do("alloc", "exec", "-i=false", "-task=server", alloc.ID, command(t, "busybox").Path, "nc", lab.Inside4, "7"), "10.77.0.3")
+	n.stopAndRequireClean("lasting", 1)
 }
 
 func TestNomadWithVault(t *testing.T) {
@@ -281,13 +307,8 @@ func TestNomadWithVault(t *testing.T) {
 	require.NoError(t, conn.Close())
 	n.stopAndRequireClean("web", 3)
 
-	// Under cgroup v1, a restarted client lost the example's exec tasks, so this job uses raw_exec.
 	v.put("secret/keybridge/default/lasting/vpn-0", l.Gateway.NewClient())
-	n.submit("lasting", func(j *api.Job, _ map[string]string) {
-		server := j.TaskGroups[0].Tasks[1]
-		server.Driver, server.Config = "raw_exec", JSON{"command": command(t, "sleep").Path, "args": []string{"600"}}
-		j.TaskGroups[0].Tasks = []*api.Task{server}
-	})
+	n.submit("lasting", n.sleeper)
 	alloc := n.allocs("lasting", "running", 1)[0]
 	conn, _, err = n.host(alloc).Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
@@ -312,7 +333,7 @@ func TestNomadChildJobsOverMutualTLS(t *testing.T) {
 		"caFile": dir + "/nomad-agent-ca.pem", "certFile": dir + "/global-cli-nomad.pem", "keyFile": dir + "/global-cli-nomad-key.pem",
 	}
 	conflist := func() string {
-		return lab.Encode(JSON{"cniVersion": "1.0.0", "name": "private", "plugins": []JSON{
+		return lab.Encode(JSON{"cniVersion": "1.0.0", "name": "keybridge", "plugins": []JSON{
 			l.Plugin(JSON{"orchestrator": orchestrator, "store": JSON{"type": "nomad", "path": "keybridge/{workload}/{group}/{secret}"}}),
 		}})
 	}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
@@ -15,7 +16,7 @@ import (
 func TestPodman(t *testing.T) {
 	l := lab.New(t)
 	client := l.Secret("vpn")
-	l.WriteFile("net.d/lab.conflist", lab.Encode(JSON{"cniVersion": "1.0.0", "name": "lab", "plugins": []JSON{l.Plugin()}}))
+	l.WriteFile("net.d/keybridge.conflist", l.Shipped("conflist/podman.conflist"))
 	config := l.WriteFile("servers/containers.conf", fmt.Sprintf(`[containers]
 default_ulimits = []
 [network]
@@ -28,11 +29,23 @@ events_logger = "none"
 runtime = "runc"
 `, lab.Bin, lab.Tools, l.Path("net.d")))
 
-	cmd := command(t, "podman", "--root", l.Path("servers", "root"), "--runroot", l.Path("servers", "run"), "--storage-driver", "vfs",
-		"run", "--rm", "--network", "lab", "--ulimit", "host", "--rootfs", busyboxRoot(l), "/bin/sh", "-c", snoop)
-	cmd.Env = append(os.Environ(), "CONTAINERS_CONF="+config, "CNI_ARGS="+vpn)
-	output, err := l.Node.Run(cmd)
+	podman := func(cniArgs string, args ...string) (string, error) {
+		cmd := command(t, "podman", append([]string{"--root", l.Path("servers", "root"), "--runroot", l.Path("servers", "run"), "--storage-driver", "vfs"}, args...)...)
+		cmd.Env = append(os.Environ(), "CONTAINERS_CONF="+config, "CNI_ARGS="+cniArgs)
+		return l.Node.Run(cmd)
+	}
+	output, err := podman(vpn, "run", "--name", "web", "--network", "keybridge", "--ulimit", "host", "--rootfs", busyboxRoot(l), "/bin/sh", "-c", snoop)
 	require.NoError(t, err, output)
 	requireConfined(t, l, client, output)
+
+	// podman does not keep the arguments.
+	output, err = podman("", "start", "--attach", "web")
+	require.Error(t, err)
+	assert.Contains(t, output, "requires a secret")
+	output, err = podman(vpn, "start", "--attach", "web")
+	require.NoError(t, err, output)
+	requireConfined(t, l, client, output)
+	output, err = podman("", "rm", "web")
+	require.NoError(t, err, output)
 	l.RequireClean()
 }

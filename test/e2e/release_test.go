@@ -19,7 +19,7 @@ import (
 func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 	t.Helper()
 	conflist := regexp.MustCompile("(?s)```json\n(.*?)```").FindStringSubmatch(l.Shipped("README.md"))[1]
-	l.WriteFile("net.d/private.conflist", conflist)
+	l.WriteFile("net.d/keybridge.conflist", conflist)
 	client, w := l.Gateway.NewClient(), l.Workload()
 	l.WriteFile("servers/provider.conf", client.File())
 	// /etc/keybridge is the installed one, for these commands alone.
@@ -28,10 +28,10 @@ func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 			export CNI_PATH=$0/opt/cni/bin:$1 NETCONFPATH=$2 PATH=$1:$PATH; `+line, root, lab.Tools, l.Path("net.d"))
 	}
 	run(t, l.Node, "install", "-D", "-m", "600", l.Path("servers", "provider.conf"), root+"/etc/keybridge/secrets/default/vpn.conf")
-	shell("CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add private " + w.Path)
+	shell("CNI_ARGS=KEYBRIDGE_SECRET=vpn cnitool add keybridge " + w.Path)
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 	assert.Contains(t, shell(root+ctl+" list"), client.Key.PublicKey().String())
-	shell("cnitool del private " + w.Path)
+	shell("cnitool del keybridge " + w.Path)
 	assert.Empty(t, w.Contents())
 
 	version := regexp.MustCompile(`^CNI keybridge plugin (v\d+\.\d+\.\d+\S*)\n`).FindStringSubmatch(run(t, l.Node, root+"/opt/cni/bin/keybridge"))

@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/pem"
+	"fmt"
 	"maps"
 	"os"
 	"strings"
@@ -207,6 +208,43 @@ func TestVaultSyncAndOutages(t *testing.T) {
 	assert.Regexp(t, "FAIL .*store .*no answer", l.Ctl(1, "doctor", conflist))
 	require.NoError(t, network.Del(w))
 	l.RequireClean(w)
+}
+
+func TestVaultBehindACachingProxy(t *testing.T) {
+	l := lab.New(t)
+	v := startVault(t, l)
+	v.put("secret/keybridge/default/vpn", l.Gateway.NewClient())
+	startServer(t, l, "vault", "proxy", "-config", l.WriteFile("servers/proxy.hcl", fmt.Sprintf(
+		"vault {\naddress = \"https://127.0.0.1:8200\"\nca_cert = %q\n}\ncache {}\nlistener \"tcp\" {\naddress = \"127.0.0.1:8100\"\ntls_disable = true\n}\n", l.Path("vault-ca.pem"))))
+	l.Eventually("the proxy answers", func() bool { return strings.Contains(l.Node.Get("http://127.0.0.1:8100/v1/sys/health"), "initialized") })
+	network := l.Network(v.store(JSON{"address": "http://127.0.0.1:8100", "caFile": nil}))
+	for range 3 {
+		var workloads []*lab.Workload
+		for range 10 {
+			workloads = append(workloads, l.Workload(vpn))
+		}
+		require.NoError(t, lab.Each(workloads, func(w *lab.Workload) error { _, err := network.Add(w); return err }))
+	}
+	assert.Equal(t, 2, v.tokens(), "the operator's, and the one that the proxy keeps")
+}
+
+func TestHungVaultIsWaitedForOnce(t *testing.T) {
+	l := lab.New(t)
+	v := startVault(t, l)
+	v.put("secret/keybridge/default/vpn", l.Gateway.NewClient())
+	require.NoError(t, v.process.Signal(syscall.SIGSTOP))
+	_, err := l.Network(v.store(), JSON{"timeout": "1s"}).Add(l.Workload(vpn))
+	lab.RequireCode(t, err, 11, "no answer in time")
+	patient := l.Network(v.store(), JSON{"timeout": "10m"})
+	_, err = patient.Add(l.Workload(vpn))
+	lab.RequireCode(t, err, 11, "has just timed out for another workload")
+	patient.Attach()
+
+	require.NoError(t, v.process.Signal(syscall.SIGCONT))
+	l.Eventually("an ADD finds it back", func() bool { _, err := patient.Add(l.Workload(vpn)); return err == nil })
+	marks, err := os.ReadDir(l.Path("state", ".outages"))
+	require.NoError(t, err)
+	assert.Empty(t, marks)
 }
 
 func TestHundredAddsAgainstOneVault(t *testing.T) {

@@ -31,20 +31,20 @@ func TestShippedConflists(t *testing.T) {
 			return []*lab.Workload{w}
 		},
 		"no-vpn.conflist": func(t *testing.T, l *lab.Lab, network *lab.Network) []*lab.Workload {
-			byArgs, byCapability := l.Workload("IP=10.88.1.5", "MAC=02:00:00:00:01:05"), l.Workload()
-			byCapability.CapabilityArgs = JSON{"ips": []string{"10.88.2.6/16"}, "mac": "02:00:00:00:02:06"}
-			assert.Equal(t, "10.88.1.5/16", network.MustAdd(byArgs).IPs[0].Address.String())
-			assert.Equal(t, "10.88.2.6/16", network.MustAdd(byCapability).IPs[0].Address.String())
+			byArgs, byCapability := l.Workload("IP=10.59.1.5", "MAC=02:00:00:00:01:05"), l.Workload()
+			byCapability.CapabilityArgs = JSON{"ips": []string{"10.59.2.6/16"}, "mac": "02:00:00:00:02:06"}
+			assert.Equal(t, "10.59.1.5/16", network.MustAdd(byArgs).IPs[0].Address.String())
+			assert.Equal(t, "10.59.2.6/16", network.MustAdd(byCapability).IPs[0].Address.String())
 			assert.Equal(t, "02:00:00:00:01:05", byArgs.Link("eth0").Attrs().HardwareAddr.String())
 			assert.Equal(t, "02:00:00:00:02:06", byCapability.Link("eth0").Attrs().HardwareAddr.String())
 			assert.Equal(t, lab.Node4, byArgs.SeenAs(lab.Inside4))
-			_, err := network.Add(l.Workload("IP=10.88.2.7"))
-			lab.RequireCode(t, err, 100, "10.88.1.0/24")
+			_, err := network.Add(l.Workload("IP=10.59.2.7"))
+			lab.RequireCode(t, err, 100, "10.59.1.0/24")
 			return []*lab.Workload{byArgs, byCapability}
 		},
 	}
 	// These need iptables or a server, so make e2e runs them.
-	elsewhere := []string{"portmap.conflist", "nomad.conflist", "nomad-vault.conflist"}
+	elsewhere := []string{"portmap.conflist", "podman.conflist", "nomad.conflist", "nomad-vault.conflist"}
 
 	files, err := filepath.Glob(filepath.Join(lab.Root, "conflist", "*.conflist"))
 	require.NoError(t, err)

@@ -3,6 +3,7 @@ package integration
 import (
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -16,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -34,9 +36,9 @@ type ruleCase struct {
 	rule string
 	// admits is set for a rule without which the packet does not arrive.
 	admits bool
-	// secret and inbound change a full tunnel with DNS and no open port.
-	secret  func(*lab.Client)
-	inbound string
+	// secret, inbound and bypass change a full tunnel with DNS and no open port.
+	secret          func(*lab.Client)
+	inbound, bypass string
 	// arrange returns the count, and a way to send the packet.
 	arrange func(*ruleLab) (*lab.Arrivals, func())
 }
@@ -118,6 +120,36 @@ func countICMPv6(h *lab.Host, kind byte) *lab.Arrivals {
 	}})
 }
 
+// pingFrom is the provider's ping from a source of its choice.
+func pingFrom(source, addr string) func(*ruleLab) (*lab.Arrivals, func()) {
+	return func(l *ruleLab) (*lab.Arrivals, func()) {
+		l.Gateway.Configure("lo", cidr.Single(netip.MustParseAddr(source)).String())
+		return attempt(l.Gateway.Host, l.w.Host, lab.Call{Network: "ping", Addr: addr, Source: source})
+	}
+}
+
+func inboundConnection(l *ruleLab) net.Conn {
+	l.w.Serve(underlay4, lab.Port)
+	conn, _, err := l.Node.Dial(lab.Call{Addr: underlay4})
+	require.NoError(l, err)
+	l.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+// tcpWith matches the segments over IPv4 that have a flag.
+func tcpWith(flag byte) map[nftables.TableFamily][]expr.Any {
+	return map[nftables.TableFamily][]expr.Any{nftables.TableFamilyIPv4: {
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, &expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 13, Len: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{flag}, Xor: []byte{0}}, &expr.Cmp{Register: 1, Data: []byte{flag}},
+	}}
+}
+
+// testedElsewhere matches the rules that work through what they have seen of earlier packets, so that
+// deleting one changes no single packet's fate. Each has a test that fails without it:
+// TestTunnelPassesOverADeadResolver and TestTunnelResetsAnInboundConnectionThatWasForgotten.
+var testedElsewhere = regexp.MustCompile(`: (failover|note the ports|resets from those|inbound connections that it has forgotten)`)
+
 const tunnel4, tunnel6 = "10.77.0.2", "fd77::2"
 
 var ruleCases = []ruleCase{
@@ -155,6 +187,12 @@ var ruleCases = []ruleCase{
 	{rule: "egress: protected destinations, IPv4", secret: split, arrange: outward(lab.Call{Addr: lab.Inside4, Source: underlay4})},
 	{rule: "egress: protected destinations, IPv6", secret: split, arrange: outward(lab.Call{Addr: lab.Inside6, Source: underlay6})},
 
+	{rule: "reset: inbound connections that conntrack knows", admits: true, arrange: func(l *ruleLab) (*lab.Arrivals, func()) {
+		conn := inboundConnection(l)
+		return l.Node.Count(nftables.ChainHookPrerouting, tcpWith(0x08)), func() { _, _ = conn.Write([]byte("?")) }
+	}},
+	{rule: "ingress: sources that are not routed into the tunnel, IPv4", bypass: lab.Outside4 + "/32", arrange: pingFrom(lab.Outside4, tunnel4)},
+	{rule: "ingress: sources that are not routed into the tunnel, IPv6", bypass: "::/0", secret: onlyDNS(lab.Gateway4), arrange: pingFrom(lab.Outside6, tunnel6)},
 	{rule: "ingress: inbound: all", admits: true, inbound: "all", arrange: fromGateway(lab.Call{Addr: tunnel4})},
 	{rule: "ingress: replies from the tunnel", admits: true, arrange: pingBack(workload, lab.Inside4)},
 	{rule: "ingress: pings from the tunnel, IPv4", admits: true, arrange: fromGateway(lab.Call{Network: "ping", Addr: tunnel4})},
@@ -254,9 +292,12 @@ func TestTunnelNeedsEachRule(t *testing.T) {
 				if tt.secret != nil {
 					tt.secret(c)
 				}
-			}), l.Network(), l.Workload(vpn)
+			}), l.Network(allowAll), l.Workload(vpn)
 			if tt.inbound != "" {
 				l.w.SetArgs(vpn, "KEYBRIDGE_INBOUND="+tt.inbound)
+			}
+			if tt.bypass != "" {
+				l.w.SetArgs(vpn, "KEYBRIDGE_BYPASS="+tt.bypass)
 			}
 			l.w.Sysctl("ipv4/conf/all/rp_filter", "2")
 			l.network.MustAdd(l.w)
@@ -277,7 +318,7 @@ func TestTunnelNeedsEachRule(t *testing.T) {
 			drain()
 
 			eachRule(l.w, func(c *nftables.Conn, name string, rule *nftables.Rule) {
-				assert.True(t, slices.ContainsFunc(ruleCases, func(c ruleCase) bool { return c.rule == name }), "the rule %q has no case", name)
+				assert.True(t, testedElsewhere.MatchString(name) || slices.ContainsFunc(ruleCases, func(c ruleCase) bool { return c.rule == name }), "the rule %q has no case", name)
 				if name == tt.rule {
 					require.NoError(t, c.DelRule(rule))
 				}

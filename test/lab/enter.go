@@ -21,6 +21,9 @@ const (
 	Scratch = "/run/lab"
 )
 
+// HasCgroups is set where the cgroups that the lab sees are its own.
+var HasCgroups = os.Getenv("KEYBRIDGE_LAB_CGROUPS") != ""
+
 // Root is the checkout.
 var Root = func() string {
 	dir, _ := os.Getwd()
@@ -122,6 +125,10 @@ func mountScratch() error {
 	// The lab's node is not subject to this machine's pinned.json.
 	if _, missing := os.Stat("/etc/keybridge"); missing == nil {
 		err = errors.Join(err, unix.Mount("tmpfs", "/etc/keybridge", "tmpfs", 0, "mode=755"))
+	}
+	// Workers get cgroups only where scripts/in-cgroup.sh has given the lab a tree of its own.
+	if _, missing := os.Stat("/sys/fs/cgroup"); missing == nil && !HasCgroups {
+		err = errors.Join(err, unix.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, "mode=755"))
 	}
 	// Where the file was a link into /run it is gone now, and Go asks 127.0.0.1 by default.
 	if _, missing := os.Stat("/etc/resolv.conf"); missing == nil {

@@ -152,3 +152,17 @@ func (h *Host) MTUTo(addr string) (mtu int) {
 	})
 	return mtu
 }
+
+// SetMTU changes a link's.
+func (h *Host) SetMTU(name string, mtu int) {
+	link := h.Link(name)
+	h.Must(func() error { return netlink.LinkSetMTU(link, mtu) })
+}
+
+// Throttle limits what leaves by a link to so many bits a second.
+func (h *Host) Throttle(name string, bits uint64) {
+	attrs := netlink.QdiscAttrs{LinkIndex: h.Link(name).Attrs().Index, Parent: netlink.HANDLE_ROOT}
+	h.Must(func() error {
+		return netlink.QdiscReplace(&netlink.Tbf{QdiscAttrs: attrs, Rate: bits / 8, Limit: 64 << 20, Buffer: netlink.Xmittime(bits/8, 1<<16)})
+	})
+}

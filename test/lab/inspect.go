@@ -185,6 +185,8 @@ func (l *Lab) Leftovers(workloads ...*Workload) []string {
 		found = append(found, w.Contents()...)
 	}
 	state, _ := filepath.Glob(l.Path("state", "*", "*"))
+	// A server's outage is the node's, and no attachment's.
+	state = slices.DeleteFunc(state, func(path string) bool { return strings.Contains(path, "/.outages/") })
 	for _, pid := range l.Workers() {
 		found = append(found, fmt.Sprint("worker ", pid))
 	}

@@ -86,7 +86,7 @@ func (l *Lab) Shipped(name string) string {
 	data, err := os.ReadFile(filepath.Join(Root, name))
 	require.NoError(l, err)
 	return strings.NewReplacer(
-		"/etc/keybridge", l.Dir, "/run/keybridge", l.Path("state"), "/var/lib/cni/networks", l.Path("leases"),
+		"/etc/keybridge", l.Dir, "/run/keybridge", l.Path("state"), "/run/cni/networks", l.Path("leases"),
 	).Replace(string(data))
 }
 

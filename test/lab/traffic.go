@@ -165,6 +165,29 @@ func (h *Host) Flood(addr, source string) (stop func()) {
 	return func() { _, _ = sockets[0].Close(), sockets[1].Close() }
 }
 
+// Blast sends to addr as fast as an unprivileged program can, 48 datagrams at a time, until stop is
+// called. That returns how many it has sent.
+func (h *Host) Blast(addr string) (stop func() int64) {
+	const size, segments = 1300, 48
+	var conn *net.UDPConn
+	h.Must(func() (err error) { conn, err = net.ListenUDP("udp", nil); return err })
+	raw, err := conn.SyscallConn()
+	require.NoError(h.t, err)
+	require.NoError(h.t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, size) }))
+	require.NoError(h.t, err)
+	sent := make(chan int64)
+	go func() {
+		var count int64
+		for block, err := make([]byte, size*segments), error(nil); !errors.Is(err, net.ErrClosed); {
+			if _, err = conn.WriteToUDPAddrPort(block, netip.AddrPortFrom(netip.MustParseAddr(addr), 9)); err == nil {
+				count += segments
+			}
+		}
+		sent <- count
+	}()
+	return func() int64 { _ = conn.Close(); return <-sent }
+}
+
 // RequireEcho sends size bytes to a lab server, and reads them back.
 func RequireEcho(t T, conn net.Conn, size int) {
 	t.Helper()

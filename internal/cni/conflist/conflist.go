@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/containernetworking/cni/libcni"
@@ -50,11 +51,11 @@ func Load(path string, capabilities map[string]json.RawMessage) (*Network, error
 	if err != nil {
 		return nil, err
 	}
-	return Parse(data, capabilities)
+	return Parse(data, filepath.Dir(path), capabilities)
 }
 
-// AsList returns a conflist as it is, and a single plugin's file as a list of one.
-func AsList(data []byte) ([]byte, error) {
+// asList returns a conflist as it is, and a single plugin's file as a list of one.
+func asList(data []byte) ([]byte, error) {
 	if bytes.HasPrefix(data, []byte("\ufeff")) || bytes.IndexByte(data, 0) >= 0 {
 		return nil, errors.New("the file has a byte order mark or is UTF-16, which runtimes cannot read: save it as plain UTF-8")
 	}
@@ -72,14 +73,27 @@ func AsList(data []byte) ([]byte, error) {
 	return json.Marshal(map[string]any{"cniVersion": top["cniVersion"], "name": top["name"], "plugins": []json.RawMessage{data}})
 }
 
-// Parse reads a network. capabilities are the runtime's, and reach keybridge if it declares
-// them. The network is nil only if there is no entry to speak of; the error joins all problems.
-func Parse(data []byte, capabilities map[string]json.RawMessage) (*Network, error) {
-	data, err := AsList(data)
+// Plugins returns a network with all its plugins, as libcni reads it from a file in dir: a list's own,
+// and then those of the sub-folder that has the network's name.
+func Plugins(data []byte, dir string) (*libcni.NetworkConfigList, error) {
+	whole, err := asList(data)
 	if err != nil {
 		return nil, err
 	}
-	list, err := libcni.NetworkConfFromBytes(data)
+	list, err := libcni.NetworkConfFromBytes(whole)
+	// checkList reports a bad name, which could lead anywhere.
+	if err != nil || list.LoadOnlyInlinedPlugins || !bytes.Equal(whole, data) || utils.ValidateNetworkName(list.Name) != nil {
+		return list, err
+	}
+	more, err := libcni.NetworkPluginConfsFromFiles(dir, list.Name)
+	list.Plugins = append(list.Plugins, more...)
+	return list, err
+}
+
+// Parse reads a network whose file is in dir. capabilities are the runtime's, and reach keybridge if it declares
+// them. The network is nil only if there is no entry to speak of; the error joins all problems.
+func Parse(data []byte, dir string, capabilities map[string]json.RawMessage) (*Network, error) {
+	list, err := Plugins(data, dir)
 	if err != nil {
 		return nil, err
 	}

@@ -17,7 +17,10 @@ import (
 // secretsKey is where passSecrets puts its fields in runtimeConfig.
 const secretsKey = "secrets"
 
-const bridge = "bridge"
+const (
+	bridge            = "bridge"
+	ipArg, gatewayArg = "IP", "GATEWAY"
+)
 
 // object is JSON that keybridge passes on without reading it.
 type object = map[string]json.RawMessage
@@ -73,7 +76,7 @@ func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
 	return t
 }
 
-// Call puts in a workload's merged values. They travel by runtimeConfig alone, because
+// Call puts in a workload's merged values. Each travels one way only, because
 // host-local would take the union of every place where it finds an address.
 func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 	call := t.call
@@ -84,7 +87,12 @@ func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 		for _, ip := range values.IPs {
 			ips = append(ips, ip.Text)
 		}
-		runtime["ips"] = encode(ips)
+		// static pairs a gateway only with the addresses in CNI_ARGS.
+		if _, ok := args.Get(gatewayArg); ok && call.IPAM == "static" {
+			call.Args += ";" + ipArg + "=" + strings.Join(ips, ",")
+		} else {
+			runtime["ips"] = encode(ips)
+		}
 	}
 	if values.MAC != nil {
 		runtime["mac"] = encode(values.MAC.String())
@@ -106,13 +114,19 @@ func (c *Call) Bridge() string {
 	return name
 }
 
-// SameInterface reports whether both calls ask for the same interface, or neither for any. Args does
-// not count: it describes the workload, and differs between a runtime's tries.
+// SameInterface reports whether both calls ask for the same interface, or neither for any. Of Args
+// only the addresses count: the rest describes the workload, and differs between a runtime's tries.
 func (c *Call) SameInterface(other *Call) bool {
 	if c == nil || other == nil {
 		return c == other
 	}
-	return bytes.Equal(encode(c.Config), encode(other.Config))
+	return bytes.Equal(encode(c.Config), encode(other.Config)) && slices.Equal(c.addressArgs(), other.addressArgs())
+}
+
+func (c *Call) addressArgs() []string {
+	return slices.DeleteFunc(slices.Sorted(strings.SplitSeq(c.Args, ";")), func(pair string) bool {
+		return !strings.HasPrefix(pair, ipArg+"=") && !strings.HasPrefix(pair, gatewayArg+"=")
+	})
 }
 
 // foreignArgs keeps the pairs that are not keybridge's and that the CNI library can parse.

@@ -51,6 +51,18 @@ func Merge(results ...*current.Result) *current.Result {
 	return merged
 }
 
+// WithoutLoopback returns a result, which may be nil, less what the loopback plugin has put in. Later
+// plugins take every address for the workload's own: firewall would give all workloads one rule for
+// 127.0.0.1, which the first DEL removes.
+func WithoutLoopback(result *current.Result) *current.Result {
+	result = Merge(result)
+	result.IPs = slices.DeleteFunc(result.IPs, func(ip *current.IPConfig) bool { return ip.Address.IP.IsLoopback() })
+	if len(result.IPs) == 0 {
+		result.Interfaces = slices.DeleteFunc(result.Interfaces, func(link *current.Interface) bool { return link.Name == "lo" })
+	}
+	return result
+}
+
 // ForCheck returns the delegate's own result as its CHECK should see it. The chain's result
 // will not do, since bridge wants every address in it on its interface.
 func ForCheck(own, chain *current.Result) *current.Result {

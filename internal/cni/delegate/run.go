@@ -69,7 +69,13 @@ func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret
 		return nil, err
 	}
 	result, err := invoke.ExecPluginWithResult(ctx, path, r.stdin(extra), r.env("ADD", netns), &process{Runner: r, secrets: secrets, ready: ready})
-	if err != nil {
+	if older, ok := r.older(ctx, "ADD", err); ok {
+		// If it was the IPAM plugin that refused, the interface has been made.
+		if err := older.Del(ctx, netns, nil); err != nil {
+			return nil, err
+		}
+		return older.Add(ctx, netns, secrets, ready)
+	} else if err != nil {
 		return nil, r.failed(r.Type, "ADD", err)
 	}
 	upgraded, err := Upgrade(result)
@@ -78,35 +84,44 @@ func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret
 
 // Del removes the interface and frees its lease. netns and result may be empty.
 func (r Runner) Del(ctx context.Context, netns string, result *current.Result) error {
-	return r.run(ctx, r.Type, "DEL", netns, r.prevResult(result))
+	return r.run(ctx, r.Type, "DEL", netns, result, nil)
 }
 
 // Check verifies the interface against result.
 func (r Runner) Check(ctx context.Context, netns string, result *current.Result) error {
-	return r.run(ctx, r.Type, "CHECK", netns, r.prevResult(result))
+	return r.run(ctx, r.Type, "CHECK", netns, result, nil)
 }
 
 // Status asks whether the delegate can attach.
-func (r Runner) Status(ctx context.Context) error { return r.run(ctx, r.Type, "STATUS", "", nil) }
+func (r Runner) Status(ctx context.Context) error { return r.run(ctx, r.Type, "STATUS", "", nil, nil) }
 
 // GC lets the delegate drop whatever is not in valid. bridge does not pass GC on, so its IPAM
 // plugin gets the call too.
 func (r Runner) GC(ctx context.Context, valid []types.GCAttachment) error {
 	list := object{"cni.dev/valid-attachments": encode(valid), "cni.dev/attachments": encode(valid)}
-	err := r.run(ctx, r.Type, "GC", "", list)
+	err := r.run(ctx, r.Type, "GC", "", nil, list)
 	if r.IPAM != "" {
-		err = errors.Join(err, r.run(ctx, r.IPAM, "GC", "", list))
+		err = errors.Join(err, r.run(ctx, r.IPAM, "GC", "", nil, list))
 	}
 	return err
 }
 
-func (r Runner) run(ctx context.Context, plugin, verb, netns string, extra object) error {
+// run leaves out a verb that the delegate is too old for.
+func (r Runner) run(ctx context.Context, plugin, verb, netns string, result *current.Result, extra object) error {
 	path, err := r.find(plugin)
 	if err != nil {
 		return err
 	}
-	err = invoke.ExecPluginWithoutResult(ctx, path, r.stdin(extra), r.env(verb, netns), &process{Runner: r})
-	return r.failed(plugin, verb, err)
+	err = invoke.ExecPluginWithoutResult(ctx, path, r.stdin(r.prevResult(result), extra), r.env(verb, netns), &process{Runner: r})
+	older, ok := r.older(ctx, verb, err)
+	switch {
+	case !ok:
+		return r.failed(plugin, verb, err)
+	case since[verb] != "" && !atLeast(older.version(), since[verb]):
+		r.Log.Info("the delegate is too old for this verb", "plugin", plugin, "version", older.version())
+		return nil
+	}
+	return older.run(ctx, plugin, verb, netns, result, extra)
 }
 
 func (r Runner) find(plugin string) (string, error) {
@@ -118,9 +133,11 @@ func (r Runner) find(plugin string) (string, error) {
 	return path, nil
 }
 
-func (r Runner) stdin(extra object) []byte {
+func (r Runner) stdin(extras ...object) []byte {
 	config := maps.Clone(r.Config)
-	maps.Copy(config, extra)
+	for _, extra := range extras {
+		maps.Copy(config, extra)
+	}
 	return encode(config)
 }
 
@@ -130,11 +147,10 @@ func (r Runner) env(verb, netns string) *invoke.Args {
 
 // prevResult gives result in the version that the delegate is spoken to in.
 func (r Runner) prevResult(result *current.Result) object {
-	var version string
-	if result == nil || json.Unmarshal(r.Config["cniVersion"], &version) != nil {
+	if result == nil {
 		return nil
 	}
-	converted, err := result.GetAsVersion(version)
+	converted, err := result.GetAsVersion(r.version())
 	if err != nil {
 		return nil
 	}

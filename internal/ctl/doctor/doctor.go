@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -28,6 +30,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
+
+const pluginTimeout = 10 * time.Second
 
 // Result is the outcome of one check. The detail of a failed one gives the cure.
 type Result struct {
@@ -96,7 +100,7 @@ func tryKillSwitch() error {
 	server := netip.MustParseAddr("192.0.2.1")
 	sample := &spec.Tunnel{
 		Spec: &spec.Spec{
-			Link: "wg0", Servers: []spec.Server{{DNS: []netip.Addr{server}}},
+			Link: "wg0", Servers: []spec.Server{{DNS: []netip.Addr{server, server.Next()}}},
 			Protection: spec.Protection{Protected: []netip.Prefix{cidr.Single(server)}, ProtectsDNS: true},
 		},
 		Choices: spec.Choices{Endpoints: map[string]netip.AddrPort{"": netip.AddrPortFrom(server, 1)}},
@@ -132,12 +136,12 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	for _, plugin := range n.Plugins {
 		plugins = append(plugins, plugin.Network.Type, plugin.Network.IPAM.Type)
 	}
-	if c.Delegate != nil {
-		call := c.Delegate.Call(settings.Values{}, nil)
-		plugins = append(plugins, call.Type, call.IPAM)
-	}
 	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
 	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, n.CNIVersion))
+	if c.Delegate != nil {
+		d.delegate(ctx, c.Delegate.Call(settings.Values{}, nil))
+	}
+	d.check("leases", "none is left over", leftLeases(n))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
 	d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
 
@@ -154,7 +158,7 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 }
 
 func (d *doctor) findPlugins(ctx context.Context, plugins []string, version string) error {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
 	var problems []error
 	for _, plugin := range plugins {
@@ -164,10 +168,17 @@ func (d *doctor) findPlugins(ctx context.Context, plugins []string, version stri
 		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil {
 			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
 		} else if !slices.Contains(info.SupportedVersions(), version) {
-			problems = append(problems, fmt.Errorf("%q does not speak CNI %s: upgrade it, or lower cniVersion", path, version))
+			problems = append(problems, fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
+				path, strings.Join(info.SupportedVersions(), ", "), version))
 		}
 	}
 	return errors.Join(problems...)
+}
+
+func (d *doctor) delegate(ctx context.Context, call *delegate.Call) {
+	run := delegate.Runner{Call: call, Path: strings.Join(d.cniPath, ":"), Timeout: pluginTimeout, Log: slog.New(slog.DiscardHandler)}
+	version, err := run.Version(ctx)
+	d.check("delegate", fmt.Sprintf("%s is called in CNI %s", call.Type, version), err)
 }
 
 func (d *doctor) attachments(dir state.Dir) {

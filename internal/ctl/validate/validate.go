@@ -91,7 +91,7 @@ func (c *checker) json(path string, data []byte) {
 		}
 		return
 	}
-	network, err := conflist.Parse(data, nil)
+	network, err := conflist.Parse(data, filepath.Dir(path), nil)
 	if c.report(Error, path, "", err); network != nil {
 		c.networks = append(c.networks, network)
 	}
@@ -102,8 +102,8 @@ func (c *checker) wireGuard(path string, data []byte) {
 	if c.report(Error, path, "", err); err != nil {
 		return
 	}
-	for _, warning := range file.Warnings {
-		c.report(Warning, path, "", warning)
+	for _, warning := range resolve.Review(file) {
+		c.warn(path, "%s", warning)
 	}
 }
 

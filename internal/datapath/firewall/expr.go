@@ -17,18 +17,18 @@ type clause []expr.Any
 // family holds what differs between IPv4 and IPv6 in a rule.
 type family struct {
 	// suffix ends the names of the family's sets.
-	suffix       string
-	protocol     byte
-	size         uint32
-	saddr, daddr uint32
-	addrType     nftables.SetDatatype
-	icmp, echo   byte
-	multicast    netip.Prefix
+	suffix                  string
+	protocol                byte
+	size                    uint32
+	saddr, daddr            uint32
+	addrType                nftables.SetDatatype
+	icmp, echo, unreachable byte
+	multicast               netip.Prefix
 }
 
 var (
-	ipv4     = family{"4", unix.NFPROTO_IPV4, 4, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, netip.MustParsePrefix("224.0.0.0/4")}
-	ipv6     = family{"6", unix.NFPROTO_IPV6, 16, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, netip.MustParsePrefix("ff00::/8")}
+	ipv4     = family{"4", unix.NFPROTO_IPV4, 4, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, 3, netip.MustParsePrefix("224.0.0.0/4")}
+	ipv6     = family{"6", unix.NFPROTO_IPV6, 16, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, 1, netip.MustParsePrefix("ff00::/8")}
 	families = []family{ipv4, ipv6}
 
 	transports = []string{"udp", "tcp"}
@@ -83,6 +83,19 @@ func (f family) address(offset uint32) *expr.Payload {
 func from(name string) clause { return equal(meta(expr.MetaKeyIIFNAME), []byte(name+"\x00")...) }
 func via(name string) clause  { return equal(meta(expr.MetaKeyOIFNAME), []byte(name+"\x00")...) }
 
+func notVia(name string) clause {
+	return clause{meta(expr.MetaKeyOIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(name + "\x00")}}
+}
+
+// TCP's flags.
+const fin, syn, rst, ack = 0x01, 0x02, 0x04, 0x10
+
+func tcpFlags(mask, want byte) clause {
+	return append(protocol(unix.IPPROTO_TCP), masked(transport(13, 1), []byte{mask}, expr.CmpOpEq, []byte{want})...)
+}
+
+func sourcePort() expr.Any { return transport(0, 2) }
+
 func (f family) is() clause           { return equal(meta(expr.MetaKeyNFPROTO), f.protocol) }
 func protocol(number byte) clause     { return equal(meta(expr.MetaKeyL4PROTO), number) }
 func marked(mark uint32) clause       { return equal(meta(expr.MetaKeyMARK), u32(mark)...) }
@@ -110,6 +123,11 @@ func to(addr netip.Addr) clause {
 	return append(f.is(), equal(f.address(f.daddr), addr.AsSlice()...)...)
 }
 
+func fromAddress(addr netip.Addr) clause {
+	f := familyOf(addr)
+	return append(f.is(), equal(f.address(f.saddr), addr.AsSlice()...)...)
+}
+
 // inPrefix compares the address at offset with prefix. The family must have been matched.
 func inPrefix(offset uint32, op expr.CmpOp, prefix netip.Prefix) clause {
 	return masked(familyOf(prefix.Addr()).address(offset), netipx.PrefixIPNet(prefix).Mask, op, prefix.Addr().AsSlice())
@@ -119,9 +137,26 @@ func lookup(set *nftables.Set) *expr.Lookup {
 	return &expr.Lookup{SourceRegister: 1, SetName: set.Name, SetID: set.ID}
 }
 
-// toSet matches the destination against a set of addresses.
-func (f family) toSet(set *nftables.Set) clause {
-	return append(f.is(), f.address(f.daddr), lookup(set))
+// in matches what key loads against a set, and negate turns a clause that ends in such a match round.
+func in(set *nftables.Set, key ...expr.Any) clause { return append(slices.Clone(key), lookup(set)) }
+
+func negate(c clause) clause {
+	c[len(c)-1].(*expr.Lookup).Invert = true
+	return c
+}
+
+// addTo puts what key loads into a dynamic set, where it is not there yet. deleteFrom takes it out.
+func addTo(set *nftables.Set, key ...expr.Any) clause {
+	return change(unix.NFT_DYNSET_OP_ADD, set, key)
+}
+
+func deleteFrom(set *nftables.Set, key ...expr.Any) clause {
+	const opDelete = 2
+	return change(opDelete, set, key)
+}
+
+func change(operation uint32, set *nftables.Set, key clause) clause {
+	return append(slices.Clone(key), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: operation})
 }
 
 func (f family) fromEndpoint(set *nftables.Set) clause { return f.endpoint(f.saddr, 0, set) }

@@ -80,7 +80,7 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 	case len(present) == 0:
 		// The kernel refuses the second of two ADDs that race for one namespace.
 		k.conn.CreateTable(mainTable)
-		if err = k.send(r, 0); errors.Is(err, unix.EEXIST) {
+		if err = k.send(r, memory{}); errors.Is(err, unix.EEXIST) {
 			return "", false, ErrTaken
 		}
 	case len(present) == 1 && k.Verify(digest) == nil:
@@ -102,7 +102,7 @@ func (k *KillSwitch) replace(owner string, p Policy) error {
 	} else if present != "" && present != owner {
 		return ErrTaken
 	}
-	stopped, _ := k.Stopped() // A count that is lost starts again.
+	kept := k.remember()
 	tables := []*nftables.Table{standIn, mainTable}
 	if k.hasRules(standIn) && !k.hasRules(mainTable) {
 		tables = tables[1:] // An earlier call was killed here, and the stand-in is all there is.
@@ -110,12 +110,35 @@ func (k *KillSwitch) replace(owner string, p Policy) error {
 	for _, table := range tables {
 		k.discard(table)
 		k.conn.AddTable(table)
-		if err := k.send(newRuleset(table, owner, p), stopped); err != nil {
+		if err := k.send(newRuleset(table, owner, p), kept); err != nil {
 			return err
 		}
 	}
 	k.discard(standIn)
 	return k.conn.Flush()
+}
+
+// A memory is what packets have left in a table, which outlasts its replacement.
+type memory struct {
+	stopped  uint64
+	elements map[string][]nftables.SetElement
+}
+
+// remember passes over errors: what is lost starts again.
+func (k *KillSwitch) remember() memory {
+	m := memory{elements: map[string][]nftables.SetElement{}}
+	m.stopped, _ = k.Stopped()
+	sets, _ := k.conn.GetSets(mainTable)
+	for _, s := range sets {
+		if !s.HasTimeout {
+			continue
+		}
+		elements, _ := k.conn.GetSetElements(s)
+		for _, e := range elements {
+			m.elements[s.Name] = append(m.elements[s.Name], nftables.SetElement{Key: e.Key, Timeout: e.Expires})
+		}
+	}
+	return m
 }
 
 // hasRules reports whether a table has its rules, which arrive together and last.
@@ -132,14 +155,14 @@ func (k *KillSwitch) discard(table *nftables.Table) {
 
 // send uses one batch, unless a set is too large for that: in a user namespace the socket's
 // buffer cannot be raised.
-func (k *KillSwitch) send(r *ruleset, stopped uint64) error {
+func (k *KillSwitch) send(r *ruleset, kept memory) error {
 	k.conn.AddChain(r.chains[0].Chain) // The owner's label.
-	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: stopped})
+	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: kept.stopped})
 	for _, s := range r.sets {
 		if err := k.conn.AddSet(s.Set, nil); err != nil {
 			return err
 		}
-		for elements := range slices.Chunk(s.elements, elementsPerMessage) {
+		for elements := range slices.Chunk(append(s.elements, kept.elements[s.Name]...), elementsPerMessage) {
 			err := k.conn.SetAddElements(s.Set, elements)
 			if err == nil && len(elements) == elementsPerMessage {
 				err = k.conn.Flush()

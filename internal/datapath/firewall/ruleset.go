@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -28,6 +29,7 @@ const (
 	// A kill switch without a digest is read back by these comments.
 	stopsProtected, stopsDNS = "protected destinations", "DNS in clear"
 
+	strangeSources = "sources that are not routed into the tunnel"
 	// lastPriority runs the filter after every NAT and mangle chain, where the route is final.
 	lastPriority = 300
 )
@@ -39,6 +41,10 @@ type ruleset struct {
 	chains []*chain
 	// endpoints has a set for each family in which there is one.
 	endpoints map[family]*nftables.Set
+	// protected has a match for each family with protected addresses. It takes the address's offset.
+	protected map[family]func(offset uint32) clause
+	// served holds the TCP ports that have accepted an inbound connection.
+	served *nftables.Set
 }
 
 type set struct {
@@ -52,14 +58,21 @@ type chain struct {
 }
 
 func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
-	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}}
+	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}, protected: map[family]func(uint32) clause{}}
 	for _, f := range families {
 		r.endpoints[f] = r.endpointSet(f, p.Endpoints)
+		if slices.Contains(p.Protected, f.all()) {
+			r.protected[f] = func(uint32) clause { return f.is() }
+		} else if set := r.intervals("protected", f, p.Protected); set != nil {
+			r.protected[f] = func(offset uint32) clause { return append(f.is(), f.address(offset), lookup(set)) }
+		}
 	}
+	r.served = r.dynamicSet("served", nftables.TypeInetService, 0)
 	// An empty chain says whose table this is, to a DEL that has no record.
 	r.chains = append(r.chains, &chain{Chain: &nftables.Chain{Table: table, Name: owner}})
 	r.egress(p)
 	r.ingress(p)
+	r.reset(p)
 	if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
@@ -84,7 +97,10 @@ func (r *ruleset) egress(p Policy) {
 		}
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
-	c.add("replies on inbound connections", equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit), accept)
+	inbound := slices.Concat(equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit))
+	c.add("note the ports that accept inbound connections", tcpFlags(syn|ack, syn|ack), inbound, addTo(r.served, sourcePort()))
+	c.add("replies on inbound connections", inbound, accept)
+	c.add("resets from those ports", tcpFlags(rst, rst), in(r.served, sourcePort()), accept)
 	c.add("multicast listener and neighbour discovery", icmpTypes(ipv6, 131, 136), accept)
 	c.add("multicast listener reports, which snooping bridges need", icmpTypes(ipv6, 143, 143), accept)
 	if p.ProtectsDNS {
@@ -93,10 +109,21 @@ func (r *ruleset) egress(p Policy) {
 		}
 	}
 	for _, f := range families {
-		if slices.Contains(p.Protected, f.all()) {
-			c.add(f.tag(stopsProtected), f.is(), stop)
-		} else if protected := r.intervals("protected", f, p.Protected); protected != nil {
-			c.add(f.tag(stopsProtected), f.toSet(protected), stop)
+		if protected := r.protected[f]; protected != nil {
+			c.add(f.tag(stopsProtected), protected(f.daddr), stop)
+		}
+	}
+}
+
+// reset ends the inbound connections that conntrack has forgotten, which egress would leave hanging.
+// They cannot go on, since nothing tells them from outbound ones that began at the same port.
+func (r *ruleset) reset(p Policy) {
+	c := r.chain("reset", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityFilter)
+	c.add("inbound connections that conntrack knows", hasBit(inboundBit), accept)
+	for _, f := range families {
+		if protected := r.protected[f]; protected != nil {
+			c.add(f.tag("inbound connections that it has forgotten"), notVia(p.Link), notVia("lo"), tcpFlags(syn|rst, 0), in(r.served, sourcePort()),
+				protected(f.daddr), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 		}
 	}
 }
@@ -104,8 +131,15 @@ func (r *ruleset) egress(p Policy) {
 // ingress filters the tunnel's side, and marks the connections that come from the other.
 // It runs before any DNAT, so inbound names ports as the caller does.
 func (r *ruleset) ingress(p Policy) {
-	const syn, flags = 0x02, 0x17 // Of FIN, SYN, RST and ACK, only SYN.
 	c := r.chain(ingressChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	// The answer to any other source would go around the tunnel, to wherever the provider likes.
+	for _, f := range families {
+		if protected := r.protected[f]; protected == nil {
+			c.add(f.tag(strangeSources), from(p.Link), f.is(), drop)
+		} else if !slices.Contains(p.Protected, f.all()) {
+			c.add(f.tag(strangeSources), from(p.Link), negate(protected(f.saddr)), drop)
+		}
+	}
 	if p.Inbound.All {
 		c.add("inbound: all", from(p.Link), accept)
 	} else {
@@ -131,24 +165,8 @@ func (r *ruleset) ingress(p Policy) {
 	c.add("from a former endpoint", hasBit(endpointBit), protocol(unix.IPPROTO_UDP), drop)
 	// conntrack takes the first packet that it sees of an older connection for its start.
 	c.add("TCP that did not begin with an inbound SYN",
-		protocol(unix.IPPROTO_TCP), masked(transport(13, 1), []byte{flags}, expr.CmpOpNeq, []byte{syn}), accept)
+		protocol(unix.IPPROTO_TCP), masked(transport(13, 1), []byte{fin | syn | rst | ack}, expr.CmpOpNeq, []byte{syn}), accept)
 	c.add("mark inbound connections", state(expr.CtStateBitNEW), setBit(inboundBit))
-}
-
-func (r *ruleset) redirectDNS(p Policy) {
-	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
-	c.add("an endpoint may listen on port 53", marked(datapath.Mark), accept)
-	c.add("a resolver inside the workload", via("lo"), accept)
-	for _, server := range p.DNS {
-		c.add(familyOf(server).tag("the tunnel's own servers"), to(server), accept)
-	}
-	for _, f := range families {
-		if i := slices.IndexFunc(p.DNS, f.all().Contains); i >= 0 {
-			for _, name := range transports {
-				c.add(f.tag("redirect DNS, "+name), f.is(), protocol(protocols[name]), ports(dnsPort, dnsPort), redirect(p.DNS[i]))
-			}
-		}
-	}
 }
 
 func (f family) all() netip.Prefix { return spec.FamilyOf(f.multicast.Addr()) }
@@ -181,6 +199,13 @@ func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftab
 	}
 	s.Table, s.ID = r.table, uint32(len(r.sets)+1)
 	r.sets = append(r.sets, set{s, elements})
+	return s
+}
+
+// dynamicSet adds a set that packets fill. Without a timeout its elements stay.
+func (r *ruleset) dynamicSet(name string, key nftables.SetDatatype, timeout time.Duration) *nftables.Set {
+	s := &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout}
+	r.sets = append(r.sets, set{Set: s})
 	return s
 }
 

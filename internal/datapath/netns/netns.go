@@ -109,6 +109,24 @@ func (n *NS) Fd() int { return int(n.handle.Fd()) }
 // Do runs f on a thread inside the namespace. Sockets and processes that f makes stay there.
 func (n *NS) Do(f func() error) error { return n.handle.Do(func(ns.NetNS) error { return f() }) }
 
+// DoAndDiscard is [NS.Do] on a thread that ends afterwards, so that f may change it for good.
+func (n *NS) DoAndDiscard(f func() error) error {
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		// The first thread never ends, and stands for the whole process. While it is held, another is used.
+		if unix.Gettid() == unix.Getpid() {
+			defer runtime.UnlockOSThread()
+			done <- n.DoAndDiscard(f)
+		} else if err := unix.Setns(n.Fd(), unix.CLONE_NEWNET); err != nil {
+			done <- err
+		} else {
+			done <- f()
+		}
+	}()
+	return <-done
+}
+
 // Link returns the interface with that name, or nil when there is none.
 func (n *NS) Link(name string) (netlink.Link, error) {
 	link, err := n.Netlink.LinkByName(name)

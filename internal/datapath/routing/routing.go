@@ -169,12 +169,6 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 	return differences, nil
 }
 
-// Reaches reports whether the tunnel's own datagrams have a route to addr.
-func Reaches(ns *netns.NS, addr netip.Addr) bool {
-	_, err := ns.Netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: datapath.Mark})
-	return err == nil
-}
-
 // LeadsInto says why nothing is routed into link, in this process's own namespace. It needs no privilege.
 func LeadsInto(link netlink.Link) error {
 	rules, rulesErr := netlinksafe.RuleList(netlink.FAMILY_ALL)

@@ -94,7 +94,7 @@ func (userspace) linkType() string { return "tuntap" }
 
 // create makes a link that lasts as long as the worker does.
 func (u userspace) create(listenPort uint16) error {
-	return u.NS.Do(func() error {
+	return u.NS.DoAndDiscard(func() error {
 		fd, err := unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("%s: %w", tunPath, err)

@@ -1,39 +1,174 @@
 package worker
 
 import (
-	"reflect"
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+	"unsafe"
 
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/conn"
+	"golang.zx2c4.com/wireguard/device"
 )
 
-// A bind is wireguard-go's pair of UDP sockets. It is opened once, before root is given up.
+const (
+	// The kernel segments and joins at most this many datagrams, of this size together.
+	maxSegments, maxDatagram = 64, 65535 - 20 - 8
+	socketBuffer             = 7 << 20
+)
+
+// A bind is the tunnel's UDP socket, for both address families. It is opened and marked once, before
+// root is given up.
 //
-// It hides the concrete type, for which wireguard-go would start a route listener. That listener
-// blocks in poll(2) for good, and Go 1.26 can miss a goroutine that enters a system call just as
-// the world is stopped: a worker would then hang while it gives up root.
+// wireguard-go's own cannot serve. It drops every batch whose datagrams are larger than the path's MTU,
+// and after a move from IPv4 it sends to a wrong IPv6 address.
 type bind struct {
-	conn.Bind
-	// six sends to IPv6 endpoints through the same sockets. A StdNetBind pools its destinations,
-	// and copies only four bytes of an IPv6 address into one that has last held an IPv4 address.
-	six   *conn.StdNetBind
-	meter *meter
+	socket            *net.UDPConn
+	raw               syscall.RawConn
+	outbound, inbound *window
+
+	// These are the reader's: the last datagram, and what has not been handed over of it.
+	datagram, control, rest []byte
+	segment                 int
+	sender                  *endpoint
 }
 
-func newBind(m *meter) bind { return bind{conn.NewStdNetBind(), new(conn.StdNetBind), m} }
-
-func (b bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
-	readers, port, err := b.Bind.Open(port)
-	// Nothing holds the lock yet and the pools are empty, so the copy shares only the sockets.
-	reflect.ValueOf(b.six).Elem().Set(reflect.ValueOf(b.Bind).Elem())
-	for i, receive := range readers {
-		readers[i] = b.meter.watch(receive)
+func newBind(port, mark int, outbound, inbound *window) (b *bind, err error) {
+	b = &bind{outbound: outbound, inbound: inbound, datagram: make([]byte, 1<<16), control: make([]byte, 128)}
+	if b.socket, err = net.ListenUDP("udp", &net.UDPAddr{Port: port}); err == nil {
+		b.raw, err = b.socket.SyscallConn()
 	}
-	return readers, port, err
+	if err != nil {
+		return nil, err
+	}
+	return b, b.withSocket(func(fd int) error {
+		// The tunnel works without any of these. Forcing a buffer's size takes root of the whole node.
+		for _, option := range [][3]int{
+			{unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer}, {unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer},
+			{unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer}, {unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, socketBuffer},
+			{unix.SOL_UDP, unix.UDP_GRO, 1}, {unix.SOL_IP, unix.IP_PKTINFO, 1}, {unix.SOL_IPV6, unix.IPV6_RECVPKTINFO, 1},
+			// Routers may fragment, as they may for the kernel's WireGuard.
+			{unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DONT},
+		} {
+			_ = unix.SetsockoptInt(fd, option[0], option[1], option[2])
+		}
+		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark)
+	})
 }
 
-func (b bind) Send(datagrams [][]byte, to conn.Endpoint) error {
-	if to.DstIP().Is6() {
-		return b.six.Send(datagrams, to)
+func (b *bind) withSocket(f func(fd int) error) (err error) {
+	controlErr := b.raw.Control(func(fd uintptr) { err = f(int(fd)) })
+	return cmp.Or(controlErr, err)
+}
+
+// Open starts the reader.
+func (b *bind) Open(uint16) ([]conn.ReceiveFunc, uint16, error) {
+	return []conn.ReceiveFunc{b.receive}, b.socket.LocalAddr().(*net.UDPAddr).AddrPort().Port(), b.socket.SetReadDeadline(time.Time{})
+}
+
+// Close only stops the reader, since no other socket could be marked.
+func (b *bind) Close() error { return b.socket.SetReadDeadline(time.Unix(1, 0)) }
+
+func (*bind) SetMark(uint32) error { return nil }
+func (*bind) BatchSize() int       { return conn.IdealBatchSize }
+
+func (*bind) ParseEndpoint(text string) (conn.Endpoint, error) {
+	to, err := netip.ParseAddrPort(text)
+	return &endpoint{to: to}, err
+}
+
+// carriesPacket is false for handshakes and keepalives, which come from no link and go to none.
+func carriesPacket(datagram []byte) bool {
+	return len(datagram) > device.MessageKeepaliveSize && datagram[0] == device.MessageTransportType
+}
+
+// receive waits for a datagram, and adds those that are there already.
+func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (n int, err error) {
+	b.inbound.await(buffers)
+	for ; n < len(buffers); n++ {
+		if len(b.rest) == 0 {
+			if n > len(buffers)-maxSegments {
+				break
+			} else if err := b.read(n == 0); errors.Is(err, os.ErrDeadlineExceeded) {
+				return 0, net.ErrClosed
+			} else if err != nil {
+				break
+			}
+		}
+		sizes[n], senders[n] = copy(buffers[n], b.rest[:min(b.segment, len(b.rest))]), b.sender
+		b.rest = b.rest[sizes[n]:]
+		b.inbound.admit(buffers[n], carriesPacket(buffers[n][:sizes[n]]))
 	}
-	return b.Bind.Send(datagrams, to)
+	return n, nil
+}
+
+func (b *bind) read(wait bool) (err error) {
+	var size, controlSize int
+	var sender unix.Sockaddr
+	if waitErr := b.raw.Read(func(fd uintptr) bool {
+		size, controlSize, _, sender, err = unix.Recvmsg(int(fd), b.datagram, b.control, 0)
+		return !wait || !errors.Is(err, unix.EAGAIN)
+	}); waitErr != nil || err != nil {
+		return cmp.Or(waitErr, err)
+	}
+	b.sender, b.segment = readEndpoint(sender, b.control[:controlSize])
+	b.rest, b.segment = b.datagram[:size], cmp.Or(b.segment, size)
+	return nil
+}
+
+// Send hands each run of datagrams of one size to the kernel at once.
+func (b *bind) Send(datagrams [][]byte, to conn.Endpoint) error {
+	packets := 0
+	for _, datagram := range datagrams {
+		if carriesPacket(datagram) {
+			packets++
+		}
+	}
+	return b.outbound.write(packets, func() (err error) {
+		for n := 0; len(datagrams) > 0 && err == nil; datagrams = datagrams[n:] {
+			n = runLength(datagrams)
+			err = b.send(datagrams[:n], to.(*endpoint))
+		}
+		return err
+	})
+}
+
+// runLength counts the datagrams that can leave together. Only the last may be shorter than the first.
+func runLength(datagrams [][]byte) int {
+	size := len(datagrams[0])
+	n, most := 1, min(len(datagrams), maxSegments, maxDatagram/size)
+	for n < most && len(datagrams[n-1]) == size && len(datagrams[n]) <= size {
+		n++
+	}
+	return n
+}
+
+func (b *bind) send(run [][]byte, to *endpoint) (err error) {
+	control := to.control()
+	if len(run) > 1 {
+		header := unix.Cmsghdr{Level: unix.SOL_UDP, Type: unix.UDP_SEGMENT}
+		header.SetLen(unix.CmsgLen(2))
+		message := make([]byte, unix.CmsgSpace(2))
+		*(*unix.Cmsghdr)(unsafe.Pointer(&message[0])) = header
+		binary.NativeEndian.PutUint16(message[unix.CmsgLen(0):], uint16(len(run[0])))
+		control = append(control, message...)
+	}
+	if waitErr := b.raw.Write(func(fd uintptr) bool {
+		_, err = unix.SendmsgBuffers(int(fd), run, control, to.sockaddr(), 0)
+		return !errors.Is(err, unix.EAGAIN)
+	}); waitErr != nil || err == nil || len(run) == 1 {
+		return cmp.Or(waitErr, err)
+	}
+	// The kernel fragments no run, and segments none for a link without checksum offload.
+	for i := range run {
+		if err := b.send(run[i:i+1], to); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -16,10 +16,14 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/cgroup"
 )
 
 const (
@@ -44,6 +48,15 @@ const (
 type Worker struct {
 	// Dir is the attachment's folder.
 	Dir string
+	// Timeout bounds the wait for an answer, since a frozen worker still accepts connections. Zero is five seconds.
+	Timeout time.Duration
+}
+
+// Cgroup is named after the attachment's folder, however the way to the state folder is spelt.
+func (w Worker) Cgroup() cgroup.Group {
+	top := filepath.Dir(filepath.Dir(w.Dir))
+	resolved, _ := filepath.EvalSymlinks(top)
+	return cgroup.Group(datapath.Digest([]string{cmp.Or(resolved, top), strings.TrimPrefix(w.Dir, top)}))
 }
 
 // Options is what a worker is told at its start. None of it is secret.
@@ -57,7 +70,7 @@ type Options struct {
 }
 
 // Start runs a worker on a TUN device, in the network namespace of the calling thread. That
-// thread ends with the calling goroutine.
+// thread must end afterwards.
 func (w Worker) Start(tun *os.File, o Options) error {
 	status, statusWriter, err := os.Pipe()
 	if err != nil {
@@ -69,19 +82,21 @@ func (w Worker) Start(tun *os.File, o Options) error {
 		return err
 	}
 	netns, err := filepath.Abs(o.NetNS)
+	folder := w.Cgroup().Prepare()
+	defer folder.Close()
 	if err = errors.Join(err, sealThread()); err != nil {
 		return err
 	}
-	cmd := &exec.Cmd{
+	template := exec.Cmd{
 		// This path still works after an upgrade has replaced the file.
-		Path:        "/proc/self/exe",
-		Args:        []string{Name, w.Dir, netns, strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)},
-		Env:         []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
-		Dir:         "/",
-		ExtraFiles:  []*os.File{tun, statusWriter, o.Helpers},
-		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+		Path: "/proc/self/exe",
+		Args: []string{Name, w.Dir, netns, strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)},
+		// Its first buffers would set off several collections, and huge pages would fill the unused ones.
+		Env:        []string{"GOGC=off", "GODEBUG=disablethp=1"},
+		Dir:        "/",
+		ExtraFiles: []*os.File{tun, statusWriter, o.Helpers},
 	}
-	err = cmd.Start()
+	cmd, err := startIn(template, folder)
 	_ = statusWriter.Close()
 	if err != nil {
 		return fmt.Errorf("cannot start the worker: %w", err)
@@ -96,6 +111,17 @@ func (w Worker) Start(tun *os.File, o Options) error {
 		return fmt.Errorf("the worker did not start: %w", cmp.Or(err, errors.New(cmp.Or(string(said), "it was killed"))))
 	}
 	return nil
+}
+
+// startIn starts a detached process in a cgroup's folder, or where it is if that is nil or refused.
+func startIn(template exec.Cmd, folder *os.File) (*exec.Cmd, error) {
+	cmd := template
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, UseCgroupFD: folder != nil, CgroupFD: int(folder.Fd())}
+	err := cmd.Start()
+	if err != nil && folder != nil {
+		return startIn(template, nil)
+	}
+	return &cmd, err
 }
 
 // Died reports whether there has been a worker, and is none now.

@@ -7,7 +7,10 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"strconv"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,7 +28,9 @@ func RunIfAsked() {
 		return
 	}
 	status := os.NewFile(statusFd, "status")
-	p, err := setUp(os.Args[1], os.Args[2], os.Args[3], os.Args[4])
+	port, _ := strconv.Atoi(os.Args[3]) // Start has written both.
+	mark, _ := strconv.Atoi(os.Args[4])
+	p, err := setUp(os.Args[1], os.Args[2], port, mark)
 	if err != nil {
 		fmt.Fprint(status, err)
 		os.Exit(1)
@@ -40,31 +45,26 @@ func RunIfAsked() {
 }
 
 type process struct {
-	device  *device.Device
-	link    link
-	meter   meter
+	device *device.Device
+	link   *link
+	// peers caches the device's. It is nil after a request, which may have changed them.
+	peers   atomic.Pointer[[]device.NoisePublicKey]
 	control net.Listener
 	netns   *namespaceWatch
 }
 
-// link is a TUN device without wireguard-go's monitor, which would close the marked sockets
-// whenever the link goes down.
-type link struct {
-	tun.Device
-	events chan tun.Event
-}
-
-func (l link) Events() <-chan tun.Event { return l.events }
-
 // setUp does all that takes root, and then gives root up.
-func setUp(dir, netns, port, mark string) (p *process, err error) {
+func setUp(dir, netns string, port, mark int) (p *process, err error) {
 	p = new(process)
 	_ = os.WriteFile("/proc/self/comm", []byte(Name), 0) // Otherwise ps shows "exe".
+	// A runtime shields itself from the OOM killer, and a pod offers itself. Neither is right for a worker.
+	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)
+	debug.SetMemoryLimit(heapLimit)
 	if err := holdLock(dir); err != nil {
 		return nil, err
 	}
 	_ = unix.Close(helpersFd)
-	err = Worker{dir}.withSocketPath(func(path string) (err error) {
+	err = Worker{Dir: dir}.withSocketPath(func(path string) (err error) {
 		_ = os.Remove(path)
 		p.control, err = net.Listen("unix", path)
 		return err
@@ -79,10 +79,14 @@ func setUp(dir, netns, port, mark string) (p *process, err error) {
 	if err != nil {
 		return nil, err
 	}
-	p.meter.Device = tunDevice
-	p.link = link{&p.meter, make(chan tun.Event, 1)}
-	p.device = device.NewDevice(p.link, newBind(&p.meter), device.NewLogger(device.LogLevelSilent, ""))
-	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("listen_port=%s\nfwmark=%s\n", port, mark)), p.device.Up()); err != nil {
+	p.link = &link{tunDevice, make(chan tun.Event, 1), newWindow(), newWindow()}
+	p.link.outbound.onStall = p.dropStaged
+	socket, err := newBind(port, mark, p.link.outbound, p.link.inbound)
+	if err != nil {
+		return nil, err
+	}
+	p.device = device.NewDevice(p.link, socket, device.NewLogger(device.LogLevelSilent, ""))
+	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("fwmark=%d\n", mark)), p.device.Up()); err != nil {
 		return nil, err
 	}
 	return p, dropPrivileges()
@@ -103,7 +107,8 @@ func holdLock(dir string) error {
 // serve returns when the link has been deleted or the namespace abandoned.
 func (p *process) serve() {
 	go p.answer()
-	// Each collection empties wireguard-go's pools, and the meter returns the memory in any case.
+	// Each collection empties wireguard-go's pools, and the trimmer returns the memory in any case.
+	var trimmer trimmer
 	collect := sync.OnceFunc(func() { debug.SetGCPercent(200) })
 	for ticks := time.Tick(tick); p.netns.isHeld(); {
 		select {
@@ -111,7 +116,7 @@ func (p *process) serve() {
 			return
 		case <-ticks:
 			collect()
-			p.meter.tick()
+			trimmer.tick(p.link.outbound.total.Load() + p.link.inbound.total.Load())
 		}
 	}
 }
@@ -124,6 +129,29 @@ func (p *process) answer() {
 		}
 		// Whoever changes the MTU talks to the worker next, and padding must stay within it.
 		p.link.events <- tun.EventMTUUpdate
-		go p.device.IpcHandle(client)
+		go func() {
+			p.device.IpcHandle(client)
+			p.peers.Store(nil)
+		}()
+	}
+}
+
+// dropStaged drops the packets that wait for a handshake. wireguard-go would keep 16,384 for each peer.
+func (p *process) dropStaged() {
+	keys := p.peers.Load()
+	if keys == nil {
+		keys = new([]device.NoisePublicKey)
+		p.peers.Store(keys)
+		text, _ := p.device.IpcGet() // It cannot fail.
+		for line := range strings.Lines(text) {
+			if value, ok := strings.CutPrefix(line, "public_key="); ok {
+				*keys = append(*keys, device.NoisePublicKey(hexKey(strings.TrimSpace(value))))
+			}
+		}
+	}
+	for _, key := range *keys {
+		if peer := p.device.LookupPeer(key); peer != nil {
+			peer.FlushStagedPackets()
+		}
 	}
 }

@@ -3,7 +3,6 @@ package worker
 import (
 	"errors"
 	"fmt"
-	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -16,9 +15,8 @@ var capabilityHeader = unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION
 
 // sealThread leaves the calling thread's children no way to gain a capability that they have
 // dropped. It happens here, on one thread, because in the worker each of these 40 calls would
-// stop the world. The thread is of no use afterwards, and ends with its goroutine.
+// stop the world. The thread is of no use afterwards.
 func sealThread() error {
-	runtime.LockOSThread()
 	var sets [2]unix.CapUserData
 	err := unix.Capget(new(capabilityHeader), &sets[0])
 	// Root's capabilities survive an exec through either the bounding set or this one.

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -18,9 +19,6 @@ import (
 
 // This file speaks WireGuard's cross-platform protocol. wgctrl does too, but only to sockets
 // in /var/run/wireguard, where every workload's wg0 would be one name.
-
-// answerTimeout is short, since a stopped worker still accepts connections.
-const answerTimeout = 5 * time.Second
 
 // Configure changes the device. Port and mark are fixed at the start, because a worker without
 // privileges cannot mark a new socket.
@@ -111,6 +109,7 @@ func hexKey(text string) (key wgtypes.Key) {
 
 // ask sends one request and hands each line of the answer to read.
 func (w Worker) ask(request string, read func(key, value string)) error {
+	answerTimeout := cmp.Or(w.Timeout, 5*time.Second)
 	err := w.withSocketPath(func(path string) error {
 		conn, err := net.DialTimeout("unix", path, answerTimeout)
 		if err != nil {

@@ -50,25 +50,31 @@ func (i *Installer) chain() error {
 // chained returns the file with keybridge at its end, or nil if it has keybridge already.
 func chained(path string) ([]byte, error) {
 	data, err := conflist.ReadFile(path)
-	if err == nil {
-		data, err = conflist.AsList(data)
-	}
 	if err != nil {
 		return nil, err
 	}
-	if _, err := conflist.Parse(data, nil); !errors.Is(err, conflist.ErrNoEntry) {
+	dir := filepath.Dir(path)
+	if _, err := conflist.Parse(data, dir, nil); !errors.Is(err, conflist.ErrNoEntry) {
 		return nil, err
 	}
-	fields := strictjson.Parse(data, "").Fields()
-	var plugins []json.RawMessage
-	if err := json.Unmarshal(fields["plugins"], &plugins); err != nil {
+	list, err := conflist.Plugins(data, dir)
+	if err != nil {
 		return nil, err
+	}
+	fields := strictjson.Parse(list.Bytes, "").Fields()
+	var plugins []json.RawMessage
+	for _, plugin := range list.Plugins {
+		plugins = append(plugins, plugin.Bytes)
+	}
+	// Those of the sub-folder would run after keybridge, and one of them may make the interface.
+	if inlined, _ := libcni.NetworkConfFromBytes(list.Bytes); len(inlined.Plugins) < len(plugins) {
+		fields["loadOnlyInlinedPlugins"] = json.RawMessage("true")
 	}
 	entry := fmt.Appendf(nil, `{"type":%q,"capabilities":{%q:true}}`, config.PluginType, config.AnnotationsCapability)
 	fields["plugins"], _ = json.Marshal(append(plugins, entry))
 	data, _ = json.MarshalIndent(fields, "", "  ")
 	// A copy that keybridge would refuse, for an old cniVersion say, would stop every pod on the node.
-	_, err = conflist.Parse(data, nil)
+	_, err = conflist.Parse(data, dir, nil)
 	return append(data, '\n'), err
 }
 

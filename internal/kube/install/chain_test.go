@@ -4,13 +4,39 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/ctl/validate"
 )
+
+func TestChainReadsThePluginSubFolder(t *testing.T) {
+	i := &Installer{Node: Node{ConfDir: t.TempDir()}, Log: slog.New(slog.DiscardHandler)}
+	require.NoError(t, os.Mkdir(filepath.Join(i.ConfDir, "a"), 0o700))
+	for _, step := range []struct{ file, content, want string }{
+		{"10-a.conflist", `{"cniVersion":"1.1.0","name":"a","plugins":[{"type":"ptp"}]}`, "ptp keybridge"},
+		{"a/10-portmap.conf", `{"type":"portmap"}`, "ptp portmap keybridge"},
+		{"a/05-keybridge.conf", `{"type":"keybridge"}`, "ptp keybridge portmap"},
+	} {
+		require.NoError(t, os.WriteFile(filepath.Join(i.ConfDir, step.file), []byte(step.content), 0o600))
+		require.NoError(t, i.chain())
+		files, err := filepath.Glob(filepath.Join(i.ConfDir, "*.conflist"))
+		require.NoError(t, err)
+		active, err := libcni.NetworkConfFromFile(files[0])
+		require.NoError(t, err)
+		var types []string
+		for _, plugin := range active.Plugins {
+			types = append(types, plugin.Network.Type)
+		}
+		assert.Equal(t, step.want, strings.Join(types, " "))
+		assert.Empty(t, validate.Run(files[:1], nil))
+	}
+}
 
 func TestChainFollowsTheActiveConflist(t *testing.T) {
 	i := &Installer{Node: Node{ConfDir: t.TempDir()}, Log: slog.New(slog.DiscardHandler)}

@@ -52,7 +52,7 @@ func (t TLS) Client() (*http.Client, error) {
 		config.Certificates = []tls.Certificate{pair}
 	}
 	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
-	return &http.Client{Transport: retrying{transport}, CheckRedirect: sameHostOnly}, nil
+	return &http.Client{Transport: breaker{retrying{transport}}, CheckRedirect: sameHostOnly}, nil
 }
 
 // sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.

@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
@@ -115,6 +117,9 @@ func (s *Store) fetch(ref store.Ref) (store.Item, error) {
 		err = fault.New(fault.Unusable, "both %q and the folder %q exist: remove one", r.full(path+suffix), r.full(path))
 	case isFolder:
 		err = r.readFolder(path)
+	case errors.Is(fileErr, syscall.ENAMETOOLONG):
+		err = fault.New(fault.Missing, "there is no folder %q, and a file's name can have only %d characters before %s: shorten the name, or make that folder",
+			r.full(path), unix.NAME_MAX-len(suffix), suffix)
 	case !errors.Is(fileErr, fs.ErrNotExist):
 		err = r.readFile(path+suffix, s.field)
 	case folderErr == nil:

@@ -156,7 +156,10 @@ func (s *session) open(ctx context.Context) error {
 	if err := errors.Join(problems...); err != nil || request == nil {
 		return err
 	}
-	granted, err := s.client.Logical().WriteWithContext(ctx, "auth/"+s.mount+"/login", request)
+	// A caching proxy says so in this header. It hands one token to every equal login, and renews it itself.
+	cached := false
+	login := s.client.WithResponseCallbacks(func(r *api.Response) { cached = r.Header.Get("X-Cache") != "" })
+	granted, err := login.Logical().WriteWithContext(ctx, "auth/"+s.mount+"/login", request)
 	if err != nil {
 		return s.explain(err, "the login was refused: renew the credential, or correct store.auth")
 	} else if granted == nil || granted.Auth == nil {
@@ -164,7 +167,7 @@ func (s *session) open(ctx context.Context) error {
 	}
 	s.client.SetToken(granted.Auth.ClientToken)
 	s.credentials = append(s.credentials, secret.NewValue(granted.Auth.ClientToken))
-	s.revocable = granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
+	s.revocable = !cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
 	return nil
 }
 

@@ -1,0 +1,93 @@
+package firewall
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+)
+
+const (
+	// maxResolvers is as many as resolv.conf takes.
+	maxResolvers = 3
+	// A server that has not answered within answerTime is passed over until silentTime has gone by.
+	// That outlasts the retries of a resolver library.
+	answerTime, silentTime = time.Second, 15 * time.Second
+)
+
+// redirectDNS sends every query to the tunnel's first server of its family that is not silent.
+func (r *ruleset) redirectDNS(p Policy) {
+	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	c.add("an endpoint may listen on port 53", marked(datapath.Mark), accept)
+	c.add("a resolver inside the workload", via("lo"), accept)
+	for _, server := range p.DNS {
+		c.add(familyOf(server).tag("the tunnel's own servers"), to(server), accept)
+	}
+	for _, f := range families {
+		servers := slices.DeleteFunc(slices.Clone(p.DNS), func(server netip.Addr) bool { return familyOf(server) != f })
+		if len(servers) > 1 {
+			r.failOver(p, f, servers[:min(len(servers), maxResolvers)], c)
+		}
+		for _, name := range transports {
+			if len(servers) > 0 {
+				c.add(f.tag("redirect DNS, "+name), f.is(), query(name), redirect(servers[0]))
+			}
+		}
+	}
+}
+
+func query(transport string) clause {
+	return append(protocol(protocols[transport]), ports(dnsPort, dnsPort)...)
+}
+
+// failOver adds the rules that redirect to a later server while all before it are silent.
+//
+// A library repeats a query from the same socket, and conntrack would hold that flow to its first
+// server. So the UDP flows of each server are tracked in a zone of their own.
+func (r *ruleset) failOver(p Policy, f family, servers []netip.Addr, nat *chain) {
+	const why = "failover"
+	filter := func(name string, hook *nftables.ChainHook, priority *nftables.ChainPriority) *chain {
+		return r.chain("dns"+f.suffix+"-"+name, nftables.ChainTypeFilter, hook, priority)
+	}
+	zonesOut, zonesIn := filter("zones-out", nftables.ChainHookOutput, nftables.ChainPriorityRaw), filter("zones-in", nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	queries, answers := filter("queries", nftables.ChainHookPostrouting, nftables.ChainPriorityFilter), filter("answers", nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
+	zone := func(i int) clause {
+		return clause{&expr.Immediate{Register: 1, Data: binaryutil.NativeEndian.PutUint16(uint16(i))}, &expr.Ct{Key: expr.CtKeyZONE, Register: 1, SourceRegister: true}, accept[0]}
+	}
+
+	// silent[i] matches while the servers up to i are all silent. Each set has one element at most.
+	key, fromServer := meta(expr.MetaKeyNFPROTO), equal(sourcePort(), be16(dnsPort)...)
+	silent := make([]clause, len(servers))
+	for i, server := range servers {
+		name := fmt.Sprint("dns", f.suffix, "-", i+1)
+		waiting, fresh := r.dynamicSet(name+"-waiting", nftables.TypeNFProto, silentTime), r.dynamicSet(name+"-fresh", nftables.TypeNFProto, answerTime)
+		silent[i] = slices.Concat(silent[max(i-1, 0)], in(waiting, key), negate(in(fresh, key)))
+		// Only one query a second is followed, since the kernel frees a deleted element no sooner.
+		for _, first := range []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)} {
+			queries.add(why, to(server), first, ports(dnsPort, dnsPort), negate(in(waiting, key)), negate(in(fresh, key)), addTo(fresh, key), addTo(waiting, key))
+		}
+		for _, answer := range []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)} {
+			answers.add(why, from(p.Link), fromAddress(server), answer, fromServer, deleteFrom(waiting, key))
+		}
+		for _, refusal := range []clause{icmpTypes(f, f.unreachable, f.unreachable), append(tcpFlags(rst, rst), fromServer...)} {
+			answers.add(why, from(p.Link), fromAddress(server), refusal, in(waiting, key), deleteFrom(fresh, key))
+		}
+		zonesOut.add(why, to(server), query("udp"), zone(i))
+		zonesIn.add(why, from(p.Link), fromAddress(server), protocol(unix.IPPROTO_UDP), fromServer, zone(i))
+	}
+	// When all are silent, the tunnel itself is, and the first server is the one to come back to.
+	for i := range slices.Backward(servers) {
+		next := (i + 1) % len(servers)
+		zonesOut.add(why, f.is(), via(p.Link), query("udp"), silent[i], zone(next))
+		for _, name := range transports {
+			nat.add(why, f.is(), query(name), silent[i], redirect(servers[next]))
+		}
+	}
+}

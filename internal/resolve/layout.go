@@ -1,0 +1,133 @@
+package resolve
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
+)
+
+var everywhere = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
+
+// Review returns the warnings that a file draws for a workload without settings.
+func Review(file *wgconf.Config) []string {
+	l, _ := layOut("", file, settings.Values{}) // Only a setting can make it fail.
+	return l.warnings
+}
+
+// A layout is one file under a workload's settings.
+type layout struct {
+	spec.Server
+	spec.Protection
+	warnings []string
+}
+
+func (l *layout) warn(format string, args ...any) {
+	l.warnings = append(l.warnings, fmt.Sprintf(format, args...))
+}
+
+func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, error) {
+	l := &layout{Server: spec.Server{
+		Name: name, PrivateKey: file.PrivateKey, PublicKey: file.PublicKey, ListenPort: file.ListenPort,
+		MTU: cmp.Or(values.MTU, file.MTU), Addresses: file.Addresses, Peers: peersOf(file),
+	}}
+	for _, warning := range file.Warnings {
+		l.warn("%v", warning)
+	}
+
+	var allowed, families []netip.Prefix
+	for _, peer := range l.Peers {
+		allowed = append(allowed, peer.AllowedIPs...)
+	}
+	for _, address := range l.Addresses {
+		families = append(families, spec.FamilyOf(address.Addr()))
+	}
+	// Without an address of a family, the tunnel has no source for its packets.
+	carried := cidr.Subtract(allowed, cidr.Subtract(everywhere, families))
+	if err := l.chooseDNS(file, carried, values.DNS); err != nil {
+		return nil, err
+	}
+
+	own := slices.Clone(l.Addresses)
+	for _, server := range file.DNS {
+		own = append(own, cidr.Single(server))
+	}
+	bypass := cidr.Subtract(values.Bypass, own)
+	l.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
+	if len(l.Routed) == 0 {
+		l.warn("nothing is routed into the tunnel: compare AllowedIPs with Address and with bypass %v", values.Bypass)
+	}
+	return l, nil
+}
+
+// widen returns what a list of AllowedIPs protects. Whoever sends all of one family into a tunnel
+// does not want the other to go around it, unless the list has that family's public addresses and
+// so leaves the rest out on purpose, as the phone apps' "exclude private IPs" does.
+func (l *layout) widen(allowed []netip.Prefix) []netip.Prefix {
+	// The calculators that write such lists take the endpoint out too.
+	accounted := slices.Clone(allowed)
+	for _, peer := range l.Peers {
+		if addr, err := netip.ParseAddr(peer.Host); err == nil {
+			accounted = append(accounted, cidr.Single(addr))
+		}
+	}
+	set := cidr.Set(allowed)
+	for i, family := range everywhere {
+		switch other := everywhere[1-i]; {
+		case cidr.HasPublic(accounted, other):
+		case set.ContainsPrefix(family):
+			return append(allowed, other)
+		case cidr.HasPublic(accounted, family):
+			names := [...]string{"IPv4", "IPv6"}
+			l.warn("AllowedIPs has every public %s address, but %s goes around the tunnel: add %s", names[i], names[1-i], other)
+		}
+	}
+	return allowed
+}
+
+func (l *layout) chooseDNS(file *wgconf.Config, carried []netip.Prefix, mode settings.DNSMode) error {
+	if mode == settings.DNSKeep {
+		return nil
+	}
+	reached := cidr.Set(carried)
+	for _, server := range file.DNS {
+		if server.IsGlobalUnicast() && reached.Contains(server) && !slices.Contains(l.DNS, server) {
+			l.DNS, l.Search, l.ProtectsDNS = append(l.DNS, server), file.Search, true
+		}
+	}
+	switch {
+	case len(l.DNS) > 0:
+	case mode == settings.DNSTunnel:
+		return fault.New(fault.Unusable, "dns is tunnel, but the file names no DNS server that the tunnel reaches: add one inside AllowedIPs, or set dns to keep")
+	case len(file.DNS) > 0:
+		l.warn("DNS: no server is reached through the tunnel, so the workload keeps its resolver: name one inside AllowedIPs that is not link-local")
+	case len(file.Search) > 0:
+		l.warn("DNS: a name is a search domain and not a server, so the workload keeps its resolver: give the server's address")
+	}
+	return nil
+}
+
+// peersOf gives each prefix to the last peer that lists it, as WireGuard does.
+func peersOf(file *wgconf.Config) []spec.Peer {
+	peers := make([]spec.Peer, len(file.Peers))
+	taken := map[netip.Prefix]bool{}
+	for i, from := range slices.Backward(file.Peers) {
+		peers[i] = spec.Peer{
+			PublicKey: from.PublicKey, PresharedKey: from.PresharedKey,
+			Host: from.Endpoint.Host, Port: from.Endpoint.Port, Keepalive: from.PersistentKeepalive,
+		}
+		for _, prefix := range from.AllowedIPs {
+			if !taken[prefix] {
+				taken[prefix] = true
+				peers[i].AllowedIPs = append(peers[i].AllowedIPs, prefix)
+			}
+		}
+	}
+	return peers
+}
