@@ -48,9 +48,9 @@ func (r Runner) Version(ctx context.Context) (string, error) {
 // older returns a runner for an older version, if that would cure a verb's failure. Plugins are
 // asked for their versions only now, which spares the current ones two more starts for every call.
 func (r Runner) older(ctx context.Context, verb string, failure error) (_ Runner, ok bool) {
-	// To a verb that it does not know, a plugin says that its environment is wrong.
+	// To a verb that it does not know, a plugin says that its environment or its container id is wrong.
 	code := fault.CodeOf(failure)
-	if code != fault.Code(types.ErrIncompatibleCNIVersion) && (code != fault.BadArgs || since[verb] == "") {
+	if code != fault.Code(types.ErrIncompatibleCNIVersion) && (code != fault.BadArgs && code != fault.Unknown || since[verb] == "") {
 		return r, false
 	}
 	spoken, err := r.Version(ctx)

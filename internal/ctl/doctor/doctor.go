@@ -136,10 +136,17 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	for _, plugin := range n.Plugins {
 		plugins = append(plugins, plugin.Network.Type, plugin.Network.IPAM.Type)
 	}
-	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
-	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, n.CNIVersion))
+	// A runtime calls these in the network's version, and keybridge its delegate in whichever that speaks.
+	chain := slices.Clone(plugins)
+	var call *delegate.Call
 	if c.Delegate != nil {
-		d.delegate(ctx, c.Delegate.Call(settings.Values{}, nil))
+		call = c.Delegate.Call(settings.Values{}, nil)
+		plugins = append(plugins, call.Type, call.IPAM)
+	}
+	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
+	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, chain, n.CNIVersion))
+	if call != nil {
+		d.delegate(ctx, call)
 	}
 	d.check("leases", "none is left over", leftLeases(n))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
@@ -157,7 +164,7 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	}
 }
 
-func (d *doctor) findPlugins(ctx context.Context, plugins []string, version string) error {
+func (d *doctor) findPlugins(ctx context.Context, plugins, chain []string, version string) error {
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
 	var problems []error
@@ -167,7 +174,7 @@ func (d *doctor) findPlugins(ctx context.Context, plugins []string, version stri
 			problems = append(problems, fmt.Errorf("%q is not in %q: install it, or give --cni-path", plugin, d.cniPath))
 		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil {
 			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
-		} else if !slices.Contains(info.SupportedVersions(), version) {
+		} else if slices.Contains(chain, plugin) && !slices.Contains(info.SupportedVersions(), version) {
 			problems = append(problems, fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
 				path, strings.Join(info.SupportedVersions(), ", "), version))
 		}
@@ -177,6 +184,9 @@ func (d *doctor) findPlugins(ctx context.Context, plugins []string, version stri
 
 func (d *doctor) delegate(ctx context.Context, call *delegate.Call) {
 	run := delegate.Runner{Call: call, Path: strings.Join(d.cniPath, ":"), Timeout: pluginTimeout, Log: slog.New(slog.DiscardHandler)}
+	if run.Find() != nil {
+		return // That has been reported.
+	}
 	version, err := run.Version(ctx)
 	d.check("delegate", fmt.Sprintf("%s is called in CNI %s", call.Type, version), err)
 }
