@@ -48,7 +48,7 @@ demo demo-shell: node tools
 
 ## test: unit and integration tests; needs only Go
 test: node tools
-	go test -count=1 -timeout 20m -parallel 4 ./...
+	go test -count=1 -timeout 20m -parallel 8 ./...
 
 ## soak: the model test, with STEPS random calls and faults from SEED
 soak: node tools
@@ -88,10 +88,11 @@ bench: node tools
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 
-## lint: formatting, go vet and golangci-lint, on tests too
+## lint: formatting, go vet and golangci-lint, on tests too; promtool on the alerts
 lint:
 	go vet -tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
+	PATH="$(BUILD)/e2e/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
 
 ## install: onto this node, or below DESTDIR
 install: node

@@ -11,3 +11,7 @@ contents:
   - {src: deploy/systemd/keybridge-agent.service, dst: /usr/lib/systemd/system/keybridge-agent.service, file_info: {mode: 0644}}
   - {src: conflist/*.conflist, dst: /usr/share/keybridge/conflist/, file_info: {mode: 0644}}
   - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}
+
+scripts:
+  postinstall: deploy/packages/postinstall.sh
+  postremove: deploy/packages/postremove.sh

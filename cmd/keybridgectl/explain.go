@@ -134,6 +134,9 @@ func (e explanation) outcome() (rows table) {
 	}
 	if t := e.Tunnel; t != nil {
 		rows.add("version", e.Version)
+		if len(t.Servers) > 1 {
+			rows.add("servers", commas(t.Servers))
+		}
 		rows.add("public key", t.PublicKey)
 		rows.add("addresses", commas(t.Addresses))
 		rows.add("protected", commas(t.Protected))

@@ -1,24 +1,40 @@
 package main
 
 import (
+	"context"
+	"errors"
+
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 )
 
 func (c *cli) guard() *cobra.Command {
-	return &cobra.Command{
+	cmd := &cobra.Command{
 		Use:   "guard",
 		Short: "Inside a workload, fail unless its tunnel is there",
 		Long: "Inside a workload, fail unless its tunnel is there.\n\n" +
 			"A plugin that is never called cannot fail closed, so run this before the workload's own tasks. It needs no privilege.",
-		Args: cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
-			name, err := reconcile.Guard()
-			if err != nil {
-				return err
-			}
-			return c.print(map[string]string{"tunnel": name}, false, table{{"traffic is routed into the tunnel " + name}})
-		},
+		Example: "  keybridgectl guard --wait 30s",
 	}
+	wait := cmd.Flags().Duration("wait", 0, "pass only once the tunnel has answered, and give up after this long")
+	cmd.Args = cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
+		if *wait < 0 {
+			return errors.New("--wait cannot be negative")
+		}
+		return nil
+	})
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		name, err := reconcile.Guard()
+		if err == nil && *wait > 0 {
+			ctx, cancel := context.WithTimeout(cmd.Context(), *wait)
+			defer cancel()
+			name, err = reconcile.GuardAnswered(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		return c.print(map[string]string{"tunnel": name}, false, table{{"traffic is routed into the tunnel " + name}})
+	}
+	return cmd
 }

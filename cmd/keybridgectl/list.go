@@ -21,7 +21,7 @@ func (c *cli) list() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED"}}
+			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER"}}
 			flagged := false
 			for _, r := range reports {
 				flagged = flagged || len(r.Flags) > 0
@@ -43,7 +43,7 @@ func listRow(r *reconcile.Report) []string {
 	row := []string{fmt.Sprintf("%.20s", r.ContainerID), workload, r.Network, commas(r.Addresses), condition}
 	t := r.Tunnel
 	if t == nil {
-		return append(row, make([]string, 9)...)
+		return append(row, make([]string, 10)...)
 	}
 	endpoint, handshake := "", "never"
 	if t.Endpoint.IsValid() {
@@ -53,5 +53,5 @@ func listRow(r *reconcile.Report) []string {
 		handshake = time.Since(t.LastHandshake).Round(time.Second).String() + " ago"
 	}
 	return append(row, string(t.Engine), t.Secret, t.Version, t.PublicKey, endpoint, handshake,
-		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped))
+		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped), t.Server)
 }

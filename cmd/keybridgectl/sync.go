@@ -19,12 +19,12 @@ func (c *cli) syncFlags(cmd *cobra.Command) func() agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", os.Getenv("KUBERNETES_SERVICE_HOST") != "",
 		"report a dead worker, and start no new one (the default inside a pod, whose end would kill it)")
-	cmd.Args = cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
+	cmd.Args = func(*cobra.Command, []string) error {
 		if *concurrency < 1 {
 			return errors.New("--concurrency must be 1 or more")
 		}
 		return nil
-	})
+	}
 	return func() agent.Syncer {
 		return agent.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
 	}
@@ -38,16 +38,30 @@ func (c *cli) logger() *slog.Logger {
 }
 
 func (c *cli) sync() *cobra.Command {
-	cmd := &cobra.Command{Use: "sync", Short: "Bring live attachments in line with their secrets"}
+	cmd := &cobra.Command{
+		Use: "sync [WORKLOAD]...", Short: "Bring live attachments in line with their secrets",
+		Long: "Bring live attachments in line with their secrets, and take each unanswered tunnel to its next server.\n\n" +
+			"A WORKLOAD is a name as list shows it, or the start of a container's id. Without one, all are synced.",
+		Example: "  keybridgectl sync\n  keybridgectl sync --next web",
+	}
 	syncer := c.syncFlags(cmd)
 	force := cmd.Flags().Bool("force", false, "apply a secret that protects less than before, even if it looks cut off")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		keys, err := c.dir().All()
+	next := cmd.Flags().Bool("next", false, "move the workload's tunnel to its next server, even if this one answers")
+	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, names []string) error {
+		if *next && len(names) == 0 {
+			return errors.New("--next needs a workload")
+		}
+		return nil
+	})
+	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		keys, err := c.dir().Find(names...)
 		if err != nil {
 			return err
 		}
 		s := syncer()
-		s.Force = *force
+		if s.Force, s.Moves = *force, agent.MoveIfUnanswered; *next {
+			s.Moves = agent.MoveAlways
+		}
 		outcomes := s.Sync(cmd.Context(), keys)
 		rows, failed := table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
@@ -60,11 +74,11 @@ func (c *cli) sync() *cobra.Command {
 }
 
 func (c *cli) agent() *cobra.Command {
-	cmd := &cobra.Command{Use: "agent", Short: "Run sync on an interval, revive dead workers, and serve metrics"}
+	cmd := &cobra.Command{Use: "agent", Short: "Run sync on an interval, keep tunnels on servers that answer, and serve metrics"}
 	syncer := c.syncFlags(cmd)
 	interval := cmd.Flags().Duration("interval", 5*time.Minute, "the mean time between passes")
 	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz")
-	cmd.Args = cobra.MatchAll(cmd.Args, func(*cobra.Command, []string) error {
+	cmd.Args = cobra.MatchAll(cobra.NoArgs, cmd.Args, func(*cobra.Command, []string) error {
 		if *interval <= 0 {
 			return errors.New("--interval must be above zero")
 		}

@@ -20,6 +20,8 @@ type tunnelView struct {
 	DNS       []netip.Addr   `json:"dns,omitempty"`
 	Search    []string       `json:"search,omitempty"`
 	Inbound   portsView      `json:"inbound"`
+	// Servers names all of them. The rest describes the first.
+	Servers []string `json:"servers"`
 }
 
 type peerView struct {
@@ -46,6 +48,9 @@ func viewOf(p *spec.Proposal) *tunnelView {
 	v := &tunnelView{
 		Name: p.Spec.Link, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
 		Protected: p.Spec.Protected, Routed: s.Routed, DNS: s.DNS, Search: s.Search, Inbound: portsView{All: p.Spec.Inbound.All},
+	}
+	for _, server := range p.Spec.Servers {
+		v.Servers = append(v.Servers, server.Name)
 	}
 	for _, peer := range s.Peers {
 		view := peerView{PublicKey: peer.PublicKey}

@@ -9,11 +9,16 @@ job "web" {
       cni {
         args = {
           KEYBRIDGE_SECRET = "vpn-{index}"
+          KEYBRIDGE_STATUS = "9763"
         }
       }
 
       port "http" {
         to = 8080
+      }
+
+      port "tunnel" {
+        to = 9763
       }
     }
 
@@ -22,10 +27,22 @@ job "web" {
       provider     = "nomad"
       port         = "http"
       address_mode = "alloc"
+
+      # The node's agent answers this, in the allocation's namespace.
+      check {
+        name         = "the tunnel answers"
+        type         = "http"
+        port         = "tunnel"
+        address_mode = "alloc"
+        path         = "/healthz"
+        interval     = "5s"
+        timeout      = "3s"
+      }
     }
 
     # A plugin that is never called cannot fail closed. This fails the allocation before
-    # the server starts, if a mistake has put it on a network without the tunnel.
+    # the server starts, if a mistake has put it on a network without the tunnel, or if
+    # the tunnel's server does not answer.
     task "guard" {
       driver = "exec"
 
@@ -35,7 +52,7 @@ job "web" {
 
       config {
         command = "keybridgectl"
-        args    = ["guard"]
+        args    = ["guard", "--wait", "30s"]
       }
 
       resources {

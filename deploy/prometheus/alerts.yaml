@@ -8,14 +8,18 @@ groups:
         annotations:
           summary: "{{ $labels.workload }} has no tunnel: its engine is dead or its secret deleted"
       - alert: KeybridgeGatewaySilent
-        # An idle tunnel has old handshakes too, so this asks for one that is sending.
-        expr: rate(keybridge_tunnel_sent_bytes_total[5m]) > 0 and rate(keybridge_tunnel_received_bytes_total[5m]) == 0
-        for: 5m
+        expr: keybridge_tunnel_answering == 0 and ignoring (engine) keybridge_tunnel_up == 1
+        for: 2m
         labels: {severity: critical}
         annotations:
           summary: "The gateway of {{ $labels.workload }} does not answer"
+      - alert: KeybridgeTunnelKeepsMoving
+        expr: increase(keybridge_tunnel_moves_total[1h]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workload }} has moved to another server more than five times in an hour"
       - alert: KeybridgeAttachmentFlagged
-        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-masquerade|key-reused|damaged"} == 1
+        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-masquerade|key-reused|damaged|mtu-too-large|no-status"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,20 +1,24 @@
-// Package agent runs sync in the background and serves metrics. The plugin never depends on it.
+// Package agent runs sync in the background, watches every tunnel, and serves metrics.
+// The plugin never depends on it.
 package agent
 
 import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -24,13 +28,15 @@ const (
 	stuckAfter = 30 * time.Minute
 )
 
-// Agent keeps a node's tunnels in line with their secrets.
+// Agent keeps a node's tunnels in line with their secrets, and on servers that answer.
 type Agent struct {
 	Syncer
 	// Interval is the mean time between passes.
 	Interval time.Duration
 
 	metrics *metrics
+	// repairs bounds the syncs of single tunnels, and mtuProbes those probes, that run at once.
+	repairs, mtuProbes *semaphore.Weighted
 	// passBegan is in Unix seconds, and zero between passes.
 	passBegan atomic.Int64
 }
@@ -38,7 +44,12 @@ type Agent struct {
 // Run works until ctx ends. It then finishes the changes that are under way, and leaves every
 // tunnel as it is.
 func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
-	a.metrics = newMetrics(a.Dir)
+	announcement, err := a.Dir.AnnounceAgent()
+	if err != nil {
+		return err
+	}
+	defer announcement.Close()
+	a.metrics, a.repairs, a.mtuProbes = newMetrics(a.Dir), semaphore.NewWeighted(int64(a.Concurrency)), semaphore.NewWeighted(parallelMTUProbes)
 	a.Fetched = a.metrics.fetched
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
@@ -49,7 +60,7 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
 	context.AfterFunc(ctx, func() { _ = server.Close() })
 	group.Go(func() error { return server.Serve(listener) })
 	group.Go(func() error { a.repeat(ctx); return nil })
-	group.Go(func() error { a.watchWorkers(ctx); return nil })
+	group.Go(func() error { a.supervise(ctx); return nil })
 	if err := group.Wait(); !errors.Is(err, http.ErrServerClosed) {
 		return err
 	}
@@ -69,46 +80,53 @@ func (a *Agent) health(w http.ResponseWriter, _ *http.Request) {
 
 // repeat spreads the first pass over a whole interval, because a fleet is restarted in step.
 func (a *Agent) repeat(ctx context.Context) {
-	for wait := rand.N(a.Interval); sleep(ctx, wait); wait = a.Interval/2 + rand.N(a.Interval) {
+	for wait := rand.N(a.Interval); reconcile.Sleep(ctx, wait); wait = a.Interval/2 + rand.N(a.Interval) {
 		a.passBegan.Store(time.Now().Unix())
 		keys, err := a.Dir.All()
 		if err != nil {
 			a.Log.Error("cannot list the attachments", "error", err)
 		}
-		a.metrics.passed(a.sync(ctx, keys))
+		a.metrics.passed(a.sync(ctx, MoveNever, keys...))
 		a.passBegan.Store(0)
 	}
 }
 
-// watchWorkers revives a dead worker at once, and ever more slowly one that stays dead.
-func (a *Agent) watchWorkers(ctx context.Context) {
-	type retry struct {
-		at    time.Time
-		pause time.Duration
-	}
-	retries := map[state.Key]retry{}
-	for sleep(ctx, watchInterval) {
-		keys, _ := a.Dir.All() // Each pass reports it.
-		var due []state.Key
-		stillDead := map[state.Key]retry{}
-		for _, key := range keys {
-			if !(worker.Worker{Dir: a.Dir.Path(key)}).Died() {
-				continue
-			}
-			r := retries[key]
-			if time.Now().After(r.at) {
-				r.pause = min(max(2*r.pause, watchInterval), a.Interval)
-				r.at, due = time.Now().Add(r.pause), append(due, key)
-			}
-			stillDead[key] = r
+// supervise keeps a monitor running for each attachment.
+func (a *Agent) supervise(ctx context.Context) {
+	var all sync.WaitGroup
+	defer all.Wait()
+	running := map[state.Key]context.CancelFunc{}
+	for goOn := true; goOn; goOn = reconcile.Sleep(ctx, untilTick(watchInterval)) {
+		keys, err := a.Dir.All()
+		if err != nil {
+			continue // Each pass reports it.
 		}
-		retries = stillDead
-		a.sync(ctx, due)
+		gone := maps.Clone(running)
+		for _, key := range keys {
+			if delete(gone, key); running[key] == nil {
+				ctx, stop := context.WithCancel(ctx)
+				running[key] = stop
+				all.Go(func() { (&monitor{Agent: a, key: key, log: a.Log.With("attachment", key.String())}).run(ctx) })
+			}
+		}
+		for key, stop := range gone {
+			stop()
+			delete(running, key)
+		}
 	}
 }
 
-func (a *Agent) sync(ctx context.Context, keys []state.Key) (problems int) {
-	for _, outcome := range a.Sync(ctx, keys) {
+// untilTick puts every monitor on one beat, so that an idle agent wakes once for all of them.
+func untilTick(interval time.Duration) time.Duration {
+	return interval - time.Since(started)%interval
+}
+
+var started = time.Now()
+
+func (a *Agent) sync(ctx context.Context, moves MovePolicy, keys ...state.Key) (problems int) {
+	s := a.Syncer
+	s.Moves = moves
+	for _, outcome := range s.Sync(ctx, keys) {
 		if len(outcome.Changed) > 0 {
 			a.Log.Info("changed", "attachment", outcome.String(), "parts", outcome.Changed)
 		}
@@ -118,13 +136,4 @@ func (a *Agent) sync(ctx context.Context, keys []state.Key) (problems int) {
 		}
 	}
 	return problems
-}
-
-func sleep(ctx context.Context, d time.Duration) (goOn bool) {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -16,6 +17,8 @@ import (
 // A secret is deleted only if it stays away: editors save by renaming, and some tools delete
 // before they create. The pauses between the looks double, and add up to 1.3 s.
 const firstPause, lastPause = 20 * time.Millisecond, 640 * time.Millisecond
+
+const moveTimeout = 3 * time.Second
 
 // A source is one store's configuration during a pass.
 type source struct {
@@ -31,6 +34,8 @@ type fetched struct {
 	err      error
 	// deleted is set when err says that the secret is gone for good.
 	deleted bool
+	// timeout is for further look-ups.
+	timeout time.Duration
 }
 
 func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
@@ -39,11 +44,12 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 	if f.err = errors.Join(err, valuesErr); f.err != nil {
 		return f
 	}
+	f.timeout = from.Timeout
 	for pause := firstPause; ; pause *= 2 {
 		f.item, err = p.fetchOnce(ctx, from, r.Secret.Ref)
 		if f.deleted = store.IsDeleted(err, r.Secret.Folder); !f.deleted || r.Cut || pause > lastPause {
 			break
-		} else if !sleep(ctx, pause) {
+		} else if !reconcile.Sleep(ctx, pause) {
 			f.deleted = false
 			break
 		}
@@ -52,6 +58,11 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 		ctx, cancel := context.WithTimeout(ctx, from.Timeout)
 		defer cancel()
 		f.proposal, _, err = resolve.Propose(ctx, r.Tunnel().Spec.Link, f.item.Secret, from.Field, values)
+		// The resolver is asked now for the same reason as the store: it must not hold up a DEL.
+		if name := r.Tunnel().Choices.Server; err == nil && f.proposal.Hosts == nil && f.proposal.Spec.Server(name) != nil {
+			f.proposal.Server = name
+			f.proposal.Hosts, err = resolve.LookUpHosts(ctx, f.proposal.Spec.Server(name))
+		}
 	}
 	f.err = resolve.AboutSecret(r.Secret.Name, err)
 	return f
@@ -84,6 +95,10 @@ func (p *pass) source(raw []byte) (*source, error) {
 	lookup, err := resolve.ParseLookup(raw)
 	if err != nil {
 		return nil, err
+	}
+	// A tunnel that is down does not wait long for a store: it may have servers that need none.
+	if p.Moves == MoveSilent {
+		lookup.Timeout = min(lookup.Timeout, moveTimeout)
 	}
 	p.sources[string(raw)] = &source{Lookup: lookup}
 	return p.sources[string(raw)], nil

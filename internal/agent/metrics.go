@@ -73,6 +73,8 @@ func describe(name, help string, extra ...string) *prometheus.Desc {
 var (
 	flagged      = describe("attachment_flag", "1 for each flag that keybridgectl list shows.", "flag")
 	up           = describe("tunnel_up", "1 while the tunnel has its link, its engine and its secret.", "engine")
+	answering    = describe("tunnel_answering", "1 unless the tunnel is unanswered, dead or cut.")
+	moves        = describe("tunnel_moves_total", "Moves to the next server or address.")
 	handshakeAge = describe("tunnel_handshake_age_seconds", "Time since the latest handshake; absent before the first.")
 	received     = describe("tunnel_received_bytes_total", "Bytes from the peers.")
 	sent         = describe("tunnel_sent_bytes_total", "Bytes to the peers.")
@@ -81,7 +83,7 @@ var (
 )
 
 func (attachments) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{flagged, up, handshakeAge, received, sent, stopped, rotations} {
+	for _, desc := range []*prometheus.Desc{flagged, up, answering, moves, handshakeAge, received, sent, stopped, rotations} {
 		descs <- desc
 	}
 }
@@ -111,6 +113,11 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 			working = 0
 		}
 		put(up, prometheus.GaugeValue, working, string(t.Engine))
+		if r.Has(reconcile.FlagUnanswered) {
+			working = 0
+		}
+		put(answering, prometheus.GaugeValue, working)
+		put(moves, prometheus.CounterValue, float64(t.Moves))
 		put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
 		put(sent, prometheus.CounterValue, float64(t.SentBytes))
 		put(stopped, prometheus.CounterValue, float64(t.Stopped))

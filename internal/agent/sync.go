@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -12,15 +13,30 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/cni"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // lockTimeout is as long as a plugin's call waits under the default timeout.
 const lockTimeout = 40 * time.Second
+
+// MovePolicy says when a sync takes a tunnel to its next server.
+type MovePolicy int
+
+// The policies.
+const (
+	MoveNever MovePolicy = iota
+	// MoveIfUnanswered is the command's.
+	MoveIfUnanswered
+	// MoveSilent is for a caller that has found the tunnel unanswered itself.
+	MoveSilent
+	MoveAlways
+)
 
 // Syncer brings live attachments in line with their secrets.
 type Syncer struct {
@@ -32,6 +48,7 @@ type Syncer struct {
 	NoRevive bool
 	// Force applies a secret that looks cut off.
 	Force bool
+	Moves MovePolicy
 	// Fetched, if set, hears of every request to a store.
 	Fetched func(storeType string, took time.Duration, err error)
 }
@@ -124,15 +141,47 @@ func (p *pass) run(ctx context.Context, a *reconcile.Attachment, key state.Key) 
 	case a.Record.Phase == state.Adding:
 		return "", errors.Join(errors.New("a repeated ADD stopped while it replaced the interface: repeat it, or restart the workload"), a.Restore(ctx))
 	}
-	return "", p.apply(ctx, a, f)
+	return "", p.applyAndMove(ctx, a, f)
+}
+
+// applyAndMove gives a tunnel that is unanswered one step: whatever has changed, or else its next server.
+func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetched) error {
+	change := reconcile.Change{
+		Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force, NoNewWorker: p.NoRevive,
+		LookUp: resolve.LookUpWithin(cmp.Or(f.timeout, moveTimeout)),
+	}
+	if a.Record.Applied == nil {
+		return p.apply(ctx, a, change, f)
+	}
+	silent, problems := p.Moves == MoveSilent, []error{}
+	if p.Moves == MoveIfUnanswered || p.Moves == MoveAlways {
+		condition, _ := a.Condition()
+		if silent = condition.Unanswered != ""; condition == (reconcile.Condition{}) {
+			problems = append(problems, a.NoteAnswer())
+		}
+	}
+	if silent {
+		problems = append(problems, a.NoteSilence())
+	}
+	change.KeepEndpoints = silent || p.Moves == MoveAlways
+	problems = append(problems, p.apply(ctx, a, change, f))
+	stepped := slices.ContainsFunc(a.Changed, func(part string) bool { return part != string(datapath.PartKillSwitch) })
+	if a.Record.Cut || p.Moves != MoveAlways && (!silent || stepped) {
+		return errors.Join(problems...)
+	}
+	if err := a.Move(ctx, change); p.Moves == MoveAlways || !errors.Is(err, reconcile.ErrNoOtherServer) {
+		problems = append(problems, err)
+	}
+	if silent {
+		problems = append(problems, a.ChangePort(), a.Call())
+	}
+	return errors.Join(problems...)
 }
 
 // apply follows the secret if it can, and otherwise keeps what runs.
-func (p *pass) apply(ctx context.Context, a *reconcile.Attachment, f fetched) error {
+func (p *pass) apply(ctx context.Context, a *reconcile.Attachment, change reconcile.Change, f fetched) error {
 	if f.err == nil {
-		f.err = a.Apply(ctx, reconcile.Change{
-			Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force, NoNewWorker: p.NoRevive,
-		})
+		f.err = a.Apply(ctx, change)
 	}
 	if f.err == nil || errors.Is(f.err, firewall.ErrTaken) {
 		return f.err

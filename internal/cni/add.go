@@ -43,7 +43,10 @@ func Add(ctx context.Context, req Request) (*current.Result, error) {
 		return nil, err
 	}
 	a.inherit(ctx, plan.step)
-	if err := a.Apply(ctx, a.change); err != nil {
+	if err = a.Apply(ctx, a.change); err == nil && a.change.Proposal != nil && a.workload.Values.Wait > 0 {
+		err = a.AwaitAnswer(ctx, a.change, a.workload.Values.Wait)
+	}
+	if err != nil {
 		a.undo(ctx, plan)
 		return nil, err
 	}
@@ -71,6 +74,7 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 		return err
 	}
 	a.workload, a.change = w, reconcile.Change{Add: true, Proposal: w.Proposal, Version: w.Item.Version, Folder: w.Item.Folder}
+	a.change.LookUp = resolve.LookUpWithin(c.Timeout)
 	a.Record = &state.Record{Key: req.key(), Phase: state.Adding, NetNS: a.NS.Ref(), CNIPath: req.Path, Settings: w.Settings}
 	if w.Secret != nil {
 		a.Record.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}
@@ -149,6 +153,7 @@ func (a *adder) inherit(ctx context.Context, step interfaceStep) {
 	r := a.Record
 	if e := a.earlier; e != nil && e.Applied != nil && a.change.Proposal != nil {
 		r.Applied, r.Pending, r.Installed, r.Cut, r.Rotations = e.Applied, e.Pending, e.Installed, e.Cut, e.Rotations
+		r.Moves, r.Silent = e.Moves, e.Silent
 	}
 	if step == keepInterface {
 		r.Phase, r.Added, r.Result = state.Ready, a.earlier.Added, a.earlier.Result

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -20,6 +21,10 @@ type Change struct {
 	Proposal *spec.Proposal
 	// Version and Folder are those of the secret that the proposal was made from.
 	Version, Folder string
+	// LookUp finds the addresses of a server that the proposal has not chosen.
+	LookUp func(context.Context, *spec.Server) (spec.Hosts, error)
+	// KeepEndpoints leaves each peer at its address for as long as its host is the same.
+	KeepEndpoints bool
 	// Engine is empty to keep the one in use.
 	Engine spec.Engine
 	// Force applies a narrowing even if the secret looks cut off.
@@ -31,12 +36,22 @@ type Change struct {
 	// Underlay makes the workload's interface, where that is not there yet. It runs beside the
 	// first steps, and must not let a packet out before protected has returned nil.
 	Underlay func(protected func() error) error
+
+	// moves is set by [Attachment.Move], and tried holds the addresses that it has left behind.
+	moves bool
+	tried []netip.Addr
 }
 
 // Apply makes a change. After a refusal nothing is different. After any other failure the
 // kill switch protects what the old or the new spec does, and [Attachment.Restore] can go on.
 func (a *Attachment) Apply(ctx context.Context, change Change) (err error) {
 	t := &transition{Attachment: a, Change: change, from: a.running()}
+	if t.Proposal != nil && t.Proposal.Hosts == nil {
+		defer a.keepOwnKey()
+		if err := t.chooseServer(ctx); err != nil {
+			return err
+		}
+	}
 	if t.Proposal != nil {
 		if t.to, err = t.validate(); err != nil {
 			return err
@@ -84,6 +99,9 @@ func (t *transition) savePending() error {
 	next := *r
 	if r.Applied != nil && isRotation(r.Applied, t.from) {
 		next.Rotations++
+	}
+	if t.moves {
+		next.Moves++
 	}
 	next.Applied, next.Pending, next.Installed = t.from, t.to, state.Digests{}
 	if err := t.Entry.Save(&next); err != nil {

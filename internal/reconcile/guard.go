@@ -1,8 +1,12 @@
 package reconcile
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"net"
+	"net/netip"
+	"time"
 
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
 
@@ -22,4 +26,28 @@ func Guard() (string, error) {
 		return "", errors.New("there is no keybridge tunnel here, so traffic would leave in clear: check the workload's network and its secret")
 	}
 	return link.Attrs().Name, routing.LeadsInto(link)
+}
+
+// GuardAnswered is [Guard] for a tunnel that must have answered before ctx ends. It sends empty
+// datagrams to the discard port, so that the tunnel calls its server.
+func GuardAnswered(ctx context.Context) (string, error) {
+	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+		name, err := Guard()
+		if err != nil {
+			return "", err
+		}
+		link, err := netlinksafe.LinkByName(name)
+		if err != nil || link.Attrs().Statistics.RxPackets > 0 {
+			return name, err
+		}
+		for _, addr := range routing.SampleDestinations(link) {
+			if conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, 9))); err == nil {
+				_, _ = conn.Write(nil)
+				_ = conn.Close()
+			}
+		}
+		if !Sleep(ctx, pause) {
+			return "", fmt.Errorf("the tunnel %s has not answered: check that its server runs and knows its key; keybridgectl list on the node shows both", name)
+		}
+	}
 }

@@ -3,6 +3,7 @@ package reconcile
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"go4.org/netipx"
 	"golang.org/x/sync/errgroup"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
@@ -32,12 +34,9 @@ const (
 	FlagKeyReused    Flag = "key-reused"
 	FlagNoKillSwitch Flag = "no-kill-switch"
 	FlagNoMasquerade Flag = "no-masquerade"
-)
-
-const (
-	// WireGuard tries a handshake every 5 s, and gives up a session after 180 s.
-	firstHandshakeGrace = 15 * time.Second
-	sessionLife         = 180 * time.Second
+	FlagNoAgent      Flag = "no-agent"
+	FlagNoStatus     Flag = "no-status"
+	FlagMTUTooLarge  Flag = "mtu-too-large"
 )
 
 // A frozen worker is waited for, but not for long, and beside the others: a scrape has ten seconds.
@@ -55,6 +54,8 @@ type Report struct {
 	Addresses []netip.Prefix `json:"addresses"`
 	Tunnel    *TunnelReport  `json:"tunnel,omitempty"`
 	Flags     []Flag         `json:"flags"`
+	// Reasons says more about some of the flags.
+	Reasons map[Flag]string `json:"reasons,omitempty"`
 	// Error says why a record or a namespace could not be opened.
 	Error string `json:"error,omitempty"`
 }
@@ -73,6 +74,11 @@ type TunnelReport struct {
 	// Stopped counts the packets that would have left in clear.
 	Stopped   uint64 `json:"stoppedPackets"`
 	Rotations int    `json:"rotations"`
+	// Server is the secret's field that is in use, of so many Servers.
+	Server  string `json:"server"`
+	Servers int    `json:"servers"`
+	Moves   int    `json:"moves"`
+	MTU     int    `json:"mtu"`
 }
 
 // Inspect reports on every attachment. It takes no lock and changes nothing.
@@ -109,6 +115,20 @@ func (r *Report) flag(raised bool, flag Flag) {
 	}
 }
 
+// flagFor raises a flag if there is a reason for it.
+func (r *Report) flagFor(reason string, flag Flag) {
+	if r.flag(reason != "", flag); reason != "" {
+		if r.Reasons == nil {
+			r.Reasons = map[Flag]string{}
+		}
+		r.Reasons[flag] = reason
+	}
+}
+
+func inspecting(dir state.Dir, r *state.Record) *Attachment {
+	return &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: inspectTimeout}, Record: r}
+}
+
 func inspect(dir state.Dir, key state.Key) *Report {
 	report := &Report{Key: key, Addresses: []netip.Prefix{}, Flags: []Flag{}}
 	record, err := dir.Load(key)
@@ -126,13 +146,14 @@ func inspect(dir state.Dir, key state.Key) *Report {
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: record.Secret.Name, Version: record.Secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: record.Rotations,
+			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: record.Moves, MTU: t.Choices.MTU,
 		}
 	}
 	if record.Phase != state.Ready {
 		return report
 	}
 
-	a := &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: inspectTimeout}, Record: record}
+	a := inspecting(dir, record)
 	defer a.Close()
 	if err := a.Enter(record.NetNS.Open()); errors.Is(err, netns.ErrGone) {
 		report.flag(true, FlagGone)
@@ -168,24 +189,23 @@ func (a *Attachment) inspectTunnel(report *Report) {
 	t := report.Tunnel
 	t.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
 	report.flag(a.checkKillSwitch() != nil, FlagNoKillSwitch)
-	report.flag(a.Record.Cut, FlagCut)
-	running := cmp.Or(a.running(), a.Record.Pending)
-	d, err := a.link(running).Device()
-	if report.flag(err != nil || !a.Record.Cut && !wireguard.HasKeysOf(d, running.Server()), FlagDead); err != nil {
-		return
+	c, d := a.Condition()
+	report.flag(c.Cut, FlagCut)
+	report.flag(c.Dead, FlagDead)
+	report.flagFor(c.Unanswered, FlagUnanswered)
+	tunnel := a.Record.Tunnel()
+	if choices := tunnel.Choices; choices.PathMTU != 0 && choices.PathMTU < choices.MTU {
+		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", choices.MTU, choices.PathMTU), FlagMTUTooLarge)
 	}
-	unanswered := a.unrouted(running).IsValid()
-	for _, peer := range d.Peers {
+	if tunnel.Spec.NeedsAgent() && !a.Dir.HasAgent() {
+		report.flag(true, FlagNoAgent)
+	} else {
+		report.flagFor(a.Record.Findings.NoStatus, FlagNoStatus)
+	}
+	for _, peer := range cmp.Or(d, new(wgtypes.Device)).Peers {
 		t.ReceivedBytes, t.SentBytes = t.ReceivedBytes+peer.ReceiveBytes, t.SentBytes+peer.TransmitBytes
 		if !t.Endpoint.IsValid() || peer.LastHandshakeTime.After(t.LastHandshake) {
 			t.Endpoint, t.LastHandshake = wireguard.EndpointOf(peer), peer.LastHandshakeTime
 		}
-		// An idle tunnel has old handshakes too, so only one that is known to be trying counts.
-		if peer.LastHandshakeTime.IsZero() {
-			unanswered = unanswered || peer.TransmitBytes > 0 && time.Since(a.Record.Added) > firstHandshakeGrace
-		} else if keepalive := peer.PersistentKeepaliveInterval; keepalive > 0 {
-			unanswered = unanswered || time.Since(peer.LastHandshakeTime) > sessionLife+keepalive
-		}
 	}
-	report.flag(unanswered, FlagUnanswered)
 }

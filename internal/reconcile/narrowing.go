@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -17,14 +18,11 @@ import (
 func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
 	lost := without(from.Spec.Protection, p.Spec.Protection)
 	// What is protected but no longer carried does not leak, but it stops working.
-	lost.Protected = cidr.Union(lost.Protected, cidr.Subtract(from.Server().Routed, p.Spec.Server(p.Server).Routed))
-	lost = without(lost, p.Waived)
-	// A file that ends among its peers has all of its [Interface].
-	amongPeers := !p.Unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, p.LastField)
-	if len(lost.Protected) == 0 && (!lost.ProtectsDNS || amongPeers) {
-		return nil
+	if next := p.Spec.Server(from.Choices.Server); next != nil || len(p.Spec.Servers) == 1 {
+		lost.Protected = cidr.Union(lost.Protected, cidr.Subtract(from.Server().Routed, cmp.Or(next, &p.Spec.Servers[0]).Routed))
 	}
-	sign := signOfCutOff(from.Server(), p)
+	lost = without(lost, p.Waived)
+	sign := signOfCutOff(from, p, lost)
 	if sign == "" {
 		return nil
 	}
@@ -33,8 +31,29 @@ func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
 		describe(lost), sign)
 }
 
-func signOfCutOff(old *spec.Server, p *spec.Proposal) string {
-	next := p.Spec.Server(p.Server)
+// signOfCutOff looks at every file, since the kill switch protects what any of them does.
+func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) string {
+	if isEmpty(lost) {
+		return ""
+	}
+	for _, old := range from.Spec.Servers {
+		if p.Unusable[old.Name] != nil {
+			return fmt.Sprintf("its file %q has become unusable", old.Name)
+		}
+	}
+	for i, next := range p.Spec.Servers {
+		lastField, unfinished := p.Unfinished[next.Name]
+		// A file that ends among its peers has all of its [Interface].
+		amongPeers := !unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, lastField)
+		old := cmp.Or(from.Spec.Server(next.Name), from.Server())
+		if sign := signInFile(old, &p.Spec.Servers[i], lastField, unfinished); sign != "" && (len(lost.Protected) > 0 || !amongPeers) {
+			return sign
+		}
+	}
+	return ""
+}
+
+func signInFile(old, next *spec.Server, lastField string, unfinished bool) string {
 	hasHost := func(p spec.Peer) bool { return p.Host != "" }
 	lostEndpoint := slices.ContainsFunc(old.Peers, hasHost) && !slices.ContainsFunc(next.Peers, hasHost)
 	for _, was := range old.Peers {
@@ -45,7 +64,7 @@ func signOfCutOff(old *spec.Server, p *spec.Proposal) string {
 	switch {
 	case lostEndpoint:
 		return "a peer has lost its Endpoint"
-	case p.Unfinished && !endsAsBefore(old, next, p.LastField):
+	case unfinished && !endsAsBefore(old, next, lastField):
 		return "its last line is unfinished"
 	}
 	return ""

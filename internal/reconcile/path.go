@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -21,8 +22,8 @@ func (a *Attachment) reaches(addr netip.Addr) bool {
 
 // unrouted returns an endpoint to which there is no route, or zero.
 func (a *Attachment) unrouted(t *spec.Tunnel) netip.AddrPort {
-	for _, peer := range t.Server().Peers {
-		if endpoint := t.Choices.Endpoints[peer.PublicKey]; peer.Host != "" && !a.reaches(endpoint.Addr()) {
+	for _, endpoint := range t.Called() {
+		if !a.reaches(endpoint.Addr()) {
 			return endpoint
 		}
 	}
@@ -53,7 +54,16 @@ func (t *transition) fitMTU(to *spec.Tunnel) error {
 		least = spec.MinIPv6MTU
 	}
 	to.Choices.MTU = max(least, min(cmp.Or(narrowest, underlay.Attrs().MTU)-spec.Overhead, spec.MaxMTU))
+	lowerToPath(to)
 	return nil
+}
+
+// lowerToPath applies what a probe has found, unless the MTU was given or the tunnel would lose all its addresses.
+func lowerToPath(t *spec.Tunnel) {
+	hasIPv4 := slices.ContainsFunc(t.Server().Addresses, spec.AllIPv4.Overlaps)
+	if found := t.Choices.PathMTU; found != 0 && t.Server().MTU == 0 && (hasIPv4 || found >= spec.MinIPv6MTU) {
+		t.Choices.MTU = min(t.Choices.MTU, found)
+	}
 }
 
 // Resolvers returns those of the applied tunnel's DNS servers that its link can reach.
@@ -74,7 +84,26 @@ func (t *transition) warnOfLimits() {
 	if len(t.to.Server().DNS) > 0 && len(t.resolvers(t.to)) == 0 {
 		t.Log.Warn("the secret has only IPv6 DNS servers, so no name will resolve: add an IPv4 server, or set dns to keep")
 	}
+	if t.to.Spec.NeedsAgent() && !t.Dir.HasAgent() {
+		t.Log.Warn("no agent runs on this node, so there is no failover, probe or status port: systemctl enable --now keybridge-agent")
+	}
 	if endpoint := t.unrouted(t.to); endpoint.IsValid() {
 		t.Log.Warn("there is no route to the tunnel's endpoint, so it will not answer: use an Endpoint in an address family that the network has", "endpoint", endpoint)
 	}
+}
+
+// NotePathMTU keeps what a probe at one MTU has found. It lowers an MTU that nobody gave.
+func (a *Attachment) NotePathMTU(ctx context.Context, probed, passed int) error {
+	if passed == probed && a.Record.Pending == nil {
+		a.Record.Applied.Choices.ProbedMTU = probed
+		return a.Entry.Save(a.Record)
+	}
+	return a.Adjust(ctx, func(t *spec.Tunnel) {
+		if t.Choices.ProbedMTU = probed; passed == probed {
+			return
+		}
+		t.Choices.PathMTU = passed
+		lowerToPath(t)
+		a.Log.Warn("the tunnel's path loses large packets", "largest", passed, "mtu", t.Choices.MTU)
+	})
 }

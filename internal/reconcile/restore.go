@@ -31,10 +31,14 @@ func (a *Attachment) running() *spec.Tunnel {
 
 // Restore repairs an attachment from its record alone, for when the secret cannot be had or used.
 // A tunnel that has its keys keeps running, and one that has not stays behind its kill switch.
-func (a *Attachment) Restore(ctx context.Context) error {
+func (a *Attachment) Restore(ctx context.Context) error { return a.Adjust(ctx, func(*spec.Tunnel) {}) }
+
+// Adjust is [Attachment.Restore] with other choices.
+func (a *Attachment) Adjust(ctx context.Context, change func(*spec.Tunnel)) error {
 	t := &transition{Attachment: a, from: a.running()}
 	if t.to = cmp.Or(t.from, a.Record.Pending); t.to != nil {
 		t.to = a.withDeviceKeys(t.to)
+		change(t.to)
 	}
 	// The rules are needed whether or not that can be noted, and they protect all that the record does.
 	saveErr := t.savePending()
@@ -44,16 +48,41 @@ func (a *Attachment) Restore(ctx context.Context) error {
 	return t.promote()
 }
 
-// withDeviceKeys returns t with the keys that its device has, or as it is if the device has others.
+// withDeviceKeys returns t with the keys that its device has, or without any if the device has others.
+// The other servers get theirs too, where they are the same.
 func (a *Attachment) withDeviceKeys(t *spec.Tunnel) *spec.Tunnel {
 	s := *t.Spec
 	s.Servers = slices.Clone(s.Servers)
 	out := &spec.Tunnel{Spec: &s, Choices: t.Choices}
-	out.Server().PrivateKey = secret.Value{}
+	for i := range s.Servers {
+		s.Servers[i].PrivateKey = secret.Value{}
+	}
 	if d, err := a.link(t).Device(); err == nil && wireguard.HasKeysOf(d, t.Server()) {
 		*out.Server() = wireguard.WithKeysOf(d, *t.Server())
+		for i := range s.Servers {
+			shareKeys(&s.Servers[i], *out.Server())
+		}
 	}
 	return out
+}
+
+// shareKeys gives a server the keys of the running one, if it needs no others.
+func shareKeys(server *spec.Server, running spec.Server) {
+	if server.Name == running.Name || server.PublicKey != running.PublicKey {
+		return
+	}
+	peers := slices.Clone(server.Peers)
+	for i, peer := range peers {
+		if peer.PresharedID == 0 {
+			continue
+		}
+		same := slices.IndexFunc(running.Peers, func(p spec.Peer) bool { return p.PresharedID == peer.PresharedID })
+		if same < 0 {
+			return
+		}
+		peers[i].PresharedKey = running.Peers[same].PresharedKey
+	}
+	server.PrivateKey, server.Peers = running.PrivateKey, peers
 }
 
 // Cut stops a tunnel whose secret has been deleted. The kill switch stays.

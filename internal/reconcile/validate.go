@@ -3,6 +3,7 @@ package reconcile
 import (
 	"cmp"
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -51,9 +52,26 @@ func (t *transition) choose(reachable func(netip.Addr) bool) *spec.Tunnel {
 		before = t.from.Choices
 	}
 	to := &spec.Tunnel{Spec: t.Proposal.Spec, Choices: spec.Choices{Engine: cmp.Or(t.Engine, before.Engine), Server: t.Proposal.Server}}
-	to.Choices.Endpoints = chooseEndpoints(to.Server().Peers, t.Proposal.Hosts, before.Endpoints, reachable)
-	to.Choices.MTU = to.Server().MTU
+	to.Choices.Endpoints = chooseEndpoints(to.Server().Peers, t.hosts(to.Server()), before.Endpoints, reachable)
+	to.Choices.MTU, to.Choices.Tried = to.Server().MTU, t.tried
+	// What is known of the path holds for as long as the tunnel stays on it.
+	if t.from != nil && !t.moves && slices.Equal(to.Called(), t.from.Called()) {
+		to.Choices.ProbedMTU, to.Choices.PathMTU, to.Choices.Tried = before.ProbedMTU, before.PathMTU, before.Tried
+	}
 	return to
+}
+
+func (t *transition) hosts(server *spec.Server) spec.Hosts {
+	if !t.KeepEndpoints || t.from == nil {
+		return t.Proposal.Hosts
+	}
+	hosts := maps.Clone(t.Proposal.Hosts)
+	for _, peer := range server.Peers {
+		if was, kept := findPeer(t.from.Server(), peer.PublicKey); kept && peer.Host != "" && was.Host == peer.Host {
+			hosts[peer.Host] = []netip.Addr{t.from.Choices.Endpoints[peer.PublicKey].Addr()}
+		}
+	}
+	return hosts
 }
 
 // chooseEndpoints picks among the addresses of each peer's host: the one that is in use, or else

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -26,12 +27,23 @@ func LookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 			group.Go(func() (err error) { found[i], err = lookUpHost(ctx, peer.Host); return err })
 		}
 	}
-	err := group.Wait()
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
 	hosts := spec.Hosts{}
 	for i, peer := range server.Peers {
 		hosts[peer.Host] = found[i]
 	}
-	return hosts, err
+	return hosts, nil
+}
+
+// LookUpWithin returns [LookUpHosts] with a deadline for each call.
+func LookUpWithin(timeout time.Duration) func(context.Context, *spec.Server) (spec.Hosts, error) {
+	return func(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		return LookUpHosts(ctx, server)
+	}
 }
 
 func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {

@@ -60,6 +60,9 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	}
 	bypass := cidr.Subtract(values.Bypass, own)
 	l.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
+	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
+		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
+	}
 	if len(l.Routed) == 0 {
 		l.warn("nothing is routed into the tunnel: compare AllowedIPs with Address and with bypass %v", values.Bypass)
 	}

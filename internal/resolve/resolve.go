@@ -121,7 +121,7 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 	if w.Values, err = w.Settings.Values(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkSecret()); err != nil {
+	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkWait(), w.checkSecret()); err != nil {
 		return nil, err
 	}
 	if idle := w.Settings.JobTunnelSettings(); len(idle) > 0 && w.Values.Secret == "" {
@@ -137,6 +137,13 @@ func (w *Workload) checkVLAN() error {
 	case w.Settings.FromJob(settings.VLAN) && w.policy.Gateway:
 		return fault.New(fault.BadConfig,
 			"a job's vlan needs a delegate that is not a gateway, since bridge would put one address on every VLAN: remove isGateway and isDefaultGateway")
+	}
+	return nil
+}
+
+func (w *Workload) checkWait() error {
+	if w.Values.Wait > w.policy.Timeout {
+		return fault.New(fault.BadConfig, "wait is longer than this network's timeout of %s: shorten it, or have the operator raise timeout", w.policy.Timeout)
 	}
 	return nil
 }

@@ -46,7 +46,9 @@ func TestEverySettingFromEverySource(t *testing.T) {
 	values := map[string][5]string{
 		"secret": {"a", "b", "c", "d", "e"}, "mtu": {"1301", "1302", "1303", "1304", "1305"},
 		"dns": {"keep", "tunnel", "keep", "tunnel", "keep"}, "inbound": {"1/tcp", "2/tcp", "all", "4/udp", "5-6/tcp"},
-		"vlan": {"1", "2", "3", "4", "5"}, "ips": {"10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4/8", "fd00::5"},
+		"wait": {"1s", "2s", "3s", "0", "500ms"}, "status": {"1", "2", "3", "4", "5"},
+		"probe": {"10.0.0.1:1", "10.0.0.1:2", "10.0.0.1:3", "10.0.0.1:4", "[fd00::1]:5"},
+		"vlan":  {"1", "2", "3", "4", "5"}, "ips": {"10.0.0.1", "10.0.0.2", "10.0.0.3", "10.0.0.4/8", "fd00::5"},
 		"mac": {"02:00:00:00:00:01", "02:00:00:00:00:02", "02:00:00:00:00:03", "02:00:00:00:00:04", "02:00:00:00:00:05"},
 	}
 	sources := []settings.Source{"defaults", "annotation", "CNI_ARGS", "args.cni", "runtimeConfig"}
@@ -146,8 +148,9 @@ func file(address, dns, allowed string) string {
 func TestWireGuardField(t *testing.T) {
 	good := file("10.0.0.2", "", "0.0.0.0/0")
 	for want, fields := range map[fault.Code][]map[string]string{
-		0:   {{"wireguard": good, "a.conf": ""}, {"wg0.conf": good, "notes": ""}},
-		101: {{"a.conf": good, "b.conf": good}, {}, {good: ""}},
+		0:   {{"wireguard": good, "a.conf": ""}, {"wg0.conf": good, "notes": ""}, {"a.conf": "", "b.conf": good}},
+		101: {{}, {good: ""}},
+		102: {{"a.conf": "", "b.conf": ""}, {good + ".conf": good}},
 	} {
 		for _, f := range fields {
 			_, _, err := resolve.Propose(t.Context(), "wg0", secret.New(f), "wireguard", settings.Values{})

@@ -2,9 +2,12 @@ package resolve
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -12,40 +15,103 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-// Propose makes the spec of a secret under a workload's settings, for the link with that name.
+// maxWarnings keeps a folder of 200 files from filling the log.
+const maxWarnings = 10
+
+// Propose makes the spec of a secret under a workload's settings, for the link with that name. If only
+// the look-up of an endpoint fails, it returns the proposal beside the error.
 func Propose(ctx context.Context, link string, s secret.Secret, field string, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
-	name, err := wireGuardField(s, field)
-	if err != nil {
-		return nil, nil, err
-	}
-	text, _ := s.Field(name)
-	file, err := wgconf.Parse([]byte(text.Reveal()))
-	if err != nil {
-		return nil, nil, fault.Each(fault.Unusable, "", err)
-	}
-	l, err := layOut(name, file, values)
+	names, err := wireGuardFields(s, field)
 	if err != nil {
 		return nil, nil, err
 	}
 	p = &spec.Proposal{
-		Spec:   &spec.Spec{Link: link, Servers: []spec.Server{l.Server}, Protection: l.Protection, Inbound: values.Inbound},
-		Server: name,
-		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
+		Spec:       &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status)},
+		Waived:     spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
+		Unfinished: map[string]string{}, Unusable: map[string]error{},
 	}
-	p.LastField, p.Unfinished = wgconf.Unfinished([]byte(text.Reveal()))
-	p.Hosts, err = LookUpHosts(ctx, &l.Server)
-	return p, l.warnings, err
+	if len(names) == 1 {
+		if warnings, err = addServer(p, names[0], s, values); err != nil {
+			return nil, nil, err
+		}
+	} else if warnings, err = addServers(p, names, s, values); err != nil {
+		return nil, nil, err
+	}
+	p.Spec.Protected, p.Server = cidr.Union(p.Spec.Protected), p.Spec.Servers[0].Name
+	numberPresharedKeys(p.Spec.Servers)
+	if len(names) == 1 {
+		p.Hosts, err = LookUpHosts(ctx, &p.Spec.Servers[0])
+	}
+	return p, warnings, err
 }
 
-func wireGuardField(s secret.Secret, field string) (string, error) {
+func addServer(p *spec.Proposal, name string, s secret.Secret, values settings.Values) (warnings []string, err error) {
+	text, _ := s.Field(name)
+	file, err := wgconf.Parse([]byte(text.Reveal()))
+	if err != nil {
+		return nil, fault.Each(fault.Unusable, "", err)
+	}
+	l, err := layOut(name, file, values)
+	if err != nil {
+		return nil, err
+	}
+	p.Spec.Servers, p.Spec.Protected = append(p.Spec.Servers, l.Server), append(p.Spec.Protected, l.Protected...)
+	p.Spec.ProtectsDNS = p.Spec.ProtectsDNS || l.ProtectsDNS
+	if field, unfinished := wgconf.Unfinished([]byte(text.Reveal())); unfinished {
+		p.Unfinished[name] = field
+	}
+	return l.warnings, nil
+}
+
+// addServers passes over the files that are unusable, and gives each warning once.
+func addServers(p *spec.Proposal, names []string, s secret.Secret, values settings.Values) (warnings []string, err error) {
+	var problems []error
+	seen := map[string]bool{}
+	for _, name := range names {
+		some, err := addServer(p, name, s, values)
+		if err != nil {
+			p.Unusable[name] = fault.New(fault.Unusable, "%q: %w", name, fault.List(err)[0])
+			problems, some = append(problems, p.Unusable[name]), []string{"passed over: " + fault.List(err)[0].Error()}
+		}
+		for _, warning := range some {
+			if !seen[warning] && len(warnings) < maxWarnings {
+				seen[warning], warnings = err == nil, append(warnings, fmt.Sprintf("%q: %s", name, warning))
+			}
+		}
+	}
+	if len(p.Spec.Servers) == 0 {
+		return nil, errors.Join(problems...)
+	}
+	return warnings, nil
+}
+
+func numberPresharedKeys(servers []spec.Server) {
+	ids := map[string]int{"": 0}
+	for _, server := range servers {
+		for i, peer := range server.Peers {
+			key := peer.PresharedKey.Reveal()
+			if _, known := ids[key]; !known {
+				ids[key] = len(ids)
+			}
+			server.Peers[i].PresharedID = ids[key]
+		}
+	}
+}
+
+// wireGuardFields returns the field with that name, or else every *.conf, in the order of their names.
+func wireGuardFields(s secret.Secret, field string) ([]string, error) {
 	if _, ok := s.Field(field); ok {
-		return field, nil
+		return []string{field}, nil
 	}
 	files := slices.DeleteFunc(s.Names(), func(name string) bool { return !strings.HasSuffix(name, ".conf") })
-	if len(files) != 1 {
-		return "", missingField(s, field, "store.field")
+	if len(files) == 0 {
+		return nil, missingField(s, field, "store.field")
 	}
-	return files[0], nil
+	// A name goes into records and logs, so it must not be a file that was pasted in its place.
+	if slices.ContainsFunc(files, func(name string) bool { return len(name) > 255 || strings.ContainsAny(name, "=\n") }) {
+		return nil, fault.New(fault.Unusable, "the name of a .conf field has over 255 characters, a line break or '=': rename it")
+	}
+	return files, nil
 }
 
 func missingField(s secret.Secret, field, key string) error {

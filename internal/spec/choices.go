@@ -23,6 +23,11 @@ type Choices struct {
 	Endpoints map[string]netip.AddrPort
 	// MTU is the link's. It is zero while there is no underlay to fit it to.
 	MTU int
+	// ProbedMTU is the MTU at which the path has been probed, or zero. PathMTU is the most that
+	// got through, if that was less.
+	ProbedMTU, PathMTU int
+	// Tried holds the server's addresses that have been left since it last answered.
+	Tried []netip.Addr
 }
 
 // Tunnel is a spec with its choices.
@@ -34,6 +39,16 @@ type Tunnel struct {
 // Server returns the server in use.
 func (t *Tunnel) Server() *Server { return t.Spec.Server(t.Choices.Server) }
 
+// Called returns the endpoints of the peers that the tunnel calls, as opposed to those that call first.
+func (t *Tunnel) Called() (endpoints []netip.AddrPort) {
+	for _, peer := range t.Server().Peers {
+		if peer.Host != "" {
+			endpoints = append(endpoints, t.Choices.Endpoints[peer.PublicKey])
+		}
+	}
+	return endpoints
+}
+
 // HasKeys is false for a tunnel that comes from a record.
 func (t *Tunnel) HasKeys() bool { return t.Server().PrivateKey.Reveal() != "" }
 
@@ -43,12 +58,14 @@ type Hosts map[string][]netip.Addr
 // Proposal is a spec as it has just been fetched, with what it takes to decide on it.
 type Proposal struct {
 	Spec *Spec
-	// Server names the one to use, and Hosts has the addresses of its endpoints.
+	// Server names the one to use, and Hosts has the addresses of its endpoints. Hosts is nil while
+	// there is a choice of servers and none has been made.
 	Server string
 	Hosts  Hosts
 	// Waived is what the settings take out of the tunnel, whatever the secret says.
 	Waived Protection
-	// Unfinished is set when no line break ends the server's file, and LastField is the key on that line.
-	Unfinished bool
-	LastField  string
+	// Unfinished holds the servers whose files lack a final line break, each with the key on its last line.
+	Unfinished map[string]string
+	// Unusable says why each of the secret's other files is no server.
+	Unusable map[string]error
 }

@@ -49,11 +49,18 @@ func FamilyOf(addr netip.Addr) netip.Prefix {
 type Spec struct {
 	// Link names the tunnel's interface.
 	Link string
-	// Servers has at least one element.
+	// Servers has at least one element, and is in the order in which they are tried.
 	Servers []Server
 	Protection
 	Inbound Ports
+	// Probe is where a TCP connection must succeed for the tunnel to count as answering. It may be zero.
+	Probe netip.AddrPort
+	// Status is the port at which the agent says how the tunnel is, or zero.
+	Status uint16
 }
+
+// NeedsAgent reports whether something of the spec works only where the agent runs.
+func (s *Spec) NeedsAgent() bool { return s.Probe.IsValid() || s.Status != 0 || len(s.Servers) > 1 }
 
 // Protection is what must never leave in clear.
 type Protection struct {
@@ -85,6 +92,8 @@ type Server struct {
 type Peer struct {
 	PublicKey    string
 	PresharedKey secret.Value
+	// PresharedID numbers the secret's preshared keys from 1, so that a record can tell which are equal.
+	PresharedID int
 	// Host is a name or an address. It is empty for a peer that calls first.
 	Host       string
 	Port       uint16

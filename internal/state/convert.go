@@ -26,6 +26,7 @@ func encode2(r *Record) (out record2, err error) {
 		NetNS: netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*delegate1)(r.Delegate),
 		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, encodeSetting),
 		Applied: encodeTunnel2(r.Applied), Pending: encodeTunnel2(r.Pending), Installed: digests2(r.Installed), Cut: r.Cut, Rotations: r.Rotations,
+		Moves: r.Moves, Silent: r.Silent, Findings: findings2(r.Findings),
 	}
 	if s := r.Secret; s != nil {
 		out.Secret = &secret2{secret1{identity1(s.Identity), s.Name, s.Version, s.Lookup}, s.Folder}
@@ -42,6 +43,7 @@ func (r record2) decode() (out *Record, err error) {
 		NetNS: netns.Ref{Path: r.NetNS.Path, ID: netns.ID(r.NetNS.netnsID1), View: netns.View(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*Delegate)(r.Delegate),
 		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, setting1.decode),
 		Applied: r.Applied.decode(), Pending: r.Pending.decode(), Installed: Digests(r.Installed), Cut: r.Cut, Rotations: r.Rotations,
+		Moves: r.Moves, Silent: r.Silent, Findings: Findings(r.Findings),
 	}
 	if s := r.Secret; s != nil {
 		out.Secret = &Secret{store.Ref{Identity: identity.Identity(s.identity1), Name: s.Name}, s.Version, s.Folder, s.Lookup}
@@ -72,9 +74,10 @@ func encodeTunnel2(t *spec.Tunnel) *tunnel2 {
 	return &tunnel2{
 		spec2{
 			Link: s.Link, Servers: each(s.Servers, encodeServer2), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
+			Probe: s.Probe, Status: s.Status,
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
 		},
-		choices2{Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU},
+		choices2{Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU, ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried},
 	}
 }
 
@@ -86,9 +89,10 @@ func (t *tunnel2) decode() *spec.Tunnel {
 	return &spec.Tunnel{
 		Spec: &spec.Spec{
 			Link: s.Link, Servers: each(s.Servers, server2.decode), Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
+			Probe: s.Probe, Status: s.Status,
 			Inbound: spec.Ports{All: s.Inbound.All, Ranges: each(s.Inbound.Ranges, func(r portRange1) spec.PortRange { return spec.PortRange(r) })},
 		},
-		Choices: spec.Choices{Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU},
+		Choices: spec.Choices{Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU, ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried},
 	}
 }
 
@@ -96,7 +100,7 @@ func encodeServer2(s spec.Server) server2 {
 	return server2{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
 		Peers: each(s.Peers, func(p spec.Peer) peer2 {
-			return peer2{PublicKey: p.PublicKey, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
+			return peer2{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),
 	}
 }
@@ -105,7 +109,7 @@ func (s server2) decode() spec.Server {
 	return spec.Server{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
 		Peers: each(s.Peers, func(p peer2) spec.Peer {
-			return spec.Peer{PublicKey: p.PublicKey, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
+			return spec.Peer{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),
 	}
 }

@@ -43,6 +43,15 @@ func (d Dir) Load(key Key) (*Record, error) {
 	return r, nil
 }
 
+// Stamp changes whenever the record does.
+func (d Dir) Stamp(key Key) (stamp [2]int64) {
+	var stat syscall.Stat_t
+	if syscall.Stat(filepath.Join(d.Path(key), recordFile), &stat) == nil {
+		stamp = [2]int64{int64(stat.Ino), stat.Ctim.Nano()}
+	}
+	return stamp
+}
+
 func (r *Record) isWhole(key Key) bool {
 	for _, t := range []*spec.Tunnel{r.Applied, r.Pending} {
 		if t != nil && (r.Secret == nil || t.Server() == nil) {

@@ -29,6 +29,14 @@ type record2 struct {
 	Installed      digests2        `json:"installed,omitzero"`
 	Cut            bool            `json:"cut,omitempty"`
 	Rotations      int             `json:"rotations,omitempty"`
+	Moves          int             `json:"moves,omitempty"`
+	Silent         time.Time       `json:"silent,omitzero"`
+	Findings       findings2       `json:"findings,omitzero"`
+}
+
+type findings2 struct {
+	ProbeFails bool   `json:"probeFails,omitempty"`
+	NoStatus   string `json:"noStatus,omitempty"`
 }
 
 type netns2 struct {
@@ -63,6 +71,8 @@ type spec2 struct {
 	Protected   []netip.Prefix `json:"protected,omitempty"`
 	ProtectsDNS bool           `json:"protectsDNS,omitempty"`
 	Inbound     ports1         `json:"inbound"`
+	Probe       netip.AddrPort `json:"probe,omitzero"`
+	Status      uint16         `json:"status,omitempty"`
 }
 
 type server2 struct {
@@ -78,11 +88,12 @@ type server2 struct {
 }
 
 type peer2 struct {
-	PublicKey  string         `json:"publicKey"`
-	Host       string         `json:"host,omitempty"`
-	Port       uint16         `json:"port,omitempty"`
-	AllowedIPs []netip.Prefix `json:"allowedIPs,omitempty"`
-	Keepalive  uint16         `json:"keepalive,omitempty"`
+	PublicKey   string         `json:"publicKey"`
+	PresharedID int            `json:"presharedID,omitempty"`
+	Host        string         `json:"host,omitempty"`
+	Port        uint16         `json:"port,omitempty"`
+	AllowedIPs  []netip.Prefix `json:"allowedIPs,omitempty"`
+	Keepalive   uint16         `json:"keepalive,omitempty"`
 }
 
 type choices2 struct {
@@ -90,4 +101,7 @@ type choices2 struct {
 	Server    string                    `json:"server"`
 	Endpoints map[string]netip.AddrPort `json:"endpoints,omitempty"`
 	MTU       int                       `json:"mtu,omitempty"`
+	ProbedMTU int                       `json:"probedMTU,omitempty"`
+	PathMTU   int                       `json:"pathMTU,omitempty"`
+	Tried     []netip.Addr              `json:"tried,omitempty"`
 }

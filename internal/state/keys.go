@@ -1,10 +1,12 @@
 package state
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -60,4 +62,21 @@ func (e *Entry) unregisterKey() error {
 	}
 	_ = syscall.Rmdir(folder) // It stays while others use the key.
 	return os.Remove(link)
+}
+
+// ClaimKey registers the first of publicKeys that is own or that no other attachment uses, and returns
+// its index, or -1. Replicas that start or move together each get another.
+func (e *Entry) ClaimKey(ctx context.Context, publicKeys []string, own string) (index int, err error) {
+	err = e.dir.WithNetwork(ctx, keysFolder, func() error {
+		index = slices.IndexFunc(publicKeys, func(key string) bool {
+			users, _ := os.ReadDir(filepath.Join(string(e.dir), keysFolder, digest(key))) // A key without users has no folder.
+			return key == own || !slices.ContainsFunc(users, func(user fs.DirEntry) bool { return user.Name() != e.Key.Owner() })
+		})
+		if index < 0 {
+			return nil
+		}
+		_, err := e.RegisterKey(publicKeys[index])
+		return err
+	})
+	return index, err
 }

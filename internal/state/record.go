@@ -7,6 +7,7 @@
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
+//	<stateDir>/.agent                                locked while an agent runs
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
 //
 // A [Record] is never encoded as it is. Each format has types of its own, in a file of its own,
@@ -87,6 +88,18 @@ type Record struct {
 	Cut bool
 	// Rotations counts the changes of a private or preshared key.
 	Rotations int
+	// Moves counts the changes to the next server or address.
+	Moves int
+	// Silent is when the tunnel was last found unanswered. It stays so, across a move, until it is heard again.
+	Silent   time.Time
+	Findings Findings
+}
+
+// Findings is what only a running agent can know.
+type Findings struct {
+	ProbeFails bool
+	// NoStatus says why the status port is not served.
+	NoStatus string
 }
 
 // Tunnel returns the applied tunnel, else the pending one. It is nil for a workload without one.

@@ -81,6 +81,17 @@ func (r *rival) quick(verb string, w *lab.Workload) {
 	require.NoError(r, w.Do(cmd.Run), "wg-quick %s", verb)
 }
 
+// crowd attaches n more workloads, each with a secret of its own.
+func (r *rival) crowd(n int) {
+	for range n {
+		w := r.Workload("KEYBRIDGE_SECRET={workload}")
+		// The bridge floods these to every port, which would be most of what is measured.
+		w.Sysctl("ipv6/conf/default/router_solicitations", "0")
+		r.Secret(w.ContainerID)
+		r.add(w)
+	}
+}
+
 func latency(p *lab.Program) {
 	var rivals []*rival
 	for _, name := range []string{bare, withIPMasq, withWgQuick, noSecret, withTunnel} {
@@ -134,13 +145,7 @@ func crowded(p *lab.Program) {
 	nodes := map[int]*rival{}
 	for _, n := range []int{10, *crowd} {
 		r := newRival(p, withTunnel)
-		for range n - 1 {
-			w := r.Workload("KEYBRIDGE_SECRET={workload}")
-			// The bridge floods these to every port, which would be most of what is measured.
-			w.Sysctl("ipv6/conf/default/router_solicitations", "0")
-			r.Secret(w.ContainerID)
-			r.add(w)
-		}
+		r.crowd(n - 1)
 		nodes[n] = r
 	}
 	time.Sleep(12 * time.Second)

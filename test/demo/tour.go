@@ -2,8 +2,11 @@ package main
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -42,6 +45,21 @@ func (d *demo) tour() {
 	lab.RequireEcho(d, conn, 1000)
 	require.NoError(d, conn.Close())
 	d.run("keybridgectl list", d.client.Key.PublicKey().String())
+
+	d.say("The secret becomes a folder with two servers, and the agent runs. The first server dies.")
+	spare := d.NewGateway()
+	d.StoreServers("vpn", d.client, spare.NewClient())
+	require.NoError(d, os.Remove(d.Path("secrets", "default", "vpn.conf")))
+	d.run("keybridgectl sync", "")
+	fmt.Println("  $ keybridgectl agent &")
+	stopAgent := d.Node.Start(exec.Command(filepath.Join(lab.Bin, "keybridgectl"), "agent"))
+	d.Gateway.Stop()
+	died := time.Now()
+	d.workload.AwaitSeenAs(lab.Inside4, spare.Endpoint)
+	fmt.Printf("  the tunnel works again after %s\n", time.Since(died).Round(time.Second))
+	d.run(callName, "sees "+spare.Endpoint)
+	d.run("keybridgectl list", "001.conf")
+	stopAgent()
 
 	d.say("The tunnel's link is deleted. Traffic stops, and does not go around.")
 	d.workload.DeleteLink("wg0")

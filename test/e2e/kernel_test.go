@@ -17,7 +17,7 @@ import (
 func TestKernelEngine(t *testing.T) {
 	output, err := command(t, filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
 		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", filepath.Join(lab.Root, ".build", "vm.test"),
-		"-test.v", "-test.timeout=40m", "-test.run=^Test(Tunnel|VLAN|WorkerHasACgroup)",
+		"-test.v", "-test.timeout=40m", "-test.parallel=3", "-test.run=^Test(Tunnel|VLAN|WorkerHasACgroup)",
 	).CombinedOutput()
 	// Hundreds of lines about what ran and passed would bury a failure.
 	require.NoError(t, err, "%s", regexp.MustCompile(`(?m)^\s*(=== (RUN|PAUSE|CONT)|--- PASS).*\n`).ReplaceAll(output, nil))

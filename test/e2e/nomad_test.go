@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/hashicorp/nomad/api"
@@ -113,14 +115,14 @@ func (n *nomad) submit(id string, change func(*api.Job, map[string]string)) {
 	var file struct{ Job *api.Job }
 	require.NoError(n.t, json.Unmarshal([]byte(n.do("job", "run", "-output", lab.Root+"/deploy/nomad/web.nomad.hcl")), &file))
 	job, group := file.Job, file.Job.TaskGroups[0]
-	job.ID, job.Name, group.Count, group.Services = &id, &id, new(1), nil
+	job.ID, job.Name, group.Count = &id, &id, new(1)
 	group.RestartPolicy = &api.RestartPolicy{Attempts: new(0), Mode: new("fail")}
 	group.ReschedulePolicy = &api.ReschedulePolicy{Attempts: new(0), Unlimited: new(false)}
 	change(job, group.Networks[0].CNI.Args)
 	n.do("job", "run", "-detach", "-json", n.lab.WriteFile("servers/job.json", lab.Encode(JSON{"Job": job})))
 }
 
-// allocs waits until a job, or its children, have count allocations with that status.
+// allocs waits until a job, or its children, have count allocations with that status, or with any.
 func (n *nomad) allocs(job, status string, count int) (found []*api.AllocationListStub) {
 	n.t.Helper()
 	n.lab.Eventually(fmt.Sprint(job, " is ", status), func() bool {
@@ -131,7 +133,7 @@ func (n *nomad) allocs(job, status string, count int) (found []*api.AllocationLi
 				return true
 			}
 			require.False(n.t, a.ClientStatus == "failed" && status != "failed", events(a))
-			return a.ClientStatus != status || status == "running" && a.TaskStates["server"].State != "running"
+			return status != "" && a.ClientStatus != status || status == "running" && a.TaskStates["server"].State != "running"
 		})
 		return len(found) == count
 	})
@@ -159,11 +161,13 @@ func (n *nomad) runExample(put func(name string) *lab.Client) (clients []*lab.Cl
 		clients = append(clients, put(fmt.Sprint("vpn-", i)))
 	}
 	assert.Equal(n.t, "valid\n", l.Ctl(0, "validate", l.WriteFile("job.json", n.do("job", "run", "-output", job)), l.Path("net.d", "keybridge.conflist")))
+	startServer(n.t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "1000h", "--state-dir", l.Path("state"))
 	n.do("job", "run", "-detach", job)
 	allocs = n.allocs("web", "running", 3)
 	for i, a := range allocs {
 		assert.Equal(n.t, clients[i].Addr4, n.host(a).SeenAs(lab.Inside4))
 	}
+	l.Eventually("the deployment is healthy", func() bool { return strings.Contains(n.do("job", "deployments", "web"), "successful") })
 	assert.Zero(n.t, l.InClear())
 	l.Ctl(0, "doctor", l.Path("net.d"))
 	return clients, allocs
@@ -186,7 +190,7 @@ func TestNomadWithVariables(t *testing.T) {
 	l.Eventually("the services are registered", func() bool { n.get("/v1/service/web", &services); return len(services) == 3 })
 	var alloc api.Allocation
 	n.get("/v1/allocation/"+allocs[0].ID, &alloc)
-	mapped := alloc.AllocatedResources.Shared.Ports[0]
+	mapped := alloc.AllocatedResources.Shared.Ports[slices.IndexFunc(alloc.AllocatedResources.Shared.Ports, func(p api.PortMapping) bool { return p.Label == "http" })]
 	for from, to := range map[*lab.Host]string{
 		l.Node: fmt.Sprint(services[0].Address, ":", services[0].Port), l.Internet: fmt.Sprint(mapped.HostIP, ":", mapped.Value),
 	} {
@@ -213,6 +217,34 @@ func TestNomadWithVariables(t *testing.T) {
 		ContainerID: allocs[0].ID, NetNS: l.Workload().Path, IfName: "eth0", Args: [][2]string{{"KEYBRIDGE_SECRET", "vpn-0"}},
 	}})
 	lab.RequireCode(t, err, 100, "has ended")
+}
+
+func TestNomadDeploymentWithADeadKeyFails(t *testing.T) {
+	l := lab.New(t)
+	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
+	startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "1000h", "--state-dir", l.Path("state"))
+	for _, job := range []string{"guarded", "waiting"} {
+		n.put("keybridge/"+job+"/vpn-0", l.Gateway.NewClient()).Rekey()
+		n.submit(job, func(j *api.Job, args map[string]string) {
+			j.Update = &api.UpdateStrategy{MinHealthyTime: new(time.Second), HealthyDeadline: new(40 * time.Second), ProgressDeadline: new(41 * time.Second)}
+			if job == "waiting" {
+				args["KEYBRIDGE_WAIT"] = "1s"
+			}
+		})
+	}
+	status := func(job, state string) string { return n.do("alloc", "status", n.allocs(job, state, 1)[0].ID) }
+	guarded := n.allocs("guarded", "", 1)[0].ID
+	l.Eventually("the check says why", func() bool {
+		time.Sleep(time.Second)
+		return regexp.MustCompile(`the tunnel answers .*failure`).MatchString(n.do("alloc", "status", guarded)) &&
+			strings.Contains(n.do("alloc", "checks", guarded), "the tunnel is unanswered: its server does not answer")
+	})
+	assert.Contains(t, status("waiting", "failed"), "did not answer within 1s")
+	t.Log(status("guarded", "failed"))
+	assert.Contains(t, n.do("alloc", "logs", "-stderr", "-task", "guard", guarded), "has not answered")
+	for _, job := range []string{"guarded", "waiting"} {
+		l.Eventually("the deployment has failed", func() bool { return strings.Contains(n.do("job", "deployments", job), "failed") })
+	}
 }
 
 func TestNomadKeepsJobsApart(t *testing.T) {

@@ -47,13 +47,31 @@ func released(t *testing.T, pattern string) string {
 	return paths[0]
 }
 
+const agentLink = "/etc/systemd/system/multi-user.target.wants/keybridge-agent.service"
+
+func requireAgentEnabled(t *testing.T, root string) {
+	t.Helper()
+	unit, err := os.Readlink(root + agentLink)
+	require.NoError(t, err)
+	require.FileExists(t, root+unit)
+}
+
 func TestInstallFromTheDebianPackage(t *testing.T) {
 	l := lab.New(t)
 	root := l.Path("servers", "root")
 	require.NoError(t, os.MkdirAll(root+"/var/lib/dpkg", 0o755))
-	run(t, l.Node, "dpkg", "--root", root, "--log", os.DevNull, "-i", released(t, "*_amd64.deb"))
+	dpkg := func(args ...string) {
+		run(t, l.Node, "dpkg", append([]string{"--root", root, "--force-script-chrootless", "--log", os.DevNull}, args...)...)
+	}
+	dpkg("-i", released(t, "*_amd64.deb"))
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
-	run(t, l.Node, "dpkg", "--root", root, "--log", os.DevNull, "--purge", "keybridge")
+	requireAgentEnabled(t, root)
+	require.NoError(t, os.Remove(root+agentLink))
+	dpkg("-i", released(t, "*_amd64.deb"))
+	_, err := os.Lstat(root + agentLink)
+	require.ErrorIs(t, err, os.ErrNotExist, "an upgrade has enabled what the operator had disabled")
+	dpkg("--purge", "keybridge")
+	assert.NoDirExists(t, root+"/var/lib/keybridge")
 	assert.NoFileExists(t, root+"/opt/cni/bin/keybridge")
 	assert.FileExists(t, root+"/etc/keybridge/secrets/default/vpn.conf")
 }
@@ -61,7 +79,10 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 func TestInstallFromTheRPM(t *testing.T) {
 	l := lab.New(t)
 	root := l.Path("servers", "root")
+	// rpm runs the package's scripts in a chroot.
+	require.NoError(t, os.Rename(busyboxRoot(l), root))
 	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", released(t, "*.x86_64.rpm"))
+	requireAgentEnabled(t, root)
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 }
 

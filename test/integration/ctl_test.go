@@ -28,25 +28,12 @@ func TestTunnelIsListed(t *testing.T) {
 	w.Attempt(lab.Call{Network: "udp", Addr: lab.Inside4, Source: "10.88.0.2"})
 	table := l.Ctl(0, "list")
 	assert.Regexp(t, `workload-1 +- +lab +10.88.0.2/16,fd88::2/64 +ok +`+lab.Engine+` +vpn +20\S+ +`+
-		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1\n`, table)
+		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1 +wireguard\n`, table)
 	assert.Regexp(t, `workload-2 +- +lab +10.88.0.3/16,fd88::3/64 +ok +-`, table)
 
 	network.Attach(vpn)
 	reports := list(l, 1)
 	assert.Equal(t, [][]reconcile.Flag{{"key-reused"}, {}, {"key-reused"}}, [][]reconcile.Flag{reports[0].Flags, reports[1].Flags, reports[2].Flags})
-}
-
-func TestUnansweredTunnelIsFlagged(t *testing.T) {
-	l := newLab(t)
-	l.Secret("vpn").Rekey() // The gateway no longer knows the stored key.
-	w := l.Network().Attach(vpn)
-	w.Attempt(lab.Call{Addr: lab.Inside4})
-	l.Eventually("a handshake has left", func() bool { return list(l, 0)[0].Tunnel.SentBytes > 0 })
-	path := "state/lab/" + w.ContainerID + ":eth0/record.json"
-	record, err := os.ReadFile(l.Path(path))
-	require.NoError(t, err)
-	l.WriteFile(path, strings.Replace(string(record), `"added":"20`, `"added":"19`, 1))
-	assert.Equal(t, []reconcile.Flag{"unanswered"}, list(l, 1)[0].Flags)
 }
 
 func TestDoctor(t *testing.T) {

@@ -51,7 +51,9 @@ var (
 
 // A slot is a place for one workload after another, with a secret of its own.
 type slot struct {
-	name   string
+	name string
+	// file is the client's, in the store. Some slots have a second server beside it.
+	file   string
 	client *lab.Client
 	w      *lab.Workload
 	// attached is set from an ADD that succeeded until a call that may have taken the interface away.
@@ -70,6 +72,7 @@ type model struct {
 	*lab.Lab
 	random  *rand.Rand
 	network *lab.Network
+	spare   *lab.Gateway
 	slots   []*slot
 	// took is how long each verb last ran, and ends has the way to end each fault that lasts.
 	took map[string]time.Duration
@@ -126,12 +129,19 @@ func newModel(l *lab.Lab, seed uint64) *model {
 	}
 	mountState(l, 0)
 	require.NoError(l, unix.Mount("tmpfs", l.Path("state"), "tmpfs", unix.MS_REMOUNT, "size=256k"))
+	m.spare = l.NewGateway()
 	for _, addr := range destinations {
 		m.listen(addr)
 	}
 	for i := range 3 {
 		name := fmt.Sprint("vpn-", i)
-		s := &slot{name: name, client: l.Secret(name)}
+		s := &slot{name: name, file: name, client: l.Gateway.NewClient()}
+		if i > 0 {
+			second := m.spare.NewClient()
+			second.AllowedIPs, s.file = "203.0.113.0/25, 10.77.0.0/16", name+"/a"
+			l.Store(name+"/b", second.File())
+		}
+		l.Store(s.file, s.client.File())
 		m.slots = append(m.slots, s)
 	}
 	done := make(chan struct{})
@@ -169,7 +179,7 @@ func (m *model) listen(addr string) {
 		buffer := make([]byte, 256)
 		for n, from, err := conn.ReadFromUDPAddrPort(buffer); err == nil; n, from, err = conn.ReadFromUDPAddrPort(buffer) {
 			promise, sender, _ := strings.Cut(string(buffer[:n]), ":")
-			if source := from.Addr().Unmap().String(); strings.HasPrefix(source, "10.77.") || strings.HasPrefix(source, "fd77:") {
+			if source := from.Addr().Unmap().String(); strings.HasPrefix(source, "10.77.") || strings.HasPrefix(source, "fd77:") || source == m.spare.Endpoint {
 				m.count(promise + ", arrived through the tunnel")
 			} else if m.count(promise + ", arrived in clear"); promise == "promised" {
 				m.mu.Lock()
@@ -258,6 +268,10 @@ func (m *model) step() {
 		{"store outage", 4, m.toggle("store", func() func() { return takeStoreDown(m.Lab) })},
 		{"full state folder", 4, m.toggle("room", func() func() { return fillState(m.Lab) })},
 		{"flush the workload", 3, m.flush}, {"flush the node", 3, func(*slot) { reloadFirewall(m.Lab) }}, {"kill the engine", 3, m.killEngine},
+		{"next server", 8, m.next}, {"agent", 4, m.toggle("agent", m.startAgent)},
+		{"server dies", 3, m.toggle("server", func() func() { return m.Internet.DropForwarded(lab.To(lab.Endpoint4)) })},
+		{"server carries nothing", 2, m.toggle("mute", func() func() { return m.spare.DropForwarded() })},
+		{"server forgets a key", 2, func(s *slot) { s.client.Rekey() }},
 	}
 	total := 0
 	for _, step := range steps {
@@ -352,12 +366,25 @@ func (m *model) sync(*slot) {
 	}
 }
 
+func (m *model) next(s *slot) {
+	if s.w != nil {
+		m.run("sync --next", m.CtlCommand("sync", "--next", s.w.ContainerID))
+	}
+}
+
+// startAgent returns the way to kill it.
+func (m *model) startAgent() func() {
+	cmd := m.CtlCommand("agent", "--interval", "2s")
+	cmd.Stderr = m
+	return m.Node.Start(cmd)
+}
+
 // store writes a secret, even during an outage.
 func (m *model) store(s *slot, text string) {
 	if m.ends["store"] != nil {
-		m.WriteFile("servers/default/"+s.name+".conf", text)
+		m.WriteFile("servers/default/"+s.file+".conf", text)
 	} else {
-		m.Store(s.name, text)
+		m.Store(s.file, text)
 	}
 }
 
@@ -449,8 +476,8 @@ func (m *model) killEngine(s *slot) {
 // recess stops the faults. The runtime gives up what it has not attached, and one sync has to do the rest.
 func (m *model) recess() {
 	m.trace = append(m.trace, "recess")
-	for name, end := range m.ends {
-		end()
+	for _, name := range slices.Sorted(maps.Keys(m.ends)) {
+		m.ends[name]()
 		delete(m.ends, name)
 	}
 	for _, s := range m.slots {
@@ -463,7 +490,7 @@ func (m *model) recess() {
 		if s.attached {
 			s.locked(func() { s.flushed = false })
 			require.NoError(m, m.network.Check(s.w), s.name)
-			require.Equal(m, s.client.Addr4, s.w.SeenAs(lab.Inside4), s.name)
+			require.Contains(m, []string{s.client.Addr4, m.spare.Endpoint}, s.w.SeenAs(lab.Inside4), s.name)
 			m.count("tunnels seen working after a recess")
 		}
 	}

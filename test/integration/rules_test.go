@@ -36,9 +36,9 @@ type ruleCase struct {
 	rule string
 	// admits is set for a rule without which the packet does not arrive.
 	admits bool
-	// secret, inbound and bypass change a full tunnel with DNS and no open port.
-	secret          func(*lab.Client)
-	inbound, bypass string
+	// secret, inbound and setting change a full tunnel with DNS and no open port.
+	secret           func(*lab.Client)
+	inbound, setting string
 	// arrange returns the count, and a way to send the packet.
 	arrange func(*ruleLab) (*lab.Arrivals, func())
 }
@@ -113,10 +113,12 @@ func formerEndpoint(l *ruleLab) (near, far *net.UDPConn, caller net.Addr) {
 	return near, far, caller
 }
 
-func countICMPv6(h *lab.Host, kind byte) *lab.Arrivals {
+// countICMPv6 knows the sender by the end of its link-local address, which is that of its MAC.
+func countICMPv6(h *lab.Host, sender net.HardwareAddr, kind byte) *lab.Arrivals {
 	return h.Count(nftables.ChainHookPrerouting, map[nftables.TableFamily][]expr.Any{nftables.TableFamilyIPv6: {
 		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, &expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_ICMPV6}},
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}, &expr.Cmp{Register: 1, Data: []byte{kind}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 21, Len: 3}, &expr.Cmp{Register: 1, Data: sender[3:]},
 	}})
 }
 
@@ -147,8 +149,9 @@ func tcpWith(flag byte) map[nftables.TableFamily][]expr.Any {
 
 // testedElsewhere matches the rules that work through what they have seen of earlier packets, so that
 // deleting one changes no single packet's fate. Each has a test that fails without it:
-// TestTunnelPassesOverADeadResolver and TestTunnelResetsAnInboundConnectionThatWasForgotten.
-var testedElsewhere = regexp.MustCompile(`: (failover|note the ports|resets from those|inbound connections that it has forgotten)`)
+// TestTunnelPassesOverADeadResolver, TestTunnelResetsAnInboundConnectionThatWasForgotten and
+// TestTunnelIsUnansweredOnlyWhenItIs.
+var testedElsewhere = regexp.MustCompile(`: (failover|note |resets from those|inbound connections that it has forgotten)`)
 
 const tunnel4, tunnel6 = "10.77.0.2", "fd77::2"
 
@@ -173,9 +176,8 @@ var ruleCases = []ruleCase{
 		}
 	}},
 	{rule: "egress: multicast listener reports, which snooping bridges need", admits: true, arrange: func(l *ruleLab) (*lab.Arrivals, func()) {
-		l.neighbour.DeleteLink("eth0") // Its reports would be counted too.
 		group := byte(0)
-		return countICMPv6(l.Node, 143), func() {
+		return countICMPv6(l.Node, l.w.Link("eth0").Attrs().HardwareAddr, 143), func() {
 			group++
 			l.w.Configure("eth0", netip.AddrFrom16([16]byte{0xfd, 0x99, 15: group}).String()+"/128")
 		}
@@ -191,8 +193,9 @@ var ruleCases = []ruleCase{
 		conn := inboundConnection(l)
 		return l.Node.Count(nftables.ChainHookPrerouting, tcpWith(0x08)), func() { _, _ = conn.Write([]byte("?")) }
 	}},
-	{rule: "ingress: sources that are not routed into the tunnel, IPv4", bypass: lab.Outside4 + "/32", arrange: pingFrom(lab.Outside4, tunnel4)},
-	{rule: "ingress: sources that are not routed into the tunnel, IPv6", bypass: "::/0", secret: onlyDNS(lab.Gateway4), arrange: pingFrom(lab.Outside6, tunnel6)},
+	{rule: "ingress: sources that are not routed into the tunnel, IPv4", setting: "KEYBRIDGE_BYPASS=" + lab.Outside4 + "/32", arrange: pingFrom(lab.Outside4, tunnel4)},
+	{rule: "ingress: sources that are not routed into the tunnel, IPv6", setting: "KEYBRIDGE_BYPASS=::/0", secret: onlyDNS(lab.Gateway4), arrange: pingFrom(lab.Outside6, tunnel6)},
+	{rule: "ingress: the status port", inbound: "all", setting: "KEYBRIDGE_STATUS=7", arrange: fromGateway(lab.Call{Addr: tunnel4})},
 	{rule: "ingress: inbound: all", admits: true, inbound: "all", arrange: fromGateway(lab.Call{Addr: tunnel4})},
 	{rule: "ingress: replies from the tunnel", admits: true, arrange: pingBack(workload, lab.Inside4)},
 	{rule: "ingress: pings from the tunnel, IPv4", admits: true, arrange: fromGateway(lab.Call{Network: "ping", Addr: tunnel4})},
@@ -296,8 +299,8 @@ func TestTunnelNeedsEachRule(t *testing.T) {
 			if tt.inbound != "" {
 				l.w.SetArgs(vpn, "KEYBRIDGE_INBOUND="+tt.inbound)
 			}
-			if tt.bypass != "" {
-				l.w.SetArgs(vpn, "KEYBRIDGE_BYPASS="+tt.bypass)
+			if key, value, ok := strings.Cut(tt.setting, "="); ok {
+				l.w.Args = append(l.w.Args, [2]string{key, value})
 			}
 			l.w.Sysctl("ipv4/conf/all/rp_filter", "2")
 			l.network.MustAdd(l.w)

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -102,21 +103,27 @@ func TestWorkerEndsWithAnAbandonedNamespace(t *testing.T) {
 
 // How much it returns, and how soon, is for make bench to say.
 func TestWorkerReturnsTheMemoryOfABurst(t *testing.T) {
+	// wireguard-go's two readers keep 128 buffers of 64 KiB each for good.
+	const kept = 24
 	l := newLab(t)
-	l.Secret("vpn")
-	conn, _, err := l.Network().Attach(vpn).Dial(lab.Call{Addr: lab.Inside4})
-	require.NoError(t, err)
-	defer conn.Close()
+	client := l.Secret("vpn")
+	w := l.Network().Attach(vpn)
+	w.SeenAs(lab.Inside4)
 	worker := l.Workers()[0]
-	idle := lab.Memory(worker, "RssAnon")
 	var burst float64
-	l.Eventually("a burst has taken memory", func() bool {
-		lab.RequireEcho(t, conn, 8<<20)
-		burst = lab.Memory(worker, "RssAnon") - idle
-		return burst > 4
+	l.Eventually("a burst has taken more than is kept", func() bool {
+		var streams sync.WaitGroup
+		for range 8 {
+			conn, _, err := w.Dial(lab.Call{Addr: lab.Inside4})
+			require.NoError(t, err)
+			streams.Go(func() { lab.RequireEcho(t, conn, 4<<20); _ = conn.Close() })
+		}
+		streams.Wait()
+		burst = lab.Memory(worker, "RssAnon")
+		return burst > kept+2
 	})
-	l.Eventually("some of it has been returned", func() bool { return lab.Memory(worker, "RssAnon")-idle < burst-1 })
-	lab.RequireEcho(t, conn, 8<<20)
+	l.Eventually("the rest has been returned", func() bool { return lab.Memory(worker, "RssAnon") < kept })
+	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 }
 
 // The peak itself is for make bench to say. Without a bound it is several times this limit.

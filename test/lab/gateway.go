@@ -3,13 +3,17 @@ package lab
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.zx2c4.com/wireguard/wgctrl"
@@ -25,16 +29,18 @@ var gateways atomic.Int32
 // Gateway plays the VPN provider.
 type Gateway struct {
 	*Host
-	// Stop takes the gateway down for good.
+	// Stop ends the gateway's WireGuard, until [Gateway.Start].
 	Stop func()
+	// Endpoint is its address on the internet.
+	Endpoint string
 	// Device is the name by which wg knows it.
 	Device string
 
+	lab *Lab
 	key wgtypes.Key
 	mu  sync.Mutex
-	// issued holds every private and preshared key of a client.
-	issued  []wgtypes.Key
-	clients int
+	// peers holds the accounts, for a restart.
+	peers map[wgtypes.Key]wgtypes.PeerConfig
 }
 
 // Client is an account at the gateway.
@@ -48,9 +54,35 @@ type Client struct {
 	gateway *Gateway
 }
 
-func startGateway(l *Lab, host *Host) *Gateway {
-	g := &Gateway{Host: host, Device: fmt.Sprint("gw", gateways.Add(1))}
+func startGateway(l *Lab, host *Host, endpoint string) *Gateway {
+	g := &Gateway{Host: host, lab: l, Endpoint: endpoint, Device: fmt.Sprint("gw", gateways.Add(1)), peers: map[wgtypes.Key]wgtypes.PeerConfig{}}
 	g.key = g.newKey()
+	g.Start()
+	for _, addr := range []string{Gateway4, Gateway6} {
+		host.Serve(addr, Port)
+		host.Serve(addr, 53)
+	}
+	return g
+}
+
+// NewGateway starts another server of the provider's. It translates what it carries, so that a
+// server on the internet sees its [Gateway.Endpoint]. Beyond itself it carries only IPv4.
+func (l *Lab) NewGateway() *Gateway {
+	n := l.extraGateways.Add(1)
+	name, subnet := fmt.Sprint("gateway", n), fmt.Sprint("198.18.", n, ".")
+	host := NewHost(l, l.Path(name))
+	l.Internet.connect(name, host, "uplink")
+	l.Internet.Configure(name, subnet+"1/24")
+	host.Configure("uplink", subnet+"2/24")
+	host.Route("0.0.0.0/0", subnet+"1")
+	host.Sysctl("ipv4/ip_forward", "1")
+	host.AddRule(nftables.ChainHookPostrouting, &expr.Meta{Key: expr.MetaKeyOIFNAME, Register: 1}, &expr.Cmp{Register: 1, Data: []byte("uplink\x00")}, &expr.Masq{})
+	return startGateway(l, host, subnet+"2")
+}
+
+// Start runs the gateway's WireGuard, with its accounts and no session.
+func (g *Gateway) Start() {
+	l, host := g.lab, g.Host
 	cmd := exec.Command(filepath.Join(Tools, "wireguard-go"), "--foreground", g.Device)
 	cmd.Env = []string{"LOG_LEVEL=silent", "WG_PROCESS_FOREGROUND=1"}
 	g.Stop = host.Start(cmd)
@@ -59,11 +91,7 @@ func startGateway(l *Lab, host *Host) *Gateway {
 		return err == nil && conn.Close() == nil
 	})
 	host.Configure(g.Device, Gateway4+"/16", Gateway6+"/64")
-	g.configure(wgtypes.Config{PrivateKey: &g.key, ListenPort: new(GatewayPort)})
-	for _, addr := range []string{Gateway4, Gateway6} {
-		host.Serve(addr, Port)
-		host.Serve(addr, 53)
-	}
+	g.configure(wgtypes.Config{PrivateKey: &g.key, ListenPort: new(GatewayPort), Peers: slices.Collect(maps.Values(g.peers))})
 	l.Eventually("the gateway's port is open", func() bool {
 		return host.Do(func() error {
 			sockets, err := os.ReadFile("/proc/thread-self/net/udp")
@@ -73,15 +101,14 @@ func startGateway(l *Lab, host *Host) *Gateway {
 			return err
 		}) == nil
 	})
-	return g
 }
 
 func (g *Gateway) newKey() wgtypes.Key {
 	key, err := wgtypes.GeneratePrivateKey()
 	require.NoError(g.t, err)
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.issued = append(g.issued, key)
+	g.lab.mu.Lock()
+	defer g.lab.mu.Unlock()
+	g.lab.issued = append(g.lab.issued, key)
 	return key
 }
 
@@ -94,13 +121,10 @@ func (g *Gateway) configure(config wgtypes.Config) {
 
 // NewClient opens an account with a full tunnel and a preshared key.
 func (g *Gateway) NewClient() *Client {
-	g.mu.Lock()
-	n := g.clients
-	g.clients++
-	g.mu.Unlock()
+	n := int(g.lab.clients.Add(1)) - 1
 	c := &Client{
 		Addr4: fmt.Sprintf("10.77.%d.%d", n/250, n%250+2), Addr6: fmt.Sprintf("fd77::%x", n+2),
-		Endpoint: fmt.Sprint(Endpoint4, ":", GatewayPort), AllowedIPs: FullTunnel, gateway: g,
+		Endpoint: fmt.Sprint(g.Endpoint, ":", GatewayPort), AllowedIPs: FullTunnel, gateway: g,
 	}
 	c.Rekey()
 	return c
@@ -110,12 +134,35 @@ func (g *Gateway) NewClient() *Client {
 func (c *Client) Rekey() {
 	old := c.Key.PublicKey()
 	c.Key, c.Preshared = c.gateway.newKey(), c.gateway.newKey()
-	c.gateway.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: old, Remove: true}, {
+	c.gateway.setPeer(wgtypes.PeerConfig{PublicKey: old, Remove: true})
+	c.admit()
+}
+
+// At opens the same account at another gateway, as the providers do that have one key for all their servers.
+func (c Client) At(g *Gateway) *Client {
+	c.gateway, c.Endpoint = g, fmt.Sprint(g.Endpoint, ":", GatewayPort)
+	c.admit()
+	return &c
+}
+
+func (c *Client) admit() {
+	c.gateway.setPeer(wgtypes.PeerConfig{
 		PublicKey: c.Key.PublicKey(), PresharedKey: &c.Preshared,
 		AllowedIPs: []net.IPNet{
 			{IP: net.ParseIP(c.Addr4).To4(), Mask: net.CIDRMask(32, 32)}, {IP: net.ParseIP(c.Addr6), Mask: net.CIDRMask(128, 128)},
 		},
-	}}})
+	})
+}
+
+func (g *Gateway) setPeer(peer wgtypes.PeerConfig) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.peers[peer.PublicKey] = peer; peer.Remove {
+		delete(g.peers, peer.PublicKey)
+	}
+	if g.Link(g.Device) != nil {
+		g.configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{peer}})
+	}
 }
 
 // Attract makes the gateway send a range to this client too, as a provider could.
@@ -155,4 +202,11 @@ func (l *Lab) Secret(name string, change ...func(*Client)) *Client {
 // Store writes a secret of the default namespace, and returns its path.
 func (l *Lab) Store(name, content string) string {
 	return l.WriteFile(filepath.Join("secrets", "default", name+".conf"), content)
+}
+
+// StoreServers writes a secret that is a folder, with a file for each account, named from 000.conf on.
+func (l *Lab) StoreServers(name string, accounts ...*Client) {
+	for i, c := range accounts {
+		l.WriteFile(filepath.Join("secrets", "default", name, fmt.Sprintf("%03d.conf", i)), c.File())
+	}
 }

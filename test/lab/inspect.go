@@ -57,10 +57,10 @@ func (l *Lab) KeyLeaks() (places []string) {
 	for _, path := range append(files, environs...) {
 		texts[path], _ = os.ReadFile(path) // Processes end, and a namespace's mount cannot be read.
 	}
-	l.Gateway.mu.Lock()
-	defer l.Gateway.mu.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for place, text := range texts {
-		for _, key := range l.Gateway.issued {
+		for _, key := range l.issued {
 			// The middle of a key, so that one with a character missing at either end is found too.
 			if bytes.Contains(text, []byte(key.String()[4:40])) || bytes.Contains(text, []byte(hex.EncodeToString(key[2:30]))) {
 				places = append(places, place)
@@ -95,6 +95,8 @@ func Memory(pid int, field string) (mib float64) {
 // KillTunnel ends a workload's tunnel in the engine's own way: its worker dies, or its link is deleted.
 func (l *Lab) KillTunnel(h *Host) {
 	l.Helper()
+	before := h.Link("wg0")
+	require.NotNil(l, before)
 	if Engine == "kernel" {
 		h.DeleteLink("wg0")
 		return
@@ -104,7 +106,10 @@ func (l *Lab) KillTunnel(h *Host) {
 			require.NoError(l, unix.Kill(pid, unix.SIGKILL))
 		}
 	}
-	l.Eventually("the link has gone with its worker", func() bool { return h.Link("wg0") == nil })
+	l.Eventually("the link has gone with its worker", func() bool {
+		now := h.Link("wg0")
+		return now == nil || now.Attrs().Index != before.Attrs().Index // An agent may have made another already.
+	})
 }
 
 // DeleteLink removes an interface.

@@ -18,12 +18,14 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
 
 // The lab's addresses.
@@ -72,6 +74,9 @@ type Lab struct {
 	printed   []byte
 	workloads int
 	private   []string
+	// issued holds every private and preshared key of a gateway or a client.
+	issued                 []wgtypes.Key
+	clients, extraGateways atomic.Int32
 }
 
 // New builds a lab. When the test ends, it is searched for the keys that it has handed out.
@@ -108,7 +113,7 @@ func New(t T) *Lab {
 		l.Internet.Serve(addr, 53)
 	}
 	l.countClearPackets()
-	l.Gateway = startGateway(l, gateway)
+	l.Gateway = startGateway(l, gateway, Endpoint4)
 	t.Cleanup(l.assertNoKeyLeaked)
 	return l
 }

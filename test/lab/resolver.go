@@ -4,6 +4,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/net/dns/dnsmessage"
 )
@@ -13,6 +14,8 @@ type Resolver struct {
 	mu    sync.Mutex
 	addrs []string
 	mute  bool
+	// Queries counts those that have come.
+	Queries atomic.Int32
 }
 
 // GatewayName is the name that a [Resolver] knows.
@@ -45,6 +48,7 @@ func (r *Resolver) Move(addrs ...string) {
 func (r *Resolver) answer(query []byte) []byte {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.Queries.Add(1)
 	var m dnsmessage.Message
 	if r.mute || m.Unpack(query) != nil || len(m.Questions) != 1 {
 		return nil

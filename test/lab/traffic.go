@@ -66,6 +66,8 @@ type Call struct {
 	// Source, Device and Mark are set on the socket.
 	Source, Device string
 	Mark           int
+	// Timeout is the lab's by default.
+	Timeout time.Duration
 }
 
 // Answer is what a server said.
@@ -76,7 +78,7 @@ type Answer struct {
 
 // Dial connects, and reads the server's line.
 func (h *Host) Dial(c Call) (conn net.Conn, answer Answer, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), Timeout)
+	ctx, cancel := context.WithTimeout(context.Background(), cmp.Or(c.Timeout, Timeout))
 	defer cancel()
 	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
 		var err error

@@ -55,8 +55,8 @@ spec:
             requests: {cpu: 10m, memory: 32Mi}
           securityContext:
             readOnlyRootFilesystem: true
-            # To enter a pod's network namespace, and to set its tunnel.
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN]}
+            # To enter a pod's network namespace, set its tunnel, ping through it, and serve its status port.
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, NET_RAW, NET_BIND_SERVICE]}
           volumeMounts:
             - {name: etc, mountPath: /etc/keybridge, readOnly: true}
             - {name: state, mountPath: /run/keybridge}

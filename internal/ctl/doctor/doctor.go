@@ -196,7 +196,7 @@ func (d *doctor) attachments(dir state.Dir) {
 	problems := []error{err}
 	for _, r := range reports {
 		for _, flag := range r.Flags {
-			problems = append(problems, fmt.Errorf("%s: %s", r.Key, cures[flag]))
+			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+cures[flag], ": ")))
 		}
 	}
 	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))
@@ -208,7 +208,10 @@ var cures = map[reconcile.Flag]string{
 	reconcile.FlagHidden:       "its namespace cannot be seen from here: run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
 	reconcile.FlagDead:         "its tunnel is dead: run keybridgectl sync",
 	reconcile.FlagCut:          "its secret has been deleted: restore it, and run keybridgectl sync",
-	reconcile.FlagUnanswered:   "its gateway does not answer: check the endpoint, and that the gateway knows the public key",
+	reconcile.FlagUnanswered:   "check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
+	reconcile.FlagNoAgent:      "it has a probe, a status port or several servers, and no agent runs: systemctl enable --now keybridge-agent",
+	reconcile.FlagNoStatus:     "give status a port that the workload does not use",
+	reconcile.FlagMTUTooLarge:  "lower the MTU, or leave it out",
 	reconcile.FlagKeyReused:    "its key is used twice: give each replica its own secret, as in vpn-{index}",
 	reconcile.FlagNoKillSwitch: "its kill switch is missing or changed: run keybridgectl sync",
 	reconcile.FlagNoMasquerade: "the masquerade rule is missing, as after a firewall's restart: run keybridgectl sync",

@@ -164,12 +164,16 @@ func (f family) toEndpoint(set *nftables.Set) clause   { return f.endpoint(f.dad
 
 // endpoint matches the address and the port at these offsets together.
 func (f family) endpoint(addrOffset, portOffset uint32, set *nftables.Set) clause {
+	return slices.Concat(f.is(), in(set, f.endpointKey(addrOffset, portOffset)...))
+}
+
+func (f family) endpointKey(addrOffset, portOffset uint32) clause {
 	port := transport(portOffset, 2)
 	port.DestRegister = unix.NFT_REG32_00 + f.size/4
 	if f.size == 16 {
 		port.DestRegister = unix.NFT_REG_2
 	}
-	return append(f.is(), f.address(addrOffset), port, lookup(set))
+	return clause{f.address(addrOffset), port}
 }
 
 func redirect(addr netip.Addr) clause {

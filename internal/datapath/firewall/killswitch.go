@@ -135,7 +135,10 @@ func (k *KillSwitch) remember() memory {
 		}
 		elements, _ := k.conn.GetSetElements(s)
 		for _, e := range elements {
-			m.elements[s.Name] = append(m.elements[s.Name], nftables.SetElement{Key: e.Key, Timeout: e.Expires})
+			// Without a timeout of its own, an element that is about to expire would get the set's.
+			if e.Expires > 0 || s.Timeout == 0 {
+				m.elements[s.Name] = append(m.elements[s.Name], nftables.SetElement{Key: e.Key, Timeout: e.Expires})
+			}
 		}
 	}
 	return m
@@ -162,7 +165,11 @@ func (k *KillSwitch) send(r *ruleset, kept memory) error {
 		if err := k.conn.AddSet(s.Set, nil); err != nil {
 			return err
 		}
-		for elements := range slices.Chunk(append(s.elements, kept.elements[s.Name]...), elementsPerMessage) {
+		all := slices.Concat(s.elements, kept.elements[s.Name])
+		if s.outdated != nil {
+			all = slices.DeleteFunc(all, s.outdated)
+		}
+		for elements := range slices.Chunk(all, elementsPerMessage) {
 			err := k.conn.SetAddElements(s.Set, elements)
 			if err == nil && len(elements) == elementsPerMessage {
 				err = k.conn.Flush()

@@ -18,6 +18,7 @@ type Policy struct {
 	Addresses []netip.Prefix
 	DNS       []netip.Addr
 	Inbound   spec.Ports
+	Status    uint16
 }
 
 // PolicyOf returns a tunnel's policy.
@@ -25,7 +26,7 @@ func PolicyOf(t *spec.Tunnel) Policy {
 	server := t.Server()
 	return Policy{
 		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
-		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound,
+		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound, Status: t.Spec.Status,
 	}
 }
 

@@ -39,8 +39,8 @@ type ruleset struct {
 	table  *nftables.Table
 	sets   []set
 	chains []*chain
-	// endpoints has a set for each family in which there is one.
-	endpoints map[family]*nftables.Set
+	// endpoints and traffic have a set for each family in which there is an endpoint.
+	endpoints, traffic map[family]*nftables.Set
 	// protected has a match for each family with protected addresses. It takes the address's offset.
 	protected map[family]func(offset uint32) clause
 	// served holds the TCP ports that have accepted an inbound connection.
@@ -50,6 +50,8 @@ type ruleset struct {
 type set struct {
 	*nftables.Set
 	elements []nftables.SetElement
+	// outdated, if set, recognises the elements of a dynamic set that a new table has no use for.
+	outdated func(nftables.SetElement) bool
 }
 
 type chain struct {
@@ -58,9 +60,14 @@ type chain struct {
 }
 
 func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
-	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}, protected: map[family]func(uint32) clause{}}
+	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}, traffic: map[family]*nftables.Set{}, protected: map[family]func(uint32) clause{}}
 	for _, f := range families {
-		r.endpoints[f] = r.endpointSet(f, p.Endpoints)
+		if r.endpoints[f] = r.endpointSet(f, p.Endpoints); r.endpoints[f] != nil {
+			r.traffic[f] = r.dynamicSet(trafficSet+f.suffix, f.trafficKey(), noteLasts)
+			r.sets[len(r.sets)-1].outdated = func(e nftables.SetElement) bool {
+				return len(e.Key) != int(f.size)+8 || !slices.Contains(p.Endpoints, f.endpointOf(e.Key))
+			}
+		}
 		if slices.Contains(p.Protected, f.all()) {
 			r.protected[f] = func(uint32) clause { return f.is() }
 		} else if set := r.intervals("protected", f, p.Protected); set != nil {
@@ -93,7 +100,9 @@ func (r *ruleset) egress(p Policy) {
 	for _, f := range families {
 		// The mark alone is not enough: a workload with NET_RAW can set it.
 		if set := r.endpoints[f]; set != nil {
-			c.add(f.tag("the tunnel's own datagrams"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), setBit(endpointBit), accept)
+			own := slices.Concat(marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set))
+			r.noteSending(c, f, own)
+			c.add(f.tag("the tunnel's own datagrams"), own, setBit(endpointBit), accept)
 		}
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
@@ -140,6 +149,9 @@ func (r *ruleset) ingress(p Policy) {
 			c.add(f.tag(strangeSources), from(p.Link), negate(protected(f.saddr)), drop)
 		}
 	}
+	if p.Status != 0 {
+		c.add("the status port", from(p.Link), protocol(unix.IPPROTO_TCP), ports(p.Status, p.Status), drop)
+	}
 	if p.Inbound.All {
 		c.add("inbound: all", from(p.Link), accept)
 	} else {
@@ -158,7 +170,9 @@ func (r *ruleset) ingress(p Policy) {
 	}
 	for _, f := range families {
 		if set := r.endpoints[f]; set != nil {
-			c.add(f.tag("from an endpoint"), hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(set), accept)
+			fromEndpoint := slices.Concat(hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(set))
+			r.noteHearing(c, f, fromEndpoint)
+			c.add(f.tag("from an endpoint"), fromEndpoint, accept)
 		}
 	}
 	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.
@@ -198,7 +212,7 @@ func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftab
 		return nil
 	}
 	s.Table, s.ID = r.table, uint32(len(r.sets)+1)
-	r.sets = append(r.sets, set{s, elements})
+	r.sets = append(r.sets, set{Set: s, elements: elements})
 	return s
 }
 

@@ -63,7 +63,7 @@ func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) {
 	for _, s := range sets {
 		if !s.HasTimeout {
 			elements, err := k.conn.GetSetElements(s)
-			r.sets, problems = append(r.sets, set{s, elements}), append(problems, err)
+			r.sets, problems = append(r.sets, set{Set: s, elements: elements}), append(problems, err)
 		}
 	}
 	if err := errors.Join(problems...); err != nil {

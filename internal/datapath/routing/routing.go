@@ -179,3 +179,22 @@ func LeadsInto(link netlink.Link) error {
 	}
 	return nil
 }
+
+// SampleDestinations returns a few addresses that are routed into link, in this process's own namespace.
+// Where it can, it takes one that is set aside for documentation, and so is nobody's.
+func SampleDestinations(link netlink.Link) (addrs []netip.Addr) {
+	routes, _ := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
+		&netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
+	for _, route := range routes {
+		prefix, _ := netipx.FromStdIPNet(route.Dst)
+		for _, nobody := range []netip.Addr{netip.MustParseAddr("198.51.100.255"), netip.MustParseAddr("2001:db8::")} {
+			if prefix.Contains(nobody) {
+				return []netip.Addr{nobody}
+			}
+		}
+		if last := netipx.PrefixLastIP(prefix); last.IsGlobalUnicast() && len(addrs) < 8 {
+			addrs = append(addrs, last)
+		}
+	}
+	return addrs
+}

@@ -182,28 +182,3 @@ func EndpointOf(peer wgtypes.Peer) netip.AddrPort {
 	endpoint := peer.Endpoint.AddrPort()
 	return netip.AddrPortFrom(endpoint.Addr().Unmap(), endpoint.Port())
 }
-
-// TriggerHandshake makes the device call each peer. After a change a gateway does not know where
-// the tunnel is, so a workload that only listens would never hear from it again.
-func (l *Link) TriggerHandshake() error {
-	// Neither engine has a verb for it, but both send a packet when keepalives are turned on.
-	for _, interval := range []func(spec.Peer) uint16{
-		func(spec.Peer) uint16 { return 0 },
-		func(spec.Peer) uint16 { return 1 },
-		func(peer spec.Peer) uint16 { return peer.Keepalive },
-	} {
-		var config wgtypes.Config
-		for _, peer := range l.Server().Peers {
-			change := wgtypes.PeerConfig{PublicKey: key(peer.PublicKey), PersistentKeepaliveInterval: new(time.Duration(interval(peer)) * time.Second)}
-			// With an endpoint the device also forgets which interface it has last used for it.
-			if peer.Host != "" {
-				change.Endpoint = net.UDPAddrFromAddrPort(l.Choices.Endpoints[peer.PublicKey])
-			}
-			config.Peers = append(config.Peers, change)
-		}
-		if err := l.engine().configure(config); err != nil {
-			return err
-		}
-	}
-	return nil
-}

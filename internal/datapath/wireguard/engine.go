@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
@@ -24,6 +25,11 @@ type engine interface {
 	create(listenPort uint16) error
 	device() (*wgtypes.Device, error)
 	configure(wgtypes.Config) error
+	// endSessions makes the device, which has this key, shake hands before it sends again. Neither
+	// engine has a verb for it, but both do so when they are given a key that differs from theirs.
+	endSessions(wgtypes.Key) error
+	// changePort gives the device another random port.
+	changePort() error
 }
 
 // ChooseEngine resolves auto, and checks that the node can run the engine.
@@ -73,6 +79,14 @@ func (k kernel) configure(config wgtypes.Config) error {
 	return k.with(func(c *wgctrl.Client, name string) error { return c.ConfigureDevice(name, config) })
 }
 
+// endSessions changes a bit that the kernel compares, and then clears again.
+func (k kernel) endSessions(key wgtypes.Key) error {
+	key[0] ^= 1
+	return k.configure(wgtypes.Config{PrivateKey: &key})
+}
+
+func (k kernel) changePort() error { return k.configure(wgtypes.Config{ListenPort: new(0)}) }
+
 func (k kernel) with(f func(c *wgctrl.Client, name string) error) error {
 	// Should the link vanish, wgctrl would go on to a userspace device of that name on the
 	// node. The kernel stops reading at the NUL, but no socket's name can match it.
@@ -109,9 +123,16 @@ func (u userspace) create(listenPort uint16) error {
 		if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
 			return fmt.Errorf("cannot make a TUN device: %w", err)
 		}
+		// With a link-local address it would solicit routers for ever, and never be idle. The kernel's has none either.
+		if link, _ := u.NS.Link(u.Spec.Link); link != nil {
+			_ = u.NS.Netlink.LinkSetIP6AddrGenMode(link, nl.IN6_ADDR_GEN_MODE_NONE) // It fails without IPv6.
+		}
 		return u.Worker.Start(tun, worker.Options{NetNS: u.NS.Path, ListenPort: listenPort, Mark: datapath.Mark, Helpers: u.Helpers})
 	})
 }
 
 func (u userspace) device() (*wgtypes.Device, error)      { return u.Worker.Device() }
 func (u userspace) configure(config wgtypes.Config) error { return u.Worker.Configure(config) }
+
+func (u userspace) endSessions(key wgtypes.Key) error { return u.Worker.EndSessions(key) }
+func (u userspace) changePort() error                 { return u.Worker.ChangePort() }

@@ -28,9 +28,10 @@ const (
 // wireguard-go's own cannot serve. It drops every batch whose datagrams are larger than the path's MTU,
 // and after a move from IPv4 it sends to a wrong IPv6 address.
 type bind struct {
-	socket            *net.UDPConn
-	raw               syscall.RawConn
-	outbound, inbound *window
+	socket *net.UDPConn
+	raw    syscall.RawConn
+	link   *link
+	opened bool
 
 	// These are the reader's: the last datagram, and what has not been handed over of it.
 	datagram, control, rest []byte
@@ -38,8 +39,8 @@ type bind struct {
 	sender                  *endpoint
 }
 
-func newBind(port, mark int, outbound, inbound *window) (b *bind, err error) {
-	b = &bind{outbound: outbound, inbound: inbound, datagram: make([]byte, 1<<16), control: make([]byte, 128)}
+func newBind(port, mark int, l *link) (b *bind, err error) {
+	b = &bind{link: l, datagram: make([]byte, 1<<16), control: make([]byte, 128)}
 	if b.socket, err = net.ListenUDP("udp", &net.UDPAddr{Port: port}); err == nil {
 		b.raw, err = b.socket.SyscallConn()
 	}
@@ -66,9 +67,21 @@ func (b *bind) withSocket(f func(fd int) error) (err error) {
 	return cmp.Or(controlErr, err)
 }
 
-// Open starts the reader.
-func (b *bind) Open(uint16) ([]conn.ReceiveFunc, uint16, error) {
-	return []conn.ReceiveFunc{b.receive}, b.socket.LocalAddr().(*net.UDPAddr).AddrPort().Port(), b.socket.SetReadDeadline(time.Time{})
+// Open starts the reader. A later call for no port in particular moves the socket to another.
+func (b *bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
+	err := b.withSocket(func(fd int) error {
+		if b.opened && port == 0 {
+			// This frees a port that the kernel has chosen, and the socket keeps its mark.
+			none := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+			_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&none)), unsafe.Sizeof(none))
+			_, _ = unix.Bind(fd, &unix.SockaddrInet6{}), unix.Bind(fd, &unix.SockaddrInet4{}) // One is of its family.
+		}
+		local, err := unix.Getsockname(fd)
+		own, _ := readEndpoint(local, nil)
+		port, b.opened = own.to.Port(), true
+		return err
+	})
+	return []conn.ReceiveFunc{b.receive}, port, errors.Join(err, b.socket.SetReadDeadline(time.Time{}))
 }
 
 // Close only stops the reader, since no other socket could be marked.
@@ -89,7 +102,7 @@ func carriesPacket(datagram []byte) bool {
 
 // receive waits for a datagram, and adds those that are there already.
 func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (n int, err error) {
-	b.inbound.await(buffers)
+	b.link.inbound.await(buffers)
 	for ; n < len(buffers); n++ {
 		if len(b.rest) == 0 {
 			if n > len(buffers)-maxSegments {
@@ -102,7 +115,7 @@ func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (
 		}
 		sizes[n], senders[n] = copy(buffers[n], b.rest[:min(b.segment, len(b.rest))]), b.sender
 		b.rest = b.rest[sizes[n]:]
-		b.inbound.admit(buffers[n], carriesPacket(buffers[n][:sizes[n]]))
+		b.link.inbound.admit(buffers[n], carriesPacket(buffers[n][:sizes[n]]))
 	}
 	return n, nil
 }
@@ -129,7 +142,10 @@ func (b *bind) Send(datagrams [][]byte, to conn.Endpoint) error {
 			packets++
 		}
 	}
-	return b.outbound.write(packets, func() (err error) {
+	if datagrams[0][0] == device.MessageTransportType {
+		b.link.countAnswer()
+	}
+	return b.link.outbound.write(packets, func() (err error) {
 		for n := 0; len(datagrams) > 0 && err == nil; datagrams = datagrams[n:] {
 			n = runLength(datagrams)
 			err = b.send(datagrams[:n], to.(*endpoint))

@@ -33,6 +33,8 @@ const (
 	lockFile   = "worker.lock"
 	socketFile = "worker.sock"
 	ready      = "ready"
+	// version is what a worker writes into its lock file. The first release wrote nothing.
+	version = "2"
 	// timeout bounds every wait for a worker.
 	timeout = 20 * time.Second
 )
@@ -127,19 +129,22 @@ func startIn(template exec.Cmd, folder *os.File) (*exec.Cmd, error) {
 // Died reports whether there has been a worker, and is none now.
 func (w Worker) Died() bool {
 	_, alive := w.holder()
+	if alive {
+		return false
+	}
 	_, err := os.Stat(filepath.Join(w.Dir, lockFile))
-	return err == nil && !alive
+	return err == nil
 }
 
 // holder returns the process that holds the lock. Its id is zero from another PID namespace.
 func (w Worker) holder() (pid int, alive bool) {
-	f, err := os.Open(filepath.Join(w.Dir, lockFile))
+	fd, err := unix.Open(filepath.Join(w.Dir, lockFile), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return 0, false
 	}
-	defer f.Close()
+	defer unix.Close(fd)
 	lock := unix.Flock_t{Type: unix.F_WRLCK}
-	err = unix.FcntlFlock(f.Fd(), unix.F_GETLK, &lock)
+	err = unix.FcntlFlock(uintptr(fd), unix.F_GETLK, &lock)
 	return int(lock.Pid), err == nil && lock.Type != unix.F_UNLCK
 }
 

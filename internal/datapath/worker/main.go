@@ -79,9 +79,9 @@ func setUp(dir, netns string, port, mark int) (p *process, err error) {
 	if err != nil {
 		return nil, err
 	}
-	p.link = &link{tunDevice, make(chan tun.Event, 1), newWindow(), newWindow()}
+	p.link = &link{Device: tunDevice, events: make(chan tun.Event, 1), outbound: newWindow(), inbound: newWindow()}
 	p.link.outbound.onStall = p.dropStaged
-	socket, err := newBind(port, mark, p.link.outbound, p.link.inbound)
+	socket, err := newBind(port, mark, p.link)
 	if err != nil {
 		return nil, err
 	}
@@ -101,6 +101,7 @@ func holdLock(dir string) error {
 	if err != nil {
 		return fmt.Errorf("cannot lock %s: %w", lockFile, err)
 	}
+	_, _ = unix.Write(fd, []byte(version)) // In a full folder it passes for a worker of the first release.
 	return nil
 }
 

@@ -9,6 +9,8 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -20,7 +22,7 @@ import (
 // This file speaks WireGuard's cross-platform protocol. wgctrl does too, but only to sockets
 // in /var/run/wireguard, where every workload's wg0 would be one name.
 
-// Configure changes the device. Port and mark are fixed at the start, because a worker without
+// Configure changes the device. A given port and the mark are fixed at the start, because a worker without
 // privileges cannot mark a new socket.
 func (w Worker) Configure(c wgtypes.Config) error {
 	var request strings.Builder
@@ -51,6 +53,22 @@ func (w Worker) Configure(c wgtypes.Config) error {
 		}
 	}
 	return w.ask(request.String(), func(string, string) {})
+}
+
+// EndSessions gives the device another key and then its own again, in one request.
+func (w Worker) EndSessions(key wgtypes.Key) error {
+	other := key
+	other[1] ^= 1
+	return w.ask(fmt.Sprintf("set=1\nprivate_key=%x\nprivate_key=%x\n", other[:], key[:]), func(string, string) {})
+}
+
+// ChangePort moves the socket to another random port. It leaves a worker of the first release alone,
+// which would open a socket without the mark.
+func (w Worker) ChangePort() error {
+	if version, err := os.ReadFile(filepath.Join(w.Dir, lockFile)); err != nil || len(version) == 0 {
+		return err
+	}
+	return w.ask("set=1\nlisten_port=0\n", func(string, string) {})
 }
 
 // Device reads the device's configuration and counters.
@@ -93,6 +111,10 @@ func readPeerLine(peer *wgtypes.Peer, key, value string, number int64) {
 	case "last_handshake_time_sec":
 		if number != 0 {
 			peer.LastHandshakeTime = time.Unix(number, 0)
+		}
+	case "last_handshake_time_nsec":
+		if number != 0 {
+			peer.LastHandshakeTime = peer.LastHandshakeTime.Add(time.Duration(number))
 		}
 	case "rx_bytes":
 		peer.ReceiveBytes = number

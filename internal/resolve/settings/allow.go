@@ -29,7 +29,7 @@ type within func(v *Values, who placeholder.Values) bool
 
 // DefaultAllow is the policy of a network that states none.
 func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
-	allow := Allow{MTU: {}, Inbound: {}}
+	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Status: {}}
 	if !forcedTunnel {
 		allow[Secret], allow[DNS] = bound{}, bound{}
 	}

@@ -7,6 +7,7 @@ package settings
 import (
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -22,6 +23,9 @@ const (
 	Bypass  Name = "bypass"
 	DNS     Name = "dns"
 	Inbound Name = "inbound"
+	Wait    Name = "wait"
+	Probe   Name = "probe"
+	Status  Name = "status"
 	VLAN    Name = "vlan"
 	IPs     Name = "ips"
 	MAC     Name = "mac"
@@ -35,6 +39,9 @@ type Values struct {
 	Bypass  []netip.Prefix
 	DNS     DNSMode
 	Inbound spec.Ports
+	Wait    time.Duration
+	Probe   netip.AddrPort
+	Status  int
 	VLAN    int
 	IPs     []Address
 	MAC     net.HardwareAddr
@@ -69,6 +76,12 @@ var table = []row{
 		parse: func(v *Values, s string) (err error) { v.DNS, err = parseDNS(s); return }},
 	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,
 		parse: func(v *Values, s string) (err error) { v.Inbound, err = parsePorts(s); return }},
+	{name: Wait, arg: "KEYBRIDGE_WAIT", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.Wait, err = parseDuration(s); return }},
+	{name: Probe, arg: "KEYBRIDGE_PROBE", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
+	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
 	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound,
 		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
 	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound,

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -97,6 +98,22 @@ func parseAddress(text string) (Address, error) {
 		return Address{}, errors.New("must be an IP address, with or without a prefix length")
 	}
 	return Address{addr, text}, nil
+}
+
+func parseDuration(text string) (time.Duration, error) {
+	d, err := time.ParseDuration(text)
+	if err != nil || d < 0 {
+		return 0, errors.New("must be a duration with a unit, such as 5s")
+	}
+	return d, nil
+}
+
+func parseAddressAndPort(text string) (netip.AddrPort, error) {
+	at, err := netip.ParseAddrPort(text)
+	if addr := at.Addr(); err != nil || at.Port() == 0 || addr.Zone() != "" || addr.Is4In6() || !addr.IsGlobalUnicast() {
+		return netip.AddrPort{}, errors.New("must be an IP address and a port, such as 192.0.2.1:443 or [2001:db8::1]:443, and not a name")
+	}
+	return at, nil
 }
 
 func parseMAC(text string) (net.HardwareAddr, error) {

@@ -207,8 +207,10 @@ func (r *reader) readFile(path, field string) error {
 		return fault.New(fault.Unusable, "%q is not a regular file: replace it with one", r.full(path))
 	case info.Mode()&0o022 != 0:
 		return fault.New(fault.Unusable, "others can write %q, and so choose where traffic goes: chmod 600 it", r.full(path))
-	case info.Mode()&0o044 != 0:
+	case info.Mode()&0o044 != 0 && len(r.warnings) == 0:
 		r.warnings = append(r.warnings, fmt.Sprintf("others can read %q: chmod 600 it", r.full(path)))
+	case info.Mode()&0o044 != 0 && len(r.warnings) == 1:
+		r.warnings = append(r.warnings, fmt.Sprintf("others can read more files in %q: chmod 600 them", r.full(filepath.Dir(path))))
 	}
 	if err := r.checkFolders(filepath.Dir(path)); err != nil {
 		return err

@@ -1,0 +1,85 @@
+// Package probe sends through a tunnel, to find out what its counters cannot tell. Every socket is
+// bound to the tunnel's link, so nothing that it sends can leave another way.
+package probe
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+)
+
+// Tunnel is a link in a namespace.
+type Tunnel struct {
+	NetNS netns.Ref
+	Link  string
+}
+
+// A socket is connected to one address through the tunnel.
+type socket struct {
+	*os.File
+	// stop detaches it from its context.
+	stop func() bool
+}
+
+// dial returns before a TCP connection is made. The socket's calls fail once ctx has ended.
+func (t Tunnel) dial(ctx context.Context, kind, protocol int, to netip.AddrPort) (*socket, error) {
+	ns, err := t.NetNS.Open()
+	if err != nil {
+		return nil, err
+	}
+	defer ns.Close()
+	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
+	if to.Addr().Is4() {
+		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+	}
+	var fd int
+	if err := ns.Do(func() (err error) {
+		fd, err = unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	if err = unix.BindToDevice(fd, t.Link); err == nil {
+		err = datapath.Ignore(unix.Connect(fd, address), unix.EINPROGRESS)
+	}
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	f := os.NewFile(uintptr(fd), "probe")
+	return &socket{f, context.AfterFunc(ctx, func() { _ = f.Close() })}, nil
+}
+
+func (s *socket) close() {
+	s.stop()
+	_ = s.Close()
+}
+
+// Connect makes a TCP connection, and hangs up.
+func (t Tunnel) Connect(ctx context.Context, to netip.AddrPort) error {
+	s, err := t.dial(ctx, unix.SOCK_STREAM, 0, to)
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	raw, err := s.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var failure error
+	if raw.Write(func(fd uintptr) bool {
+		if code, _ := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR); code != 0 {
+			failure = unix.Errno(code)
+		}
+		_, pending := unix.Getpeername(int(fd))
+		return failure != nil || pending == nil
+	}) != nil {
+		return os.ErrDeadlineExceeded
+	}
+	return failure
+}

@@ -1,0 +1,106 @@
+package lab
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+var ruleTables atomic.Int32
+
+// AddRule puts one IPv4 rule into a table of its own, at the postrouting hook for NAT and else as a filter.
+func (h *Host) AddRule(hook *nftables.ChainHook, rule ...expr.Any) (remove func()) {
+	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprint("lab", ruleTables.Add(1))}
+	chain := &nftables.Chain{Table: table, Name: "rule", Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: nftables.ChainPriorityFilter}
+	if hook == nftables.ChainHookPostrouting {
+		chain.Type, chain.Priority = nftables.ChainTypeNAT, nftables.ChainPriorityNATSource
+	}
+	change := func(f func(*nftables.Conn)) {
+		h.Must(func() error { c := new(nftables.Conn); f(c); return c.Flush() })
+	}
+	change(func(c *nftables.Conn) {
+		c.AddTable(table)
+		c.AddRule(&nftables.Rule{Table: table, Chain: c.AddChain(chain), Exprs: rule})
+	})
+	return func() { change(func(c *nftables.Conn) { c.DelTable(table) }) }
+}
+
+// DropForwarded drops, without a word, the IPv4 packets that a router would pass on and that match.
+func (h *Host) DropForwarded(matches ...[]expr.Any) (remove func()) {
+	return h.AddRule(nftables.ChainHookForward, append(slices.Concat(matches...), &expr.Verdict{Kind: expr.VerdictDrop})...)
+}
+
+func field(base expr.PayloadBase, offset uint32, op expr.CmpOp, value []byte) []expr.Any {
+	return []expr.Any{&expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: uint32(len(value))}, &expr.Cmp{Op: op, Register: 1, Data: value}}
+}
+
+// From matches a source address.
+func From(addr string) []expr.Any {
+	return field(expr.PayloadBaseNetworkHeader, 12, expr.CmpOpEq, netip.MustParseAddr(addr).AsSlice())
+}
+
+// To matches a destination address.
+func To(addr string) []expr.Any {
+	return field(expr.PayloadBaseNetworkHeader, 16, expr.CmpOpEq, netip.MustParseAddr(addr).AsSlice())
+}
+
+// FromPort matches a source port.
+func FromPort(port uint16) []expr.Any {
+	return field(expr.PayloadBaseTransportHeader, 0, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, port))
+}
+
+// BlackHole makes the way to the gateway narrower than it looks: a router fragments what is larger, and
+// a firewall behind it drops fragments.
+func (l *Lab) BlackHole(mtu int) {
+	l.Internet.SetMTU("gateway", mtu)
+	l.Gateway.AddRule(nftables.ChainHookPrerouting,
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: 6, Len: 2},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 2, Mask: []byte{0x3f, 0xff}, Xor: []byte{0, 0}},
+		&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte{0, 0}}, &expr.Verdict{Kind: expr.VerdictDrop})
+}
+
+// OneIn matches every nth packet.
+func OneIn(n uint32) []expr.Any {
+	return []expr.Any{&expr.Numgen{Register: 1, Modulus: n, Type: unix.NFT_NG_INCREMENTAL}, &expr.Cmp{Register: 1, Data: make([]byte, 4)}}
+}
+
+// Trickle sends a datagram ten times a second until the test ends. The lab's servers answer at [Port].
+func (h *Host) Trickle(addr string, port uint16) {
+	var conn *net.UDPConn
+	h.Must(func() (err error) { conn, err = net.ListenUDP("udp", nil); return err })
+	h.t.Cleanup(func() { _ = conn.Close() })
+	go func() {
+		for err := error(nil); !errors.Is(err, net.ErrClosed); time.Sleep(100 * time.Millisecond) {
+			_, err = conn.WriteToUDPAddrPort([]byte("?"), netip.AddrPortFrom(netip.MustParseAddr(addr), port))
+		}
+	}()
+}
+
+// Discard takes datagrams at a port, and answers none.
+func (h *Host) Discard(port uint16) {
+	var conn *net.UDPConn
+	h.Must(func() (err error) { conn, err = net.ListenUDP("udp", &net.UDPAddr{Port: int(port)}); return err })
+	h.t.Cleanup(func() { _ = conn.Close() })
+}
+
+// AwaitSeenAs repeats a short call until the server at addr sees this host come from an address.
+func (h *Host) AwaitSeenAs(addr, want string) {
+	h.t.Helper()
+	for deadline := time.Now().Add(3 * Timeout); ; time.Sleep(20 * time.Millisecond) {
+		answer, err := h.Ask(Call{Addr: addr, Timeout: 500 * time.Millisecond})
+		if answer.Caller == want {
+			return
+		}
+		require.True(h.t, time.Now().Before(deadline), "%s sees %q and not %s: %v", addr, answer.Caller, want, err)
+	}
+}
