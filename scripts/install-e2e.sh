@@ -5,8 +5,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 prefix=$PWD/.build/e2e
 
-debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman rpm)
-conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16)
+debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman rpm
+	libmnl0 libnftnl11 libcurl4 libevent-2.1-7 libminiupnpc17 libnatpmp1)
+conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 prometheus=2.34.0 coredns=1.8.4)
 
 command -v micromamba >/dev/null || {
 	echo "install-e2e.sh: install micromamba first; it brings conda-forge's programs" >&2
@@ -22,14 +23,23 @@ if [ "$(cat "$prefix/.packages" 2>/dev/null)" != "${conda[*]}" ]; then
 	echo "${conda[*]}" >"$prefix/.packages"
 fi
 
-# The virtual machine's kernel is only unpacked: installing it would change how this machine boots.
-if [ ! -d "$prefix/kernel" ]; then
-	work=$(mktemp -d)
-	trap 'rm -rf "$work"' EXIT
-	chmod 777 "$work"
-	package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
-	(cd "$work" && apt-get download -qq "$package")
-	dpkg -x "$work"/*.deb "$work/kernel"
-	depmod -b "$work/kernel" "$(ls "$work/kernel/lib/modules")"
-	mv "$work/kernel" "$prefix/kernel"
-fi
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+chmod 777 "$work"
+
+# unpack puts Debian packages into a folder of the prefix. To install them would start their servers, or
+# change how this machine boots.
+unpack() {
+	local folder=$1
+	shift
+	[ "$(cat "$prefix/$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
+	(cd "$work" && rm -rf ./* && apt-get download -qq "$@")
+	for package in "$work"/*.deb; do dpkg -x "$package" "$work/root"; done
+	if [ -d "$work/root/lib/modules" ]; then depmod -b "$work/root" "$(ls "$work/root/lib/modules")"; fi
+	echo "$*" >"$work/root/.packages"
+	rm -rf "${prefix:?}/$folder"
+	mv "$work/root" "$prefix/$folder"
+}
+
+unpack kernel "$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')"
+unpack debian miniupnpd-nftables transmission-daemon transmission-common transmission-cli

@@ -3,6 +3,9 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -21,13 +24,19 @@ func (c *cli) list() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER"}}
-			flagged := false
+			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER", "PORT"}}
+			flagged, reasons := false, table{}
 			for _, r := range reports {
 				flagged = flagged || len(r.Flags) > 0
 				rows.add(listRow(r)...)
+				for _, flag := range slices.Sorted(maps.Keys(r.Reasons)) {
+					reasons.add(fmt.Sprintf("%.20s", r.ContainerID), string(flag)+": "+r.Reasons[flag])
+				}
 			}
-			return c.print(reports, flagged, rows)
+			if len(reasons) == 0 {
+				return c.print(reports, flagged, rows)
+			}
+			return c.print(reports, flagged, rows, reasons)
 		},
 	}
 }
@@ -43,9 +52,12 @@ func listRow(r *reconcile.Report) []string {
 	row := []string{fmt.Sprintf("%.20s", r.ContainerID), workload, r.Network, commas(r.Addresses), condition}
 	t := r.Tunnel
 	if t == nil {
-		return append(row, make([]string, 10)...)
+		return append(row, make([]string, 11)...)
 	}
-	endpoint, handshake := "", "never"
+	endpoint, handshake, port := "", "never", ""
+	if t.ForwardedPort != nil {
+		port = cmp.Or(strings.TrimLeft(fmt.Sprint(*t.ForwardedPort), "0"), "none")
+	}
 	if t.Endpoint.IsValid() {
 		endpoint = t.Endpoint.String()
 	}
@@ -53,5 +65,5 @@ func listRow(r *reconcile.Report) []string {
 		handshake = time.Since(t.LastHandshake).Round(time.Second).String() + " ago"
 	}
 	return append(row, string(t.Engine), t.Secret, t.Version, t.PublicKey, endpoint, handshake,
-		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped), t.Server)
+		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped), t.Server, port)
 }

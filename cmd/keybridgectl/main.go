@@ -16,6 +16,8 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
+	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -40,6 +42,7 @@ type cli struct {
 
 func main() {
 	worker.RunIfAsked()
+	forwarder.RunIfAsked()
 	os.Exit(run())
 }
 
@@ -54,7 +57,7 @@ func run() int {
 		SilenceUsage:  true,
 		PersistentPreRunE: func(*cobra.Command, []string) error {
 			c.started = true
-			return worker.ForbidDumps()
+			return daemon.ForbidDumps()
 		},
 	}
 	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")

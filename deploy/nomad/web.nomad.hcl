@@ -10,6 +10,10 @@ job "web" {
         args = {
           KEYBRIDGE_SECRET = "vpn-{index}"
           KEYBRIDGE_STATUS = "9763"
+
+          # The node's Consul agent answers its own names, and the other jobs are reached around the tunnel.
+          KEYBRIDGE_ZONES  = "consul@10.59.0.1:8600"
+          KEYBRIDGE_BYPASS = "10.59.0.0/16"
         }
       }
 

@@ -71,19 +71,20 @@ func describe(name, help string, extra ...string) *prometheus.Desc {
 }
 
 var (
-	flagged      = describe("attachment_flag", "1 for each flag that keybridgectl list shows.", "flag")
-	up           = describe("tunnel_up", "1 while the tunnel has its link, its engine and its secret.", "engine")
-	answering    = describe("tunnel_answering", "1 unless the tunnel is unanswered, dead or cut.")
-	moves        = describe("tunnel_moves_total", "Moves to the next server or address.")
-	handshakeAge = describe("tunnel_handshake_age_seconds", "Time since the latest handshake; absent before the first.")
-	received     = describe("tunnel_received_bytes_total", "Bytes from the peers.")
-	sent         = describe("tunnel_sent_bytes_total", "Bytes to the peers.")
-	stopped      = describe("tunnel_stopped_packets_total", "Packets that the kill switch kept from leaving in clear.")
-	rotations    = describe("tunnel_rotations_total", "Changes of a private or preshared key.")
+	flagged       = describe("attachment_flag", "1 for each flag that keybridgectl list shows.", "flag")
+	up            = describe("tunnel_up", "1 while the tunnel has its link, its engine and its secret.", "engine")
+	answering     = describe("tunnel_answering", "1 unless the tunnel is unanswered, dead or cut.")
+	moves         = describe("tunnel_moves_total", "Moves to the next server or address.")
+	forwardedPort = describe("tunnel_forwarded_port", "The provider's public port, or 0 while there is none; absent unless one is wanted.")
+	handshakeAge  = describe("tunnel_handshake_age_seconds", "Time since the latest handshake; absent before the first.")
+	received      = describe("tunnel_received_bytes_total", "Bytes from the peers.")
+	sent          = describe("tunnel_sent_bytes_total", "Bytes to the peers.")
+	stopped       = describe("tunnel_stopped_packets_total", "Packets that the kill switch kept from leaving in clear.")
+	rotations     = describe("tunnel_rotations_total", "Changes of a private or preshared key.")
 )
 
 func (attachments) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{flagged, up, answering, moves, handshakeAge, received, sent, stopped, rotations} {
+	for _, desc := range []*prometheus.Desc{flagged, up, answering, moves, forwardedPort, handshakeAge, received, sent, stopped, rotations} {
 		descs <- desc
 	}
 }
@@ -122,6 +123,9 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 		put(sent, prometheus.CounterValue, float64(t.SentBytes))
 		put(stopped, prometheus.CounterValue, float64(t.Stopped))
 		put(rotations, prometheus.CounterValue, float64(t.Rotations))
+		if t.ForwardedPort != nil {
+			put(forwardedPort, prometheus.GaugeValue, float64(*t.ForwardedPort))
+		}
 		if !t.LastHandshake.IsZero() {
 			put(handshakeAge, prometheus.GaugeValue, time.Since(t.LastHandshake).Seconds())
 		}

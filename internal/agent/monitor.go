@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -38,27 +39,11 @@ type monitor struct {
 	namespace  os.FileInfo
 	killSwitch *firewall.KillSwitch
 
-	nextCheck time.Time
-	repair    backoff
-	health    health
-	mtu       mtuProbe
-	status    statusPort
-}
-
-// A backoff spaces out the tries of something that keeps failing.
-type backoff struct {
-	next  time.Time
-	pause time.Duration
-}
-
-// due reports whether it is time for another try, and counts it.
-func (b *backoff) due(longest time.Duration) bool {
-	if time.Now().Before(b.next) {
-		return false
-	}
-	b.pause = min(max(2*b.pause, time.Second), longest)
-	b.next = time.Now().Add(b.pause)
-	return true
+	nextCheck    time.Time
+	repair       backoff
+	health       health
+	mtu, forward task
+	status       statusPort
 }
 
 func (m *monitor) run(ctx context.Context) {
@@ -70,6 +55,7 @@ func (m *monitor) run(ctx context.Context) {
 			continue
 		}
 		m.serveStatus(ctx)
+		m.forwardPort(ctx)
 		if pause = m.look(ctx); pause == lookInterval {
 			pause = untilTick(lookInterval)
 		}
@@ -98,11 +84,18 @@ func (m *monitor) load() {
 			return // And a namespace that is hidden.
 		}
 	}
-	if m.record != nil && (!slices.Equal(m.record.Applied.Called(), r.Applied.Called()) || m.record.Applied.Choices.Server != r.Applied.Choices.Server) {
+	if m.record != nil && !samePath(m.record.Applied, r.Applied) {
 		m.mtu.stop()
+		m.forward.stop()
 	}
 	r.Applied.Spec.Servers, r.Delegate, r.Result, r.Settings = []spec.Server{*r.Applied.Server()}, nil, nil, nil
 	m.record = r
+}
+
+// samePath reports whether what has been found out through one tunnel holds for the other.
+func samePath(a, b *spec.Tunnel) bool {
+	return a.Choices.Server == b.Choices.Server && slices.Equal(a.Called(), b.Called()) && a.Spec.Link == b.Spec.Link &&
+		a.Server().Gateway == b.Server().Gateway && slices.Equal(a.Server().Addresses, b.Server().Addresses)
 }
 
 func (m *monitor) open(r *state.Record) error {
@@ -122,6 +115,7 @@ func (m *monitor) release() {
 		m.killSwitch.Close()
 	}
 	m.mtu.stop()
+	m.forward.stop()
 	m.status.stop()
 	m.record, m.killSwitch, m.health = nil, nil, health{}
 }
@@ -138,7 +132,7 @@ func (m *monitor) look(ctx context.Context) time.Duration {
 		}
 	}
 	switch {
-	case condition.Dead || r.Pending != nil || (worker.Worker{Dir: m.Dir.Path(m.key)}).Died():
+	case condition.Dead || r.Pending != nil || m.daemonHasDied():
 		if m.repair.due(m.Interval) {
 			m.syncAlone(ctx, MoveNever)
 		}
@@ -155,6 +149,11 @@ func (m *monitor) look(ctx context.Context) time.Duration {
 	return lookInterval
 }
 
+func (m *monitor) daemonHasDied() bool {
+	dir, t := m.Dir.Path(m.key), m.record.Applied
+	return t.Choices.Engine == spec.EngineUserspace && worker.In(dir).Died() || len(t.Spec.Zones) > 0 && forwarder.In(dir).Died()
+}
+
 func (m *monitor) syncAlone(ctx context.Context, moves MovePolicy) {
 	if m.repairs.Acquire(ctx, 1) == nil {
 		defer m.repairs.Release(1)
@@ -167,7 +166,7 @@ var errOvertaken = errors.New("another call has changed the attachment")
 
 // locked runs f on the attachment, if that still has the tunnel of seen, on the same server.
 func (m *monitor) locked(ctx context.Context, seen *state.Record, f func(*reconcile.Attachment) error) (err error) {
-	a := &reconcile.Attachment{Node: reconcile.Node{Dir: m.Dir, Log: m.log, LockTimeout: lockTimeout}}
+	a := &reconcile.Attachment{Node: reconcile.Node{Dir: m.Dir, Log: m.log, LockTimeout: lockTimeout, NoRevive: m.NoRevive}}
 	defer a.Close()
 	if a.Lock(ctx, m.key) != nil || a.Entry == nil {
 		return errOvertaken
@@ -176,8 +175,7 @@ func (m *monitor) locked(ctx context.Context, seen *state.Record, f func(*reconc
 		return err
 	}
 	r := a.Record
-	if r == nil || r.Phase != state.Ready || r.Applied == nil || r.NetNS.ID != seen.NetNS.ID ||
-		r.Applied.Choices.Server != seen.Applied.Choices.Server || !slices.Equal(r.Applied.Called(), seen.Applied.Called()) {
+	if r == nil || r.Phase != state.Ready || r.Applied == nil || r.NetNS.ID != seen.NetNS.ID || !samePath(r.Applied, seen.Applied) {
 		return errOvertaken
 	}
 	if err = a.Enter(r.NetNS.Open()); err == nil {

@@ -19,32 +19,7 @@ const (
 	mtuRetry = 30 * time.Second
 )
 
-// mtuProbe is the search for a black hole on the path that a tunnel is on. It runs beside the monitor.
-type mtuProbe struct {
-	cancel context.CancelFunc
-	done   chan struct{}
-	retry  backoff
-}
-
-// stop ends a search, and lets the next begin at once.
-func (p *mtuProbe) stop() {
-	if p.cancel != nil {
-		p.cancel()
-		<-p.done
-	}
-	*p = mtuProbe{}
-}
-
-func (p *mtuProbe) isRunning() bool {
-	select {
-	case <-p.done:
-		return false
-	default:
-		return p.done != nil
-	}
-}
-
-// probeMTU starts a search where the path has not had one at this MTU.
+// probeMTU starts a search for a black hole where the path has not had one at this MTU.
 func (m *monitor) probeMTU(ctx context.Context) {
 	p, r := &m.mtu, m.record
 	choices := r.Applied.Choices
@@ -54,12 +29,7 @@ func (m *monitor) probeMTU(ctx context.Context) {
 	if choices.ProbedMTU >= choices.MTU || choices.PathMTU != 0 || len(r.Applied.Called()) == 0 || p.isRunning() || !p.retry.due(24*time.Hour) {
 		return
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	done := make(chan struct{})
-	p.cancel, p.done = cancel, done
-	go func() {
-		defer close(done)
-		defer cancel()
+	p.start(ctx, func(ctx context.Context) {
 		if m.mtuProbes.Acquire(ctx, 1) != nil {
 			return
 		}
@@ -73,7 +43,7 @@ func (m *monitor) probeMTU(ctx context.Context) {
 		if !errors.Is(err, probe.ErrNoEcho) {
 			m.report(ctx, err)
 		}
-	}()
+	})
 }
 
 // pingTargets lists what is likely to be the server itself, and is routed into the tunnel.

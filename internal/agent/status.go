@@ -84,21 +84,43 @@ func (l pacedListener) Accept() (net.Conn, error) {
 	return l.Listener.Accept()
 }
 
-func (m *monitor) statusServer(hasProbe bool) *http.Server {
+// cached runs look once at a time, and at most once in statusCache.
+func cached[T any](look func() T) func() T {
 	var (
-		mu      sync.Mutex
-		looked  time.Time
-		problem string
+		mu     sync.Mutex
+		looked time.Time
+		value  T
 	)
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+	return func() T {
 		mu.Lock()
+		defer mu.Unlock()
 		if time.Since(looked) > statusCache {
-			problem = problemOf(reconcile.ConditionOf(m.Dir, m.key))
-			looked = time.Now()
+			value, looked = look(), time.Now()
 		}
-		text := problem
-		mu.Unlock()
+		return value
+	}
+}
+
+func (m *monitor) statusServer(hasProbe bool) *http.Server {
+	problem := cached(func() string { return problemOf(reconcile.ConditionOf(m.Dir, m.key)) })
+	port := cached(func() (port uint16) {
+		if r, _ := m.Dir.Load(m.key); r != nil && r.Applied != nil {
+			port, _ = reconcile.ForwardedPort(r)
+		}
+		return port
+	})
+	mux := http.NewServeMux()
+	// This is the shape that the tools which follow gluetun's port read.
+	mux.HandleFunc("GET /v1/portforward", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		if port := port(); port == 0 {
+			fmt.Fprintln(w, `{"port":0,"ports":[]}`)
+		} else {
+			fmt.Fprintf(w, `{"port":%d,"ports":[%[1]d]}`+"\n", port)
+		}
+	})
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
+		text := problem()
 		if text == "" && hasProbe && !m.status.probed.Load() {
 			text = "unanswered: its probe has not succeeded yet"
 		}

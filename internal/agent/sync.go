@@ -90,7 +90,7 @@ func (s Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
 }
 
 func (p *pass) sync(ctx context.Context, key state.Key) Outcome {
-	a := &reconcile.Attachment{Node: reconcile.Node{Dir: p.Dir, Log: p.Log.With("attachment", key.String()), LockTimeout: lockTimeout}}
+	a := &reconcile.Attachment{Node: reconcile.Node{Dir: p.Dir, Log: p.Log.With("attachment", key.String()), LockTimeout: lockTimeout, NoRevive: p.NoRevive}}
 	defer a.Close()
 	outcome := Outcome{Key: key}
 	var err error
@@ -147,7 +147,7 @@ func (p *pass) run(ctx context.Context, a *reconcile.Attachment, key state.Key) 
 // applyAndMove gives a tunnel that is unanswered one step: whatever has changed, or else its next server.
 func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetched) error {
 	change := reconcile.Change{
-		Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force, NoNewWorker: p.NoRevive,
+		Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force,
 		LookUp: resolve.LookUpWithin(cmp.Or(f.timeout, moveTimeout)),
 	}
 	if a.Record.Applied == nil {

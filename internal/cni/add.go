@@ -153,7 +153,7 @@ func (a *adder) inherit(ctx context.Context, step interfaceStep) {
 	r := a.Record
 	if e := a.earlier; e != nil && e.Applied != nil && a.change.Proposal != nil {
 		r.Applied, r.Pending, r.Installed, r.Cut, r.Rotations = e.Applied, e.Pending, e.Installed, e.Cut, e.Rotations
-		r.Moves, r.Silent = e.Moves, e.Silent
+		r.Moves, r.Silent, r.Findings = e.Moves, e.Silent, e.Findings
 	}
 	if step == keepInterface {
 		r.Phase, r.Added, r.Result = state.Ready, a.earlier.Added, a.earlier.Result

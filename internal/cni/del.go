@@ -99,7 +99,7 @@ func (c *call) release(ctx context.Context) error {
 	}
 
 	var delegateErr error
-	removeTunnel := c.StopWorker
+	removeTunnel := c.StopDaemons
 	if plan.removeTunnel {
 		removeTunnel = c.RemoveTunnel
 	}

@@ -17,8 +17,13 @@ import (
 )
 
 const (
-	// Mark is on the tunnel's own datagrams. It spells "kb", and ends at the namespace's border.
+	// Mark is on what goes around the tunnel: its own datagrams, and the forwarder's queries for a zone.
+	// It spells "kb", and ends at the namespace's border.
 	Mark = 0x6b62
+	// ForwardedMark is on the forwarder's queries through the tunnel.
+	ForwardedMark = Mark + 1
+	// ForwarderPort is where the forwarder listens on loopback. RFC 4727 sets it aside for experiments.
+	ForwarderPort = 1021
 	// OwnerPrefix starts the label on each link and table that belongs to an attachment.
 	OwnerPrefix = "keybridge-"
 )
@@ -35,6 +40,7 @@ const (
 	PartAddresses    Part = "addresses"
 	PartRoutes       Part = "routes"
 	PartRules        Part = "rules"
+	PartForwarder    Part = "forwarder"
 	PartSocket       Part = "socket"
 	PartKey          Part = "private key"
 	PartPeers        Part = "peers"

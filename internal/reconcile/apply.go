@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -29,8 +30,6 @@ type Change struct {
 	Engine spec.Engine
 	// Force applies a narrowing even if the secret looks cut off.
 	Force bool
-	// NoNewWorker is for a process whose children end with it.
-	NoNewWorker bool
 	// Add is set by ADD, which has filled in the record's other fields.
 	Add bool
 	// Underlay makes the workload's interface, where that is not there yet. It runs beside the
@@ -196,8 +195,10 @@ func (t *transition) createLink() error {
 // converge sets the peers last, because a first handshake that finds no route is not repeated for
 // five seconds. Without keys it only keeps the protected destinations unreachable.
 func (t *transition) converge() error {
+	// A forwarder that does not start must not keep the tunnel down.
+	forwarderErr := t.runForwarder()
 	if !t.to.HasKeys() {
-		return t.reconcile(t.routing(t.to).Compare)
+		return errors.Join(t.reconcile(t.routing(t.to).Compare), forwarderErr)
 	}
 	if err := t.createLink(); err != nil {
 		return err
@@ -214,7 +215,25 @@ func (t *transition) converge() error {
 	if t.Add {
 		t.warnOfLimits()
 	}
-	return t.configure(t.interrupted || t.Underlay != nil)
+	return errors.Join(t.configure(t.interrupted || t.Underlay != nil), forwarderErr)
+}
+
+func (t *transition) runForwarder() error {
+	f, zones := t.forwarder(), t.to.Spec.Zones
+	if len(zones) == 0 && t.from == nil {
+		return nil
+	} else if len(zones) > 0 {
+		if err := f.SetServers(t.to.Server().DNS); err != nil {
+			return fmt.Errorf("cannot tell the forwarder its servers: %w", err)
+		}
+	}
+	if f.Runs(zones) {
+		return nil
+	} else if t.NoRevive {
+		return errors.New("the tunnel needs a new forwarder, which would end with this process: restart the workload, or run keybridgectl sync on the node")
+	}
+	t.note(datapath.PartForwarder)
+	return f.Replace(t.NS, zones, t.Entry.Helpers)
 }
 
 // configure gives the device its keys and peers, and has it call them if that has changed anything.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
@@ -32,6 +33,8 @@ type Node struct {
 	Log *slog.Logger
 	// LockTimeout bounds the wait for another call.
 	LockTimeout time.Duration
+	// NoRevive is for a process whose children end with it.
+	NoRevive bool
 	// WorkerTimeout bounds the wait for a worker's answer. Zero is the worker's default.
 	WorkerTimeout time.Duration
 }
@@ -96,8 +99,12 @@ func (a *Attachment) TunnelOwner() (string, error) {
 }
 
 func (a *Attachment) worker() worker.Worker {
-	return worker.Worker{Dir: a.Dir.Path(a.Record.Key), Timeout: a.WorkerTimeout}
+	w := worker.In(a.Dir.Path(a.Record.Key))
+	w.Timeout = a.WorkerTimeout
+	return w
 }
+
+func (a *Attachment) forwarder() forwarder.Forwarder { return forwarder.In(a.Dir.Path(a.Record.Key)) }
 
 func (a *Attachment) link(t *spec.Tunnel) *wireguard.Link {
 	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker()}
@@ -119,13 +126,13 @@ func (a *Attachment) note(parts ...datapath.Part) {
 	}
 }
 
-// RemoveTunnel takes the worker and the link away, and leaves the kill switch.
+// RemoveTunnel takes the daemons and the link away, and leaves the kill switch.
 func (a *Attachment) RemoveTunnel() error {
-	return a.link(cmp.Or(a.Record.Pending, a.Record.Applied)).Remove()
+	return errors.Join(a.forwarder().Stop(), a.link(cmp.Or(a.Record.Pending, a.Record.Applied)).Remove())
 }
 
-// StopWorker is [Attachment.RemoveTunnel] for a namespace that is gone, or has another's tunnel.
-func (a *Attachment) StopWorker() error { return a.worker().Stop() }
+// StopDaemons is [Attachment.RemoveTunnel] for a namespace that is gone, or has another's tunnel.
+func (a *Attachment) StopDaemons() error { return errors.Join(a.forwarder().Stop(), a.worker().Stop()) }
 
 // RemoveCgroup takes the worker's cgroup away, once the tunnel has been removed.
 func (a *Attachment) RemoveCgroup() error { return a.worker().Cgroup().Remove() }

@@ -18,6 +18,9 @@ func (a *Attachment) Check() error {
 		return nil
 	}
 	t := cmp.Or(a.running(), r.Pending)
+	if len(t.Spec.Zones) > 0 && !a.forwarder().Runs(t.Spec.Zones) {
+		a.Log.Warn("the forwarder is not running, so no name resolves: the agent or the next sync starts it")
+	}
 	link := a.link(t)
 	d, err := link.Device()
 	switch {
@@ -41,9 +44,11 @@ func (a *Attachment) checkKillSwitch() error {
 	return a.killSwitch.Verify(r.Installed.KillSwitch)
 }
 
-// checkRouting takes the rules of a record without digests to be this release's. The upgrade test
-// holds it to that.
+// checkRouting takes the rules of a record without digests to be the first release's, or this one's.
 func (a *Attachment) checkRouting(t *spec.Tunnel) error {
 	routes := a.routing(t)
+	if a.Record.Installed == (state.Digests{}) && routes.Verify(routes.FirstDigest()) == nil {
+		return nil
+	}
 	return routes.Verify(cmp.Or(a.Record.Installed.Routing, routes.Digest()))
 }

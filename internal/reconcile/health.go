@@ -47,7 +47,7 @@ func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 		c.Unanswered = "there is no route to its endpoint"
 	case a.isSilent(t, d):
 		c.Unanswered = "its server does not answer"
-	case r.Findings.ProbeFails && a.Dir.HasAgent():
+	case r.Findings.ProbeFails && t.Spec.Probe.IsValid() && a.Dir.HasAgent():
 		c.Unanswered = "its probe fails"
 	}
 	return c, d

@@ -35,6 +35,8 @@ const (
 	FlagNoKillSwitch Flag = "no-kill-switch"
 	FlagNoMasquerade Flag = "no-masquerade"
 	FlagNoAgent      Flag = "no-agent"
+	FlagNoPort       Flag = "no-forwarded-port"
+	FlagNoForwarder  Flag = "no-forwarder"
 	FlagNoStatus     Flag = "no-status"
 	FlagMTUTooLarge  Flag = "mtu-too-large"
 )
@@ -79,6 +81,8 @@ type TunnelReport struct {
 	Servers int    `json:"servers"`
 	Moves   int    `json:"moves"`
 	MTU     int    `json:"mtu"`
+	// ForwardedPort is nil unless one is wanted, and zero while there is none.
+	ForwardedPort *uint16 `json:"forwardedPort,omitempty"`
 }
 
 // Inspect reports on every attachment. It takes no lock and changes nothing.
@@ -197,6 +201,12 @@ func (a *Attachment) inspectTunnel(report *Report) {
 	if choices := tunnel.Choices; choices.PathMTU != 0 && choices.PathMTU < choices.MTU {
 		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", choices.MTU, choices.PathMTU), FlagMTUTooLarge)
 	}
+	if tunnel.Spec.Forward.Wanted {
+		port, why := ForwardedPort(a.Record)
+		t.ForwardedPort = &port
+		report.flagFor(why, FlagNoPort)
+	}
+	report.flag(len(tunnel.Spec.Zones) > 0 && !a.forwarder().Runs(tunnel.Spec.Zones), FlagNoForwarder)
 	if tunnel.Spec.NeedsAgent() && !a.Dir.HasAgent() {
 		report.flag(true, FlagNoAgent)
 	} else {

@@ -85,7 +85,7 @@ func (t *transition) warnOfLimits() {
 		t.Log.Warn("the secret has only IPv6 DNS servers, so no name will resolve: add an IPv4 server, or set dns to keep")
 	}
 	if t.to.Spec.NeedsAgent() && !t.Dir.HasAgent() {
-		t.Log.Warn("no agent runs on this node, so there is no failover, probe or status port: systemctl enable --now keybridge-agent")
+		t.Log.Warn("no agent runs on this node, so there is no failover, probe, status port or forwarded port: systemctl enable --now keybridge-agent")
 	}
 	if endpoint := t.unrouted(t.to); endpoint.IsValid() {
 		t.Log.Warn("there is no route to the tunnel's endpoint, so it will not answer: use an Endpoint in an address family that the network has", "endpoint", endpoint)

@@ -28,7 +28,7 @@ func (t *transition) validate() (*spec.Tunnel, error) {
 		return nil, firewall.ErrTaken
 	}
 	to, err := t.fit()
-	if err == nil && t.NoNewWorker && to.Choices.Engine == spec.EngineUserspace && !t.link(to).IsUp() {
+	if err == nil && t.NoRevive && to.Choices.Engine == spec.EngineUserspace && !t.link(to).IsUp() {
 		return nil, errors.New("the tunnel needs a new worker, which would end with this process: restart the workload, or run keybridgectl sync on the node")
 	}
 	return to, err
@@ -57,6 +57,9 @@ func (t *transition) choose(reachable func(netip.Addr) bool) *spec.Tunnel {
 	// What is known of the path holds for as long as the tunnel stays on it.
 	if t.from != nil && !t.moves && slices.Equal(to.Called(), t.from.Called()) {
 		to.Choices.ProbedMTU, to.Choices.PathMTU, to.Choices.Tried = before.ProbedMTU, before.PathMTU, before.Tried
+		if to.Server().Gateway == t.from.Server().Gateway && slices.Equal(to.Server().Addresses, t.from.Server().Addresses) {
+			to.Choices.Forwarded = before.Forwarded
+		}
 	}
 	return to
 }

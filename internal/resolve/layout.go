@@ -63,10 +63,35 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
 	}
+	if err := l.takeInbound(file, values); err != nil {
+		return nil, err
+	}
 	if len(l.Routed) == 0 {
 		l.warn("nothing is routed into the tunnel: compare AllowedIPs with Address and with bypass %v", values.Bypass)
 	}
 	return l, nil
+}
+
+// takeInbound readies the tunnel for connections from its far side.
+func (l *layout) takeInbound(file *wgconf.Config, values settings.Values) error {
+	// Nothing gets in unless the server knows where the tunnel is, and every NAT remembers it.
+	const keepalive = 25
+	for i, peer := range l.Peers {
+		if peer.Keepalive == 0 && peer.Host != "" && (values.Forward.Wanted || values.Inbound.All || len(values.Inbound.Ranges) > 0) {
+			l.Peers[i].Keepalive = keepalive
+		}
+	}
+	if !values.Forward.Wanted {
+		return nil
+	}
+	l.Gateway = values.Gateway
+	if i := slices.IndexFunc(file.DNS, netip.Addr.Is4); i >= 0 {
+		l.Gateway = cmp.Or(l.Gateway, file.DNS[i])
+	}
+	if !cidr.Set(l.Routed).Contains(l.Gateway) {
+		return fault.New(fault.Unusable, "forward has no gateway that the tunnel reaches: write natpmp@ADDRESS with an IPv4 address inside AllowedIPs")
+	}
+	return nil
 }
 
 // widen returns what a list of AllowedIPs protects. Whoever sends all of one family into a tunnel

@@ -121,7 +121,7 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 	if w.Values, err = w.Settings.Values(); err != nil {
 		return nil, err
 	}
-	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkWait(), w.checkSecret()); err != nil {
+	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkTunnel(), w.checkSecret()); err != nil {
 		return nil, err
 	}
 	if idle := w.Settings.JobTunnelSettings(); len(idle) > 0 && w.Values.Secret == "" {
@@ -141,7 +141,10 @@ func (w *Workload) checkVLAN() error {
 	return nil
 }
 
-func (w *Workload) checkWait() error {
+func (w *Workload) checkTunnel() error {
+	if v := w.Values; v.Status != 0 && v.Status == int(v.Forward.Port) {
+		return fault.New(fault.BadConfig, "forward would open the status port to the world: give them different ports")
+	}
 	if w.Values.Wait > w.policy.Timeout {
 		return fault.New(fault.BadConfig, "wait is longer than this network's timeout of %s: shorten it, or have the operator raise timeout", w.policy.Timeout)
 	}

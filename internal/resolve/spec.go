@@ -26,7 +26,7 @@ func Propose(ctx context.Context, link string, s secret.Secret, field string, va
 		return nil, nil, err
 	}
 	p = &spec.Proposal{
-		Spec:       &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status)},
+		Spec:       &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status), Forward: values.Forward},
 		Waived:     spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Unfinished: map[string]string{}, Unusable: map[string]error{},
 	}
@@ -39,6 +39,11 @@ func Propose(ctx context.Context, link string, s secret.Secret, field string, va
 	}
 	p.Spec.Protected, p.Server = cidr.Union(p.Spec.Protected), p.Spec.Servers[0].Name
 	numberPresharedKeys(p.Spec.Servers)
+	if p.Spec.ProtectsDNS {
+		p.Spec.Zones = values.Zones
+	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep {
+		warnings = append(warnings, "zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
+	}
 	if len(names) == 1 {
 		p.Hosts, err = LookUpHosts(ctx, &p.Spec.Servers[0])
 	}

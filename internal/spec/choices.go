@@ -27,7 +27,14 @@ type Choices struct {
 	// got through, if that was less.
 	ProbedMTU, PathMTU int
 	// Tried holds the server's addresses that have been left since it last answered.
-	Tried []netip.Addr
+	Tried     []netip.Addr
+	Forwarded Mapping
+}
+
+// Mapping is a forwarded port, or zero. A gateway sends what comes to Public on to Internal, which was
+// asked for, or to Public whatever was asked.
+type Mapping struct {
+	Public, Internal uint16
 }
 
 // Tunnel is a spec with its choices.

@@ -57,10 +57,29 @@ type Spec struct {
 	Probe netip.AddrPort
 	// Status is the port at which the agent says how the tunnel is, or zero.
 	Status uint16
+	// Zones is empty unless DNS is protected.
+	Zones   []Zone
+	Forward Forward
+}
+
+// Zone is a domain whose names a local resolver answers.
+type Zone struct {
+	// Domain is in lower case, and ends in a dot.
+	Domain   string
+	Resolver netip.AddrPort
+}
+
+// Forward asks the provider for a public port.
+type Forward struct {
+	Wanted bool
+	// Port is where it arrives in the workload. Zero is its public number.
+	Port uint16
 }
 
 // NeedsAgent reports whether something of the spec works only where the agent runs.
-func (s *Spec) NeedsAgent() bool { return s.Probe.IsValid() || s.Status != 0 || len(s.Servers) > 1 }
+func (s *Spec) NeedsAgent() bool {
+	return s.Probe.IsValid() || s.Status != 0 || s.Forward.Wanted || len(s.Servers) > 1
+}
 
 // Protection is what must never leave in clear.
 type Protection struct {
@@ -86,6 +105,8 @@ type Server struct {
 	// DNS holds the resolvers that get every query. It is empty under dns: keep.
 	DNS    []netip.Addr
 	Search []string
+	// Gateway is asked for the forwarded port, if one is wanted.
+	Gateway netip.Addr
 }
 
 // Peer is the other end of a tunnel.

@@ -74,10 +74,13 @@ func encodeTunnel2(t *spec.Tunnel) *tunnel2 {
 	return &tunnel2{
 		spec2{
 			Link: s.Link, Servers: each(s.Servers, encodeServer2), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
-			Probe: s.Probe, Status: s.Status,
+			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward), Zones: each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
 		},
-		choices2{Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU, ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried},
+		choices2{
+			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
+			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried, Forwarded: mapping2(c.Forwarded),
+		},
 	}
 }
 
@@ -89,16 +92,20 @@ func (t *tunnel2) decode() *spec.Tunnel {
 	return &spec.Tunnel{
 		Spec: &spec.Spec{
 			Link: s.Link, Servers: each(s.Servers, server2.decode), Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
-			Probe: s.Probe, Status: s.Status,
+			Probe: s.Probe, Status: s.Status, Forward: spec.Forward(s.Forward), Zones: each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
 			Inbound: spec.Ports{All: s.Inbound.All, Ranges: each(s.Inbound.Ranges, func(r portRange1) spec.PortRange { return spec.PortRange(r) })},
 		},
-		Choices: spec.Choices{Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU, ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried},
+		Choices: spec.Choices{
+			Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
+			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried, Forwarded: spec.Mapping(c.Forwarded),
+		},
 	}
 }
 
 func encodeServer2(s spec.Server) server2 {
 	return server2{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
+		Gateway: s.Gateway,
 		Peers: each(s.Peers, func(p spec.Peer) peer2 {
 			return peer2{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),
@@ -108,6 +115,7 @@ func encodeServer2(s spec.Server) server2 {
 func (s server2) decode() spec.Server {
 	return spec.Server{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
+		Gateway: s.Gateway,
 		Peers: each(s.Peers, func(p peer2) spec.Peer {
 			return spec.Peer{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),

@@ -37,6 +37,8 @@ type record2 struct {
 type findings2 struct {
 	ProbeFails bool   `json:"probeFails,omitempty"`
 	NoStatus   string `json:"noStatus,omitempty"`
+	NoPort     string `json:"noPort,omitempty"`
+	LeaseEnds  int64  `json:"leaseEnds,omitempty"`
 }
 
 type netns2 struct {
@@ -73,6 +75,23 @@ type spec2 struct {
 	Inbound     ports1         `json:"inbound"`
 	Probe       netip.AddrPort `json:"probe,omitzero"`
 	Status      uint16         `json:"status,omitempty"`
+	Zones       []zone2        `json:"zones,omitempty"`
+	Forward     forward2       `json:"forward,omitzero"`
+}
+
+type zone2 struct {
+	Domain   string         `json:"domain"`
+	Resolver netip.AddrPort `json:"resolver"`
+}
+
+type forward2 struct {
+	Wanted bool   `json:"wanted"`
+	Port   uint16 `json:"port,omitempty"`
+}
+
+type mapping2 struct {
+	Public   uint16 `json:"public"`
+	Internal uint16 `json:"internal"`
 }
 
 type server2 struct {
@@ -85,6 +104,7 @@ type server2 struct {
 	Routed     []netip.Prefix `json:"routed,omitempty"`
 	DNS        []netip.Addr   `json:"dns,omitempty"`
 	Search     []string       `json:"search,omitempty"`
+	Gateway    netip.Addr     `json:"gateway,omitzero"`
 }
 
 type peer2 struct {
@@ -104,4 +124,5 @@ type choices2 struct {
 	ProbedMTU int                       `json:"probedMTU,omitempty"`
 	PathMTU   int                       `json:"pathMTU,omitempty"`
 	Tried     []netip.Addr              `json:"tried,omitempty"`
+	Forwarded mapping2                  `json:"forwarded,omitzero"`
 }

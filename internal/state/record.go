@@ -6,6 +6,7 @@
 //	    key                                          names the attachment's folder in .keys
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
+//	    forwarder.lock, forwarder.servers            those of split DNS
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
 //	<stateDir>/.agent                                locked while an agent runs
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
@@ -100,6 +101,9 @@ type Findings struct {
 	ProbeFails bool
 	// NoStatus says why the status port is not served.
 	NoStatus string
+	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
+	NoPort    string
+	LeaseEnds int64
 }
 
 // Tunnel returns the applied tunnel, else the pending one. It is nil for a workload without one.

@@ -19,11 +19,14 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
+	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 )
 
 func main() {
 	worker.RunIfAsked()
+	forwarder.RunIfAsked()
 	skel.PluginMainFuncs(skel.CNIFuncs{
 		Add:    verb("ADD", add),
 		Del:    verb("DEL", cni.Del),
@@ -34,7 +37,7 @@ func main() {
 }
 
 func add(ctx context.Context, req cni.Request) error {
-	if err := worker.ForbidDumps(); err != nil {
+	if err := daemon.ForbidDumps(); err != nil {
 		return err
 	}
 	result, err := cni.Add(ctx, req)

@@ -32,7 +32,7 @@ func main() {
 	for _, section := range []struct {
 		name string
 		run  func(*lab.Program)
-	}{{"latency", latency}, {"throughput", throughput}, {"burst", burst}, {"crowd", crowded}, {"failover", failover}, {"agent", idleAgent}} {
+	}{{"latency", latency}, {"throughput", throughput}, {"burst", burst}, {"crowd", crowded}, {"failover", failover}, {"agent", idleAgent}, {"dns", forwarding}} {
 		if regexp.MustCompile(*only).MatchString(section.name) {
 			fmt.Printf("\n== %s\n", section.name)
 			p := new(lab.Program)

@@ -24,10 +24,17 @@ type JSON = lab.JSON
 
 const vpn = "KEYBRIDGE_SECRET=vpn"
 
+// debian holds the packages that are unpacked and not installed.
+var debian = filepath.Join(lab.Root, ".build", "e2e", "debian")
+
 func TestMain(m *testing.M) {
+	if name := os.Getenv("LOOK_UP"); name != "" {
+		lookUpAsGo(name)
+		return
+	}
 	lab.Enter()
 	err := errors.Join(
-		os.Setenv("PATH", filepath.Join(lab.Root, ".build", "e2e", "bin")+":"+os.Getenv("PATH")),
+		os.Setenv("PATH", filepath.Join(lab.Root, ".build", "e2e", "bin")+":"+debian+"/usr/bin:"+debian+"/usr/sbin:"+os.Getenv("PATH")),
 		// Runtimes keep caches and locks here, whatever they are told.
 		unix.Mount("tmpfs", "/var/lib", "tmpfs", 0, ""), unix.Mount("tmpfs", "/dev/shm", "tmpfs", 0, ""),
 	)
@@ -54,6 +61,11 @@ func run(t require.TestingT, h *lab.Host, name string, args ...string) string {
 // startServer runs a program on the node until the test ends. A failed test shows the end of its log.
 func startServer(t testing.TB, l *lab.Lab, name string, args ...string) *exec.Cmd {
 	t.Helper()
+	return startOn(t, l, l.Node, name, args...)
+}
+
+func startOn(t testing.TB, l *lab.Lab, h *lab.Host, name string, args ...string) *exec.Cmd {
+	t.Helper()
 	require.NoError(t, os.MkdirAll(l.Path("servers"), 0o755))
 	output, err := os.CreateTemp(l.Path("servers"), filepath.Base(name)+"-*.log")
 	require.NoError(t, err)
@@ -65,8 +77,13 @@ func startServer(t testing.TB, l *lab.Lab, name string, args ...string) *exec.Cm
 	})
 	cmd := command(t, name, args...)
 	cmd.Stdout, cmd.Stderr = output, output
-	l.Node.Start(cmd)
+	h.Start(cmd)
 	return cmd
+}
+
+func startAgent(t testing.TB, l *lab.Lab) *exec.Cmd {
+	t.Helper()
+	return startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "1000h", "--state-dir", l.Path("state"))
 }
 
 // cli is a server's command line client, run on the node as its operator.

@@ -161,7 +161,7 @@ func (n *nomad) runExample(put func(name string) *lab.Client) (clients []*lab.Cl
 		clients = append(clients, put(fmt.Sprint("vpn-", i)))
 	}
 	assert.Equal(n.t, "valid\n", l.Ctl(0, "validate", l.WriteFile("job.json", n.do("job", "run", "-output", job)), l.Path("net.d", "keybridge.conflist")))
-	startServer(n.t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "1000h", "--state-dir", l.Path("state"))
+	startAgent(n.t, l)
 	n.do("job", "run", "-detach", job)
 	allocs = n.allocs("web", "running", 3)
 	for i, a := range allocs {
@@ -183,11 +183,25 @@ func (n *nomad) stopAndRequireClean(job string, count int) {
 func TestNomadWithVariables(t *testing.T) {
 	l := lab.New(t)
 	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
-	clients, allocs := n.runExample(func(name string) *lab.Client { return n.put("keybridge/web/"+name, l.Gateway.NewClient()) })
+	clients, allocs := n.runExample(func(name string) *lab.Client {
+		client := l.Gateway.NewClient()
+		client.Extra = "DNS = 10.77.53.1"
+		return n.put("keybridge/web/"+name, client)
+	})
+	l.Gateway.Configure("lo", "10.77.53.1/32")
+	l.Gateway.NameServer("10.77.53.1", 53)
+	l.Node.NameServer("10.59.0.1", 8600)
+	for name, resolver := range map[string]string{"web.service.consul": "10.59.0.1", "example.net": "10.77.53.1"} {
+		assert.Contains(t, n.do("alloc", "exec", "-i=false", "-task=server", allocs[0].ID, "busybox", "nslookup", "-type=txt", name, "10.77.53.1"), `"`+resolver+`"`)
+	}
 	assert.Contains(t, n.do("alloc", "exec", "-i=false", "-task=server", allocs[0].ID, "busybox", "nc", lab.Inside4, "7"), clients[0].Addr4)
 
 	var services []api.ServiceRegistration
 	l.Eventually("the services are registered", func() bool { n.get("/v1/service/web", &services); return len(services) == 3 })
+	for _, service := range services {
+		neighbour := fmt.Sprint("http://", service.Address, ":", service.Port)
+		l.Eventually("a replica reaches "+neighbour, func() bool { return strings.Contains(n.host(allocs[0]).Get(neighbour), "404 Not Found") })
+	}
 	var alloc api.Allocation
 	n.get("/v1/allocation/"+allocs[0].ID, &alloc)
 	mapped := alloc.AllocatedResources.Shared.Ports[slices.IndexFunc(alloc.AllocatedResources.Shared.Ports, func(p api.PortMapping) bool { return p.Label == "http" })]
@@ -222,7 +236,7 @@ func TestNomadWithVariables(t *testing.T) {
 func TestNomadDeploymentWithADeadKeyFails(t *testing.T) {
 	l := lab.New(t)
 	n := startNomad(t, l, l.Shipped("conflist/nomad.conflist"), "node", "variables")
-	startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "1000h", "--state-dir", l.Path("state"))
+	startAgent(t, l)
 	for _, job := range []string{"guarded", "waiting"} {
 		n.put("keybridge/"+job+"/vpn-0", l.Gateway.NewClient()).Rekey()
 		n.submit(job, func(j *api.Job, args map[string]string) {
@@ -240,7 +254,7 @@ func TestNomadDeploymentWithADeadKeyFails(t *testing.T) {
 			strings.Contains(n.do("alloc", "checks", guarded), "the tunnel is unanswered: its server does not answer")
 	})
 	assert.Contains(t, status("waiting", "failed"), "did not answer within 1s")
-	t.Log(status("guarded", "failed"))
+	assert.Regexp(t, `(?s)Task "guard" \(prestart\) is "dead".*Exit Code: 1`, status("guarded", "failed"))
 	assert.Contains(t, n.do("alloc", "logs", "-stderr", "-task", "guard", guarded), "has not answered")
 	for _, job := range []string{"guarded", "waiting"} {
 		l.Eventually("the deployment has failed", func() bool { return strings.Contains(n.do("job", "deployments", job), "failed") })

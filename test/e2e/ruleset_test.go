@@ -24,11 +24,12 @@ func TestKillSwitchAsNftShowsIt(t *testing.T) {
 		args              []string
 	}{
 		"full":  {lab.FullTunnel, "DNS = " + lab.Gateway4 + ", " + lab.Gateway6, []string{vpn}},
+		"zones": {lab.FullTunnel, "DNS = " + lab.Gateway4, []string{vpn, "KEYBRIDGE_ZONES=consul@10.88.0.1:8600", "KEYBRIDGE_STATUS=9763"}},
 		"split": {lab.SplitTunnel, "", []string{vpn, "KEYBRIDGE_INBOUND=80/tcp,6000-6010/udp"}},
 	} {
 		l := lab.New(t)
 		l.Secret("vpn", func(c *lab.Client) { c.AllowedIPs, c.Extra = tt.allowedIPs, tt.extra })
-		w := l.Network().Attach(tt.args...)
+		w := l.Network(JSON{"allow": JSON{"secret": true, "inbound": true, "zones": true, "status": true}}).Attach(tt.args...)
 		// The digest that ends each comment would only bury a change.
 		listed := regexp.MustCompile(` #\w+"`).ReplaceAllString(run(t, w.Host, "nft", "--stateless", "list", "ruleset"), `"`)
 		path := filepath.Join(lab.Root, "internal", "datapath", "firewall", "testdata", name+".nft")

@@ -28,7 +28,7 @@ func TestTunnelIsListed(t *testing.T) {
 	w.Attempt(lab.Call{Network: "udp", Addr: lab.Inside4, Source: "10.88.0.2"})
 	table := l.Ctl(0, "list")
 	assert.Regexp(t, `workload-1 +- +lab +10.88.0.2/16,fd88::2/64 +ok +`+lab.Engine+` +vpn +20\S+ +`+
-		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1 +wireguard\n`, table)
+		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1 +wireguard +-\n`, table)
 	assert.Regexp(t, `workload-2 +- +lab +10.88.0.3/16,fd88::3/64 +ok +-`, table)
 
 	network.Attach(vpn)

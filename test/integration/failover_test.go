@@ -63,7 +63,7 @@ func TestTunnelFailsOver(t *testing.T) {
 		require.NoError(t, l.Network().Check(w), name)
 		assert.Equal(t, spare.Endpoint, w.SeenAs(lab.Inside4), name)
 	}
-	assert.Regexp(t, w.ContainerID+` .* 001.conf\n`, l.Ctl(0, "list"))
+	assert.Regexp(t, w.ContainerID+` .* 001.conf `, l.Ctl(0, "list"))
 	metrics := get("/metrics")
 	assert.Len(t, regexp.MustCompile(`keybridge_tunnel_moves_total.* 1\n`).FindAllString(metrics, -1), len(moving))
 	assert.Len(t, regexp.MustCompile(`keybridge_tunnel_moves_total.* 0\n`).FindAllString(metrics, -1), len(fine), "a tunnel has moved without need")

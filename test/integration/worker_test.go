@@ -26,24 +26,8 @@ func readProc(t *testing.T, pid int, name string) string {
 	return string(text)
 }
 
-func TestWorkerHoldsNothing(t *testing.T) {
-	l := newLab(t)
-	client, w := l.Secret("vpn"), l.Workload(vpn)
-	reader, writer, err := os.Pipe()
-	require.NoError(t, err)
-	cmd := l.Network().Command("ADD", w)
-	cmd.Env = append(cmd.Env, "RUNTIME_TOKEN=hunter2")
-	cmd.Path, cmd.Args = "/bin/sh", []string{"sh", "-c", `echo 500 >/proc/self/oom_score_adj && exec "$0"`, cmd.Path}
-	cmd.ExtraFiles = []*os.File{writer, writer, writer, writer, writer, writer}
-	_, err = l.Call(cmd)
-	require.NoError(t, err)
-
-	require.NoError(t, writer.Close())
-	require.NoError(t, reader.SetReadDeadline(time.Now().Add(lab.Timeout)))
-	_, err = io.ReadAll(reader)
-	require.NoError(t, err, "the worker keeps a pipe of the runtime's open")
-
-	pid := l.Workers()[0]
+func requireNoPrivileges(t *testing.T, pid int) {
+	t.Helper()
 	threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
 	require.NoError(t, err)
 	for _, thread := range threads {
@@ -63,6 +47,27 @@ func TestWorkerHoldsNothing(t *testing.T) {
 	}
 	assert.Equal(t, "0\n", readProc(t, pid, "oom_score_adj"))
 	assert.Regexp(t, `Max core file size +0 +0 `, readProc(t, pid, "limits"))
+}
+
+func TestWorkerHoldsNothing(t *testing.T) {
+	l := newLab(t)
+	client, w := l.Secret("vpn"), l.Workload(vpn)
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	cmd := l.Network().Command("ADD", w)
+	cmd.Env = append(cmd.Env, "RUNTIME_TOKEN=hunter2")
+	cmd.Path, cmd.Args = "/bin/sh", []string{"sh", "-c", `echo 500 >/proc/self/oom_score_adj && exec "$0"`, cmd.Path}
+	cmd.ExtraFiles = []*os.File{writer, writer, writer, writer, writer, writer}
+	_, err = l.Call(cmd)
+	require.NoError(t, err)
+
+	require.NoError(t, writer.Close())
+	require.NoError(t, reader.SetReadDeadline(time.Now().Add(lab.Timeout)))
+	_, err = io.ReadAll(reader)
+	require.NoError(t, err, "the worker keeps a pipe of the runtime's open")
+
+	pid := l.Workers()[0]
+	requireNoPrivileges(t, pid)
 	environ, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
 	assert.NotContains(t, string(environ), "hunter2")
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))

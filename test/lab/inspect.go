@@ -73,10 +73,15 @@ func (l *Lab) KeyLeaks() (places []string) {
 func (l *Lab) assertNoKeyLeaked() { assert.Empty(l, l.KeyLeaks(), "a key has leaked") }
 
 // Workers returns the process ids of the lab's workers.
-func (l *Lab) Workers() (pids []int) {
+func (l *Lab) Workers() []int { return l.daemons("worker") }
+
+// Forwarders returns those of its DNS forwarders.
+func (l *Lab) Forwarders() []int { return l.daemons("forwarder") }
+
+func (l *Lab) daemons(kind string) (pids []int) {
 	paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	for _, path := range paths {
-		if args, _ := os.ReadFile(path); bytes.HasPrefix(args, []byte("keybridge-worker\x00"+l.Dir+"/")) {
+		if args, _ := os.ReadFile(path); bytes.HasPrefix(args, []byte("keybridge-"+kind+"\x00"+l.Dir+"/")) {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			pids = append(pids, pid)
 		}
@@ -192,8 +197,8 @@ func (l *Lab) Leftovers(workloads ...*Workload) []string {
 	state, _ := filepath.Glob(l.Path("state", "*", "*"))
 	// A server's outage is the node's, and no attachment's.
 	state = slices.DeleteFunc(state, func(path string) bool { return strings.Contains(path, "/.outages/") })
-	for _, pid := range l.Workers() {
-		found = append(found, fmt.Sprint("worker ", pid))
+	for _, pid := range append(l.Workers(), l.Forwarders()...) {
+		found = append(found, fmt.Sprint("process ", pid))
 	}
 	return append(found, state...)
 }

@@ -43,6 +43,23 @@ func (r *ruleset) redirectDNS(p Policy) {
 	}
 }
 
+// redirectToForwarder sends every query there, whichever resolver it is meant for.
+func (r *ruleset) redirectToForwarder() {
+	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	c.add("an endpoint, or the forwarder's query for a zone", marked(datapath.Mark), accept)
+	c.add("the forwarder's query through the tunnel", marked(datapath.ForwardedMark), accept)
+	c.add("a resolver inside the workload", via("lo"), accept)
+	toForwarder := clause{&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED}}
+	for _, name := range transports {
+		c.add("to the forwarder, "+name, query(name), toForwarder)
+		for _, f := range families {
+			if set := r.resolvers[f]; set != nil {
+				c.add("to the forwarder, "+name, protocol(protocols[name]), f.toEndpoint(set), toForwarder)
+			}
+		}
+	}
+}
+
 func query(transport string) clause {
 	return append(protocol(protocols[transport]), ports(dnsPort, dnsPort)...)
 }

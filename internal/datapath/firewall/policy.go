@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -19,12 +20,22 @@ type Policy struct {
 	DNS       []netip.Addr
 	Inbound   spec.Ports
 	Status    uint16
+	// Resolvers is those of the zones. With any, every query goes to the forwarder.
+	Resolvers []netip.AddrPort
+	// Forwarded is the provider's port, which arrives at ForwardTo.
+	Forwarded spec.Mapping
+	ForwardTo uint16
 }
 
 // PolicyOf returns a tunnel's policy.
 func PolicyOf(t *spec.Tunnel) Policy {
 	server := t.Server()
+	var resolvers []netip.AddrPort
+	for _, zone := range t.Spec.Zones {
+		resolvers = append(resolvers, zone.Resolver)
+	}
 	return Policy{
+		Resolvers: sorted(resolvers), Forwarded: t.Choices.Forwarded, ForwardTo: cmp.Or(t.Spec.Forward.Port, t.Choices.Forwarded.Public),
 		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
 		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound, Status: t.Spec.Status,
 	}

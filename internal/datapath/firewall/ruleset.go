@@ -1,20 +1,13 @@
 package firewall
 
 import (
-	"crypto/sha256"
-	"fmt"
-	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
-	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 const (
@@ -41,6 +34,8 @@ type ruleset struct {
 	chains []*chain
 	// endpoints and traffic have a set for each family in which there is an endpoint.
 	endpoints, traffic map[family]*nftables.Set
+	// resolvers has one for each family in which a zone has its resolver.
+	resolvers map[family]*nftables.Set
 	// protected has a match for each family with protected addresses. It takes the address's offset.
 	protected map[family]func(offset uint32) clause
 	// served holds the TCP ports that have accepted an inbound connection.
@@ -60,9 +55,11 @@ type chain struct {
 }
 
 func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
-	r := &ruleset{table: table, endpoints: map[family]*nftables.Set{}, traffic: map[family]*nftables.Set{}, protected: map[family]func(uint32) clause{}}
+	r := &ruleset{table: table, protected: map[family]func(uint32) clause{}}
+	r.endpoints, r.traffic, r.resolvers = map[family]*nftables.Set{}, map[family]*nftables.Set{}, map[family]*nftables.Set{}
 	for _, f := range families {
-		if r.endpoints[f] = r.endpointSet(f, p.Endpoints); r.endpoints[f] != nil {
+		r.resolvers[f] = r.endpointSet("resolvers", f, p.Resolvers)
+		if r.endpoints[f] = r.endpointSet("endpoints", f, p.Endpoints); r.endpoints[f] != nil {
 			r.traffic[f] = r.dynamicSet(trafficSet+f.suffix, f.trafficKey(), noteLasts)
 			r.sets[len(r.sets)-1].outdated = func(e nftables.SetElement) bool {
 				return len(e.Key) != int(f.size)+8 || !slices.Contains(p.Endpoints, f.endpointOf(e.Key))
@@ -80,9 +77,12 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	r.egress(p)
 	r.ingress(p)
 	r.reset(p)
-	if len(p.DNS) > 0 {
+	if len(p.Resolvers) > 0 {
+		r.redirectToForwarder()
+	} else if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
+	r.deliverForwarded(p)
 	// A namespace inherits the node's ip_forward, and would be a router between the two networks.
 	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
 	forward.add("nothing is forwarded from the tunnel", from(p.Link), drop)
@@ -103,6 +103,11 @@ func (r *ruleset) egress(p Policy) {
 			own := slices.Concat(marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set))
 			r.noteSending(c, f, own)
 			c.add(f.tag("the tunnel's own datagrams"), own, setBit(endpointBit), accept)
+		}
+	}
+	for _, f := range families {
+		if set := r.resolvers[f]; set != nil {
+			c.add(f.tag("the forwarder's queries for a zone"), marked(datapath.Mark), f.toEndpoint(set), accept)
 		}
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
@@ -162,6 +167,11 @@ func (r *ruleset) ingress(p Policy) {
 		for _, open := range p.Inbound.Ranges {
 			c.add("inbound, "+open.Protocol, from(p.Link), protocol(protocols[open.Protocol]), ports(open.First, open.Last), accept)
 		}
+		for _, port := range p.forwardedPorts() {
+			for _, name := range transports {
+				c.add("the forwarded port, "+name, from(p.Link), ipv4.is(), protocol(protocols[name]), ports(port, port), accept)
+			}
+		}
 		c.add("new connections from the tunnel", from(p.Link), drop)
 	}
 	c.add("loopback", from("lo"), accept)
@@ -183,68 +193,26 @@ func (r *ruleset) ingress(p Policy) {
 	c.add("mark inbound connections", state(expr.CtStateBitNEW), setBit(inboundBit))
 }
 
-func (f family) all() netip.Prefix { return spec.FamilyOf(f.multicast.Addr()) }
-
-func (r *ruleset) chain(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority *nftables.ChainPriority) *chain {
-	c := &chain{Chain: &nftables.Chain{Table: r.table, Name: name, Type: kind, Hooknum: hook, Priority: priority}}
-	r.chains = append(r.chains, c)
-	return c
-}
-
-// add appends a rule. Its comment ends in a digest of its expressions, by which rules are
-// compared: the kernel does not hand them back as they were sent.
-func (c *chain) add(why string, clauses ...clause) {
-	exprs := slices.Concat(clauses...)
-	digest := sha256.New()
-	for _, e := range exprs {
-		data, _ := expr.Marshal(byte(c.Table.Family), e) // Sending the rule reports the same error.
-		digest.Write(data)
-	}
-	comment := fmt.Sprintf("%s #%x", why, digest.Sum(nil)[:6])
-	c.rules = append(c.rules, &nftables.Rule{
-		Table: c.Table, Chain: c.Chain, Exprs: exprs, UserData: userdata.AppendString(nil, userdata.TypeComment, comment),
-	})
-}
-
-// addSet returns nil for a set that would be empty.
-func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftables.Set {
-	if len(elements) == 0 {
+// forwardedPorts lists where the gateway may send the forwarded port.
+func (p Policy) forwardedPorts() []uint16 {
+	if p.Forwarded.Public == 0 {
 		return nil
 	}
-	s.Table, s.ID = r.table, uint32(len(r.sets)+1)
-	r.sets = append(r.sets, set{Set: s, elements: elements})
-	return s
+	return slices.Compact([]uint16{p.Forwarded.Public, p.Forwarded.Internal})
 }
 
-// dynamicSet adds a set that packets fill. Without a timeout its elements stay.
-func (r *ruleset) dynamicSet(name string, key nftables.SetDatatype, timeout time.Duration) *nftables.Set {
-	s := &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout}
-	r.sets = append(r.sets, set{Set: s})
-	return s
-}
-
-func (r *ruleset) endpointSet(f family, endpoints []netip.AddrPort) *nftables.Set {
-	var elements []nftables.SetElement
-	for _, at := range endpoints {
-		if f.all().Contains(at.Addr()) {
-			elements = append(elements, nftables.SetElement{Key: slices.Concat(at.Addr().AsSlice(), be16(at.Port()), []byte{0, 0})})
+func (r *ruleset) deliverForwarded(p Policy) {
+	others := slices.DeleteFunc(p.forwardedPorts(), func(port uint16) bool { return port == p.ForwardTo })
+	if len(others) == 0 {
+		return
+	}
+	c := r.chain("forwarded", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+	for _, port := range others {
+		for _, name := range transports {
+			c.add("to the workload's port, "+name, from(p.Link), ipv4.is(), protocol(protocols[name]), ports(port, port), clause{
+				&expr.Immediate{Register: 1, Data: be16(p.ForwardTo)},
+				&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegProtoMin: 1, Specified: true},
+			})
 		}
 	}
-	keyType := nftables.MustConcatSetType(f.addrType, nftables.TypeInetService)
-	return r.addSet(&nftables.Set{Name: "endpoints" + f.suffix, KeyType: keyType}, elements)
-}
-
-func (r *ruleset) intervals(name string, f family, prefixes []netip.Prefix) *nftables.Set {
-	var elements []nftables.SetElement
-	for _, span := range cidr.Set(prefixes).Ranges() {
-		if !f.all().Contains(span.From()) {
-			continue
-		}
-		elements = append(elements, nftables.SetElement{Key: span.From().AsSlice()})
-		// An interval that reaches the last address stays open.
-		if end := span.To().Next(); end.IsValid() {
-			elements = append(elements, nftables.SetElement{Key: end.AsSlice(), IntervalEnd: true})
-		}
-	}
-	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: f.addrType, Interval: true}, elements)
 }

@@ -143,6 +143,11 @@ func (n *NS) Addresses(link netlink.Link) (addresses []netlink.Addr, err error) 
 	return addresses, err
 }
 
+// RaiseLoopback is for runtimes that call no loopback plugin.
+func (n *NS) RaiseLoopback() error {
+	return n.Netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}})
+}
+
 // HasIPv6 reports whether a link can have IPv6. It cannot where the kernel or the namespace has
 // it turned off, or below an MTU of 1280.
 func (n *NS) HasIPv6(link string) (has bool) {

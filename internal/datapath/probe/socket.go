@@ -1,4 +1,5 @@
-// Package probe sends through a tunnel, to find out what its counters cannot tell. Every socket is
+// Package probe sends through a tunnel, for what its counters cannot tell, and for a forwarded port.
+// Every socket is
 // bound to the tunnel's link, so nothing that it sends can leave another way.
 package probe
 
@@ -34,9 +35,9 @@ func (t Tunnel) dial(ctx context.Context, kind, protocol int, to netip.AddrPort)
 		return nil, err
 	}
 	defer ns.Close()
-	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
+	family := unix.AF_INET6
 	if to.Addr().Is4() {
-		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+		family = unix.AF_INET
 	}
 	var fd int
 	if err := ns.Do(func() (err error) {
@@ -46,7 +47,7 @@ func (t Tunnel) dial(ctx context.Context, kind, protocol int, to netip.AddrPort)
 		return nil, err
 	}
 	if err = unix.BindToDevice(fd, t.Link); err == nil {
-		err = datapath.Ignore(unix.Connect(fd, address), unix.EINPROGRESS)
+		err = datapath.Ignore(unix.Connect(fd, datapath.Sockaddr(to)), unix.EINPROGRESS)
 	}
 	if err != nil {
 		return nil, errors.Join(err, unix.Close(fd))

@@ -108,13 +108,13 @@ func (r Routing) routes(f family, link int) (routes []route) {
 	}
 	server := r.Server()
 	add(tunnelTable, 0, r.Spec.Protected...)
-	if len(server.DNS) > 0 {
+	if len(server.DNS) > 0 || len(r.Spec.Zones) > 0 {
 		add(dnsTable, 0, f.all)
 	}
 	if link != 0 {
 		add(tunnelTable, link, server.Routed...)
-		// A query gets the tunnel's source here, and its server in the firewall.
-		if slices.ContainsFunc(server.DNS, f.all.Contains) {
+		// A query gets the tunnel's source here, and its server, or the forwarder, in the firewall.
+		if slices.ContainsFunc(server.DNS, f.all.Contains) || len(r.Spec.Zones) > 0 {
 			add(dnsTable, link, f.all)
 		}
 	}
@@ -159,7 +159,7 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 	}
 	for _, wanted := range r.routes(f, link) {
 		if !present[wanted] {
-			differs(func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
+			differs(func() error { return r.add(wanted) })
 		}
 		delete(present, wanted)
 	}
@@ -167,6 +167,18 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 		differs(func() error { return datapath.Ignore(r.NS.Netlink.RouteDel(stale.netlink()), unix.ESRCH) })
 	}
 	return differences, nil
+}
+
+func (r Routing) add(wanted route) error {
+	if wanted.link == 0 && wanted.dst.Addr().Is6() {
+		twin := wanted.netlink()
+		twin.Src = deadEnd.Addr().AsSlice()
+		// Loopback has that address only while it is up, and has IPv6.
+		if r.NS.Netlink.RouteReplace(twin) == nil || r.NS.RaiseLoopback() == nil && r.NS.Netlink.RouteReplace(twin) == nil {
+			return nil
+		}
+	}
+	return r.NS.Netlink.RouteReplace(wanted.netlink())
 }
 
 // LeadsInto says why nothing is routed into link, in this process's own namespace. It needs no privilege.

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/conn"
 	"golang.zx2c4.com/wireguard/device"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 )
 
 const (
@@ -71,9 +73,7 @@ func (b *bind) withSocket(f func(fd int) error) (err error) {
 func (b *bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
 	err := b.withSocket(func(fd int) error {
 		if b.opened && port == 0 {
-			// This frees a port that the kernel has chosen, and the socket keeps its mark.
-			none := unix.RawSockaddr{Family: unix.AF_UNSPEC}
-			_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&none)), unsafe.Sizeof(none))
+			_ = datapath.Disconnect(fd)                                                       // A port that was asked for stays.
 			_, _ = unix.Bind(fd, &unix.SockaddrInet6{}), unix.Bind(fd, &unix.SockaddrInet4{}) // One is of its family.
 		}
 		local, err := unix.Getsockname(fd)
@@ -175,7 +175,7 @@ func (b *bind) send(run [][]byte, to *endpoint) (err error) {
 		control = append(control, message...)
 	}
 	if waitErr := b.raw.Write(func(fd uintptr) bool {
-		_, err = unix.SendmsgBuffers(int(fd), run, control, to.sockaddr(), 0)
+		_, err = unix.SendmsgBuffers(int(fd), run, control, datapath.Sockaddr(to.to), 0)
 		return !errors.Is(err, unix.EAGAIN)
 	}); waitErr != nil || err == nil || len(run) == 1 {
 		return cmp.Or(waitErr, err)

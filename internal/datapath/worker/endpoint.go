@@ -25,15 +25,7 @@ func (e *endpoint) DstToBytes() []byte {
 	return data
 }
 
-// sockaddr and control address a datagram. A socket for both families takes either kind.
-func (e *endpoint) sockaddr() unix.Sockaddr {
-	if e.to.Addr().Is4() {
-		return &unix.SockaddrInet4{Addr: e.to.Addr().As4(), Port: int(e.to.Port())}
-	}
-	zone, _ := strconv.Atoi(e.to.Addr().Zone())
-	return &unix.SockaddrInet6{Addr: e.to.Addr().As16(), Port: int(e.to.Port()), ZoneId: uint32(zone)}
-}
-
+// control gives a datagram its source. A socket for both families takes either kind.
 func (e *endpoint) control() []byte {
 	switch from := e.from; {
 	case from.Is4():

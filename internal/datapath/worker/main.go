@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"path/filepath"
 	"runtime/debug"
 	"strconv"
 	"strings"
@@ -13,36 +12,18 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/tun"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
-// tick is how often a worker looks whether its namespace is still wanted.
+// tick is how often a worker looks at how much it has carried.
 const tick = 2 * time.Second
 
 // RunIfAsked never returns in a process that [Worker.Start] has started. Every program that
 // starts workers calls it first.
-func RunIfAsked() {
-	if len(os.Args) != 5 || os.Args[0] != Name {
-		return
-	}
-	status := os.NewFile(statusFd, "status")
-	port, _ := strconv.Atoi(os.Args[3]) // Start has written both.
-	mark, _ := strconv.Atoi(os.Args[4])
-	p, err := setUp(os.Args[1], os.Args[2], port, mark)
-	if err != nil {
-		fmt.Fprint(status, err)
-		os.Exit(1)
-	}
-	// If the parent has been killed meanwhile, nobody is going to send a key.
-	if _, err := status.WriteString(ready); err != nil {
-		os.Exit(1)
-	}
-	_ = status.Close()
-	p.serve()
-	os.Exit(0)
-}
+func RunIfAsked() { daemon.RunIfAsked(kind, setUp) }
 
 type process struct {
 	device *device.Device
@@ -50,21 +31,14 @@ type process struct {
 	// peers caches the device's. It is nil after a request, which may have changed them.
 	peers   atomic.Pointer[[]device.NoisePublicKey]
 	control net.Listener
-	netns   *namespaceWatch
 }
 
-// setUp does all that takes root, and then gives root up.
-func setUp(dir, netns string, port, mark int) (p *process, err error) {
-	p = new(process)
-	_ = os.WriteFile("/proc/self/comm", []byte(Name), 0) // Otherwise ps shows "exe".
-	// A runtime shields itself from the OOM killer, and a pod offers itself. Neither is right for a worker.
-	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("0"), 0)
+func setUp(dir string, args []string) (serve func(), err error) {
+	p := new(process)
+	port, _ := strconv.Atoi(args[0]) // Start has written both.
+	mark, _ := strconv.Atoi(args[1])
 	debug.SetMemoryLimit(heapLimit)
-	if err := holdLock(dir); err != nil {
-		return nil, err
-	}
-	_ = unix.Close(helpersFd)
-	err = Worker{Dir: dir}.withSocketPath(func(path string) (err error) {
+	err = In(dir).withSocketPath(func(path string) (err error) {
 		_ = os.Remove(path)
 		p.control, err = net.Listen("unix", path)
 		return err
@@ -72,10 +46,7 @@ func setUp(dir, netns string, port, mark int) (p *process, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.netns, err = watchNamespace(netns); err != nil {
-		return nil, err
-	}
-	tunDevice, _, err := tun.CreateUnmonitoredTUNFromFD(tunFd)
+	tunDevice, _, err := tun.CreateUnmonitoredTUNFromFD(daemon.FileFd)
 	if err != nil {
 		return nil, err
 	}
@@ -89,29 +60,16 @@ func setUp(dir, netns string, port, mark int) (p *process, err error) {
 	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("fwmark=%d\n", mark)), p.device.Up()); err != nil {
 		return nil, err
 	}
-	return p, dropPrivileges()
+	return p.serve, nil
 }
 
-func holdLock(dir string) error {
-	// A bare descriptor, because closing any for this file, as a finalizer would, ends the lock.
-	fd, err := unix.Open(filepath.Join(dir, lockFile), unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o600)
-	if err == nil {
-		err = unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
-	}
-	if err != nil {
-		return fmt.Errorf("cannot lock %s: %w", lockFile, err)
-	}
-	_, _ = unix.Write(fd, []byte(version)) // In a full folder it passes for a worker of the first release.
-	return nil
-}
-
-// serve returns when the link has been deleted or the namespace abandoned.
+// serve returns when the link has been deleted.
 func (p *process) serve() {
 	go p.answer()
 	// Each collection empties wireguard-go's pools, and the trimmer returns the memory in any case.
 	var trimmer trimmer
 	collect := sync.OnceFunc(func() { debug.SetGCPercent(200) })
-	for ticks := time.Tick(tick); p.netns.isHeld(); {
+	for ticks := time.Tick(tick); ; {
 		select {
 		case <-p.device.Wait():
 			return

@@ -9,8 +9,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
@@ -65,8 +63,8 @@ func (w Worker) EndSessions(key wgtypes.Key) error {
 // ChangePort moves the socket to another random port. It leaves a worker of the first release alone,
 // which would open a socket without the mark.
 func (w Worker) ChangePort() error {
-	if version, err := os.ReadFile(filepath.Join(w.Dir, lockFile)); err != nil || len(version) == 0 {
-		return err
+	if w.Label() == "" {
+		return nil
 	}
 	return w.ask("set=1\nlisten_port=0\n", func(string, string) {})
 }

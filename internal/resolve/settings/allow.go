@@ -11,6 +11,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
@@ -29,7 +30,7 @@ type within func(v *Values, who placeholder.Values) bool
 
 // DefaultAllow is the policy of a network that states none.
 func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
-	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Status: {}}
+	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Status: {}, Forward: {}}
 	if !forcedTunnel {
 		allow[Secret], allow[DNS] = bound{}, bound{}
 	}
@@ -119,6 +120,13 @@ func ipsBound(items []string) (within, error) {
 	set, err := cidrSet(items)
 	return func(v *Values, _ placeholder.Values) bool {
 		return !slices.ContainsFunc(v.IPs, func(a Address) bool { return !set.Contains(a.Addr) })
+	}, err
+}
+
+func zonesBound(items []string) (within, error) {
+	zones, err := parseItems(items, parseZone)
+	return func(v *Values, _ placeholder.Values) bool {
+		return !slices.ContainsFunc(v.Zones, func(zone spec.Zone) bool { return !slices.Contains(zones, zone) })
 	}, err
 }
 

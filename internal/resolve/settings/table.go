@@ -26,6 +26,8 @@ const (
 	Wait    Name = "wait"
 	Probe   Name = "probe"
 	Status  Name = "status"
+	Forward Name = "forward"
+	Zones   Name = "zones"
 	VLAN    Name = "vlan"
 	IPs     Name = "ips"
 	MAC     Name = "mac"
@@ -42,6 +44,10 @@ type Values struct {
 	Wait    time.Duration
 	Probe   netip.AddrPort
 	Status  int
+	Forward spec.Forward
+	// Gateway is the address that forward names, or zero.
+	Gateway netip.Addr
+	Zones   []spec.Zone
 	VLAN    int
 	IPs     []Address
 	MAC     net.HardwareAddr
@@ -82,6 +88,10 @@ var table = []row{
 		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
 	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true,
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
+	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true,
+		parse: func(v *Values, s string) (err error) { v.Forward, v.Gateway, err = parseForward(s); return }},
+	{name: Zones, arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
+		parse: func(v *Values, s string) (err error) { v.Zones, err = parseList(s, parseZone); return }},
 	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound,
 		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
 	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound,

@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -114,6 +116,40 @@ func parseAddressAndPort(text string) (netip.AddrPort, error) {
 		return netip.AddrPort{}, errors.New("must be an IP address and a port, such as 192.0.2.1:443 or [2001:db8::1]:443, and not a name")
 	}
 	return at, nil
+}
+
+func parseForward(text string) (f spec.Forward, gateway netip.Addr, err error) {
+	rest, address, hasAddress := strings.Cut(text, "@")
+	method, port, hasPort := strings.Cut(rest, ":")
+	number := 0
+	if hasPort {
+		number, err = parseNumber(port, 1, 65535)
+	}
+	if hasAddress {
+		gateway, _ = netip.ParseAddr(address)
+	}
+	if err != nil || method != "natpmp" || hasAddress && (!gateway.Is4() || !gateway.IsGlobalUnicast()) {
+		return f, gateway, errors.New("must be natpmp, with :PORT for the workload's port and @ADDRESS for the gateway's IPv4 address if need be")
+	}
+	return spec.Forward{Wanted: true, Port: uint16(number)}, gateway, nil
+}
+
+var domainName = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^([\w-]{1,63}\.)+$`) })
+
+func parseZone(text string) (spec.Zone, error) {
+	domain, address, _ := strings.Cut(text, "@")
+	domain = strings.ToLower(strings.Trim(domain, ".")) + "."
+	resolver, err := netip.ParseAddrPort(address)
+	if addr, bare := netip.ParseAddr(strings.Trim(address, "[]")); bare == nil {
+		resolver, err = netip.AddrPortFrom(addr, 53), nil
+	}
+	switch addr := resolver.Addr(); {
+	case err != nil || len(domain) > 254 || !domainName().MatchString(domain) || resolver.Port() == 0 || addr.Zone() != "" || addr.Is4In6():
+		return spec.Zone{}, errors.New("must be a domain and its resolver's address, such as cluster.local@10.96.0.10 or consul@10.59.0.1:8600")
+	case addr.IsLoopback() || addr.IsUnspecified() || addr.IsMulticast() || addr.Is6() && addr.IsLinkLocalUnicast():
+		return spec.Zone{}, errors.New("the resolver must be reached from the workload: for one on the node, give the node's address on the bridge")
+	}
+	return spec.Zone{Domain: domain, Resolver: resolver}, nil
 }
 
 func parseMAC(text string) (net.HardwareAddr, error) {

@@ -1,4 +1,4 @@
-package worker
+package daemon
 
 import (
 	"bytes"
@@ -10,10 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A namespaceWatch tells whether the runtime still holds the workload's namespace. The worker's own
+// A namespaceWatch tells whether the runtime still holds the workload's namespace. The daemon's own
 // sockets keep the namespace alive, so its end cannot be waited for: the path is watched instead.
 type namespaceWatch struct {
-	// dir is opened as root, which spares the worker the permissions of the folders above it.
+	// dir is opened as root, which spares the daemon the permissions of the folders above it.
 	dir     int
 	name    string
 	was     unix.Stat_t
@@ -42,11 +42,11 @@ func (l *namespaceWatch) isHeld() bool {
 	case err == nil:
 		return now.Dev == l.was.Dev && now.Ino == l.was.Ino
 	case errors.Is(err, unix.EACCES) && l.mounted:
-		// In a folder that is closed to the worker, the mount table still shows the namespace.
+		// In a folder that is closed to the daemon, the mount table still shows the namespace.
 		mounts, err := os.ReadFile("/proc/self/mountinfo")
 		return err != nil || bytes.Contains(mounts, fmt.Appendf(nil, " net:[%d] ", l.was.Ino))
 	default:
-		// A living process's entry in /proc is closed to the worker; a dead one's is missing.
+		// A living process's entry in /proc is closed to the daemon; a dead one's is missing.
 		return !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESRCH)
 	}
 }

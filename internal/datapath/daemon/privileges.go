@@ -1,4 +1,4 @@
-package worker
+package daemon
 
 import (
 	"errors"
@@ -14,7 +14,7 @@ const nobody = 65534
 var capabilityHeader = unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 
 // sealThread leaves the calling thread's children no way to gain a capability that they have
-// dropped. It happens here, on one thread, because in the worker each of these 40 calls would
+// dropped. It happens here, on one thread, because in the daemon each of these 40 calls would
 // stop the world. The thread is of no use afterwards.
 func sealThread() error {
 	var sets [2]unix.CapUserData
@@ -29,7 +29,7 @@ func sealThread() error {
 	return errors.Join(err, unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
 }
 
-// dropPrivileges leaves every thread of the worker without capabilities.
+// dropPrivileges leaves every thread of the daemon without capabilities.
 func dropPrivileges() error {
 	_ = syscall.Setgroups(nil) // A user namespace may forbid it.
 	err := errors.Join(syscall.Setgid(nobody), syscall.Setuid(nobody))

@@ -1,0 +1,112 @@
+package forwarder
+
+import (
+	"bytes"
+	"net/netip"
+	"os"
+	"strings"
+
+	"github.com/miekg/dns"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+)
+
+// A router decides by its name where a query goes.
+type router struct {
+	// zones holds the resolvers of each domain.
+	zones            map[string][]netip.AddrPort
+	underlay, tunnel *way
+	serversFile      *os.File
+}
+
+func newRouter(zones []string, serversFile *os.File) (r *router, err error) {
+	r = &router{zones: map[string][]netip.AddrPort{}, serversFile: serversFile}
+	for _, zone := range zones {
+		domain, resolver, _ := strings.Cut(zone, "@")
+		r.zones[domain] = append(r.zones[domain], netip.MustParseAddrPort(resolver))
+	}
+	if r.underlay, err = newWay(datapath.Mark); err == nil {
+		r.tunnel, err = newWay(datapath.ForwardedMark)
+	}
+	return r, err
+}
+
+// zoneOf returns the resolvers of the longest zone that holds name, by whole labels, or nil.
+func (r *router) zoneOf(name string) []netip.AddrPort {
+	name = dns.CanonicalName(name)
+	for _, start := range dns.Split(name) {
+		if resolvers := r.zones[name[start:]]; resolvers != nil {
+			return resolvers
+		}
+	}
+	return nil
+}
+
+func (r *router) tunnelServers() (servers []netip.AddrPort) {
+	var text [serversSize]byte
+	n, _ := r.serversFile.ReadAt(text[:], 0) // Before it is written there are none.
+	for field := range bytes.FieldsSeq(bytes.TrimRight(text[:n], " ")) {
+		if addr, err := netip.ParseAddr(string(field)); err == nil {
+			servers = append(servers, netip.AddrPortFrom(addr, 53))
+		}
+	}
+	return servers
+}
+
+// answer returns nil for what is no query.
+func (r *router) answer(data []byte, overTCP bool) []byte {
+	const headerSize = 12
+	var query dns.Msg
+	err := query.Unpack(data)
+	if len(data) < headerSize || query.Response {
+		return nil
+	}
+	var reply *dns.Msg
+	code := dns.RcodeServerFailure
+	switch {
+	case err != nil || len(query.Question) != 1:
+		code, query.Question = dns.RcodeFormatError, nil
+	case query.Opcode != dns.OpcodeQuery || query.Question[0].Qtype == dns.TypeAXFR || query.Question[0].Qtype == dns.TypeIXFR:
+		code = dns.RcodeNotImplemented
+	default:
+		if resolvers := r.zoneOf(query.Question[0].Name); resolvers != nil {
+			reply = r.underlay.ask(bare(&query), resolvers, overTCP)
+		} else {
+			reply = r.tunnel.ask(bare(&query), r.tunnelServers(), overTCP)
+		}
+	}
+	if reply == nil {
+		reply = new(dns.Msg).SetRcode(&query, code)
+		if reply.RecursionAvailable = true; query.IsEdns0() != nil {
+			reply.SetEdns0(udpSize, false)
+		}
+	}
+	size := dns.MaxMsgSize
+	if !overTCP {
+		size = sizeOf(&query)
+	}
+	reply.Id = query.Id
+	reply.Truncate(size)
+	reply.Compress = true
+	data, _ = reply.Pack() // What cannot be packed is not answered.
+	return data
+}
+
+// bare returns a query with only the question and the flags of another. Its other records and options
+// could carry any name past the zones.
+func bare(query *dns.Msg) *dns.Msg {
+	out := &dns.Msg{Question: query.Question}
+	out.Id, out.RecursionDesired, out.CheckingDisabled, out.AuthenticatedData = dns.Id(), query.RecursionDesired, query.CheckingDisabled, query.AuthenticatedData
+	if edns := query.IsEdns0(); edns != nil {
+		out.SetEdns0(uint16(sizeOf(query)), edns.Do())
+	}
+	return out
+}
+
+// sizeOf returns the largest datagram that a query's sender takes.
+func sizeOf(query *dns.Msg) int {
+	if edns := query.IsEdns0(); edns != nil {
+		return min(max(int(edns.UDPSize()), dns.MinMsgSize), udpSize)
+	}
+	return dns.MinMsgSize
+}
