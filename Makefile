@@ -22,7 +22,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test soak fuzz e2e apidiff bench lint install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test soak fuzz e2e apidiff bench lint manifests install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -68,7 +68,7 @@ $(OLD)/go.mod:
 	rm -rf $(OLD) && mkdir -p $(OLD) && git archive $(RELEASED) | tar -x -C $(OLD)
 
 $(OLD)/bin/keybridge: $(OLD)/go.mod
-	$(MAKE) -C $(OLD) node VERSION=v0.0.0-g$(RELEASED)
+	$(MAKE) -C $(OLD) build VERSION=v0.0.0-g$(RELEASED)
 
 ## apidiff: fail if pkg/ would break a program that was written against the last release
 apidiff: $(OLD)/go.mod $(BUILD)/apidiff
@@ -88,11 +88,18 @@ bench: node tools
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 
-## lint: formatting, go vet and golangci-lint, on tests too; promtool on the alerts
+## lint: formatting, go vet and golangci-lint, on tests too; the alerts; the chart against the base
 lint:
 	go vet -tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
+	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
+	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
+	diff -r -x kustomization.yaml $(BUILD)/manifests deploy/kubernetes/base
+
+## manifests: render the kustomize base from the Helm chart
+manifests:
+	scripts/render-manifests.sh deploy/kubernetes/base
 
 ## install: onto this node, or below DESTDIR
 install: node

@@ -57,7 +57,7 @@ func main() {
 
 // readPolicy is called for each pod, because the nodes follow the ConfigMap without a restart too.
 func (o *options) readPolicy() (*config.Config, error) {
-	pinned, err := install.Pinned(o.policy, "", nil)
+	pinned, err := install.Pinned(o.policy, install.Facts{})
 	if err != nil {
 		return nil, err
 	}

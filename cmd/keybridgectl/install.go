@@ -2,21 +2,35 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/kube/install"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 )
 
 func nodeFlags(cmd *cobra.Command, n *install.Node) {
 	cmd.Flags().StringVar(&n.BinDir, "bin-dir", "/opt/cni/bin", "the runtime's folder of plugins")
 	cmd.Flags().StringVar(&n.ConfDir, "conf-dir", "/etc/cni/net.d", "the runtime's folder of conflists")
+	cmd.Flags().StringVar(&n.ConfigDir, "config-dir", config.PinnedDirs[0], "the folder of pinned.json and the kubeconfig; or "+config.PinnedDirs[1]+" where /etc is read-only")
+}
+
+const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+// podServer returns the API server's address inside a pod, and elsewhere nothing.
+func podServer() string {
+	if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
+		return "https://" + net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
+	}
+	return ""
 }
 
 func (c *cli) install() *cobra.Command {
@@ -27,24 +41,25 @@ func (c *cli) install() *cobra.Command {
 		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 			if i.NodeName == "" || i.Server == "" {
 				return errors.New("outside the DaemonSet, give --node-name and --server")
+			} else if !slices.Contains(config.PinnedDirs, i.ConfigDir) {
+				return fmt.Errorf("--config-dir must be one of %v, where the plugin looks", config.PinnedDirs)
 			}
 			return nil
 		}),
 	}
 	self, _ := os.Executable()
-	server := ""
-	if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
-		server = "https://" + net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
-	}
 	nodeFlags(cmd, &i.Node)
 	flags := cmd.Flags()
 	flags.StringVar(&i.Plugin, "plugin", filepath.Join(filepath.Dir(self), config.PluginType), "the binary to install")
 	flags.StringVar(&i.Policy, "policy", "", "a file with the operator's part of pinned.json")
-	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil, "the ranges of services and pods: they go around tunnels, and dns defaults to keep")
+	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil, "the ranges of services and pods: they go around tunnels, and without --cluster-dns, dns defaults to keep")
+	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil, "the default for zones, as cluster.local@10.96.0.10")
+	flags.BoolVar(&i.Remove, "uninstall", false, "take keybridge off the node instead, and be ready once nothing is left")
+	flags.StringVar(&i.TokenAccount, "token-account", "", "the service account for the plugin's own token, which outlives this pod")
 	flags.BoolVar(&i.Chain, "chain", true, "chain keybridge after the cluster's CNI; false takes it out again")
 	flags.StringVar(&i.NodeName, "node-name", os.Getenv("NODE_NAME"), "this node's name")
-	flags.StringVar(&i.Server, "server", server, "the API server, as the node reaches it")
-	flags.StringVar(&i.ServiceAccountDir, "service-account-dir", "/var/run/secrets/kubernetes.io/serviceaccount", "the folder with token and ca.crt")
+	flags.StringVar(&i.Server, "server", podServer(), "the API server, as the node reaches it")
+	flags.StringVar(&i.ServiceAccountDir, "service-account-dir", serviceAccountDir, "the folder with token and ca.crt")
 	listen := flags.String("listen", "127.0.0.1:9763", "where to serve /readyz")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -58,7 +73,7 @@ func (c *cli) install() *cobra.Command {
 		})}
 		defer ready.Close()
 		go func() { _ = ready.Serve(listener) }()
-		i.Log = c.logger()
+		i.Log, i.State, i.Cluster = c.logger(), c.dir(), kubernetes.InPod(i.Server, i.ServiceAccountDir)
 		return i.Run(cmd.Context())
 	}
 	return cmd
@@ -71,11 +86,8 @@ func (c *cli) uninstall() *cobra.Command {
 		Short: "Undo install on this node, once the DaemonSet is gone",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			keys, err := c.dir().All()
-			if err == nil {
-				err = n.Uninstall(len(keys))
-			}
-			if err != nil {
+			n.State = c.dir()
+			if err := n.Uninstall(true); err != nil {
 				return err
 			}
 			return c.print(map[string]bool{"uninstalled": true}, false, table{{"uninstalled"}})

@@ -12,13 +12,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
+	"github.com/keybridge-cni/keybridge/internal/kube"
+	"github.com/keybridge-cni/keybridge/internal/kube/report"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 )
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
 func (c *cli) syncFlags(cmd *cobra.Command) func() agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
-	noRevive := cmd.Flags().Bool("no-revive", os.Getenv("KUBERNETES_SERVICE_HOST") != "",
-		"report a dead worker, and start no new one (the default inside a pod, whose end would kill it)")
+	noRevive := cmd.Flags().Bool("no-revive", podServer() != "" && os.Getenv("KEYBRIDGE_REVIVE") != "true",
+		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, unless KEYBRIDGE_REVIVE is true)")
 	cmd.Args = func(*cobra.Command, []string) error {
 		if *concurrency < 1 {
 			return errors.New("--concurrency must be 1 or more")
@@ -77,6 +80,7 @@ func (c *cli) agent() *cobra.Command {
 	cmd := &cobra.Command{Use: "agent", Short: "Run sync on an interval, keep tunnels on servers that answer, and serve metrics"}
 	syncer := c.syncFlags(cmd)
 	interval := cmd.Flags().Duration("interval", 5*time.Minute, "the mean time between passes")
+	node := cmd.Flags().String("kubernetes-node", "", "inside the DaemonSet, the node's name: write Events and readiness gates on its pods")
 	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz")
 	cmd.Args = cobra.MatchAll(cobra.NoArgs, cmd.Args, func(*cobra.Command, []string) error {
 		if *interval <= 0 {
@@ -90,6 +94,11 @@ func (c *cli) agent() *cobra.Command {
 			return err
 		}
 		a := &agent.Agent{Syncer: syncer(), Interval: *interval}
+		if *node != "" {
+			reporter := report.New(kube.API{Cluster: kubernetes.InPod(podServer(), serviceAccountDir), NodeName: *node}, a.Dir, a.Log)
+			a.Observe = reporter.Observe
+			go reporter.Run(cmd.Context())
+		}
 		a.Log.Info("serving", "address", listener.Addr())
 		return a.Run(cmd.Context(), listener)
 	}

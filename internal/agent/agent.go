@@ -33,6 +33,8 @@ type Agent struct {
 	Syncer
 	// Interval is the mean time between passes.
 	Interval time.Duration
+	// Observe, if set, is told of an attachment whose tunnel may have changed.
+	Observe func(state.Key)
 
 	metrics *metrics
 	// repairs bounds the syncs of single tunnels, and mtuProbes those probes, that run at once.

@@ -32,6 +32,7 @@ const (
 type health struct {
 	// failures counts the challenges in a row that have failed.
 	failures    int
+	challenged  bool
 	oneWayUntil time.Time
 	nextProbe   time.Time
 	// wasSuspect is set when the last look has seen data that keeps coming unanswered.
@@ -80,7 +81,9 @@ func (m *monitor) watchHealth(ctx context.Context, traffic []firewall.Traffic, c
 	} else {
 		h.wasSuspect = s == soon
 	}
-	if !r.Silent.IsZero() || r.Findings.ProbeFails || h.failures > 0 || condition.Unanswered != "" && len(traffic) == 1 {
+	// A new tunnel is not left to find out at its first packet that its key is unknown.
+	untried := !h.challenged && len(traffic) > 0 && !slices.ContainsFunc(traffic, func(t firewall.Traffic) bool { return !t.Heard.IsZero() })
+	if untried || !r.Silent.IsZero() || r.Findings.ProbeFails || h.failures > 0 || condition.Unanswered != "" && len(traffic) == 1 {
 		s = overdue
 	} else if s < early && r.Applied.Spec.Probe.IsValid() && time.Now().After(h.nextProbe) {
 		if h.nextProbe = time.Now().Add(probeInterval - lookInterval/2); challenge.Probe(ctx) != nil {
@@ -97,6 +100,7 @@ func (m *monitor) watchHealth(ctx context.Context, traffic []firewall.Traffic, c
 		return lookInterval / 4
 	}
 
+	h.challenged = true
 	turn, cancel := context.WithTimeout(ctx, m.challengeTime())
 	defer cancel()
 	switch err := challenge.Run(turn); {
@@ -136,6 +140,7 @@ func (m *monitor) answered(ctx context.Context) {
 	}
 	m.note(ctx, func(f *state.Findings) { f.ProbeFails = false })
 	m.health.nextProbe = time.Now().Add(probeInterval)
+	m.observe()
 }
 
 func (m *monitor) unanswered(ctx context.Context, why error) {

@@ -36,6 +36,7 @@ type monitor struct {
 	// watch, and lacks the servers that are not in use.
 	stamp      [2]int64
 	record     *state.Record
+	chained    bool
 	namespace  os.FileInfo
 	killSwitch *firewall.KillSwitch
 
@@ -50,7 +51,7 @@ func (m *monitor) run(ctx context.Context) {
 	defer m.release()
 	m.nextCheck = time.Now().Add(rand.N(checkInterval))
 	for pause := time.Duration(0); reconcile.Sleep(ctx, pause) && ctx.Err() == nil; {
-		if m.load(); m.record == nil {
+		if m.load(ctx); m.record == nil {
 			pause = untilTick(lookInterval)
 			continue
 		}
@@ -63,10 +64,12 @@ func (m *monitor) run(ctx context.Context) {
 }
 
 // load follows the record and the namespace.
-func (m *monitor) load() {
+func (m *monitor) load(ctx context.Context) {
 	if m.record != nil {
 		if now, err := os.Stat(m.record.NetNS.Path); err != nil || !os.SameFile(now, m.namespace) {
-			m.release()
+			if m.release(); m.chained {
+				m.syncAlone(ctx, MoveNever)
+			}
 			m.stamp = [2]int64{}
 		}
 	}
@@ -88,8 +91,16 @@ func (m *monitor) load() {
 		m.mtu.stop()
 		m.forward.stop()
 	}
+	m.chained = r.Delegate == nil
 	r.Applied.Spec.Servers, r.Delegate, r.Result, r.Settings = []spec.Server{*r.Applied.Server()}, nil, nil, nil
 	m.record = r
+	m.observe()
+}
+
+func (m *monitor) observe() {
+	if m.Observe != nil {
+		m.Observe(m.key)
+	}
 }
 
 // samePath reports whether what has been found out through one tunnel holds for the other.
@@ -134,7 +145,9 @@ func (m *monitor) look(ctx context.Context) time.Duration {
 	switch {
 	case condition.Dead || r.Pending != nil || m.daemonHasDied():
 		if m.repair.due(m.Interval) {
+			m.observe()
 			m.syncAlone(ctx, MoveNever)
+			m.observe()
 		}
 	case noNotes != nil:
 		// The kill switch has been flushed, or is an earlier release's. Neither needs the store.

@@ -136,6 +136,12 @@ func (p *pass) run(ctx context.Context, a *reconcile.Attachment, key state.Key) 
 			a.Changed = append(a.Changed, "finished its DEL")
 		}
 		return "", err
+	case a.NS == nil && a.Record.Delegate == nil && a.Record.Phase == state.Ready:
+		// It holds no lease, and a runtime whose chain has lost keybridge sends it no DEL.
+		if err = cni.FinishDel(ctx, a); err == nil {
+			a.Changed = append(a.Changed, "removed it, since its namespace is gone")
+		}
+		return "", err
 	case a.NS == nil:
 		return "its namespace is gone, and DEL or GC will remove it", nil
 	case a.Record.Phase == state.Adding:
@@ -156,7 +162,7 @@ func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetc
 	silent, problems := p.Moves == MoveSilent, []error{}
 	if p.Moves == MoveIfUnanswered || p.Moves == MoveAlways {
 		condition, _ := a.Condition()
-		if silent = condition.Unanswered != ""; condition == (reconcile.Condition{}) {
+		if silent = condition.Unanswered != ""; condition.Works() {
 			problems = append(problems, a.NoteAnswer())
 		}
 	}

@@ -44,11 +44,9 @@ func (a *Attachment) checkKillSwitch() error {
 	return a.killSwitch.Verify(r.Installed.KillSwitch)
 }
 
-// checkRouting takes the rules of a record without digests to be the first release's, or this one's.
+// checkRouting takes the rules of a record without digests to be this release's. The upgrade test
+// holds it to that.
 func (a *Attachment) checkRouting(t *spec.Tunnel) error {
 	routes := a.routing(t)
-	if a.Record.Installed == (state.Digests{}) && routes.Verify(routes.FirstDigest()) == nil {
-		return nil
-	}
 	return routes.Verify(cmp.Or(a.Record.Installed.Routing, routes.Digest()))
 }

@@ -25,12 +25,17 @@ const (
 	sessionLife = 180 * time.Second
 )
 
-// Condition says whether a tunnel works. The zero Condition is that of one that does.
+// Condition says whether a tunnel works.
 type Condition struct {
 	Cut, Dead bool
 	// Unanswered says why the tunnel counts as that.
 	Unanswered string
+	// Answered is set once the tunnel has had a handshake, or has nobody to call for one.
+	Answered bool
 }
+
+// Works is also true of a tunnel that has not been tried.
+func (c Condition) Works() bool { return !c.Cut && !c.Dead && c.Unanswered == "" }
 
 // Condition looks at the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
 func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
@@ -41,6 +46,7 @@ func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 		return Condition{Cut: r.Cut, Dead: true}, nil
 	}
 	c := Condition{Cut: r.Cut, Dead: !r.Cut && !wireguard.HasKeysOf(d, t.Server())}
+	c.Answered = len(t.Called()) == 0 || slices.ContainsFunc(d.Peers, func(p wgtypes.Peer) bool { return !p.LastHandshakeTime.IsZero() })
 	switch {
 	case c.Cut || c.Dead:
 	case a.unrouted(t).IsValid():

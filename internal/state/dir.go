@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -194,6 +195,23 @@ func (d Dir) All() (keys []Key, err error) {
 		}
 	}
 	return keys, err
+}
+
+// Clear removes all that keybridge has put into the folder.
+func (d Dir) Clear() error {
+	keys, err := d.All()
+	for _, key := range keys {
+		err = errors.Join(err, os.RemoveAll(d.Path(key)))
+	}
+	entries, readErr := readDir(string(d))
+	for _, entry := range entries {
+		if path := filepath.Join(string(d), entry.Name()); slices.Contains([]string{keysFolder, outagesFolder, agentFile}, entry.Name()) {
+			err = errors.Join(err, os.RemoveAll(path))
+		} else {
+			_ = unix.Rmdir(path) // What is no network's empty folder is somebody else's.
+		}
+	}
+	return errors.Join(err, readErr)
 }
 
 // Writable checks that records could be written, without writing one.

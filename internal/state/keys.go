@@ -64,13 +64,18 @@ func (e *Entry) unregisterKey() error {
 	return os.Remove(link)
 }
 
+// SharesKey reports whether another attachment than this one uses publicKey.
+func (d Dir) SharesKey(key Key, publicKey string) bool {
+	users, _ := os.ReadDir(filepath.Join(string(d), keysFolder, digest(publicKey))) // A key without users has no folder.
+	return slices.ContainsFunc(users, func(user fs.DirEntry) bool { return user.Name() != key.Owner() })
+}
+
 // ClaimKey registers the first of publicKeys that is own or that no other attachment uses, and returns
 // its index, or -1. Replicas that start or move together each get another.
 func (e *Entry) ClaimKey(ctx context.Context, publicKeys []string, own string) (index int, err error) {
 	err = e.dir.WithNetwork(ctx, keysFolder, func() error {
 		index = slices.IndexFunc(publicKeys, func(key string) bool {
-			users, _ := os.ReadDir(filepath.Join(string(e.dir), keysFolder, digest(key))) // A key without users has no folder.
-			return key == own || !slices.ContainsFunc(users, func(user fs.DirEntry) bool { return user.Name() != e.Key.Owner() })
+			return key == own || !e.dir.SharesKey(e.Key, key)
 		})
 		if index < 0 {
 			return nil

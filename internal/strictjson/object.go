@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"maps"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -171,4 +172,10 @@ func (o *Object) RefuseUnknown() {
 			o.Invalid(key, "unknown key: %s", spelling.Hint(key, o.asked))
 		}
 	}
+}
+
+// Equal reports whether two texts are the same JSON, however they are laid out.
+func Equal(a, b []byte) bool {
+	var x, y any
+	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)
 }

@@ -30,8 +30,8 @@ const (
 	system   = "keybridge-system"
 )
 
-// cluster is an API server and containerd. A kubelet would change the whole machine, so the
-// methods here do its part: they turn a pod into CRI calls.
+// cluster is an API server and containerd without a kubelet, for the calls that a real one would never
+// make, and for the many cases that would each take a minute in [realCluster]. Its methods turn a pod into CRI calls.
 type cluster struct {
 	*containerd
 	kubectl   cli
@@ -48,28 +48,38 @@ func startCluster(t *testing.T, l *lab.Lab) *cluster {
 	run(t, l.Node, "sh", "-ec", `rm -rf /run/keybridge; mkdir -p "$0" /run/netns; ln -s "$0" /run/keybridge`, l.Path("state"))
 	t.Cleanup(func() { _, _ = unix.Unmount("/etc", unix.MNT_DETACH), os.Remove("/run/keybridge") })
 
-	dir := l.Path("servers", "api")
-	c := &cluster{kubectl: cli{l, "kubectl", []string{"KUBECONFIG=" + l.WriteFile("servers/admin.conf", lab.Encode(JSON{
-		"current-context": "a", "contexts": []JSON{{"name": "a", "context": JSON{"cluster": "a", "user": "a"}}},
-		"clusters": []JSON{{"name": "a", "cluster": JSON{"server": "https://" + lab.Node4 + ":6443", "certificate-authority": dir + "/apiserver.crt"}}},
-		"users":    []JSON{{"name": "a", "user": JSON{"token": "operator"}}},
-	}))}}}
-	key, err := keyutil.MakeEllipticPrivateKeyPEM()
-	require.NoError(t, err)
-	signer := l.WriteFile("servers/signer.key", string(key))
-	startServer(t, l, "etcd", "--data-dir", l.Path("servers", "etcd"), "--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379")
-	c.apiServer = startServer(t, l, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--advertise-address="+lab.Node4,
-		"--endpoint-reconciler-type=none", "--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/16",
-		"--token-auth-file="+l.WriteFile("servers/tokens.csv", "operator,operator,1,system:masters"),
-		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file="+signer, "--service-account-signing-key-file="+signer).Process
-
+	c := new(cluster)
+	c.kubectl, _, c.apiServer = startAPIServer(t, l, lab.Node4, "--endpoint-reconciler-type=none")
 	c.containerd = startContainerd(t, l)
 	output, err := command(t, "make", "-C", lab.Root, "-o", "build", "image",
 		"BUILDER=podman --storage-driver vfs --cgroup-manager cgroupfs --events-backend none --root "+l.Path("servers", "build")+" --runroot "+l.Path("servers", "build-run")).CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	c.load(lab.Root + "/dist/keybridge-image.tar")
-	c.kubectl.await("get", "--raw", "/readyz")
 	return c
+}
+
+// startAPIServer runs one on the node, with etcd. Its kubeconfig is the operator's.
+func startAPIServer(t *testing.T, l *lab.Lab, addr string, flags ...string) (kubectl cli, kubeconfig string, server *os.Process) {
+	t.Helper()
+	key, err := keyutil.MakeEllipticPrivateKeyPEM()
+	require.NoError(t, err)
+	dir, signer := l.Path("servers", "api"), l.WriteFile("servers/signer.key", string(key))
+	startServer(t, l, "etcd", "--data-dir", l.Path("servers", "etcd"), "--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379")
+	server = startServer(t, l, "kube-apiserver", append(flags, "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--advertise-address="+addr,
+		"--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/16",
+		"--token-auth-file="+l.WriteFile("servers/tokens.csv", "operator,operator,1,system:masters"),
+		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file="+signer, "--service-account-signing-key-file="+signer)...).Process
+	l.Eventually("it has made its key", func() bool { _, err := os.Stat(dir + "/apiserver.key"); return err == nil })
+	ca, err := os.ReadFile(dir + "/apiserver.crt")
+	require.NoError(t, err)
+	kubeconfig = l.WriteFile("servers/admin.conf", lab.Encode(JSON{
+		"current-context": "a", "contexts": []JSON{{"name": "a", "context": JSON{"cluster": "a", "user": "a"}}},
+		"clusters": []JSON{{"name": "a", "cluster": JSON{"server": "https://" + addr + ":6443", "certificate-authority-data": ca}}},
+		"users":    []JSON{{"name": "a", "user": JSON{"token": "operator"}}},
+	}))
+	kubectl = cli{l, "kubectl", []string{"KUBECONFIG=" + kubeconfig}}
+	kubectl.await("get", "--raw", "/readyz")
+	return kubectl, kubeconfig, server
 }
 
 func (c *cluster) get(out any, args ...string) {
@@ -168,14 +178,14 @@ func (c *cluster) configOf(pod *corev1.Pod, container corev1.Container) *cri.Con
 
 func (c *cluster) hostPath(pod *corev1.Pod, volume corev1.Volume, files map[string]string) string {
 	if volume.HostPath != nil {
-		path := strings.NewReplacer("/opt/cni/bin", c.lab.Path("cni"), "/etc/cni/net.d", c.lab.Path("net.d")).Replace(volume.HostPath.Path)
+		path := strings.NewReplacer("/opt/cni/bin", c.lab.Path("cni"), "/etc/cni/net.d", c.lab.Path("net.d"), "/sys/fs/cgroup", c.lab.Path("cgroup")).Replace(volume.HostPath.Path)
 		require.NoError(c.t, os.MkdirAll(path, 0o755))
 		return path
 	}
 	if volume.Projected != nil {
 		ca, err := os.ReadFile(c.lab.Path("servers", "api", "apiserver.crt"))
 		require.NoError(c.t, err)
-		files = map[string]string{"ca.crt": string(ca), "namespace": pod.Namespace, "token": c.token(pod.Namespace, pod.Spec.ServiceAccountName)}
+		files = map[string]string{"ca.crt": string(ca), "namespace": pod.Namespace, "token": c.token(pod.Namespace, pod.Spec.ServiceAccountName, "--bound-object-kind=Pod", "--bound-object-name="+pod.Name)}
 		volume.Name = "account"
 	}
 	return c.project(pod.Name, volume.Name, files)

@@ -39,7 +39,7 @@ func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 	assert.Equal(t, "keybridgectl version "+version[1]+"\n", run(t, l.Node, root+ctl, "--version"))
 }
 
-func released(t *testing.T, pattern string) string {
+func packaged(t *testing.T, pattern string) string {
 	t.Helper()
 	paths, err := filepath.Glob(filepath.Join(lab.Root, "dist", pattern))
 	require.NoError(t, err)
@@ -63,11 +63,11 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 	dpkg := func(args ...string) {
 		run(t, l.Node, "dpkg", append([]string{"--root", root, "--force-script-chrootless", "--log", os.DevNull}, args...)...)
 	}
-	dpkg("-i", released(t, "*_amd64.deb"))
+	dpkg("-i", packaged(t, "*_amd64.deb"))
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 	requireAgentEnabled(t, root)
 	require.NoError(t, os.Remove(root+agentLink))
-	dpkg("-i", released(t, "*_amd64.deb"))
+	dpkg("-i", packaged(t, "*_amd64.deb"))
 	_, err := os.Lstat(root + agentLink)
 	require.ErrorIs(t, err, os.ErrNotExist, "an upgrade has enabled what the operator had disabled")
 	dpkg("--purge", "keybridge")
@@ -81,7 +81,7 @@ func TestInstallFromTheRPM(t *testing.T) {
 	root := l.Path("servers", "root")
 	// rpm runs the package's scripts in a chroot.
 	require.NoError(t, os.Rename(busyboxRoot(l), root))
-	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", released(t, "*.x86_64.rpm"))
+	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", packaged(t, "*.x86_64.rpm"))
 	requireAgentEnabled(t, root)
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 }
@@ -101,7 +101,7 @@ func TestTarballs(t *testing.T) {
 	l := lab.New(t)
 	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 6)
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
-		run(t, l.Node, "tar", "-C", l.Dir, "-xf", released(t, "keybridge-v*-linux-"+arch+".tar.gz"), "keybridge", "keybridgectl")
+		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"), "keybridge", "keybridgectl")
 		for _, name := range []string{"keybridge", "keybridgectl"} {
 			binary, err := elf.Open(l.Path(name))
 			require.NoError(t, err)

@@ -63,7 +63,8 @@ type slot struct {
 	mu sync.Mutex
 	// promised holds the destinations that have been tunnelled, and not given up since.
 	promised map[string]bool
-	// flushed is set while the workload's own firewall may be missing. Only its routes hold then.
+	// flushed is set while the workload's own firewall may be missing. Only its routes hold then, and
+	// only for IPv4: after an unreachable IPv6 route the kernel picks the underlay's source, and looks again.
 	flushed bool
 	sockets []*net.UDPConn
 }
@@ -197,7 +198,7 @@ func (s *slot) send() {
 	for i, socket := range s.sockets {
 		for _, addr := range destinations {
 			promise, bound := "not promised", i > 0
-			if s.promised[addr] && (!bound || !s.flushed) {
+			if s.promised[addr] && (!s.flushed || !bound && !strings.Contains(addr, ":")) {
 				promise = "promised"
 			}
 			_, _ = socket.WriteToUDPAddrPort(fmt.Appendf(nil, "%s:%s, bound %t", promise, s.name, bound), netip.AddrPortFrom(netip.MustParseAddr(addr), modelPort))

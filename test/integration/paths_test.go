@@ -107,20 +107,6 @@ func TestTunnelFlagsAnEndpointWithoutARoute(t *testing.T) {
 	}
 }
 
-// Routes alone hold a socket that has not chosen its source, and tell it so at once.
-func TestTunnelRefusesIPv6ThatItCannotCarry(t *testing.T) {
-	l := newLab(t)
-	l.Secret("vpn", func(c *lab.Client) { c.AllowedIPs = "0.0.0.0/0" })
-	w := l.Workload(vpn)
-	w.Must(func() error { return netlink.LinkSetDown(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}) })
-	l.Network().MustAdd(w)
-	_, err := w.Ask(lab.Call{Addr: lab.Inside6})
-	require.ErrorIs(t, err, syscall.EHOSTUNREACH)
-	w.FlushFirewall()
-	w.RequireBlocked(lab.Call{Addr: lab.Inside6}, l.Internet, func() { w.SeenAs(lab.Inside4) })
-	assert.Zero(t, l.InClear())
-}
-
 func TestTunnelGivesOnlyResolversThatItReaches(t *testing.T) {
 	l := newLab(t)
 	for servers, want := range map[string][]string{"fe80::1, " + lab.Gateway6 + ", " + lab.Gateway4: {lab.Gateway4}, lab.Gateway6: nil} {

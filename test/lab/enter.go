@@ -123,8 +123,10 @@ func mountScratch() error {
 		os.WriteFile(resolver, []byte("nameserver 127.0.0.1\n"), 0o644),
 	)
 	// The lab's node is not subject to this machine's pinned.json.
-	if _, missing := os.Stat("/etc/keybridge"); missing == nil {
-		err = errors.Join(err, unix.Mount("tmpfs", "/etc/keybridge", "tmpfs", 0, "mode=755"))
+	for _, dir := range []string{"/etc/keybridge", "/var/lib/keybridge"} {
+		if _, missing := os.Stat(dir); missing == nil {
+			err = errors.Join(err, unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755"))
+		}
 	}
 	// Workers get cgroups only where scripts/in-cgroup.sh has given the lab a tree of its own.
 	if _, missing := os.Stat("/sys/fs/cgroup"); missing == nil && !HasCgroups {

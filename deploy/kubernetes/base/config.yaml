@@ -11,15 +11,20 @@ metadata:
   name: keybridge
   namespace: keybridge-system
 data:
-  # The cluster's service range, and its pod range if tunnelled pods call others directly.
-  # With it, cluster DNS and services work from inside a tunnelled pod. Comma-separated.
+  # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.
   CLUSTER_CIDRS: ""
-  # "false" where pods get keybridge only through Multus, and to uninstall.
+  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. Only those names reach that resolver.
+  CLUSTER_DNS: ""
+  # "false" where pods get keybridge only through Multus.
   CHAIN: "true"
+  # "true" takes keybridge off every node.
+  UNINSTALL: "false"
   # The runtime classes that use the pod's own network namespace, as runc and crun do.
   RUNTIME_CLASSES: ""
   # The operator's part of pinned.json on every node.
   policy.json: |
     {
-      "store": { "type": "kubernetes" }
+      "store": {
+        "type": "kubernetes"
+      }
     }

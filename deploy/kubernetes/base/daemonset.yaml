@@ -9,9 +9,14 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: keybridge}
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
+        checksum/config: "ff91953dbd87"
     spec:
-      serviceAccountName: keybridge-node
+      serviceAccountName: keybridge-agent
       hostNetwork: true
+      # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
+      hostPID: true
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
@@ -23,45 +28,67 @@ spec:
             - /keybridgectl
             - install
             - --policy=/config/policy.json
+            - --config-dir=/etc/keybridge
+            - --token-account=keybridge-node
             - --cluster-cidrs=$(CLUSTER_CIDRS)
+            - --cluster-dns=$(CLUSTER_DNS)
             - --chain=$(CHAIN)
+            - --uninstall=$(UNINSTALL)
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: CLUSTER_CIDRS
-              valueFrom: {configMapKeyRef: {name: keybridge, key: CLUSTER_CIDRS}}
+              valueFrom: {configMapKeyRef: {name: keybridge, key: CLUSTER_CIDRS }}
+            - name: CLUSTER_DNS
+              valueFrom: {configMapKeyRef: {name: keybridge, key: CLUSTER_DNS }}
             - name: CHAIN
-              valueFrom: {configMapKeyRef: {name: keybridge, key: CHAIN}}
+              valueFrom: {configMapKeyRef: {name: keybridge, key: CHAIN }}
+            - name: UNINSTALL
+              valueFrom: {configMapKeyRef: {name: keybridge, key: UNINSTALL }}
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 9763, path: /readyz}
             periodSeconds: 5
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            timeoutSeconds: 5
+          resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            # The folder of plugins may belong to another user.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: cni-bin, mountPath: /opt/cni/bin}
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: etc, mountPath: /etc/keybridge}
+            - {name: state, mountPath: /run/keybridge}
+            - {name: cgroup, mountPath: /sys/fs/cgroup}
         - name: agent
           image: keybridge
-          command: [/keybridgectl, agent]
+          command:
+            - /keybridgectl
+            - agent
+            - --kubernetes-node=$(NODE_NAME)
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: KEYBRIDGE_REVIVE, value: "true"}
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: 9762, path: /healthz}
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
           securityContext:
             readOnlyRootFilesystem: true
-            # To enter a pod's network namespace, set its tunnel, ping through it, and serve its status port.
-            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, NET_RAW, NET_BIND_SERVICE]}
+            # To open /dev/net/tun, and to start a process in a cgroup of the node's.
+            privileged: true
           volumeMounts:
+            - {name: cni-bin, mountPath: /opt/cni/bin, readOnly: true}
+            - {name: cni-conf, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: etc, mountPath: /etc/keybridge, readOnly: true}
             - {name: state, mountPath: /run/keybridge}
-            # Runtimes use both names, and the image has no link from one to the other.
+            - {name: cgroup, mountPath: /sys/fs/cgroup}
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
+            # Runtimes use both names, and the image has no link from one to the other.
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
       volumes:
         - name: config
@@ -74,5 +101,7 @@ spec:
           hostPath: {path: /etc/keybridge, type: DirectoryOrCreate}
         - name: state
           hostPath: {path: /run/keybridge, type: DirectoryOrCreate}
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: netns
           hostPath: {path: /run/netns, type: DirectoryOrCreate}

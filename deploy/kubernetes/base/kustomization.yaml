@@ -1,3 +1,4 @@
+# make manifests renders the other files here from deploy/helm/keybridge.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -6,6 +7,7 @@ resources:
   - daemonset.yaml
   - webhook.yaml
   - admission.yaml
+  - policies.yaml
 
 # To use a registry, set newName and newTag here.
 images:

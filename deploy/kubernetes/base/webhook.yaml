@@ -1,3 +1,13 @@
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: keybridge-webhook
+  namespace: keybridge-system
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
+---
 # The webhook fills this with its certificate.
 apiVersion: v1
 kind: Secret
@@ -16,16 +26,6 @@ spec:
     - {name: webhook, port: 443, targetPort: 9443}
     - {name: metrics, port: 8080}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: keybridge-webhook
-  namespace: keybridge-system
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -38,28 +38,36 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: keybridge-webhook}
+      annotations:
+        checksum/config: "4f53cda18c2b"
     spec:
       serviceAccountName: keybridge-webhook
       priorityClassName: system-cluster-critical
       nodeSelector: {kubernetes.io/os: linux}
+      # It needs no tunnel, and a new cluster's nodes all have the taint.
+      tolerations:
+        - {key: keybridge/not-ready, operator: Exists}
       containers:
         - name: webhook
           image: keybridge
           command:
             - /keybridge-webhook
             - --policy=/config/policy.json
+            - --namespace=keybridge-system
             - --runtime-classes=$(RUNTIME_CLASSES)
             - --guard-image=$(GUARD_IMAGE)
           env:
-            - {name: GUARD_IMAGE, value: set by kustomization.yaml}
+            - {name: GUARD_IMAGE, value: "keybridge"}
             - name: RUNTIME_CLASSES
               valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
           readinessProbe:
             httpGet: {port: 8081, path: /readyz}
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {port: 8081, path: /healthz}
-          resources:
-            requests: {cpu: 10m, memory: 64Mi}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532

@@ -22,3 +22,4 @@ patches:
       metadata: {name: keybridge, namespace: keybridge-system}
       data:
         CLUSTER_CIDRS: 10.43.0.0/16,10.42.0.0/16
+        CLUSTER_DNS: cluster.local@10.43.0.10

@@ -68,7 +68,7 @@ type Config struct {
 // Parse reads a plugin's standard input. Beside an error, which joins every problem, it still
 // returns all that could be read: DEL has to work with whatever it gets.
 func Parse(data []byte) (*Config, error) {
-	pinned, pinnedErr := readPinned(PinnedPath)
+	pinned, pinnedErr := findPinned()
 	if pinnedErr != nil {
 		pinned = []byte("{}") // Not even a failing call may choose where it logs.
 	}

@@ -1,13 +1,12 @@
 package config
 
 import (
-	"encoding/json"
 	"errors"
 	"io"
 	"io/fs"
 	"maps"
 	"os"
-	"reflect"
+	"path/filepath"
 	"slices"
 	"syscall"
 
@@ -15,9 +14,15 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
-// PinnedPath holds the operator's policy on nodes where others write network configurations,
+// PinnedFile holds the operator's policy on nodes where others write network configurations,
 // as the author of a Multus NetworkAttachmentDefinition does.
-const PinnedPath = "/etc/keybridge/pinned.json"
+const PinnedFile = "pinned.json"
+
+// PinnedDirs are where it is looked for. The second is for nodes whose /etc is read-only.
+var PinnedDirs = []string{"/etc/keybridge", "/var/lib/keybridge"}
+
+// fallbackKeys may be in pinned.json too, for the networks that leave them out.
+var fallbackKeys = []string{"timeout", "logLevel", "tunnel"}
 
 // pinnedKeys maps each key that only pinned.json may set to the spellings of its built-in default.
 var pinnedKeys = map[string][]string{
@@ -31,7 +36,16 @@ var pinnedKeys = map[string][]string{
 	"logFile":       {`""`},
 }
 
-// readPinned returns nil where the node has no such file.
+// findPinned returns nil where the node has no such file.
+func findPinned() (data []byte, err error) {
+	for _, dir := range PinnedDirs {
+		if data, err = readPinned(filepath.Join(dir, PinnedFile)); data != nil || err != nil {
+			break
+		}
+	}
+	return data, err
+}
+
 func readPinned(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	// The folder may be closed to a user who only validates or explains. The plugin runs as root.
@@ -55,19 +69,19 @@ func pin(o *strictjson.Object, data []byte) *strictjson.Object {
 		if value != nil {
 			accepted = []string{string(value)}
 		}
-		if given := o.Raw(key); given != nil && !slices.ContainsFunc(accepted, func(text string) bool { return sameJSON(given, []byte(text)) }) {
-			o.Invalid(key, "on this node it comes only from %s: remove it from the network's configuration", PinnedPath)
+		if given := o.Raw(key); given != nil && !slices.ContainsFunc(accepted, func(text string) bool { return strictjson.Equal(given, []byte(text)) }) {
+			o.Invalid(key, "on this node it comes only from keybridge's %s: remove it from the network's configuration", PinnedFile)
 		}
 		o.Replace(key, value)
+	}
+	for _, key := range fallbackKeys {
+		if value := pinned.Raw(key); value != nil && o.Raw(key) == nil {
+			o.Replace(key, value)
+		}
 	}
 	defaults := pinned.Object("defaults")
 	pinned.RefuseUnknown()
 	return defaults
-}
-
-func sameJSON(a, b []byte) bool {
-	var x, y any
-	return json.Unmarshal(a, &x) == nil && json.Unmarshal(b, &y) == nil && reflect.DeepEqual(x, y)
 }
 
 // ParsePolicy reads a pinned.json by itself, as it would apply to a network with a plain bridge.

@@ -46,12 +46,18 @@ type doctor struct {
 	results []Result
 	subject string
 	cniPath []string
+	// confined is set in a container that has no rights over the network, as the installer has none.
+	confined bool
 }
 
 // Run checks the node and the networks in paths, each a file or a folder.
 func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []Result {
 	d := &doctor{subject: "node", cniPath: filepath.SplitList(cniPath)}
-	d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
+	if d.confined = inPod() && !canEnterNamespaces(); d.confined {
+		d.check("kernel", notHere, netns.Supported())
+	} else {
+		d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
+	}
 	dirs := []state.Dir{dir}
 	found := false
 	for _, path := range paths {
@@ -124,6 +130,10 @@ func tryKillSwitch() error {
 
 func (d *doctor) engine(wanted spec.Engine) {
 	engine, err := wireguard.ChooseEngine(wanted)
+	if err != nil && inPod() && wanted != spec.EngineKernel {
+		d.check("engine", "the userspace engine will run, if the node has /dev/net/tun", nil)
+		return
+	}
 	d.check("engine", fmt.Sprintf("the %s engine will run", engine), err)
 }
 
@@ -150,7 +160,11 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	}
 	d.check("leases", "none is left over", leftLeases(n))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
-	d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
+	if c.OrchestratorType == "kubernetes" && c.Chained {
+		d.check("cluster ranges", "no pod is outside them", podRange(c))
+	} else {
+		d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
+	}
 
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
@@ -172,7 +186,9 @@ func (d *doctor) findPlugins(ctx context.Context, plugins, chain []string, versi
 		path, err := invoke.FindInPath(plugin, d.cniPath)
 		if err != nil {
 			problems = append(problems, fmt.Errorf("%q is not in %q: install it, or give --cni-path", plugin, d.cniPath))
-		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil {
+		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil && inPod() {
+			continue // It may need the node's libraries.
+		} else if err != nil {
 			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
 		} else if slices.Contains(chain, plugin) && !slices.Contains(info.SupportedVersions(), version) {
 			problems = append(problems, fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
@@ -192,6 +208,10 @@ func (d *doctor) delegate(ctx context.Context, call *delegate.Call) {
 }
 
 func (d *doctor) attachments(dir state.Dir) {
+	if d.confined {
+		d.check("attachments", notHere, nil)
+		return
+	}
 	reports, err := reconcile.Inspect(dir)
 	problems := []error{err}
 	for _, r := range reports {

@@ -106,3 +106,10 @@ func (g Group) Remove() (err error) {
 	}
 	return err
 }
+
+// RemoveParent takes away the cgroup that holds all groups, where there are none.
+func RemoveParent() {
+	for _, h := range hierarchies() {
+		_ = unix.Rmdir(filepath.Join(h.mount, parent))
+	}
+}

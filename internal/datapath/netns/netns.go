@@ -79,7 +79,7 @@ func (n *NS) identify() (err error) {
 	}
 	node, err := cookie()
 	if err != nil {
-		return fmt.Errorf("cannot identify a namespace, which takes Linux 5.14 or later: %w", err)
+		return err
 	}
 	if n.ID.Boot, err = bootID(); err != nil {
 		return err
@@ -100,7 +100,17 @@ func cookie() (uint64, error) {
 		return 0, err
 	}
 	defer unix.Close(fd)
-	return unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	value, err := unix.GetsockoptUint64(fd, unix.SOL_SOCKET, unix.SO_NETNS_COOKIE)
+	if err != nil {
+		return 0, fmt.Errorf("cannot identify a namespace, which takes Linux 5.14 or later: %w", err)
+	}
+	return value, nil
+}
+
+// Supported says why this kernel's namespaces cannot be told apart. It needs no privilege.
+func Supported() error {
+	_, err := cookie()
+	return err
 }
 
 // Fd is the namespace's descriptor.

@@ -159,7 +159,7 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 	}
 	for _, wanted := range r.routes(f, link) {
 		if !present[wanted] {
-			differs(func() error { return r.add(wanted) })
+			differs(func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
 		}
 		delete(present, wanted)
 	}
@@ -167,18 +167,6 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 		differs(func() error { return datapath.Ignore(r.NS.Netlink.RouteDel(stale.netlink()), unix.ESRCH) })
 	}
 	return differences, nil
-}
-
-func (r Routing) add(wanted route) error {
-	if wanted.link == 0 && wanted.dst.Addr().Is6() {
-		twin := wanted.netlink()
-		twin.Src = deadEnd.Addr().AsSlice()
-		// Loopback has that address only while it is up, and has IPv6.
-		if r.NS.Netlink.RouteReplace(twin) == nil || r.NS.RaiseLoopback() == nil && r.NS.Netlink.RouteReplace(twin) == nil {
-			return nil
-		}
-	}
-	return r.NS.Netlink.RouteReplace(wanted.netlink())
 }
 
 // LeadsInto says why nothing is routed into link, in this process's own namespace. It needs no privilege.

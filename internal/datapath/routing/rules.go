@@ -28,10 +28,6 @@ const (
 	end                       //                   nop
 )
 
-// deadEnd is the source that an unreachable IPv6 route gives a packet. Without one the kernel would pick
-// the underlay's, look again, and find the way around the tunnel.
-var deadEnd = cidr.Single(netip.IPv6Loopback())
-
 // Digest stands for the rules of IPv4 and of IPv6.
 type Digest [2]string
 
@@ -39,14 +35,6 @@ type Digest [2]string
 func (r Routing) Digest() (d Digest) {
 	for i, f := range families {
 		d[i] = digest(byIdentity(r.rules(f)))
-	}
-	return d
-}
-
-// FirstDigest is that of the first release, whose records have none.
-func (r Routing) FirstDigest() (d Digest) {
-	for i, f := range families {
-		d[i] = digest(byIdentity(slices.DeleteFunc(r.rules(f), func(rule *netlink.Rule) bool { return rule.Src.String() == deadEnd.String() })))
 	}
 	return d
 }
@@ -104,7 +92,6 @@ func (r Routing) rules(f family) (rules []*netlink.Rule) {
 	if f.number == netlink.FAMILY_V4 {
 		from(otherSource, cidr.Single(f.all.Addr()), true, end)
 	} else {
-		from(tunnelSource, deadEnd, false, queries)
 		// In IPv6 a rule with a source never matches a packet that has none.
 		from(otherSource, netip.MustParsePrefix("::/1"), false, end)
 		from(otherSource, netip.MustParsePrefix("8000::/1"), false, end)

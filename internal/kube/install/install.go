@@ -4,51 +4,68 @@ package install
 import (
 	"bytes"
 	"context"
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/google/renameio/v2"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
-	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/internal/kube"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
 // interval is short, because a pod that starts on a stale copy of the conflist keeps it.
 const interval = 500 * time.Millisecond
 
-// Node says where a node keeps its CNI files.
+// Node says where a node keeps its files.
 type Node struct {
 	BinDir, ConfDir string
+	// ConfigDir is one of [config.PinnedDirs].
+	ConfigDir string
+	State     state.Dir
 }
+
+func (n Node) kubeconfig() string { return filepath.Join(n.ConfigDir, "kubeconfig") }
 
 // Installer keeps the plugin, its policy, its credential and its place in the chain up to date.
 type Installer struct {
 	Node
+	kube.API
 	// Plugin is the binary to install.
 	Plugin string
 	// Policy is a file with the operator's part of pinned.json. It may be empty.
 	Policy string
-	// ClusterCIDRs go around every tunnel, and make dns default to keep.
-	ClusterCIDRs []string
+	// ClusterCIDRs and ClusterDNS are those of [Facts].
+	ClusterCIDRs, ClusterDNS []string
 	// Chain is false where pods get keybridge only through Multus.
 	Chain bool
-
-	NodeName, Server string
-	// ServiceAccountDir has the token, which the kubelet renews, and ca.crt.
+	// Remove makes it take keybridge off the node instead.
+	Remove bool
+	Server string
+	// ServiceAccountDir has the pod's token, which the kubelet renews, and ca.crt.
 	ServiceAccountDir string
+	// TokenAccount is the service account that the plugin acts as. If it is empty, that is the pod's own.
+	TokenAccount string
+	Log          *slog.Logger
 
-	Log   *slog.Logger
 	ready atomic.Bool
+	// runtime is the name of the node's, once that is known.
+	runtime    string
+	askRuntime *rate.Limiter
+	granted    secret.Value
+	renewAt    time.Time
+	tokenErr   error
 }
 
 // Ready reports whether the latest round found and wrote everything.
@@ -57,16 +74,22 @@ func (i *Installer) Ready() bool { return i.ready.Load() }
 // Run works until ctx ends, and then leaves all as it is: a pod that starts while the installer
 // is being upgraded must still meet the plugin.
 func (i *Installer) Run(ctx context.Context) error {
-	plugin, err := os.ReadFile(i.Plugin)
-	if err == nil {
-		err = i.write(filepath.Join(i.BinDir, config.PluginType), plugin, 0o755)
+	i.askRuntime = rate.NewLimiter(rate.Every(time.Minute), 1)
+	if !i.Remove {
+		plugin, err := os.ReadFile(i.Plugin)
+		if err == nil {
+			err = i.write(filepath.Join(i.BinDir, config.PluginType), plugin, 0o755)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot install the plugin: %w", err)
+		}
 	}
-	if err != nil {
-		return fmt.Errorf("cannot install the plugin: %w", err)
-	}
+	started := sync.OnceFunc(func() { go i.finishStartUp(ctx) })
 	for reported := ""; ; {
-		err := i.round()
-		i.ready.Store(err == nil)
+		err := i.round(ctx)
+		if i.ready.Store(err == nil); err == nil && !i.Remove {
+			started()
+		}
 		if message := fault.Message(err); message != reported {
 			if reported = message; err != nil {
 				i.Log.Warn("not ready: " + message)
@@ -80,70 +103,28 @@ func (i *Installer) Run(ctx context.Context) error {
 	}
 }
 
-func (i *Installer) round() error {
-	err := errors.Join(i.writeKubeconfig(), i.writePinned())
+func (i *Installer) round(ctx context.Context) error {
+	unfit := i.checkNode(ctx)
+	if i.Remove {
+		return i.Uninstall(i.runtime == "cri-o")
+	}
+	pinned := filepath.Join(i.ConfigDir, config.PinnedFile)
+	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(pinned))
 	// Without a policy the plugin must not be chained. With an older one it must stay current.
-	if _, missing := os.Stat(config.PinnedPath); missing != nil {
+	if _, missing := os.Stat(pinned); missing != nil {
 		return errors.Join(err, missing)
-	} else if !i.Chain {
-		return errors.Join(err, i.removeCopies(""))
+	} else if !i.Chain || unfit != nil {
+		return errors.Join(err, unfit, i.removeCopies(""))
 	}
 	return errors.Join(err, i.chain())
 }
 
-func (i *Installer) writeKubeconfig() error {
-	token, tokenErr := os.ReadFile(filepath.Join(i.ServiceAccountDir, "token"))
-	ca, caErr := os.ReadFile(filepath.Join(i.ServiceAccountDir, "ca.crt"))
-	if err := errors.Join(tokenErr, caErr); err != nil {
-		return err
-	}
-	const layout = `apiVersion: v1
-kind: Config
-current-context: keybridge
-contexts: [{name: keybridge, context: {cluster: keybridge, user: keybridge}}]
-clusters: [{name: keybridge, cluster: {server: %q, certificate-authority-data: %q}}]
-users: [{name: keybridge, user: {token: %q}}]
-`
-	data := fmt.Appendf(nil, layout, i.Server, base64.StdEncoding.EncodeToString(ca), bytes.TrimSpace(token))
-	return i.write(kubernetes.DefaultKubeconfig, data, 0o600)
-}
-
-func (i *Installer) writePinned() error {
-	data, err := Pinned(i.Policy, i.NodeName, i.ClusterCIDRs)
+func (i *Installer) writePinned(path string) error {
+	data, err := Pinned(i.Policy, Facts{NodeName: i.NodeName, Kubeconfig: i.kubeconfig(), ClusterCIDRs: i.ClusterCIDRs, ClusterDNS: i.ClusterDNS})
 	if err != nil {
 		return err
 	}
-	return i.write(config.PinnedPath, data, 0o644)
-}
-
-// Pinned makes a valid pinned.json from the operator's policy file, whose path may be empty.
-func Pinned(policyPath, nodeName string, clusterCIDRs []string) (_ []byte, err error) {
-	text := []byte("{}")
-	if policyPath != "" {
-		if text, err = os.ReadFile(policyPath); err != nil {
-			return nil, err
-		}
-	}
-	policy := strictjson.Parse(text, "policy")
-	fields, defaults := policy.Fields(), policy.Object("defaults").Fields()
-	fallBack := func(object map[string]json.RawMessage, key string, value any) {
-		if object[key] == nil {
-			object[key], _ = json.Marshal(value)
-		}
-	}
-	if len(clusterCIDRs) > 0 {
-		if defaults["bypass"] != nil {
-			policy.Invalid("defaults.bypass", "is given beside the cluster's ranges: put them all in one of the two")
-		}
-		fallBack(defaults, "bypass", clusterCIDRs)
-		fallBack(defaults, "dns", "keep")
-	}
-	fields["defaults"], _ = json.Marshal(defaults)
-	fallBack(fields, "orchestrator", map[string]string{"type": "kubernetes", "nodeName": nodeName})
-	fallBack(fields, "store", map[string]string{"type": "kubernetes"})
-	data, _ := json.MarshalIndent(fields, "", "  ")
-	_, err = config.ParsePolicy(data)
-	return append(data, '\n'), errors.Join(policy.Err(), err)
+	return i.write(path, data, 0o644)
 }
 
 // write replaces a file in one step, and only if it differs.
@@ -156,20 +137,4 @@ func (i *Installer) write(path string, data []byte, mode fs.FileMode) error {
 	}
 	i.Log.Info("writing", "path", path)
 	return renameio.WriteFile(path, data, mode, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(mode))
-}
-
-// Uninstall takes keybridge out of the chain. Once no attachment is left, it removes the
-// plugin and its files too; until then a runtime may need them for DEL.
-func (n Node) Uninstall(attachments int) error {
-	if err := n.removeCopies(""); err != nil {
-		return err
-	} else if attachments > 0 {
-		return fmt.Errorf("keybridge is out of the chain, but %d attachments still need the plugin: drain the node, and run this again", attachments)
-	}
-	for _, path := range []string{filepath.Join(n.BinDir, config.PluginType), config.PinnedPath, kubernetes.DefaultKubeconfig} {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	return nil
 }

@@ -90,7 +90,7 @@ func (a *Admitter) resolve(ctx context.Context, pod *corev1.Pod) (*resolve.Workl
 	}
 	id := identity.Identity{Namespace: pod.Namespace, Workload: cmp.Or(pod.Spec.ServiceAccountName, "default")}
 	for _, owner := range pod.OwnerReferences {
-		id.Index = cmp.Or(id.Index, kubernetes.Ordinal(pod.Name, owner.Kind, owner.Name))
+		id.Index = cmp.Or(id.Index, kubernetes.Index(pod.Name, pod.Annotations, owner.Kind, owner.Name))
 	}
 	inherited := map[string]string{}
 	// A static pod's mirror has no service account, and the kubelet never sees a change to it.
@@ -105,8 +105,10 @@ func (a *Admitter) resolve(ctx context.Context, pod *corev1.Pod) (*resolve.Workl
 	maps.Copy(inherited, pod.Annotations)
 
 	p, err := resolve.MergeSettings(&c.Policy, nil, inherited)
-	if guard, given := inherited[settings.GuardAnnotation]; given && guard != "true" && guard != "false" {
-		err = errors.Join(err, fmt.Errorf(`annotation %s: must be "true" or "false"`, settings.GuardAnnotation))
+	for _, key := range []string{settings.GuardAnnotation, settings.ReadinessAnnotation} {
+		if value, given := inherited[key]; given && value != "true" && value != "false" {
+			err = errors.Join(err, fmt.Errorf(`annotation %s: must be "true" or "false"`, key))
+		}
 	}
 	if err != nil {
 		return nil, err

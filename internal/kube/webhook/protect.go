@@ -1,8 +1,11 @@
 package webhook
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -11,10 +14,9 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 )
-
-const guardName = "keybridge-guard"
 
 // protect returns the patch from pod to changed, with NET_RAW dropped and the guard in front.
 func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
@@ -24,9 +26,13 @@ func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
 			warnings = append(warnings, dropNetRaw(&containers[i])...)
 		}
 	}
+	gate := corev1.PodReadinessGate{ConditionType: kube.ReadinessGate}
+	if changed.Annotations[settings.ReadinessAnnotation] == "true" && !slices.Contains(changed.Spec.ReadinessGates, gate) {
+		changed.Spec.ReadinessGates = append(changed.Spec.ReadinessGates, gate)
+	}
 	response := patch(pod, changed)
 	if changed.Annotations[settings.GuardAnnotation] != "false" {
-		response.Patches = append(response.Patches, a.placeGuard(changed.Spec.InitContainers)...)
+		response.Patches = append(response.Patches, a.placeGuard(&changed.Spec)...)
 	}
 	return response.WithWarnings(warnings...)
 }
@@ -78,9 +84,9 @@ func names(capabilities []corev1.Capability, wanted ...string) bool {
 }
 
 // placeGuard also moves a guard back to the front, when another webhook has put something before it.
-func (a *Admitter) placeGuard(inits []corev1.Container) (patches []jsonpatch.Operation) {
-	guard := a.guard()
-	switch i := slices.IndexFunc(inits, func(c corev1.Container) bool { return c.Name == guardName }); {
+func (a *Admitter) placeGuard(pod *corev1.PodSpec) (patches []jsonpatch.Operation) {
+	guard, inits := a.guard(guardResources(pod.Containers)), pod.InitContainers
+	switch i := slices.IndexFunc(inits, func(c corev1.Container) bool { return c.Name == kube.GuardContainer }); {
 	case len(inits) == 0:
 		return []jsonpatch.Operation{jsonpatch.NewOperation("add", "/spec/initContainers", []corev1.Container{guard})}
 	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 && inits[0].RestartPolicy == nil:
@@ -91,16 +97,30 @@ func (a *Admitter) placeGuard(inits []corev1.Container) (patches []jsonpatch.Ope
 	return append(patches, jsonpatch.NewOperation("add", "/spec/initContainers/0", guard))
 }
 
-// guard passes the restricted Pod Security level, and a quota that wants resources named.
-func (a *Admitter) guard() corev1.Container {
+// guardResources are those of the container with the most memory. They pass every LimitRange and quota
+// that the pod does, add nothing to what it asks for, and leave it in its class.
+func guardResources(containers []corev1.Container) (r corev1.ResourceRequirements) {
+	if len(containers) == 0 {
+		return r
+	}
+	limit := func(c corev1.Container) int64 { return cmp.Or(c.Resources.Limits.Memory().Value(), math.MaxInt64) }
+	largest := slices.MaxFunc(containers, func(a, b corev1.Container) int { return cmp.Compare(limit(a), limit(b)) })
+	r.Limits, r.Requests = largest.Resources.Limits.DeepCopy(), largest.Resources.Requests.DeepCopy()
+	for _, list := range []corev1.ResourceList{r.Limits, r.Requests} {
+		// It has no use for a device, or for huge pages.
+		maps.DeleteFunc(list, func(name corev1.ResourceName, _ resource.Quantity) bool {
+			return name != corev1.ResourceCPU && name != corev1.ResourceMemory && name != corev1.ResourceEphemeralStorage
+		})
+	}
+	return r
+}
+
+// guard passes the restricted Pod Security level.
+func (a *Admitter) guard(resources corev1.ResourceRequirements) corev1.Container {
 	return corev1.Container{
-		Name: guardName, Image: a.GuardImage, Command: []string{"/keybridgectl", "guard"},
+		Name: kube.GuardContainer, Image: a.GuardImage, Command: []string{"/keybridgectl", "guard"},
 		ImagePullPolicy: corev1.PullIfNotPresent, TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
-		Resources: corev1.ResourceRequirements{
-			// Requests equal limits, so that a Guaranteed pod stays one.
-			Limits:   corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100m"), corev1.ResourceMemory: resource.MustParse("64Mi")},
-			Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("100m"), corev1.ResourceMemory: resource.MustParse("64Mi")},
-		},
+		Resources: resources,
 		SecurityContext: &corev1.SecurityContext{
 			RunAsNonRoot: new(true), RunAsUser: new(int64(65532)), AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
 			Capabilities:   &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}},

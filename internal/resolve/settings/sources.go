@@ -28,8 +28,8 @@ const (
 const (
 	// AnnotationPrefix starts every pod annotation that keybridge owns.
 	AnnotationPrefix = "keybridge/"
-	// GuardAnnotation is the admission webhook's, and not a setting.
-	GuardAnnotation = AnnotationPrefix + "guard"
+	// GuardAnnotation and ReadinessAnnotation are the admission webhook's, and not settings.
+	GuardAnnotation, ReadinessAnnotation = AnnotationPrefix + "guard", AnnotationPrefix + "readiness"
 	// ObjectKey holds keybridge's own settings in args.cni and runtimeConfig.
 	ObjectKey = "keybridge"
 )
@@ -74,7 +74,7 @@ func AnnotationLayer(annotations map[string]string) (Layer, error) {
 	}
 	var problems []error
 	for _, key := range slices.Sorted(maps.Keys(annotations)) {
-		if !IsAnnotation(key) || key == GuardAnnotation {
+		if !IsAnnotation(key) || key == GuardAnnotation || key == ReadinessAnnotation {
 			continue
 		}
 		// YAML's block scalars end in a newline.

@@ -1,6 +1,6 @@
 // Package kubernetes has the API server vouch for a pod.
 //
-// It makes its three requests by hand. Even client-go's smallest client adds about 2 ms to each
+// It makes its requests by hand. Even client-go's smallest client adds about 2 ms to each
 // start of the plugin and of its worker, also on nodes without Kubernetes.
 package kubernetes
 
@@ -12,6 +12,7 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 
@@ -44,12 +45,28 @@ func New(o *strictjson.Object) *Cluster {
 	return c
 }
 
-// Get reads one object. cure says how to grant the right to it.
-func (c *Cluster) Get(ctx context.Context, path, cure string, out any) error {
-	return c.request(ctx, http.MethodGet, path, cure, nil, out)
+// InPod returns the API server as a pod sees it, through the folder with its service account's token.
+func InPod(server, accountDir string) *Cluster {
+	client := sync.OnceValues(remote.TLS{CA: remote.PEM{File: filepath.Join(accountDir, "ca.crt")}}.Client)
+	return &Cluster{connect: func() (*connection, error) {
+		c, clientErr := client()
+		// The kubelet renews it.
+		token, err := remote.ReadCredential("the service account's token", filepath.Join(accountDir, "token"))
+		return &connection{c, server, token}, cmp.Or(clientErr, err)
+	}}
 }
 
-func (c *Cluster) request(ctx context.Context, method, path, cure string, body []byte, out any) error {
+// Get reads one object. cure says how to grant the right to it.
+func (c *Cluster) Get(ctx context.Context, path, cure string, out any) error {
+	return c.Send(ctx, http.MethodGet, path, cure, nil, out)
+}
+
+// Send makes one request. object and out may be nil, and a patch is a strategic merge patch.
+func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, out any) error {
+	var body []byte
+	if object != nil {
+		body, _ = json.Marshal(object) // It is made of maps and strings.
+	}
 	conn, err := c.connect()
 	if err != nil {
 		return err
@@ -59,7 +76,9 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, body [
 	if err != nil {
 		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
 	}
-	req.Header.Set("Content-Type", "application/json")
+	if req.Header.Set("Content-Type", "application/json"); method == http.MethodPatch {
+		req.Header.Set("Content-Type", "application/strategic-merge-patch+json")
+	}
 	if token := conn.token.Reveal(); token != "" {
 		req.Header.Set("Authorization", "Bearer "+token)
 	}
@@ -69,6 +88,9 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, body [
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode < http.StatusMultipleChoices {
+		if out == nil {
+			return nil
+		}
 		if err := json.NewDecoder(reply.Body).Decode(out); err != nil {
 			return remote.Failure(server, err)
 		}
@@ -101,13 +123,13 @@ func (c *Cluster) PodToken(ctx context.Context, id identity.Identity, audience s
 	if id.Workload == "" || id.PodUID == "" {
 		return secret.Value{}, fault.New(fault.Denied, "this workload has no service account to log in to Vault with")
 	}
-	body, _ := json.Marshal(map[string]any{"spec": map[string]any{
+	request := map[string]any{"spec": map[string]any{
 		"audiences": []string{audience}, "expirationSeconds": 600,
 		"boundObjectRef": map[string]string{"apiVersion": "v1", "kind": "Pod", "name": id.Pod, "uid": id.PodUID},
-	}})
+	}}
 	var granted struct{ Status struct{ Token string } }
-	err := c.request(ctx, http.MethodPost, "/api/v1/namespaces/"+id.Namespace+"/serviceaccounts/"+id.Workload+"/token",
-		"bind the ClusterRole keybridge-token-requester in the pod's namespace", body, &granted)
+	err := c.Send(ctx, http.MethodPost, "/api/v1/namespaces/"+id.Namespace+"/serviceaccounts/"+id.Workload+"/token",
+		"bind the ClusterRole keybridge-token-requester in the pod's namespace", request, &granted)
 	if errors.Is(err, ErrNotFound) {
 		err = fault.New(fault.Denied, "the pod or its service account no longer exists")
 	}

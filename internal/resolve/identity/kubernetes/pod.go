@@ -31,6 +31,14 @@ type pod struct {
 
 // Annotations serves runtimes that send none, such as Multus.
 func (c *Cluster) Annotations(ctx context.Context, claim identity.Claim) (map[string]string, error) {
+	// cri-dockerd sends no UID. That is enough for a pod that asks for nothing, and Identify refuses the others.
+	if uid, _ := claim.Args.Get("K8S_POD_UID"); uid == "" {
+		p, err := c.find(ctx, claim)
+		if err != nil {
+			return nil, err
+		}
+		return p.Metadata.Annotations, nil
+	}
 	p, err := c.verify(ctx, claim)
 	if err != nil {
 		return nil, err
@@ -49,36 +57,51 @@ func (c *Cluster) Identify(ctx context.Context, claim identity.Claim) (_ identit
 	}
 	id := identity.Identity{Namespace: p.Metadata.Namespace, Workload: p.Spec.ServiceAccountName, Pod: p.Metadata.Name, PodUID: p.Metadata.UID}
 	for _, owner := range p.Metadata.OwnerReferences {
-		id.Index = cmp.Or(id.Index, Ordinal(id.Pod, owner.Kind, owner.Name))
+		id.Index = cmp.Or(id.Index, Index(id.Pod, p.Metadata.Annotations, owner.Kind, owner.Name))
 	}
 	return id, nil
 }
 
-// Ordinal returns a pod's index if the owner is its StatefulSet, and otherwise nothing.
-func Ordinal(podName, ownerKind, ownerName string) string {
+// Index returns a pod's ordinal if the owner is its StatefulSet, its completion index if it is its
+// Indexed Job, and otherwise nothing.
+func Index(podName string, annotations map[string]string, ownerKind, ownerName string) string {
 	index, isMember := strings.CutPrefix(podName, ownerName+"-")
-	if _, err := strconv.ParseUint(index, 10, 32); err != nil || !isMember || ownerKind != "StatefulSet" {
+	if ownerKind == "Job" {
+		index = annotations["batch.kubernetes.io/job-completion-index"]
+	} else if !isMember || ownerKind != "StatefulSet" {
+		return ""
+	}
+	if _, err := strconv.ParseUint(index, 10, 32); err != nil {
 		return ""
 	}
 	return index
 }
 
-func (c *Cluster) verify(ctx context.Context, claim identity.Claim) (*pod, error) {
+func (c *Cluster) find(ctx context.Context, claim identity.Claim) (*pod, error) {
 	namespace, _ := claim.Args.Get("K8S_POD_NAMESPACE")
 	name, _ := claim.Args.Get("K8S_POD_NAME")
-	uid, _ := claim.Args.Get("K8S_POD_UID")
-	if !placeholder.IsName(namespace) || !placeholder.IsName(name) || uid == "" {
-		return nil, fault.New(fault.Denied, "CNI_ARGS does not name a pod by K8S_POD_NAMESPACE, K8S_POD_NAME and K8S_POD_UID: this network is for Kubernetes' pods")
+	if !placeholder.IsName(namespace) || !placeholder.IsName(name) {
+		return nil, fault.New(fault.Denied, "CNI_ARGS does not name a pod by K8S_POD_NAMESPACE and K8S_POD_NAME: this network is for Kubernetes' pods")
 	}
 	p := new(pod)
 	err := remote.Await(ctx, ErrNotFound, func() error { return c.Get(ctx, "/api/v1/namespaces/"+namespace+"/pods/"+name, readPodsCure, p) })
-	switch {
-	case errors.Is(err, ErrNotFound):
+	if errors.Is(err, ErrNotFound) {
 		return nil, fault.New(fault.Denied, "the API server does not know the pod %s/%s: it has been deleted, or the kubeconfig is another cluster's", namespace, name)
+	}
+	return p, err
+}
+
+func (c *Cluster) verify(ctx context.Context, claim identity.Claim) (*pod, error) {
+	uid, _ := claim.Args.Get("K8S_POD_UID")
+	if uid == "" {
+		return nil, fault.New(fault.Denied, "CNI_ARGS has no K8S_POD_UID, without which a pod cannot be told from its namesake: use a runtime that sends it, such as containerd or CRI-O")
+	}
+	p, err := c.find(ctx, claim)
+	switch {
 	case err != nil:
 		return nil, err
 	case uid != p.Metadata.UID && uid != p.Metadata.Annotations[mirrorAnnotation]:
-		return nil, fault.New(fault.Denied, "the pod %s/%s has another UID now: this sandbox is for one that has been replaced", namespace, name)
+		return nil, fault.New(fault.Denied, "the pod %s/%s has another UID now: this sandbox is for one that has been replaced", p.Metadata.Namespace, p.Metadata.Name)
 	case p.Spec.NodeName != c.nodeName:
 		return nil, fault.New(fault.Denied, "the pod is on the node %q, and this is %q: check orchestrator.nodeName", p.Spec.NodeName, c.nodeName)
 	case p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed":

@@ -1,0 +1,28 @@
+{{- if .Values.createNamespace }}
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: {{ .Release.Namespace }}
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: keybridge
+  namespace: {{ .Release.Namespace }}
+data:
+  # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.
+  CLUSTER_CIDRS: {{ join "," .Values.clusterCIDRs | quote }}
+  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. Only those names reach that resolver.
+  CLUSTER_DNS: {{ join "," .Values.clusterDNS | quote }}
+  # "false" where pods get keybridge only through Multus.
+  CHAIN: {{ .Values.chain | quote }}
+  # "true" takes keybridge off every node.
+  UNINSTALL: {{ .Values.uninstall | quote }}
+  # The runtime classes that use the pod's own network namespace, as runc and crun do.
+  RUNTIME_CLASSES: {{ join "," .Values.webhook.runtimeClasses | quote }}
+  # The operator's part of pinned.json on every node.
+  policy.json: |
+    {{- toPrettyJson .Values.policy | nindent 4 }}

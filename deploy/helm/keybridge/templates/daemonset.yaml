@@ -1,0 +1,121 @@
+{{- $paths := include "keybridge.paths" . | fromJson }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: keybridge
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: keybridge}
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
+        checksum/config: {{ list .Values.clusterCIDRs .Values.clusterDNS .Values.chain .Values.uninstall | toJson | sha256sum | trunc 12 | quote }}
+    spec:
+      serviceAccountName: keybridge-agent
+      hostNetwork: true
+      {{- if .Values.agent.revive }}
+      # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
+      hostPID: true
+      {{- end }}
+      priorityClassName: system-node-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - operator: Exists
+      {{- include "keybridge.pullSecrets" . }}
+      containers:
+        - name: install
+          image: {{ include "keybridge.image" . }}
+          command:
+            - /keybridgectl
+            - install
+            - --policy=/config/policy.json
+            - --config-dir={{ $paths.config }}
+            - --token-account=keybridge-node
+            - --cluster-cidrs=$(CLUSTER_CIDRS)
+            - --cluster-dns=$(CLUSTER_DNS)
+            - --chain=$(CHAIN)
+            - --uninstall=$(UNINSTALL)
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- range list "CLUSTER_CIDRS" "CLUSTER_DNS" "CHAIN" "UNINSTALL" }}
+            - name: {{ . }}
+              valueFrom: {configMapKeyRef: {name: keybridge, key: {{ . }} }}
+            {{- end }}
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 9763, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.install.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            # The folder of plugins may belong to another user.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: cni-bin, mountPath: /opt/cni/bin}
+            - {name: cni-conf, mountPath: /etc/cni/net.d}
+            - {name: etc, mountPath: {{ $paths.config }} }
+            - {name: state, mountPath: /run/keybridge}
+            - {name: cgroup, mountPath: /sys/fs/cgroup}
+        - name: agent
+          image: {{ include "keybridge.image" . }}
+          command:
+            - /keybridgectl
+            - agent
+            - --kubernetes-node=$(NODE_NAME)
+            {{- if .Values.podMonitor.enabled }}
+            - --listen=:9762
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: KEYBRIDGE_REVIVE, value: {{ .Values.agent.revive | quote }} }
+          {{- if .Values.podMonitor.enabled }}
+          ports:
+            - {name: metrics, containerPort: 9762}
+          {{- end }}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 9762, path: /healthz}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            {{- if .Values.agent.revive }}
+            # To open /dev/net/tun, and to start a process in a cgroup of the node's.
+            privileged: true
+            {{- else }}
+            # To enter a pod's network namespace, set its tunnel, ping through it, and serve its status port.
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, NET_ADMIN, NET_RAW, NET_BIND_SERVICE]}
+            {{- end }}
+          volumeMounts:
+            - {name: cni-bin, mountPath: /opt/cni/bin, readOnly: true}
+            - {name: cni-conf, mountPath: /etc/cni/net.d, readOnly: true}
+            - {name: etc, mountPath: {{ $paths.config }}, readOnly: true}
+            - {name: state, mountPath: /run/keybridge}
+            - {name: cgroup, mountPath: /sys/fs/cgroup}
+            - {name: netns, mountPath: {{ $paths.netns }}, mountPropagation: HostToContainer}
+            {{- if eq $paths.netns "/run/netns" }}
+            # Runtimes use both names, and the image has no link from one to the other.
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: keybridge}
+        - name: cni-bin
+          hostPath: {path: {{ $paths.cniBin }}, type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: {{ $paths.cniConf }}, type: DirectoryOrCreate}
+        - name: etc
+          hostPath: {path: {{ $paths.config }}, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /run/keybridge, type: DirectoryOrCreate}
+        - name: cgroup
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: netns
+          hostPath: {path: {{ $paths.netns }}, type: DirectoryOrCreate}

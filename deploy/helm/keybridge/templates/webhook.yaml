@@ -1,0 +1,83 @@
+# The webhook fills this with its certificate.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: keybridge-webhook
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: keybridge-webhook
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector: {app.kubernetes.io/name: keybridge-webhook}
+  ports:
+    - {name: webhook, port: 443, targetPort: 9443}
+    - {name: metrics, port: 8080}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: keybridge-webhook
+  namespace: {{ .Release.Namespace }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: keybridge-webhook
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: {{ .Values.webhook.replicas }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: keybridge-webhook}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: keybridge-webhook}
+      annotations:
+        checksum/config: {{ toJson .Values.webhook.runtimeClasses | sha256sum | trunc 12 | quote }}
+    spec:
+      serviceAccountName: keybridge-webhook
+      priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      # It needs no tunnel, and a new cluster's nodes all have the taint.
+      tolerations:
+        - {key: keybridge/not-ready, operator: Exists}
+      {{- include "keybridge.pullSecrets" . }}
+      containers:
+        - name: webhook
+          image: {{ include "keybridge.image" . }}
+          command:
+            - /keybridge-webhook
+            - --policy=/config/policy.json
+            - --namespace={{ .Release.Namespace }}
+            - --runtime-classes=$(RUNTIME_CLASSES)
+            - --guard-image=$(GUARD_IMAGE)
+          env:
+            - {name: GUARD_IMAGE, value: {{ include "keybridge.image" . | quote }} }
+            - name: RUNTIME_CLASSES
+              valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
+          readinessProbe:
+            httpGet: {port: 8081, path: /readyz}
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {port: 8081, path: /healthz}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson .Values.webhook.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: keybridge}

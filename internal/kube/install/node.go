@@ -1,0 +1,77 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/libcni"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/kube"
+)
+
+// errCannotWork marks a node on which a chained keybridge would fail every pod.
+var errCannotWork = errors.New("keybridge stays out of the chain, and pods that ask for a tunnel do not start here")
+
+// checkBinDir takes a folder without the network's first plugin for one that the runtime does not use.
+func (n Node) checkBinDir(list *libcni.NetworkConfigList) error {
+	if len(list.Plugins) == 0 {
+		return errors.New("it has no plugin")
+	}
+	first := list.Plugins[0].Network.Type
+	// A link may lead to where this container cannot see.
+	if _, err := os.Lstat(filepath.Join(n.BinDir, first)); err != nil {
+		return fmt.Errorf("%w: the plugin %q is not in %s, so that is not the runtime's folder; mount the right one there", errCannotWork, first, n.BinDir)
+	}
+	return nil
+}
+
+// nodeObject is what the installer reads of its node.
+type nodeObject struct {
+	Metadata struct{ ResourceVersion string }
+	Spec     struct{ Taints []kube.Object }
+	Status   struct {
+		NodeInfo struct{ ContainerRuntimeVersion string }
+	}
+}
+
+func (i *Installer) nodePath() string { return "/api/v1/nodes/" + url.PathEscape(i.NodeName) }
+
+// checkNode refuses a kernel or a runtime that the plugin cannot serve. Where the API server does not
+// say which runtime it is, the plugin's own refusals have to do.
+func (i *Installer) checkNode(ctx context.Context) error {
+	if err := netns.Supported(); err != nil {
+		return fmt.Errorf("%w: %w", errCannotWork, err)
+	}
+	if i.runtime == "" && i.askRuntime.Allow() {
+		var node nodeObject
+		_ = i.Send(ctx, http.MethodGet, i.nodePath(), nil, &node)
+		i.runtime, _, _ = strings.Cut(node.Status.NodeInfo.ContainerRuntimeVersion, "://")
+	}
+	if i.runtime == "docker" {
+		return fmt.Errorf("%w: cri-dockerd does not say which pod it starts; use containerd or CRI-O", errCannotWork)
+	}
+	return nil
+}
+
+// removeTaint lets pods onto a node that was started with the taint.
+func (i *Installer) removeTaint(ctx context.Context) error {
+	var node nodeObject
+	if err := i.Send(ctx, http.MethodGet, i.nodePath(), nil, &node); err != nil {
+		return err
+	}
+	others := slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(taint kube.Object) bool { return taint["key"] == kube.StartupTaint })
+	if len(others) == len(node.Spec.Taints) {
+		return nil
+	}
+	i.Log.Info("removing the taint", "key", kube.StartupTaint)
+	patch := kube.Object{"metadata": kube.Object{"resourceVersion": node.Metadata.ResourceVersion}, "spec": kube.Object{"taints": others}}
+	return i.Send(ctx, http.MethodPatch, i.nodePath(), patch, nil)
+}

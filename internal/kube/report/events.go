@@ -1,0 +1,47 @@
+package report
+
+import (
+	"fmt"
+
+	"github.com/keybridge-cni/keybridge/internal/kube"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+)
+
+// A sight is one look at a tunnel.
+type sight struct {
+	reconcile.Condition
+	moves     int
+	sharesKey bool
+}
+
+// problem is the zero Event for a tunnel that works.
+func (s sight) problem() kube.Event {
+	switch {
+	case s.Cut:
+		return kube.Event{Warning: true, Reason: "TunnelCut", Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back."}
+	case s.Dead:
+		return kube.Event{Warning: true, Reason: "TunnelDead", Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it."}
+	case s.Unanswered != "":
+		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + s.Unanswered + ". Check that the server runs and knows the key."}
+	}
+	return kube.Event{}
+}
+
+// events returns what there is to say between two looks.
+func events(before, now sight, server string) (all []kube.Event) {
+	was, is := before.problem(), now.problem()
+	if is.Warning && is.Reason != was.Reason {
+		all = append(all, is)
+	}
+	if now.moves > before.moves {
+		all = append(all, kube.Event{Reason: "TunnelMoved", Message: fmt.Sprintf("The tunnel has moved on, and is now at the server %q.", server)})
+	}
+	if was.Warning && !is.Warning {
+		all = append(all, kube.Event{Reason: "TunnelRecovered", Message: "The tunnel works again."})
+	}
+	if now.sharesKey && !before.sharesKey {
+		all = append(all, kube.Event{Warning: true, Reason: "TunnelKeyShared",
+			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. Give each replica its own secret, as in vpn-{index}."})
+	}
+	return all
+}

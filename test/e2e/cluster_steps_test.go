@@ -1,0 +1,192 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+const providerDNS = "10.77.53.1"
+
+// TestRealCluster follows docs/kubernetes.md. Each step builds on those before it.
+func TestRealCluster(t *testing.T) {
+	l := lab.New(t)
+	l.Gateway.Configure("lo", providerDNS+"/32")
+	l.Gateway.NameServer(providerDNS, 53)
+	c, began := startRealCluster(t, l), time.Now()
+	defer func() {
+		if t.Failed() {
+			c.diagnose()
+		}
+	}()
+	for i, step := range []func(){c.upgrade, c.services, c.health, c.revival, c.badRollout, c.reboot, c.uninstall, c.earlyPods} {
+		step()
+		t.Logf("step %d is done after %s", i+1, time.Since(began).Round(time.Second))
+	}
+}
+
+// copyManifests returns a checkout's, with the ranges that the quick start asks for.
+func (c *realCluster) copyManifests(checkout string, edits ...string) string {
+	dir := c.t.TempDir() + "/kubernetes"
+	run(c.t, c.lab.Node, "cp", "-r", checkout+manifests, dir)
+	edits = append(edits, `s|CLUSTER_CIDRS: ""|CLUSTER_CIDRS: 10.96.0.0/16,10.244.0.0/16|`, `s|CLUSTER_DNS: ""|CLUSTER_DNS: cluster.local@10.96.0.10|`,
+		// The node has no registry and little time.
+		`s|^\( *\)image: busybox|&\n\1imagePullPolicy: Never|`, `s|^      containers:|      terminationGracePeriodSeconds: 1\n&|`, `s|replicas: [23]|replicas: 1|`)
+	run(c.t, c.lab.Node, "sh", "-ec", `sed -i "$1" "$0"/*/*.yaml`, dir, strings.Join(edits, ";"))
+	return dir
+}
+
+func (c *realCluster) secretFor(namespace, name string, accounts ...*lab.Client) {
+	args := []string{"create", "secret", "generic", "-n", namespace, name}
+	for i, account := range accounts {
+		account.Extra = "DNS = " + providerDNS
+		field := map[bool]string{true: "wireguard", false: fmt.Sprint(i, ".conf")}[len(accounts) == 1]
+		args = append(args, "--from-file="+field+"="+c.lab.WriteFile(fmt.Sprint("servers/upload-", i), account.File()))
+	}
+	c.kubectl.do(args...)
+}
+
+// seenAs waits until a pod's call reaches the internet from an address.
+func (c *realCluster) seenAs(pod, addr string) {
+	c.t.Helper()
+	c.await(regexp.QuoteMeta(addr+" "+lab.Inside4), "exec", pod, "--", "sh", "-c", "nc -w 3 "+lab.Inside4+" 7 </dev/null")
+}
+
+// configure changes a key of the ConfigMap, and waits until the installer runs with it.
+func (c *realCluster) configure(key, value string) {
+	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{key: value}}))
+	c.kubectl.do("rollout", "restart", "-n", system, "daemonset/keybridge")
+}
+
+const webAddress, crawlerAddress = "10.77.0.2", "10.77.0.3"
+
+func (c *realCluster) upgrade() {
+	old := c.copyManifests(released, "s|newTag: dev|newTag: released|")
+	c.kubectl.do("apply", "-k", old)
+	c.kubectl.do("apply", "-f", old+"/examples/secret-reader.yaml")
+	c.secretFor("default", "vpn", c.lab.Gateway.NewClient())
+	c.rolledOut(system, "daemonset/keybridge")
+	c.rolledOut(system, "deployment/keybridge-webhook")
+	c.kubectl.do("apply", "-f", old+"/examples/deployment.yaml")
+	c.seenAs("deployment/web", webAddress)
+	before := c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name")
+
+	c.kubectl.do("apply", "-k", c.copyManifests(lab.Root))
+	c.rolledOut(system, "daemonset/keybridge")
+	c.rolledOut(system, "deployment/keybridge-webhook")
+	c.seenAs("deployment/web", webAddress)
+	assert.Equal(c.t, before, c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name"))
+	assert.Equal(c.t, "00-net-keybridge-chained.conflist\n10-main.conflist\n", c.onNode("ls /etc/cni/net.d"))
+}
+
+func (c *realCluster) services() {
+	t := c.t
+	assert.Equal(t, "10.96.0.0/16", c.kubectl.do("get", "servicecidrs", "-o", "jsonpath={.items[*].spec.cidrs[*]}"))
+	assert.Equal(t, "10.96.0.10", c.kubectl.do("get", "service", "-n", "kube-system", "kube-dns", "-o", "jsonpath={.spec.clusterIP}"))
+	c.secretFor("default", "vpn-0", c.lab.Gateway.NewClient())
+	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/statefulset.yaml")
+	c.seenAs("crawler-0", crawlerAddress)
+	for _, service := range []string{"backend", "headless"} {
+		c.await("^backend", "exec", "crawler-0", "--", "sh", "-c", "nc -w 3 "+service+".default.svc.cluster.local 80 </dev/null")
+	}
+	c.await(`"`+providerDNS+`"`, "exec", "crawler-0", "--", "nslookup", "-type=txt", "tunnelled.example.net.")
+	c.await(`"`+controlPlane+`"`, "exec", "deployment/backend", "--", "nslookup", "-type=txt", "plain.example.net.")
+	assert.Contains(t, c.upstream.Log(), "plain.example.net", "the control")
+	assert.NotContains(t, c.upstream.Log(), "tunnelled.example.net")
+	c.until("404 Not Found", func() string { return c.lab.Node.Get("http://" + machine + ":30080") })
+	assert.Zero(t, c.lab.InClear())
+	for _, container := range []string{"install", "agent"} {
+		c.kubectl.do("exec", "-n", system, "daemonset/keybridge", "-c", container, "--", "/keybridgectl", "doctor")
+	}
+}
+
+func (c *realCluster) health() {
+	first, second := c.lab.NewGateway(), c.lab.NewGateway()
+	c.kubectl.do("create", "namespace", "strict")
+	c.kubectl.do("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+	c.kubectl.do("apply", "-n", "strict", "-f", lab.Root+manifests+"/examples/secret-reader.yaml")
+	c.secretFor("strict", "servers", first.NewClient(), second.NewClient())
+	c.await("created", "create", "-n", "strict", "-f", nodeFiles+"/probed.yaml")
+	ready := func(status string) {
+		c.t.Helper()
+		c.await("^"+status, "get", "-n", "strict", "pod/probed", "-o", `jsonpath={.status.conditions[?(@.type=="Ready")].status}`)
+	}
+	ready("True")
+	first.Stop()
+	second.Stop()
+	ready("False")
+	second.Start()
+	ready("True")
+	c.await("(?s)TunnelUnanswered.*TunnelRecovered", "events", "-n", "strict", "--for", "pod/probed")
+	c.await("TunnelMoved", "events", "-n", "strict", "--for", "pod/probed")
+	c.kubectl.do("delete", "-n", "strict", "pod/probed")
+}
+
+// revival kills a forwarder, and then the agent that has revived it.
+func (c *realCluster) revival() {
+	const forwarders = "busybox pgrep -f '^keybridge-forwarder'"
+	dead := strings.TrimSpace(c.onNode(forwarders))
+	require.Regexp(c.t, `^\d+$`, dead)
+	c.onNode("kill -9 " + dead)
+	revived := c.until(`^\d+\n$`, func() string { return strings.TrimPrefix(c.onNode(forwarders), dead+"\n") })
+	c.kubectl.do("rollout", "restart", "-n", system, "daemonset/keybridge")
+	c.rolledOut(system, "daemonset/keybridge")
+	assert.Equal(c.t, revived, c.onNode(forwarders))
+	c.await(`"`+providerDNS+`"`, "exec", "crawler-0", "--", "nslookup", "-type=txt", "tunnelled.example.net.")
+}
+
+func (c *realCluster) badRollout() {
+	c.kubectl.do("set", "image", "-n", system, "daemonset/keybridge", "install=localhost/keybridge:absent", "agent=localhost/keybridge:absent")
+	c.await("ErrImage|ImagePull", "get", "pods", "-n", system)
+	time.Sleep(11 * time.Second) // The API server remembers a token that was good for ten.
+	c.kubectl.do("delete", "pod/crawler-0")
+	c.seenAs("crawler-0", crawlerAddress)
+	c.kubectl.do("rollout", "undo", "-n", system, "daemonset/keybridge")
+	c.kubectl.do("delete", "statefulset/crawler")
+	c.rolledOut(system, "daemonset/keybridge")
+}
+
+func (c *realCluster) reboot() {
+	c.onNode("sync")
+	_, _ = c.machine.Process.Kill(), c.machine.Wait()
+	c.lab.InClear()
+	c.boot()
+	c.seenAs("deployment/web", webAddress)
+	assert.Zero(c.t, c.lab.InClear())
+}
+
+func (c *realCluster) uninstall() {
+	c.configure("UNINSTALL", "true")
+	c.await("still need the plugin .default/web-", "logs", "-n", system, "daemonset/keybridge", "-c", "install")
+	c.kubectl.do("scale", "deployment/web", "--replicas=0")
+	c.rolledOut(system, "daemonset/keybridge")
+	assert.Empty(c.t, c.onNode("find /etc/keybridge /run/keybridge /opt/cni/bin /etc/cni/net.d /sys/fs/cgroup -mindepth 1 -maxdepth 1 -path '*keybridge*'"))
+}
+
+// earlyPods finds the node as a new one is: without keybridge.
+func (c *realCluster) earlyPods() {
+	c.kubectl.do("scale", "deployment/web", "--replicas=1")
+	c.await("created", "run", "bare", "--image=busybox", "--image-pull-policy=Never", "--annotations=keybridge/secret=vpn-0")
+	c.await(`(?s)bare .*Init:(Error|CrashLoop).*web-\S+ .*Init:(Error|CrashLoop)`, "get", "pods")
+	backend := c.kubectl.do("get", "pods", "-l", "app=backend", "-o", "name")
+	c.kubectl.do("taint", "node", nodeName, "keybridge/not-ready:NoSchedule", "other:PreferNoSchedule")
+
+	c.configure("UNINSTALL", "false")
+	c.rolledOut(system, "daemonset/keybridge")
+	installed := time.Now()
+	c.seenAs("deployment/web", webAddress)
+	c.t.Logf("the early pod has its tunnel %s after the installer is ready", time.Since(installed).Round(time.Second))
+	c.await("TunnelMissing.*Delete it, and create it again", "events", "--for", "pod/bare")
+	assert.Equal(c.t, "other", c.kubectl.do("get", "node", nodeName, "-o", "jsonpath={.spec.taints[*].key}"))
+	assert.Equal(c.t, backend, c.kubectl.do("get", "pods", "-l", "app=backend", "-o", "name"))
+	assert.Zero(c.t, c.lab.InClear())
+}

@@ -1,0 +1,143 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// A realCluster has a kubelet, which changes the settings of a whole kernel and so runs in a virtual machine.
+//
+//	 virtual machine              the lab's node                    the lab's internet
+//	┌──────────────────────┐     ┌─────────────────────────────┐
+//	│ kubelet, containerd, │     │ control plane               │
+//	│ kube-proxy, the pods ├─────┤ tap0 192.168.50.1    uplink ├───── gateways and servers
+//	│        192.168.50.2  │     │ the upstream resolver       │
+//	└──────────────────────┘     └─────────────────────────────┘
+type realCluster struct {
+	t       *testing.T
+	lab     *lab.Lab
+	kubectl cli
+	// dir has the machine's disk, and the folder that it sees as /share.
+	dir      string
+	machine  *exec.Cmd
+	upstream *lab.NameServer
+}
+
+const (
+	controlPlane, machine = "192.168.50.1", "192.168.50.2"
+	// patience is for anything that an emulated machine has to do.
+	patience = 6 * time.Minute
+)
+
+var nodeFiles = filepath.Join(lab.Root, "test", "e2e", "node")
+
+func startRealCluster(t *testing.T, l *lab.Lab) *realCluster {
+	t.Helper()
+	c := &realCluster{t: t, lab: l, dir: t.TempDir()}
+	run(t, l.Node, "sh", "-ec", `ip tuntap add tap0 mode tap; ip address add "$0/24" dev tap0; ip link set tap0 up; ip route add 10.96.0.0/16 via "$1"
+		echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -o uplink -j MASQUERADE`, controlPlane, machine)
+	c.upstream = l.Node.NameServer(controlPlane, 53)
+	var kubeconfig string
+	c.kubectl, kubeconfig, _ = startAPIServer(t, l, controlPlane, "--allow-privileged", "--kubelet-preferred-address-types=InternalIP")
+	common := []string{"--kubeconfig", kubeconfig, "--leader-elect=false", "--secure-port=0"}
+	startServer(t, l, "kube-scheduler", common...)
+	startServer(t, l, "kube-controller-manager", append(common, "--node-monitor-grace-period=20m",
+		"--root-ca-file", l.Path("servers", "api", "apiserver.crt"), "--service-account-private-key-file", l.Path("servers", "signer.key"))...)
+
+	run(t, l.Node, "sh", "-ec", `cd "$0"; "$1/build.sh" "$2/.build/e2e" "$3"; mkdir share; cp "$1/init.sh" "$1/kubelet.yaml" share; cp "$4" share/kubeconfig`,
+		c.dir, nodeFiles, lab.Root, lab.Tools, kubeconfig)
+	c.addImage("docker.io/library/busybox:latest", busyboxRoot(l), "/bin/sh", "-c", "trap exit TERM; sleep 9999d & wait")
+	for name, programs := range map[string]string{
+		"localhost/coredns:test": command(t, "coredns").Path, "localhost/keybridge:dev": lab.Bin + "/*", "localhost/keybridge:released": released + "/bin/*",
+	} {
+		root := t.TempDir()
+		run(t, l.Node, "sh", "-ec", `chmod 755 "$0"; cp $1 "$0"`, root, programs)
+		c.addImage(name, root, "/coredns")
+	}
+	c.boot()
+	c.kubectl.do("apply", "-f", nodeFiles+"/services.yaml")
+	return c
+}
+
+func (c *realCluster) addImage(name, root string, entrypoint ...string) {
+	archive := packImage(c.lab, root, name, JSON{"Env": []string{"PATH=/bin"}, "Entrypoint": entrypoint})
+	run(c.t, c.lab.Node, "mv", archive, filepath.Join(c.dir, "share", filepath.Base(name)+".tar"))
+}
+
+func (c *realCluster) boot() {
+	kernel := filepath.Join(lab.Root, ".build", "e2e", "kernel")
+	images, _ := filepath.Glob(kernel + "/boot/vmlinuz-*")
+	require.Len(c.t, images, 1, "run scripts/install-e2e.sh")
+	args := []string{
+		"-accel", "tcg,tb-size=1024", "-smp", "2", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", images[0], "-initrd", c.dir + "/initramfs", "-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off apparmor=0",
+		"-drive", "file=" + c.dir + "/disk,format=raw,if=virtio,cache=unsafe",
+		"-netdev", "tap,id=link,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=link,romfile=",
+	}
+	for tag, path := range map[string]string{"usr": "/usr", "kernel": kernel, "share": c.dir + "/share"} {
+		args = append(args, "-virtfs", "local,security_model=none,readonly=on,multidevs=remap,mount_tag="+tag+",path="+path)
+	}
+	c.machine = startServer(c.t, c.lab, "qemu-system-x86_64", args...)
+}
+
+// onNode runs a shell's line in the machine, and returns what it has printed.
+func (c *realCluster) onNode(line string) string {
+	var conn net.Conn
+	if c.lab.Node.Do(func() (err error) { conn, err = net.DialTimeout("tcp", machine+":2323", 5*time.Second); return err }) != nil {
+		return "the machine does not answer"
+	}
+	defer conn.Close()
+	const end = "end of output"
+	_ = conn.SetDeadline(time.Now().Add(time.Minute))
+	fmt.Fprintf(conn, "(%s) </dev/null 2>&1; echo %s; exit\n", line, end)
+	var output strings.Builder
+	for lines := bufio.NewScanner(conn); lines.Scan() && !strings.HasSuffix(lines.Text(), end); {
+		output.WriteString(lines.Text() + "\n")
+	}
+	return output.String()
+}
+
+// until repeats something until what it returns matches a pattern.
+func (c *realCluster) until(pattern string, get func() string) string {
+	c.t.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(time.Second) {
+		text := get()
+		if regexp.MustCompile(pattern).MatchString(text) {
+			return text
+		}
+		require.True(c.t, time.Now().Before(deadline), "waited in vain for %q in: %s", pattern, text)
+	}
+}
+
+// await is [realCluster.until] for kubectl, whether that succeeds or not.
+func (c *realCluster) await(pattern string, args ...string) string {
+	c.t.Helper()
+	return c.until(pattern, func() string { output, _ := c.kubectl.try(args...); return output })
+}
+
+func (c *realCluster) rolledOut(namespace, workload string) {
+	c.t.Helper()
+	c.kubectl.do("rollout", "status", "-n", namespace, workload, "--timeout="+patience.String())
+}
+
+// diagnose is for a test that has failed.
+func (c *realCluster) diagnose() {
+	for _, args := range []string{"get pods -A -o wide", "get events -A --field-selector type=Warning", "logs -n " + system + " daemonset/keybridge --all-containers --tail 20"} {
+		output, _ := c.kubectl.try(strings.Fields(args)...)
+		c.t.Log(output[max(0, len(output)-5000):])
+	}
+	c.t.Log(c.onNode("tail -n 5 /var/log/*.log"))
+}

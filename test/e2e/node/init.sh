@@ -1,0 +1,41 @@
+#!/bin/bash
+# The first process of the cluster's node, a virtual machine. See cluster_test.go.
+export PATH=/opt/bin:/usr/sbin:/usr/bin
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+mount -t tmpfs tmpfs /run
+mkdir -p /dev/pts /dev/shm
+mount -t devpts devpts /dev/pts
+mount -t tmpfs tmpfs /dev/shm
+ln -s /proc/self/fd /dev/fd
+mount --make-rshared /
+
+echo /opt/bin/modprobe >/proc/sys/kernel/modprobe
+modprobe -a overlay br_netfilter tun
+hostname node-1
+ip link set lo up
+ip address add 192.168.50.2/24 dev eth0
+ip link set eth0 up
+ip route add default via 192.168.50.1
+echo 1 >/proc/sys/net/ipv4/ip_forward
+
+# The test's way in. The machine's only link ends in the lab.
+busybox nc -ll -p 2323 -e /bin/bash &
+
+supervise() {
+	while true; do
+		"$@" >>"/var/log/$1.log" 2>&1
+		sleep 1
+	done &
+}
+
+supervise containerd
+until ctr version >/dev/null 2>&1; do sleep 1; done
+if [ ! -e /var/lib/imported ]; then
+	for image in /share/*.tar; do ctr -n k8s.io images import "$image"; done
+	touch /var/lib/imported
+fi
+supervise kubelet --config /share/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip 192.168.50.2 --housekeeping-interval 60s
+supervise kube-proxy --kubeconfig /share/kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables --conntrack-max-per-core 0
+while true; do wait; done
