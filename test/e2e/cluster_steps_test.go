@@ -80,6 +80,7 @@ func (c *realCluster) upgrade() {
 	c.seenAs("deployment/web", webAddress)
 	before := c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name")
 
+	c.onNode("chown 999 /opt/cni/bin; rm /opt/cni/bin/keybridge") // The owner is as kubespray leaves it.
 	c.kubectl.do("apply", "-k", c.copyManifests(lab.Root))
 	c.rolledOut(system, "daemonset/keybridge")
 	c.rolledOut(system, "deployment/keybridge-webhook")
@@ -133,7 +134,7 @@ func (c *realCluster) health() {
 
 // revival kills a forwarder, and then the agent that has revived it.
 func (c *realCluster) revival() {
-	const forwarders = "busybox pgrep -f '^keybridge-forwarder'"
+	const forwarders = "grep -l ^keybridge-forw /proc/[0-9]*/comm | cut -d/ -f3"
 	dead := strings.TrimSpace(c.onNode(forwarders))
 	require.Regexp(c.t, `^\d+$`, dead)
 	c.onNode("kill -9 " + dead)

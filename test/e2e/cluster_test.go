@@ -51,7 +51,7 @@ func startRealCluster(t *testing.T, l *lab.Lab) *realCluster {
 		echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -o uplink -j MASQUERADE`, controlPlane, machine)
 	c.upstream = l.Node.NameServer(controlPlane, 53)
 	var kubeconfig string
-	c.kubectl, kubeconfig, _ = startAPIServer(t, l, controlPlane, "--allow-privileged", "--kubelet-preferred-address-types=InternalIP")
+	c.kubectl, kubeconfig, _ = startAPIServer(t, l, controlPlane, "--kubelet-preferred-address-types=InternalIP")
 	common := []string{"--kubeconfig", kubeconfig, "--leader-elect=false", "--secure-port=0"}
 	startServer(t, l, "kube-scheduler", common...)
 	startServer(t, l, "kube-controller-manager", append(common, "--node-monitor-grace-period=20m",

@@ -65,7 +65,7 @@ func startAPIServer(t *testing.T, l *lab.Lab, addr string, flags ...string) (kub
 	require.NoError(t, err)
 	dir, signer := l.Path("servers", "api"), l.WriteFile("servers/signer.key", string(key))
 	startServer(t, l, "etcd", "--data-dir", l.Path("servers", "etcd"), "--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379")
-	server = startServer(t, l, "kube-apiserver", append(flags, "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--advertise-address="+addr,
+	server = startServer(t, l, "kube-apiserver", append(flags, "--allow-privileged", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir="+dir, "--advertise-address="+addr,
 		"--authorization-mode=RBAC", "--service-cluster-ip-range=10.96.0.0/16",
 		"--token-auth-file="+l.WriteFile("servers/tokens.csv", "operator,operator,1,system:masters"),
 		"--service-account-issuer=https://kubernetes.default.svc", "--service-account-key-file="+signer, "--service-account-signing-key-file="+signer)...).Process

@@ -12,6 +12,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	registrationv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -23,10 +24,12 @@ import (
 
 const (
 	manifests  = "/deploy/kubernetes"
-	chainedCNI = "00-keybridge-chained.conflist"
+	chart      = "/deploy/helm/keybridge"
+	chainedCNI = "00-net-keybridge-chained.conflist"
 )
 
-// deployed is a cluster that runs the shipped manifests from the shipped image, with no rights but theirs.
+// deployed is a cluster that runs the shipped chart from the shipped image, with no rights but its own.
+// Its agent is the one without privileges.
 type deployed struct {
 	*cluster
 	daemon, webhook *sandbox
@@ -37,7 +40,10 @@ func TestKubernetes(t *testing.T) {
 	l := lab.New(t)
 	d := &deployed{cluster: startCluster(t, l)}
 	// In order: each step builds on those before it.
-	for _, step := range []func(*testing.T){d.install, d.renewal, d.admission, d.debugging, d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall} {
+	for _, step := range []func(*testing.T){
+		d.unfitNodes, d.install, d.presets, d.renewal, d.admission, d.misplacedSecrets, d.guardResources, d.agentRights, d.debugging,
+		d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall,
+	} {
 		if step(t); t.Failed() {
 			t.Log(run(t, l.Node, "sh", "-c", `tail -n 15 "$0"/*/*`, l.Path("pod-logs")))
 			return
@@ -74,18 +80,18 @@ func (d *deployed) sync() string { return d.daemon.exec("agent", "/keybridgectl"
 
 func (d *deployed) install(t *testing.T) {
 	l := d.lab
-	d.kubectl.do("apply", "--validate=strict", "-k", lab.Root+manifests)
-	assert.Contains(t, d.kubectl.do("apply", "--validate=strict", "--dry-run=server", "-o", "yaml", "-k", lab.Root+manifests+"/k3s"), "/var/lib/rancher/k3s/data/cni")
-	d.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", `{"data":{"CLUSTER_CIDRS":"10.96.0.0/16"}}`)
+	d.addNode(nodeName, "containerd")
+	cli{l, "helm", d.kubectl.env}.do("install", "keybridge", lab.Root+chart, "--namespace", system, "--create-namespace",
+		"--set", "clusterCIDRs={10.96.0.0/16},agent.revive=false,policy.timeout=20s,policy.logLevel=info,policy.tunnel.name=wg0")
 	for _, namespace := range []string{"team", "other", "opted"} {
 		d.kubectl.do("create", "namespace", namespace)
 		d.kubectl.do("create", "-n", namespace, "serviceaccount", "default")
 	}
 	d.kubectl.do("label", "namespace", "opted", "keybridge/enabled=true")
-	for _, example := range []string{"secret-reader", "deployment", "statefulset"} {
+	for _, example := range []string{"secret-reader", "deployment"} {
 		d.kubectl.do("apply", "--validate=strict", "-n", "team", "-f", lab.Root+manifests+"/examples/"+example+".yaml")
 	}
-	for _, account := range []string{"keybridge-node", "keybridge-webhook"} {
+	for _, account := range []string{"keybridge-node", "keybridge-agent", "keybridge-webhook"} {
 		answer, _ := d.kubectl.try("auth", "can-i", "get", "secrets", "-n", "other", "--as=system:serviceaccount:"+system+":"+account)
 		assert.Equal(t, "no\n", answer)
 	}
@@ -116,6 +122,20 @@ func (d *deployed) install(t *testing.T) {
 	l.Eventually("the webhook is ready", func() bool { return l.Node.Get("http://10.88.0.2:8081/readyz") == "ok" })
 	l.Eventually("the API server trusts it", func() bool { _, err := d.submit(newPod("opted", "a"), "--dry-run=server"); return err == nil })
 	assert.Contains(t, l.Node.Get("http://10.88.0.2:8080/metrics"), "controller_runtime_webhook_requests_total")
+}
+
+func (d *deployed) presets(t *testing.T) {
+	dryRun := func(args ...string) string {
+		return d.kubectl.do(append([]string{"apply", "--validate=strict", "--dry-run=server", "-o", "yaml"}, args...)...)
+	}
+	assert.Contains(t, dryRun("-k", lab.Root+manifests+"/k3s"), "/var/lib/rancher/k3s/data/cni")
+	helm, render := cli{d.lab, "helm", nil}, []string{"template", "keybridge", lab.Root + chart, "--namespace", system, "--kube-version", "1.30.0", "--set"}
+	for preset, path := range map[string]string{"k3s": "/var/lib/rancher/k3s/data/cni", "rke2": "/opt/cni/bin", "gke": "/home/kubernetes/bin", "talos": "/var/lib/keybridge"} {
+		assert.Contains(t, dryRun("-f", d.lab.WriteFile("servers/preset.yaml", helm.do(append(render, "preset="+preset)...))), "path: "+path)
+	}
+	assert.Regexp(t, `(?s)--listen=:9762.*kind: PodMonitor`, helm.do(append(render, "podMonitor.enabled=true")...))
+	output, _ := helm.try(append(render, "preset=eks")...)
+	assert.Contains(t, output, "preset must be")
 }
 
 // renewal gives the webhook a certificate that is about to end.
@@ -190,6 +210,12 @@ func (d *deployed) debugging(t *testing.T) {
 	assert.Empty(t, debug("opted", "plain", "general").Spec.EphemeralContainers[0].SecurityContext.Capabilities.Drop)
 }
 
+func (d *deployed) awaitEvent(pod, reason string) {
+	d.lab.Eventually("the agent has written "+reason, func() bool {
+		return strings.Contains(d.kubectl.do("events", "-n", "team", "--for", "pod/"+pod), reason)
+	})
+}
+
 func (d *deployed) tunnels(t *testing.T) {
 	l := d.lab
 	d.client = l.Gateway.NewClient()
@@ -213,15 +239,6 @@ func (d *deployed) tunnels(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "10.96.0.10", answer.Server, "the cluster's resolver")
 
-	// The guard stops a pod whose annotations never reached the plugin.
-	bare := pod.DeepCopy()
-	bare.Name, bare.UID, bare.Annotations = "bare", "bare", nil
-	unprotected := d.start(bare, false)
-	output, code = unprotected.run(d.configOf(bare, bare.Spec.InitContainers[0]))
-	assert.EqualValues(t, 1, code)
-	assert.Contains(t, output, "no keybridge tunnel")
-	unprotected.remove()
-
 	conn, _, err := web.host().Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
 	d.client.Rekey()
@@ -232,17 +249,25 @@ func (d *deployed) tunnels(t *testing.T) {
 	assert.Contains(t, l.Node.Get("http://127.0.0.1:9762/metrics"), `workload="web",workload_namespace="team"} 1`)
 	d.kubectl.do("delete", "-n", "team", "secret/vpn")
 	assert.Contains(t, d.sync(), "cut the tunnel")
+	d.awaitEvent("web", "TunnelCut")
 	d.putSecret("vpn", d.client)
 	d.sync()
-	assert.Equal(t, d.client.Addr4, web.host().SeenAs(lab.Inside4))
+	d.awaitEvent("web", "TunnelRecovered")
+	twin := d.start(d.create(newPod("team", "twin", "keybridge/secret", "vpn")), false)
+	d.awaitEvent("twin", "TunnelKeyShared")
+	twin.remove()
+	web.host().AwaitSeenAs(lab.Inside4, d.client.Addr4)
+	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "doctor"), "add the pods' range to CLUSTER_CIDRS")
+	require.NoError(t, unix.Kill(l.Workers()[0], unix.SIGKILL))
+	d.awaitEvent("web", "TunnelDead")
 	web.remove()
 
 	second := d.putSecret("vpn-1", l.Gateway.NewClient())
-	pod = d.podOf("team", "statefulset/crawler", "crawler-1")
-	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "StatefulSet", Name: "crawler", UID: "1"}}
-	crawler := d.start(d.create(pod), false)
-	assert.Equal(t, second.Addr4, crawler.host().SeenAs(lab.Inside4))
-	crawler.remove()
+	pod = newPod("team", "batch-1-x7k2p", "keybridge/secret", "vpn-{index}", "batch.kubernetes.io/job-completion-index", "1")
+	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "batch/v1", Kind: "Job", Name: "batch", UID: "1"}}
+	indexed := d.start(d.create(pod), false)
+	assert.Equal(t, second.Addr4, indexed.host().SeenAs(lab.Inside4))
+	indexed.remove()
 }
 
 func (d *deployed) refused(t *testing.T, pod *corev1.Pod, says string) {
@@ -365,10 +390,12 @@ func (d *deployed) outages(t *testing.T) {
 	l := d.lab
 	running := d.start(d.create(newPod("team", "running", "keybridge/secret", "vpn")), false)
 	late := d.create(newPod("team", "late", "keybridge/secret", "vpn"))
-	token := func(text string) {
-		d.project("keybridge", "account", map[string]string{"token": text})
-		l.Eventually("the kubeconfig has the new token", d.fileHas("/etc/keybridge/kubeconfig", text))
-	}
+	// As after a reboot, before the main CNI is back.
+	require.NoError(t, os.Rename(l.Path("net.d", "10-main.conflist"), l.Path("main.conflist")))
+	l.Eventually("the installer has noticed", func() bool { return strings.Contains(l.Node.Get("http://127.0.0.1:9763/readyz"), "Unavailable") })
+	d.daemon.terminate("install")
+	assert.FileExists(t, l.Path("net.d", chainedCNI))
+
 	ordinary := func(name string) {
 		pod := newPod("team", name)
 		pod.UID = "unknown-to-the-API"
@@ -376,10 +403,10 @@ func (d *deployed) outages(t *testing.T) {
 		assert.Equal(t, lab.Node4, s.host().SeenAs(lab.Inside4))
 		s.remove()
 	}
-	token("expired")
+	run(t, l.Node, "sed", "-i.good", `s/token: "/&expired/`, "/etc/keybridge/kubeconfig")
 	d.refused(t, late, "token has expired")
 	ordinary("beside-an-old-token")
-	token(d.token(system, "keybridge-node"))
+	require.NoError(t, os.Rename("/etc/keybridge/kubeconfig.good", "/etc/keybridge/kubeconfig"))
 	d.start(late, false).remove()
 
 	require.NoError(t, d.apiServer.Kill())
@@ -391,13 +418,7 @@ func (d *deployed) outages(t *testing.T) {
 func (d *deployed) uninstall(t *testing.T) {
 	l := d.lab
 	d.webhook.remove()
-	// As after a reboot, before the main CNI is back.
-	require.NoError(t, os.Rename(l.Path("net.d", "10-main.conflist"), l.Path("main.conflist")))
-	l.Eventually("the installer has noticed", func() bool { return strings.Contains(l.Node.Get("http://127.0.0.1:9763/readyz"), "Unavailable") })
-	d.daemon.terminate("install")
 	d.daemon.remove()
-	assert.FileExists(t, l.Path("net.d", chainedCNI))
-
 	l.Ctl(0, "uninstall", "--bin-dir", l.Path("cni"), "--conf-dir", l.Path("net.d"))
 	for _, path := range []string{l.Path("net.d", chainedCNI), l.Path("cni", "keybridge"), "/etc/keybridge/pinned.json", "/etc/keybridge/kubeconfig"} {
 		assert.NoFileExists(t, path)

@@ -81,7 +81,12 @@ func (l *Lab) Forwarders() []int { return l.daemons("forwarder") }
 func (l *Lab) daemons(kind string) (pids []int) {
 	paths, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	for _, path := range paths {
-		if args, _ := os.ReadFile(path); bytes.HasPrefix(args, []byte("keybridge-"+kind+"\x00"+l.Dir+"/")) {
+		args, _ := os.ReadFile(path)
+		// The default state folder may be a link into the lab.
+		if target, err := os.Readlink("/run/keybridge"); err == nil {
+			args = bytes.Replace(args, []byte("\x00/run/keybridge/"), []byte("\x00"+target+"/"), 1)
+		}
+		if bytes.HasPrefix(args, []byte("keybridge-"+kind+"\x00"+l.Dir+"/")) {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			pids = append(pids, pid)
 		}

@@ -16,8 +16,6 @@ echo 'nameserver 192.168.50.1' >root/etc/resolv.conf
 printf '%032d\n' 1 >root/etc/machine-id
 
 cp "$plugins"/{bridge,host-local,loopback,portmap} root/opt/cni/bin/
-# As kubespray leaves it.
-chown 999 root/opt/cni/bin
 cp "$e2e"/bin/{kubelet,kube-proxy} /usr/bin/{containerd,containerd-shim-runc-v2,ctr} /usr/sbin/runc root/opt/bin/
 printf '#!/bin/sh\nexec /usr/sbin/modprobe -d /kernel "$@"\n' >root/opt/bin/modprobe
 chmod +x root/opt/bin/modprobe
