@@ -10,6 +10,8 @@ SEED        ?= 1
 # The last release, which upgrades and the API of pkg/ are tested against.
 RELEASED    := f3341bc
 
+COMMANDS := keybridgectl keybridge-gateway
+
 BIN   := bin
 BUILD := $(CURDIR)/.build
 NFPM  := $(BUILD)/nfpm
@@ -28,9 +30,9 @@ export KEYBRIDGE_BUILT := 1
 build: node
 	go build -ldflags '$(STAMP)=$(VERSION)' -o $(BIN)/ ./cmd/keybridge-webhook
 
-# What a node needs.
+# All but the webhook, which takes longest to build.
 node:
-	go build -ldflags '$(STAMP)=$(VERSION)' -o $(BIN)/ ./plugins/keybridge ./cmd/keybridgectl
+	go build -ldflags '$(STAMP)=$(VERSION)' -o $(BIN)/ ./plugins/keybridge $(COMMANDS:%=./cmd/%)
 
 # The real programs that the demo and the tests run, at the versions in go.mod.
 # Nomad sends no CHECK unless bridge has a version stamp.
@@ -56,7 +58,9 @@ soak: node tools
 
 ## fuzz: each parser for FUZZTIME
 fuzz:
-	for package in pkg/cniargs pkg/wgconf internal/cni/config; do go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./$$package || exit; done
+	for target in pkg/cniargs:Parse pkg/wgconf:Parse pkg/wgconf:Ticket internal/cni/config:Parse internal/resolve/enrol:Request; do \
+		go test -run '^$$' -fuzz Fuzz$${target#*:} -fuzztime $(FUZZTIME) ./$${target%:*} || exit; \
+	done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
 e2e: build tools dist demo apidiff $(OLD)/bin/keybridge
@@ -104,14 +108,14 @@ manifests:
 ## install: onto this node, or below DESTDIR
 install: node
 	install -D -m 755 $(BIN)/keybridge "$(DESTDIR)$(CNI_BIN_DIR)/keybridge"
-	install -D -m 755 $(BIN)/keybridgectl "$(DESTDIR)$(PREFIX)/bin/keybridgectl"
-	install -D -m 644 deploy/systemd/keybridge-agent.service "$(DESTDIR)$(PREFIX)/lib/systemd/system/keybridge-agent.service"
+	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(addprefix $(BIN)/,$(COMMANDS))
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" deploy/systemd/*.service
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
 
 ## uninstall: all of that but the secrets
 uninstall:
-	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" "$(DESTDIR)$(PREFIX)/bin/keybridgectl" "$(DESTDIR)$(PREFIX)/lib/systemd/system/keybridge-agent.service"
+	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" $(addprefix "$(DESTDIR)$(PREFIX)"/,$(COMMANDS:%=bin/%) $(patsubst deploy/systemd/%,lib/systemd/system/%,$(wildcard deploy/systemd/*.service)))
 	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge"
 
 ## image: the container image, as dist/keybridge-image.tar; needs podman or docker, but no registry
@@ -122,14 +126,14 @@ image: build
 
 ## dist: tarballs, .deb and .rpm for amd64 and arm64 in dist/, with checksums
 dist: $(NFPM)
-	rm -f dist/keybridge[-_][v0-9]* && mkdir -p dist
+	rm -f dist/*.deb dist/*.rpm dist/*.tar.gz && mkdir -p dist
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
 		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
-			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl; \
-		for format in deb rpm; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f deploy/nfpm.yaml -p $$format -t dist/; done; \
+			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl keybridge-gateway; \
+		for format in deb rpm; do for file in deploy/nfpm*.yaml; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f $$file -p $$format -t dist/; done; done; \
 	done
-	cd dist && sha256sum keybridge[-_][v0-9]* >SHA256SUMS
+	cd dist && sha256sum *.deb *.rpm *.tar.gz >SHA256SUMS
 
 $(NFPM):
 	GOBIN=$(BUILD) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0

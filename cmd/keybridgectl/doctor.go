@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/ctl/doctor"
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 )
 
 func (c *cli) doctor() *cobra.Command {
@@ -25,9 +26,9 @@ func (c *cli) doctor() *cobra.Command {
 			})
 		}
 		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
-		rows, failed := table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false
+		rows, failed := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false
 		for _, r := range results {
-			rows.add(map[bool]string{true: "ok", false: "FAIL"}[r.OK], r.Subject, r.Check, r.Detail)
+			rows.Add(map[bool]string{true: "ok", false: "FAIL"}[r.OK], r.Subject, r.Check, r.Detail)
 			failed = failed || !r.OK
 		}
 		return c.print(results, failed, rows)

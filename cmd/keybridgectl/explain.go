@@ -12,6 +12,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
@@ -114,47 +115,51 @@ func (f explainFlags) resolve(ctx context.Context, policy *resolve.Policy) (*res
 	return resolve.Identify(ctx, policy, f.containerID, f.args)
 }
 
-func (e explanation) settings() table {
-	rows := table{{"SETTING", "VALUE", "SOURCE", "OVERRODE"}}
+func (e explanation) settings() output.Table {
+	rows := output.Table{{"SETTING", "VALUE", "SOURCE", "OVERRODE"}}
 	for _, choice := range e.Settings {
 		var lost []string
 		for _, origin := range choice.Overrode {
 			lost = append(lost, fmt.Sprintf("%s (%s)", origin.Value, origin.Source))
 		}
-		rows.add(string(choice.Name), choice.Value, string(choice.Source), strings.Join(lost, ", "))
+		rows.Add(string(choice.Name), choice.Value, string(choice.Source), strings.Join(lost, ", "))
 	}
 	return rows
 }
 
-func (e explanation) outcome() (rows table) {
+func (e explanation) outcome() (rows output.Table) {
 	if e.Secret == nil {
-		rows.add("secret", "none, so there is no tunnel")
+		rows.Add("secret", "none, so there is no tunnel")
 	} else {
-		rows.add("secret", fmt.Sprintf("%s, in the %s store at %s", e.Secret.Name, e.Store, e.Location))
+		rows.Add("secret", fmt.Sprintf("%s, in the %s store at %s", e.Secret.Name, e.Store, e.Location))
 	}
 	if t := e.Tunnel; t != nil {
-		rows.add("version", e.Version)
+		rows.Add("version", e.Version)
 		if len(t.Servers) > 1 {
-			rows.add("servers", commas(t.Servers))
+			rows.Add("servers", output.Commas(t.Servers))
 		}
-		rows.add("public key", t.PublicKey)
-		rows.add("addresses", commas(t.Addresses))
-		rows.add("protected", commas(t.Protected))
-		rows.add("DNS", cmp.Or(commas(t.DNS), "kept"))
+		if t.Ticket != nil {
+			rows.Add("ticket", fmt.Sprintf("%s, for %s; ADD makes the key, and the gateway grants the rest", t.Ticket.ID, t.Ticket.Gateway))
+		} else {
+			rows.Add("public key", t.PublicKey)
+			rows.Add("addresses", output.Commas(t.Addresses))
+			rows.Add("protected", output.Commas(t.Protected))
+			rows.Add("DNS", cmp.Or(output.Commas(t.DNS), "kept"))
+		}
 	}
 	if e.Delegate == nil {
-		rows.add("delegate", "none: keybridge is chained")
+		rows.Add("delegate", "none: keybridge is chained")
 	} else {
 		stdin, _ := json.Marshal(e.Delegate.Config)
-		rows.add("delegate", e.Delegate.Type)
-		rows.add("its CNI_ARGS", e.Delegate.Args)
-		rows.add("its config", string(stdin))
+		rows.Add("delegate", e.Delegate.Type)
+		rows.Add("its CNI_ARGS", e.Delegate.Args)
+		rows.Add("its config", string(stdin))
 	}
 	if len(e.Passed) > 0 {
-		rows.add("its secrets", commas(e.Passed))
+		rows.Add("its secrets", output.Commas(e.Passed))
 	}
 	for _, warning := range e.Warnings {
-		rows.add("warning", warning)
+		rows.Add("warning", warning)
 	}
 	return rows
 }

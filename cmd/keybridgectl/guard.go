@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 )
 
@@ -34,7 +35,7 @@ func (c *cli) guard() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return c.print(map[string]string{"tunnel": name}, false, table{{"traffic is routed into the tunnel " + name}})
+		return c.print(map[string]string{"tunnel": name}, false, output.Table{{"traffic is routed into the tunnel " + name}})
 	}
 	return cmd
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/kube/install"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 )
@@ -90,7 +91,7 @@ func (c *cli) uninstall() *cobra.Command {
 			if err := n.Uninstall(true); err != nil {
 				return err
 			}
-			return c.print(map[string]bool{"uninstalled": true}, false, table{{"uninstalled"}})
+			return c.print(map[string]bool{"uninstalled": true}, false, output.Table{{"uninstalled"}})
 		},
 	}
 	nodeFlags(cmd, &n)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -24,13 +25,13 @@ func (c *cli) list() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			rows := table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER", "PORT"}}
-			flagged, reasons := false, table{}
+			rows := output.Table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER", "PORT"}}
+			flagged, reasons := false, output.Table{}
 			for _, r := range reports {
 				flagged = flagged || len(r.Flags) > 0
-				rows.add(listRow(r)...)
+				rows.Add(listRow(r)...)
 				for _, flag := range slices.Sorted(maps.Keys(r.Reasons)) {
-					reasons.add(fmt.Sprintf("%.20s", r.ContainerID), string(flag)+": "+r.Reasons[flag])
+					reasons.Add(fmt.Sprintf("%.20s", r.ContainerID), string(flag)+": "+r.Reasons[flag])
 				}
 			}
 			if len(reasons) == 0 {
@@ -42,14 +43,14 @@ func (c *cli) list() *cobra.Command {
 }
 
 func listRow(r *reconcile.Report) []string {
-	workload, condition := "", cmp.Or(commas(r.Flags), string(r.Phase))
+	workload, condition := "", cmp.Or(output.Commas(r.Flags), string(r.Phase))
 	if r.Workload != "" && r.Workload != r.ContainerID {
 		workload = r.Namespace + "/" + r.Workload
 	}
 	if condition == string(state.Ready) {
 		condition = "ok"
 	}
-	row := []string{fmt.Sprintf("%.20s", r.ContainerID), workload, r.Network, commas(r.Addresses), condition}
+	row := []string{fmt.Sprintf("%.20s", r.ContainerID), workload, r.Network, output.Commas(r.Addresses), condition}
 	t := r.Tunnel
 	if t == nil {
 		return append(row, make([]string, 11)...)
@@ -64,6 +65,10 @@ func listRow(r *reconcile.Report) []string {
 	if !t.LastHandshake.IsZero() {
 		handshake = time.Since(t.LastHandshake).Round(time.Second).String() + " ago"
 	}
+	server := t.Server
+	if t.Ticket != "" {
+		server += ",ticket:" + t.Ticket
+	}
 	return append(row, string(t.Engine), t.Secret, t.Version, t.PublicKey, endpoint, handshake,
-		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped), t.Server, port)
+		fmt.Sprint(t.ReceivedBytes), fmt.Sprint(t.SentBytes), fmt.Sprint(t.Stopped), server, port)
 }

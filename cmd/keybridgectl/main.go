@@ -16,6 +16,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
@@ -75,7 +76,7 @@ func run() int {
 		return exitMisuse
 	case errors.Is(err, errReported):
 	case c.json:
-		_ = printJSON(map[string]any{"error": cni.Reply(err)})
+		_ = output.JSON(map[string]any{"error": cni.Reply(err)})
 	default:
 		fmt.Fprintln(os.Stderr, "keybridgectl:", fault.Message(err))
 	}
@@ -86,4 +87,17 @@ func run() int {
 func (c *cli) dir() state.Dir {
 	path, _ := filepath.Abs(c.stateDir)
 	return state.Dir(path)
+}
+
+// print writes value as JSON, or else the tables. With failed set, the verb ends as a finding.
+func (c *cli) print(value any, failed bool, tables ...output.Table) (err error) {
+	if c.json {
+		err = output.JSON(value)
+	} else {
+		err = output.Tables(tables...)
+	}
+	if err == nil && failed {
+		return errReported
+	}
+	return err
 }

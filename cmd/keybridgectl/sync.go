@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/kube/report"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
@@ -66,9 +67,9 @@ func (c *cli) sync() *cobra.Command {
 			s.Moves = agent.MoveAlways
 		}
 		outcomes := s.Sync(cmd.Context(), keys)
-		rows, failed := table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
+		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
-			rows.add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
+			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
 			failed = failed || o.Problem != ""
 		}
 		return c.print(outcomes, failed, rows)

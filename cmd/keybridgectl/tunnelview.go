@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
 // tunnelView is a tunnel as explain shows it: with the first of its choices, and without its keys.
@@ -22,6 +23,13 @@ type tunnelView struct {
 	Inbound   portsView      `json:"inbound"`
 	// Servers names all of them. The rest describes the first.
 	Servers []string `json:"servers"`
+	// Ticket is set for one. Its key, addresses and routes are not known before ADD enrols it.
+	Ticket *ticketView `json:"ticket,omitempty"`
+}
+
+type ticketView struct {
+	ID      string `json:"id"`
+	Gateway string `json:"gateway"`
 }
 
 type peerView struct {
@@ -48,6 +56,9 @@ func viewOf(p *spec.Proposal) *tunnelView {
 	v := &tunnelView{
 		Name: p.Spec.Link, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
 		Protected: p.Spec.Protected, Routed: s.Routed, DNS: s.DNS, Search: s.Search, Inbound: portsView{All: p.Spec.Inbound.All},
+	}
+	if s.CanEnrol() {
+		v.Ticket = &ticketView{s.Ticket.ID, wgconf.Endpoint{Host: s.Peers[0].Host, Port: s.Peers[0].Port}.String()}
 	}
 	for _, server := range p.Spec.Servers {
 		v.Servers = append(v.Servers, server.Name)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/ctl/validate"
 )
 
@@ -28,12 +29,12 @@ func (c *cli) validate() *cobra.Command {
 		}
 		findings := validate.Run(files, args)
 		failed := slices.ContainsFunc(findings, func(f validate.Finding) bool { return f.Severity == validate.Error })
-		var rows table
+		var rows output.Table
 		for _, f := range findings {
-			rows.add(string(f.Severity), f.Source, f.Message)
+			rows.Add(string(f.Severity), f.Source, f.Message)
 		}
 		if !failed {
-			rows.add("valid")
+			rows.Add("valid")
 		}
 		return c.print(map[string]any{"valid": !failed, "findings": findings}, failed, rows)
 	}

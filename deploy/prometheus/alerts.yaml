@@ -42,3 +42,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} has not finished a sync for half an hour"
+
+  - name: keybridge-gateway
+    rules:
+      - alert: KeybridgeGatewayIsNearlyFull
+        expr: keybridge_gateway_free_addresses < on (instance) 0.1 * sum by (instance) (keybridge_gateway_leases)
+        for: 10m
+        annotations:
+          summary: The gateway {{ $labels.instance }} has few addresses left; widen its subnets.
+      - alert: KeybridgeGatewayCannotEnrol
+        expr: increase(keybridge_gateway_enrolments_total{outcome=~"disk|datapath|profile-full|subnet-exhausted"}[10m]) > 0
+        annotations:
+          summary: The gateway {{ $labels.instance }} refuses valid tickets ({{ $labels.outcome }}); see its log.

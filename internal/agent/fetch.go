@@ -9,6 +9,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -36,6 +37,7 @@ type fetched struct {
 	deleted bool
 	// timeout is for further look-ups.
 	timeout time.Duration
+	values  settings.Values
 }
 
 func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
@@ -44,7 +46,7 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 	if f.err = errors.Join(err, valuesErr); f.err != nil {
 		return f
 	}
-	f.timeout = from.Timeout
+	f.timeout, f.values = from.Timeout, values
 	for pause := firstPause; ; pause *= 2 {
 		f.item, err = p.fetchOnce(ctx, from, r.Secret.Ref)
 		if f.deleted = store.IsDeleted(err, r.Secret.Folder); !f.deleted || r.Cut || pause > lastPause {
@@ -57,9 +59,9 @@ func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
 	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, from.Timeout)
 		defer cancel()
-		f.proposal, _, err = resolve.Propose(ctx, r.Tunnel().Spec.Link, f.item.Secret, from.Field, values)
+		f.proposal, _, err = from.Propose(ctx, r.Tunnel().Spec.Link, f.item.Secret, values)
 		// The resolver is asked now for the same reason as the store: it must not hold up a DEL.
-		if name := r.Tunnel().Choices.Server; err == nil && f.proposal.Hosts == nil && f.proposal.Spec.Server(name) != nil {
+		if name := r.Tunnel().Choices.Server; err == nil && f.proposal.Hosts == nil && f.proposal.Spec.Server(name) != nil && !f.proposal.Spec.Server(name).CanEnrol() {
 			f.proposal.Server = name
 			f.proposal.Hosts, err = resolve.LookUpHosts(ctx, f.proposal.Spec.Server(name))
 		}

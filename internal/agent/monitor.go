@@ -40,11 +40,11 @@ type monitor struct {
 	namespace  os.FileInfo
 	killSwitch *firewall.KillSwitch
 
-	nextCheck    time.Time
-	repair       backoff
-	health       health
-	mtu, forward task
-	status       statusPort
+	nextCheck       time.Time
+	repair, renewal backoff
+	health          health
+	mtu, forward    task
+	status          statusPort
 }
 
 func (m *monitor) run(ctx context.Context) {
@@ -156,7 +156,12 @@ func (m *monitor) look(ctx context.Context) time.Duration {
 		}
 	case r.Cut:
 	default:
-		m.repair = backoff{}
+		if m.repair = (backoff{}); !reconcile.KeyIsDue(r.Applied) {
+			m.renewal = backoff{}
+		} else if m.health.failures == 0 && m.renewal.due(m.Interval) {
+			m.syncAlone(ctx, MoveNever)
+			return lookInterval / 20
+		}
 		return m.watchHealth(ctx, traffic, condition)
 	}
 	return lookInterval

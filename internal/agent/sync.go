@@ -19,6 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -154,8 +155,10 @@ func (p *pass) run(ctx context.Context, a *reconcile.Attachment, key state.Key) 
 func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetched) error {
 	change := reconcile.Change{
 		Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force,
-		LookUp: resolve.LookUpWithin(cmp.Or(f.timeout, moveTimeout)),
+		LookUp: resolve.LookUpWithin(cmp.Or(f.timeout, moveTimeout)), Enrol: resolve.Enroller{Values: f.values, Timeout: f.timeout}.Enrol,
 	}
+	// A gateway that is away must not hold up each of its tunnels in turn.
+	ctx = remote.WithOutages(ctx, p.Dir.Outages())
 	if a.Record.Applied == nil {
 		return p.apply(ctx, a, change, f)
 	}
@@ -188,6 +191,9 @@ func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetc
 func (p *pass) apply(ctx context.Context, a *reconcile.Attachment, change reconcile.Change, f fetched) error {
 	if f.err == nil {
 		f.err = a.Apply(ctx, change)
+	}
+	if f.err == nil && a.Record.Applied != nil && reconcile.KeyIsDue(a.Record.Applied) {
+		f.err = a.RenewKey(ctx, change)
 	}
 	if f.err == nil || errors.Is(f.err, firewall.ErrTaken) {
 		return f.err

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // Set returns the addresses that are in any of the lists.
@@ -31,4 +33,13 @@ func build(prefixes, except []netip.Prefix) *netipx.IPSet {
 	}
 	set, _ := builder.IPSet() // It fails only for invalid prefixes, and leaves them out.
 	return set
+}
+
+// ProtectionOf returns what any of the servers protects.
+func ProtectionOf(servers []spec.Server) (p spec.Protection) {
+	for _, server := range servers {
+		p.Protected, p.ProtectsDNS = append(p.Protected, server.Protects.Protected...), p.ProtectsDNS || server.Protects.ProtectsDNS
+	}
+	p.Protected = Union(p.Protected)
+	return p
 }

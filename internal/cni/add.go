@@ -32,6 +32,7 @@ type adder struct {
 func Add(ctx context.Context, req Request) (*current.Result, error) {
 	a := &adder{call: req.newCall(), config: req.Config}
 	defer a.Close()
+	ctx = remote.WithOutages(ctx, a.Dir.Outages())
 	if err := a.resolve(ctx, req); err != nil {
 		return nil, err
 	}
@@ -63,7 +64,7 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	if c.Delegate == nil && c.PrevResult == nil {
 		return fault.New(fault.BadConfig, `there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
 	}
-	w, err := resolve.Resolve(remote.WithOutages(ctx, a.Dir.Outages()), &c.Policy, req.ContainerID, req.Args)
+	w, err := resolve.Resolve(ctx, &c.Policy, req.ContainerID, req.Args)
 	if err != nil {
 		return err
 	}
@@ -74,7 +75,7 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 		return err
 	}
 	a.workload, a.change = w, reconcile.Change{Add: true, Proposal: w.Proposal, Version: w.Item.Version, Folder: w.Item.Folder}
-	a.change.LookUp = resolve.LookUpWithin(c.Timeout)
+	a.change.LookUp, a.change.Enrol = resolve.LookUpWithin(c.Timeout), resolve.Enroller{Values: w.Values, Timeout: c.Timeout}.Enrol
 	a.Record = &state.Record{Key: req.key(), Phase: state.Adding, NetNS: a.NS.Ref(), CNIPath: req.Path, Settings: w.Settings}
 	if w.Secret != nil {
 		a.Record.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}

@@ -24,6 +24,8 @@ type Change struct {
 	Version, Folder string
 	// LookUp finds the addresses of a server that the proposal has not chosen.
 	LookUp func(context.Context, *spec.Server) (spec.Hosts, error)
+	// Enrol completes a ticket's server at its gateway, under the lease with that id.
+	Enrol func(ctx context.Context, server spec.Server, leaseID string) (_ spec.Server, warnings []string, _ error)
 	// KeepEndpoints leaves each peer at its address for as long as its host is the same.
 	KeepEndpoints bool
 	// Engine is empty to keep the one in use.
@@ -39,19 +41,24 @@ type Change struct {
 	// moves is set by [Attachment.Move], and tried holds the addresses that it has left behind.
 	moves bool
 	tried []netip.Addr
+	// newKey is set by [Attachment.RenewKey].
+	newKey bool
 }
 
 // Apply makes a change. After a refusal nothing is different. After any other failure the
 // kill switch protects what the old or the new spec does, and [Attachment.Restore] can go on.
 func (a *Attachment) Apply(ctx context.Context, change Change) (err error) {
 	t := &transition{Attachment: a, Change: change, from: a.running()}
-	if t.Proposal != nil && t.Proposal.Hosts == nil {
-		defer a.keepOwnKey()
-		if err := t.chooseServer(ctx); err != nil {
+	if t.Proposal != nil {
+		if t.Proposal = a.recall(t.Proposal, t.from); t.Proposal.Hosts == nil {
+			defer a.keepOwnKey()
+			err = t.chooseServer(ctx)
+		} else {
+			err = t.enrol(ctx)
+		}
+		if err != nil {
 			return err
 		}
-	}
-	if t.Proposal != nil {
 		if t.to, err = t.validate(); err != nil {
 			return err
 		}
@@ -62,7 +69,10 @@ func (a *Attachment) Apply(ctx context.Context, change Change) (err error) {
 	if err := t.apply(ctx); err != nil {
 		return err
 	}
-	return t.promote()
+	if err := t.promote(); err != nil || t.to == nil {
+		return err
+	}
+	return a.noteEnrolment(t.stale)
 }
 
 // A transition is one run of the sequence.
@@ -76,6 +86,8 @@ type transition struct {
 	interrupted, dirty bool
 	// created is set when the link is new, and prepared when it has its addresses and routes too.
 	created, prepared bool
+	// stale says why the ticket in use goes on with its earlier grant.
+	stale error
 	// installed is the digest of the kill switch that is there now.
 	installed string
 }
@@ -340,7 +352,7 @@ func (t *transition) registerKey() error {
 	}
 	others, err := t.Entry.RegisterKey(t.to.Server().PublicKey)
 	if len(others) > 0 {
-		t.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: give each replica its own secret, as in vpn-{index}",
+		t.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: give each replica its own secret, as in vpn-{index}, or use a ticket",
 			"secret", t.Record.Secret.Name, "other", others[0])
 	}
 	return err

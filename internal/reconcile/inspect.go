@@ -38,6 +38,7 @@ const (
 	FlagNoPort       Flag = "no-forwarded-port"
 	FlagNoForwarder  Flag = "no-forwarder"
 	FlagNoStatus     Flag = "no-status"
+	FlagNotEnrolled  Flag = "not-enrolled"
 	FlagMTUTooLarge  Flag = "mtu-too-large"
 )
 
@@ -81,6 +82,8 @@ type TunnelReport struct {
 	Servers int    `json:"servers"`
 	Moves   int    `json:"moves"`
 	MTU     int    `json:"mtu"`
+	// Ticket is the id of the server's, if it is one.
+	Ticket string `json:"ticket,omitempty"`
 	// ForwardedPort is nil unless one is wanted, and zero while there is none.
 	ForwardedPort *uint16 `json:"forwardedPort,omitempty"`
 }
@@ -150,7 +153,7 @@ func inspect(dir state.Dir, key state.Key) *Report {
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: record.Secret.Name, Version: record.Secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: record.Rotations,
-			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: record.Moves, MTU: t.Choices.MTU,
+			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: record.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
 		}
 	}
 	if record.Phase != state.Ready {
@@ -197,6 +200,7 @@ func (a *Attachment) inspectTunnel(report *Report) {
 	report.flag(c.Cut, FlagCut)
 	report.flag(c.Dead, FlagDead)
 	report.flagFor(c.Unanswered, FlagUnanswered)
+	report.flagFor(a.Record.Findings.NotEnrolled, FlagNotEnrolled)
 	tunnel := a.Record.Tunnel()
 	if choices := tunnel.Choices; choices.PathMTU != 0 && choices.PathMTU < choices.MTU {
 		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", choices.MTU, choices.PathMTU), FlagMTUTooLarge)

@@ -42,6 +42,9 @@ func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) str
 		}
 	}
 	for i, next := range p.Spec.Servers {
+		if next.Ticket.ID != "" {
+			continue // A ticket that is cut off is unusable, and a grant comes whole.
+		}
 		lastField, unfinished := p.Unfinished[next.Name]
 		// A file that ends among its peers has all of its [Interface].
 		amongPeers := !unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, lastField)

@@ -26,7 +26,7 @@ const (
 
 func propose(t *testing.T, text string, values settings.Values) (*spec.Proposal, error) {
 	t.Helper()
-	p, _, err := resolve.Propose(t.Context(), "wg0", secret.New(map[string]string{"wireguard": text}), "wireguard", values)
+	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose(t.Context(), "wg0", secret.New(map[string]string{"wireguard": text}), values)
 	return p, err
 }
 

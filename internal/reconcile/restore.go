@@ -68,7 +68,7 @@ func (a *Attachment) withDeviceKeys(t *spec.Tunnel) *spec.Tunnel {
 
 // shareKeys gives a server the keys of the running one, if it needs no others.
 func shareKeys(server *spec.Server, running spec.Server) {
-	if server.Name == running.Name || server.PublicKey != running.PublicKey {
+	if server.Name == running.Name || server.PublicKey != running.PublicKey || server.Ticket.ID != "" {
 		return
 	}
 	peers := slices.Clone(server.Peers)

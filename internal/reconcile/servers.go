@@ -14,7 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// This file chooses among a tunnel's servers: the files of its secret, and within one the addresses of a name.
+// This file chooses among a tunnel's servers: the files and tickets of its secret, and within one the addresses of a name.
 
 // maxTried keeps a name that has new addresses at every look-up from holding the tunnel for good.
 const maxTried = 16
@@ -24,26 +24,52 @@ var ErrNoOtherServer = errors.New("there is no other server or address, or none 
 
 // chooseServer keeps the server in use, or else takes the first whose key no other workload uses.
 func (t *transition) chooseServer(ctx context.Context) error {
-	p := *t.Proposal
-	t.Proposal = &p
-	use := func(name string, hosts spec.Hosts) error { p.Server, p.Hosts = name, hosts; return nil }
-	if t.from != nil {
-		// It may be half written, and the tunnel has no reason to leave.
-		if err := p.Unusable[t.from.Choices.Server]; err != nil {
+	servers := t.Proposal.Spec.Servers
+	use := func(name string, hosts spec.Hosts) error {
+		p := *t.Proposal
+		t.Proposal, p.Server, p.Hosts = &p, name, hosts
+		return t.enrol(ctx)
+	}
+	lookUpAndUse := func(server *spec.Server) error {
+		hosts, err := t.LookUp(ctx, server)
+		if err != nil {
 			return err
 		}
-		if kept := successor(t.from, p.Spec); kept != nil {
-			hosts, err := t.LookUp(ctx, kept)
-			return cmp.Or(err, use(kept.Name, hosts))
+		return use(server.Name, hosts)
+	}
+	if t.from != nil {
+		// It may be half written, and the tunnel has no reason to leave.
+		if err := t.Proposal.Unusable[t.from.Choices.Server]; err != nil {
+			return err
+		}
+		if kept := successor(t.from, t.Proposal.Spec); kept != nil {
+			switch err := lookUpAndUse(kept); {
+			case !errors.As(err, new(notEnrolled)) || t.Add || t.newKey:
+				return err
+			case kept.HasKey():
+				t.stale = err // The secret's other changes need not wait for the gateway.
+				return nil
+			case t.withDeviceKeys(t.from).HasKeys():
+				return err
+			default:
+				return t.noteEnrolment(t.failOver(ctx, err, kept.Name, use))
+			}
 		}
 	}
-	err := t.tryServers(ctx, t.Change, p.Spec.Servers, use)
+	err := t.tryServers(ctx, t.Change, servers, use)
 	if !errors.Is(err, ErrNoOtherServer) {
 		return err
 	}
 	// Every key is in use, as it may be while a rolling update overlaps.
-	hosts, err := t.LookUp(ctx, &p.Spec.Servers[0])
-	return cmp.Or(err, use(p.Spec.Servers[0].Name, hosts))
+	return lookUpAndUse(&servers[0])
+}
+
+// failOver revives a dead tunnel at another server than the ticket which has failed with cause.
+func (t *transition) failOver(ctx context.Context, cause error, name string, use func(string, spec.Hosts) error) error {
+	if t.tryServers(ctx, t.Change, serversAfter(t.Proposal.Spec, name), use) != nil {
+		return cause
+	}
+	return nil
 }
 
 // successor returns the server of s that a tunnel is on, by its name or else by its keys, or nil.
@@ -83,7 +109,7 @@ func (a *Attachment) tryServers(ctx context.Context, change Change, servers []sp
 		if fault.CodeOf(err) == fault.TryAgain {
 			servers = slices.DeleteFunc(servers, needsResolver)
 		} else if err == nil {
-			if err = use(server.Name, hosts); fault.CodeOf(err) != fault.Unusable {
+			if err = use(server.Name, hosts); fault.CodeOf(err) != fault.Unusable && !errors.As(err, new(notEnrolled)) {
 				return err
 			}
 		}
@@ -111,6 +137,9 @@ func (a *Attachment) keepOwnKey() {
 func (a *Attachment) Move(ctx context.Context, change Change) error {
 	defer a.keepOwnKey()
 	from := a.running()
+	if change.Proposal != nil {
+		change.Proposal = a.recall(change.Proposal, from)
+	}
 	if change.Proposal == nil || !change.Force && checkNarrowing(from, change.Proposal) != nil {
 		change.Proposal, change.Version, change.Folder = &spec.Proposal{Spec: a.withDeviceKeys(from).Spec}, a.Record.Secret.Version, a.Record.Secret.Folder
 	}
@@ -131,7 +160,7 @@ func (a *Attachment) Move(ctx context.Context, change Change) error {
 		inUse = append(inUse, endpoint.Addr())
 	}
 	current, hosts, tried := p.Spec.Server(from.Choices.Server), p.Hosts, slices.Concat(from.Choices.Tried, inUse)
-	if current == nil || current.PrivateKey.Reveal() == "" {
+	if current == nil || !current.HasKey() {
 		hosts = nil
 	} else if hosts == nil || p.Server != current.Name {
 		hosts, _ = change.LookUp(ctx, current) // Without addresses there are still the other servers.
@@ -161,11 +190,11 @@ func (a *Attachment) untried(hosts spec.Hosts, tried []netip.Addr) (fresh spec.H
 	return fresh
 }
 
-// serversAfter goes round once from the server with that name, and leaves out those without their keys.
+// serversAfter goes round once from the server with that name, and leaves out those that cannot get their keys.
 func serversAfter(s *spec.Spec, name string) []spec.Server {
 	i, _ := slices.BinarySearchFunc(s.Servers, name, func(server spec.Server, name string) int { return strings.Compare(server.Name, name) })
 	return slices.DeleteFunc(slices.Concat(s.Servers[i:], s.Servers[:i]), func(server spec.Server) bool {
-		return server.Name == name || server.PrivateKey.Reveal() == ""
+		return server.Name == name || !server.HasKey() && !server.CanEnrol()
 	})
 }
 

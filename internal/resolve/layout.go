@@ -24,7 +24,6 @@ func Review(file *wgconf.Config) []string {
 // A layout is one file under a workload's settings.
 type layout struct {
 	spec.Server
-	spec.Protection
 	warnings []string
 }
 
@@ -59,7 +58,7 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 		own = append(own, cidr.Single(server))
 	}
 	bypass := cidr.Subtract(values.Bypass, own)
-	l.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
+	l.Protects.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
 	}
@@ -126,7 +125,7 @@ func (l *layout) chooseDNS(file *wgconf.Config, carried []netip.Prefix, mode set
 	reached := cidr.Set(carried)
 	for _, server := range file.DNS {
 		if server.IsGlobalUnicast() && reached.Contains(server) && !slices.Contains(l.DNS, server) {
-			l.DNS, l.Search, l.ProtectsDNS = append(l.DNS, server), file.Search, true
+			l.DNS, l.Search, l.Protects.ProtectsDNS = append(l.DNS, server), file.Search, true
 		}
 	}
 	switch {

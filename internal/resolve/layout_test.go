@@ -50,7 +50,7 @@ func TestLayout(t *testing.T) {
 			require.NoError(t, err)
 			l, err := layOut("", file, settings.Values{})
 			require.NoError(t, err)
-			assert.Equal(t, tt.protected, slices.DeleteFunc(slices.Clone(all), func(addr string) bool { return !cidr.Set(l.Protected).Contains(netip.MustParseAddr(addr)) }))
+			assert.Equal(t, tt.protected, slices.DeleteFunc(slices.Clone(all), func(addr string) bool { return !cidr.Set(l.Protects.Protected).Contains(netip.MustParseAddr(addr)) }))
 			assert.Equal(t, tt.dns, fmt.Sprint(l.DNS))
 			assert.Contains(t, fmt.Sprint(l.warnings), cmp.Or(tt.warns, "[]"))
 		})

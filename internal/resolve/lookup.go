@@ -43,7 +43,8 @@ type Lookup struct {
 	StoreType        string
 	Store            store.Store
 	// Field holds the WireGuard file.
-	Field string
+	Field    string
+	Gateways Gateways
 	// Timeout is one deadline for all look-ups of a call.
 	Timeout time.Duration
 	// Raw is what [ParseLookup] needs to make this Lookup again.
@@ -60,9 +61,9 @@ func ParseLookup(raw json.RawMessage) (Lookup, error) {
 // Orchestrated reports whether anybody but the caller vouches for workloads.
 func (l *Lookup) Orchestrated() bool { return l.OrchestratorType != "" && l.OrchestratorType != "none" }
 
-// ReadLookup reads the keys orchestrator, store and timeout.
+// ReadLookup reads the keys orchestrator, store, gateways and timeout.
 func ReadLookup(o *strictjson.Object) Lookup {
-	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout}
+	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout, Gateways: readGateways(o)}
 	if timeout, err := time.ParseDuration(o.String("timeout", defaultTimeout.String())); err != nil || timeout <= 0 || timeout > maxTimeout {
 		o.Invalid("timeout", `must be a duration with a unit, such as "10s", above zero and at most 10m`)
 	} else {
@@ -88,7 +89,7 @@ func ReadLookup(o *strictjson.Object) Lookup {
 	}
 
 	l.Raw, _ = json.Marshal(map[string]json.RawMessage{
-		"orchestrator": o.Raw("orchestrator"), "store": o.Raw("store"), "timeout": o.Raw("timeout"),
+		"orchestrator": o.Raw("orchestrator"), "store": o.Raw("store"), "timeout": o.Raw("timeout"), "gateways": o.Raw("gateways"),
 	})
 	return l
 }

@@ -204,7 +204,7 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 	if p.Engine == spec.EngineNone {
 		return nil
 	}
-	proposal, warnings, err := Propose(ctx, p.TunnelName, w.Item.Secret, p.Field, w.Values)
+	proposal, warnings, err := p.Propose(ctx, p.TunnelName, w.Item.Secret, w.Values)
 	w.Proposal, w.Warnings = proposal, append(w.Warnings, warnings...)
 	return err
 }

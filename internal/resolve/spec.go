@@ -19,63 +19,71 @@ import (
 const maxWarnings = 10
 
 // Propose makes the spec of a secret under a workload's settings, for the link with that name. If only
-// the look-up of an endpoint fails, it returns the proposal beside the error.
-func Propose(ctx context.Context, link string, s secret.Secret, field string, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
-	names, err := wireGuardFields(s, field)
+// the look-up of an endpoint fails, it returns the proposal beside the error. It enrols no ticket.
+func (l *Lookup) Propose(ctx context.Context, link string, s secret.Secret, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
+	names, err := wireGuardFields(s, l.Field)
 	if err != nil {
 		return nil, nil, err
 	}
 	p = &spec.Proposal{
-		Spec:       &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status), Forward: values.Forward},
-		Waived:     spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
-		Unfinished: map[string]string{}, Unusable: map[string]error{},
+		Spec:   &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status), Forward: values.Forward},
+		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
+		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{},
 	}
 	if len(names) == 1 {
-		if warnings, err = addServer(p, names[0], s, values); err != nil {
+		if warnings, err = l.addServer(p, names[0], s, values); err != nil {
 			return nil, nil, err
 		}
-	} else if warnings, err = addServers(p, names, s, values); err != nil {
+	} else if warnings, err = l.addServers(p, names, s, values); err != nil {
 		return nil, nil, err
 	}
-	p.Spec.Protected, p.Server = cidr.Union(p.Spec.Protected), p.Spec.Servers[0].Name
+	p.Spec.Protection, p.Server = cidr.ProtectionOf(p.Spec.Servers), p.Spec.Servers[0].Name
+	hasTicket := slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() })
 	numberPresharedKeys(p.Spec.Servers)
 	if p.Spec.ProtectsDNS {
 		p.Spec.Zones = values.Zones
-	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep {
+	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !hasTicket {
 		warnings = append(warnings, "zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
 	}
-	if len(names) == 1 {
+	if len(names) == 1 && !hasTicket {
 		p.Hosts, err = LookUpHosts(ctx, &p.Spec.Servers[0])
 	}
 	return p, warnings, err
 }
 
-func addServer(p *spec.Proposal, name string, s secret.Secret, values settings.Values) (warnings []string, err error) {
-	text, _ := s.Field(name)
-	file, err := wgconf.Parse([]byte(text.Reveal()))
+func (l *Lookup) addServer(p *spec.Proposal, name string, s secret.Secret, values settings.Values) (warnings []string, err error) {
+	field, _ := s.Field(name)
+	text := []byte(field.Reveal())
+	if wgconf.IsTicket(text) {
+		server, err := l.Gateways.server(name, text)
+		if err == nil {
+			p.Spec.Servers = append(p.Spec.Servers, server)
+		}
+		return nil, err
+	}
+	file, err := wgconf.Parse(text)
 	if err != nil {
 		return nil, fault.Each(fault.Unusable, "", err)
 	}
-	l, err := layOut(name, file, values)
+	laid, err := layOut(name, file, values)
 	if err != nil {
 		return nil, err
 	}
-	p.Spec.Servers, p.Spec.Protected = append(p.Spec.Servers, l.Server), append(p.Spec.Protected, l.Protected...)
-	p.Spec.ProtectsDNS = p.Spec.ProtectsDNS || l.ProtectsDNS
-	if field, unfinished := wgconf.Unfinished([]byte(text.Reveal())); unfinished {
-		p.Unfinished[name] = field
+	p.Spec.Servers = append(p.Spec.Servers, laid.Server)
+	if key, unfinished := wgconf.Unfinished(text); unfinished {
+		p.Unfinished[name] = key
 	}
-	return l.warnings, nil
+	return laid.warnings, nil
 }
 
 // addServers passes over the files that are unusable, and gives each warning once.
-func addServers(p *spec.Proposal, names []string, s secret.Secret, values settings.Values) (warnings []string, err error) {
+func (l *Lookup) addServers(p *spec.Proposal, names []string, s secret.Secret, values settings.Values) (warnings []string, err error) {
 	var problems []error
 	seen := map[string]bool{}
 	for _, name := range names {
-		some, err := addServer(p, name, s, values)
+		some, err := l.addServer(p, name, s, values)
 		if err != nil {
-			p.Unusable[name] = fault.New(fault.Unusable, "%q: %w", name, fault.List(err)[0])
+			p.Unusable[name] = fault.New(fault.CodeOf(err), "%q: %w", name, fault.List(err)[0])
 			problems, some = append(problems, p.Unusable[name]), []string{"passed over: " + fault.List(err)[0].Error()}
 		}
 		for _, warning := range some {

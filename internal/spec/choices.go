@@ -57,7 +57,7 @@ func (t *Tunnel) Called() (endpoints []netip.AddrPort) {
 }
 
 // HasKeys is false for a tunnel that comes from a record.
-func (t *Tunnel) HasKeys() bool { return t.Server().PrivateKey.Reveal() != "" }
+func (t *Tunnel) HasKeys() bool { return t.Server().HasKey() }
 
 // Hosts holds the addresses of endpoints' names, IPv4 first.
 type Hosts map[string][]netip.Addr
@@ -66,9 +66,11 @@ type Hosts map[string][]netip.Addr
 type Proposal struct {
 	Spec *Spec
 	// Server names the one to use, and Hosts has the addresses of its endpoints. Hosts is nil while
-	// there is a choice of servers and none has been made.
+	// there is a choice of servers and none has been made, and for a ticket.
 	Server string
 	Hosts  Hosts
+	// Zones is what the settings ask for. The spec has them only while it protects DNS.
+	Zones []Zone
 	// Waived is what the settings take out of the tunnel, whatever the secret says.
 	Waived Protection
 	// Unfinished holds the servers whose files lack a final line break, each with the key on its last line.

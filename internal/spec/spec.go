@@ -89,7 +89,7 @@ type Protection struct {
 	ProtectsDNS bool
 }
 
-// Server is what one WireGuard file says, under the workload's settings.
+// Server is what one WireGuard file or ticket says, under the workload's settings.
 type Server struct {
 	// Name is the secret's field.
 	Name       string
@@ -100,6 +100,8 @@ type Server struct {
 	MTU       int
 	Addresses []netip.Prefix
 	Peers     []Peer
+	// Protects is this server's share of the spec's protection. A record has it only for a ticket.
+	Protects Protection
 	// Routed is the part of the protected destinations that this server carries.
 	Routed []netip.Prefix
 	// DNS holds the resolvers that get every query. It is empty under dns: keep.
@@ -107,7 +109,26 @@ type Server struct {
 	Search []string
 	// Gateway is asked for the forwarded port, if one is wanted.
 	Gateway netip.Addr
+	// Ticket is zero for a file. Until a ticket has been enrolled, its server has only a peer's host and port.
+	Ticket Ticket
 }
+
+// Ticket is a server whose key the node makes, and whose other parts a keybridge gateway grants.
+type Ticket struct {
+	// ID is the one that the gateway lists.
+	ID string
+	// Fingerprint and Token are missing where the ticket comes from a record.
+	Fingerprint string
+	Token       secret.Value
+	// KeyMade is in Unix seconds, and KeyLifetime in seconds.
+	KeyMade, KeyLifetime int64
+}
+
+// CanEnrol reports whether the server is a ticket that has just been read from its secret.
+func (s *Server) CanEnrol() bool { return s.Ticket.Token.Reveal() != "" }
+
+// HasKey is false for a server that comes from a record, and for a ticket that is not enrolled.
+func (s *Server) HasKey() bool { return s.PrivateKey.Reveal() != "" }
 
 // Peer is the other end of a tunnel.
 type Peer struct {

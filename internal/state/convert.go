@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"encoding/json"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -103,9 +104,13 @@ func (t *tunnel2) decode() *spec.Tunnel {
 }
 
 func encodeServer2(s spec.Server) server2 {
+	var ticket *ticket2
+	if t := s.Ticket; t.ID != "" {
+		ticket = &ticket2{t.ID, t.KeyMade, t.KeyLifetime, s.Protects.Protected, s.Protects.ProtectsDNS}
+	}
 	return server2{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
-		Gateway: s.Gateway,
+		Gateway: s.Gateway, Ticket: ticket,
 		Peers: each(s.Peers, func(p spec.Peer) peer2 {
 			return peer2{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),
@@ -113,9 +118,11 @@ func encodeServer2(s spec.Server) server2 {
 }
 
 func (s server2) decode() spec.Server {
+	t := cmp.Or(s.Ticket, new(ticket2))
 	return spec.Server{
 		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
-		Gateway: s.Gateway,
+		Gateway: s.Gateway, Protects: spec.Protection{Protected: t.Protected, ProtectsDNS: t.ProtectsDNS},
+		Ticket: spec.Ticket{ID: t.ID, KeyMade: t.KeyMade, KeyLifetime: t.KeyLifetime},
 		Peers: each(s.Peers, func(p peer2) spec.Peer {
 			return spec.Peer{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
 		}),

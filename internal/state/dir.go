@@ -205,7 +205,7 @@ func (d Dir) Clear() error {
 	}
 	entries, readErr := readDir(string(d))
 	for _, entry := range entries {
-		if path := filepath.Join(string(d), entry.Name()); slices.Contains([]string{keysFolder, outagesFolder, agentFile}, entry.Name()) {
+		if path := filepath.Join(string(d), entry.Name()); slices.Contains([]string{keysFolder, outagesFolder, agentFile, seedFile}, entry.Name()) {
 			err = errors.Join(err, os.RemoveAll(path))
 		} else {
 			_ = unix.Rmdir(path) // What is no network's empty folder is somebody else's.

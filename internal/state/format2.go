@@ -35,10 +35,11 @@ type record2 struct {
 }
 
 type findings2 struct {
-	ProbeFails bool   `json:"probeFails,omitempty"`
-	NoStatus   string `json:"noStatus,omitempty"`
-	NoPort     string `json:"noPort,omitempty"`
-	LeaseEnds  int64  `json:"leaseEnds,omitempty"`
+	ProbeFails  bool   `json:"probeFails,omitempty"`
+	NoStatus    string `json:"noStatus,omitempty"`
+	NoPort      string `json:"noPort,omitempty"`
+	LeaseEnds   int64  `json:"leaseEnds,omitempty"`
+	NotEnrolled string `json:"notEnrolled,omitempty"`
 }
 
 type netns2 struct {
@@ -105,6 +106,15 @@ type server2 struct {
 	DNS        []netip.Addr   `json:"dns,omitempty"`
 	Search     []string       `json:"search,omitempty"`
 	Gateway    netip.Addr     `json:"gateway,omitzero"`
+	Ticket     *ticket2       `json:"ticket,omitempty"`
+}
+
+type ticket2 struct {
+	ID          string         `json:"id"`
+	KeyMade     int64          `json:"keyMade,omitempty"`
+	KeyLifetime int64          `json:"keyLifetime,omitempty"`
+	Protected   []netip.Prefix `json:"protected,omitempty"`
+	ProtectsDNS bool           `json:"protectsDNS,omitempty"`
 }
 
 type peer2 struct {

@@ -71,13 +71,13 @@ func (d Dir) SharesKey(key Key, publicKey string) bool {
 }
 
 // ClaimKey registers the first of publicKeys that is own or that no other attachment uses, and returns
-// its index, or -1. Replicas that start or move together each get another.
+// its index, or -1. Replicas that start or move together each get another. An empty key is yet to be made.
 func (e *Entry) ClaimKey(ctx context.Context, publicKeys []string, own string) (index int, err error) {
 	err = e.dir.WithNetwork(ctx, keysFolder, func() error {
 		index = slices.IndexFunc(publicKeys, func(key string) bool {
 			return key == own || !e.dir.SharesKey(e.Key, key)
 		})
-		if index < 0 {
+		if index < 0 || publicKeys[index] == "" {
 			return nil
 		}
 		_, err := e.RegisterKey(publicKeys[index])

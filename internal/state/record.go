@@ -9,6 +9,7 @@
 //	    forwarder.lock, forwarder.servers            those of split DNS
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
 //	<stateDir>/.agent                                locked while an agent runs
+//	<stateDir>/.seed                                 makes the ids of leases at a gateway
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
 //
 // A [Record] is never encoded as it is. Each format has types of its own, in a file of its own,
@@ -96,7 +97,7 @@ type Record struct {
 	Findings Findings
 }
 
-// Findings is what only a running agent can know.
+// Findings is what the agent or a sync has found, and the namespace cannot tell.
 type Findings struct {
 	ProbeFails bool
 	// NoStatus says why the status port is not served.
@@ -104,6 +105,8 @@ type Findings struct {
 	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
 	NoPort    string
 	LeaseEnds int64
+	// NotEnrolled says why the last enrolment of the ticket in use has failed.
+	NotEnrolled string
 }
 
 // Tunnel returns the applied tunnel, else the pending one. It is nil for a workload without one.

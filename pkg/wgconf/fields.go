@@ -169,12 +169,18 @@ func (p *parser) readKeepalive(value string) (err error) {
 	return err
 }
 
-func (p *parser) readEndpoint(value string) error {
+func (p *parser) readEndpoint(value string) (err error) {
+	p.peer().Endpoint, err = ParseEndpoint(value)
+	return err
+}
+
+// ParseEndpoint reads host:port as a file has it. The error does not repeat it.
+func ParseEndpoint(value string) (Endpoint, error) {
 	value = squeeze(value)
 	colon := strings.LastIndexByte(value, ':')
 	port, err := parseNumber(value[colon+1:], 1, 65535)
 	if colon < 0 || err != nil {
-		return errors.New("must end in a port from 1 to 65535, as in gw.example.net:51820 or [2001:db8::1]:51820")
+		return Endpoint{}, errors.New("must end in a port from 1 to 65535, as in gw.example.net:51820 or [2001:db8::1]:51820")
 	}
 	host := value[:colon]
 	if strings.HasPrefix(host, "[") && strings.HasSuffix(host, "]") {
@@ -183,10 +189,9 @@ func (p *parser) readEndpoint(value string) error {
 	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" && !addr.IsUnspecified() {
 		host = addr.Unmap().String()
 	} else if !isDomain(host) {
-		return errors.New("must start with a host name or an IP address, as in gw.example.net:51820 or [2001:db8::1]:51820")
+		return Endpoint{}, errors.New("must start with a host name or an IP address, as in gw.example.net:51820 or [2001:db8::1]:51820")
 	}
-	p.peer().Endpoint = Endpoint{host, port}
-	return nil
+	return Endpoint{host, port}, nil
 }
 
 func parseKey(value string) (text string, key []byte, err error) {

@@ -12,6 +12,7 @@ var foreignFormats = []struct{ pattern, name, cure string }{
 	{`\A(PK\x03\x04|\x1f.\x08|7z..'\x1c|Rar!|.7zXZ|BZh[1-9]1AY)|\x00ustar[ \x00]`, "an archive", "unpack it, and store its .conf files"},
 	{`\A(.PNG\n|.{4}\x00\x10JFIF|GIF8[79]a)`, "an image", "download the text file that its QR code stands for"},
 	{`\A\{\\rtf`, "a rich text document", "save it as plain text"},
+	{`(?im)^\s*\[Ticket\]`, "a ticket, or has one in it", "a ticket is a file of its own, and begins with [Ticket]"},
 	{`(?im)^\s*(Jc|Jmin|Jmax|[SHI][1-5])\s*=|\A\s*vpn://`, "an AmneziaWG file, whose protocol WireGuard does not speak", exportIt + ", for a server without obfuscation"},
 	{`(?m)^\s*\[(connection|wireguard|wireguard-peer\..*)\]`, "a NetworkManager profile", "use the file that it was imported from, or add Address to the output of wg showconf"},
 	{`(?m)^\s*\[(NetDev|WireGuard|WireGuardPeer)\]`, "a systemd-networkd .netdev file", "add the Address of its .network file to the output of wg showconf"},

@@ -32,7 +32,10 @@ func main() {
 	for _, section := range []struct {
 		name string
 		run  func(*lab.Program)
-	}{{"latency", latency}, {"throughput", throughput}, {"burst", burst}, {"crowd", crowded}, {"failover", failover}, {"agent", idleAgent}, {"dns", forwarding}} {
+	}{
+		{"latency", latency}, {"throughput", throughput}, {"burst", burst}, {"crowd", crowded}, {"failover", failover}, {"agent", idleAgent}, {"dns", forwarding},
+		{"gateway", tickets},
+	} {
 		if regexp.MustCompile(*only).MatchString(section.name) {
 			fmt.Printf("\n== %s\n", section.name)
 			p := new(lab.Program)

@@ -31,7 +31,7 @@ type demo struct {
 func main() {
 	p, d := new(lab.Program), new(demo)
 	if filepath.Base(os.Args[0]) == callName {
-		callServer(lab.HostAt(p, workloadPath))
+		callServer(lab.HostAt(p, append(os.Args, workloadPath)[1]))
 		return
 	}
 	shell := flag.Bool("shell", false, "leave a prompt in the lab")

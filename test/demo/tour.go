@@ -71,7 +71,29 @@ func (d *demo) tour() {
 	d.say("DEL leaves no lease, link, rule, record or process.")
 	d.run("cnitool del keybridge "+workloadPath, "")
 	d.RequireClean(&lab.Workload{Host: d.workload})
+	d.tickets()
 	fmt.Println("\nTo try it by hand: make demo-shell")
+}
+
+func (d *demo) tickets() {
+	g := d.NewTicketGateway().Start()
+	d.say("With keybridge-gateway, nobody makes keys. Its profile billing leaves from %s.\n"+
+		"The network lists it in gateways, and three replicas share one ticket.", g.Source4)
+	conflist, err := os.ReadFile(d.Path("net.d", "keybridge.conflist"))
+	require.NoError(d, err)
+	d.WriteFile("net.d/keybridge.conflist", strings.Replace(string(conflist), `"masquerade"`, strings.Trim(lab.Encode(lab.Listed(g)), "{}")+`, "masquerade"`, 1))
+	fmt.Println("  gateway$ keybridge-gateway ticket billing >$SECRETS/default/billing.conf")
+	d.Store("billing", g.Ticket("billing"))
+	for i := range 3 {
+		replica := lab.NewHost(d, fmt.Sprint(workloadPath, "-", i))
+		d.run("CNI_ARGS=KEYBRIDGE_SECRET=billing cnitool add keybridge "+replica.Path+" >/dev/null", "")
+		d.run(callName+" "+replica.Path, "sees "+g.Source4)
+	}
+	fmt.Println("  gateway$ keybridge-gateway list")
+	for line := range strings.Lines(g.Ctl(0, "list")) {
+		fmt.Print("  ", line)
+	}
+	require.Len(d, g.List().Leases, 3)
 }
 
 func (*demo) say(format string, args ...any) { fmt.Printf("\n"+format+"\n", args...) }

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -28,7 +27,7 @@ func TestRealCluster(t *testing.T) {
 			c.diagnose()
 		}
 	}()
-	for i, step := range []func(){c.upgrade, c.services, c.health, c.revival, c.badRollout, c.reboot, c.uninstall, c.earlyPods} {
+	for i, step := range []func(){c.upgrade, c.services, c.health, c.revival, c.badRollout, c.tickets, c.reboot, c.uninstall, c.earlyPods} {
 		step()
 		t.Logf("step %d is done after %s", i+1, time.Since(began).Round(time.Second))
 	}
@@ -134,9 +133,8 @@ func (c *realCluster) health() {
 
 // revival kills a forwarder, and then the agent that has revived it.
 func (c *realCluster) revival() {
-	const forwarders = "grep -l ^keybridge-forw /proc/[0-9]*/comm | cut -d/ -f3"
-	dead := strings.TrimSpace(c.onNode(forwarders))
-	require.Regexp(c.t, `^\d+$`, dead)
+	const forwarders = "grep -ls ^keybridge-forw /proc/[0-9]*/comm | cut -d/ -f3"
+	dead := strings.TrimSpace(c.until(`^\d+\n$`, func() string { return c.onNode(forwarders) }))
 	c.onNode("kill -9 " + dead)
 	revived := c.until(`^\d+\n$`, func() string { return strings.TrimPrefix(c.onNode(forwarders), dead+"\n") })
 	c.kubectl.do("rollout", "restart", "-n", system, "daemonset/keybridge")
@@ -154,6 +152,28 @@ func (c *realCluster) badRollout() {
 	c.kubectl.do("rollout", "undo", "-n", system, "daemonset/keybridge")
 	c.kubectl.do("delete", "statefulset/crawler")
 	c.rolledOut(system, "daemonset/keybridge")
+}
+
+// tickets rolls a Deployment whose replicas share one.
+func (c *realCluster) tickets() {
+	g := c.lab.NewTicketGateway().Start()
+	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": lab.Encode(lab.Listed(g))}}))
+	// The kubelet updates a pod's volumes when the pod changes, and otherwise after a minute.
+	c.kubectl.do("annotate", "-n", system, "pods", "--all", "policy=tickets")
+	c.kubectl.do("create", "secret", "generic", "billing", "--from-file=wireguard="+c.lab.WriteFile("servers/ticket", g.Ticket("billing")))
+	c.until(g.Own4, func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
+	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/ticket.yaml")
+	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
+	c.rolledOut("default", "deployment/billing")
+	c.kubectl.do("rollout", "restart", "deployment/billing")
+	c.rolledOut("default", "deployment/billing")
+	pods := c.await(`^(\S+\n){2}\S+$`, "get", "pods", "-l", "app=billing", "-o", "name")
+	for pod := range strings.FieldsSeq(pods) {
+		c.seenAs(pod, g.Source4)
+	}
+	assert.Len(c.t, g.List().Leases, 6)
+	assert.NotContains(c.t, c.kubectl.do("events"), "TunnelKeyShared")
+	c.kubectl.do("delete", "deployment/billing", "--cascade=foreground")
 }
 
 func (c *realCluster) reboot() {

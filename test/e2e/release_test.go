@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -63,11 +64,11 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 	dpkg := func(args ...string) {
 		run(t, l.Node, "dpkg", append([]string{"--root", root, "--force-script-chrootless", "--log", os.DevNull}, args...)...)
 	}
-	dpkg("-i", packaged(t, "*_amd64.deb"))
+	dpkg("-i", packaged(t, "keybridge_*_amd64.deb"))
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 	requireAgentEnabled(t, root)
 	require.NoError(t, os.Remove(root+agentLink))
-	dpkg("-i", packaged(t, "*_amd64.deb"))
+	dpkg("-i", packaged(t, "keybridge_*_amd64.deb"))
 	_, err := os.Lstat(root + agentLink)
 	require.ErrorIs(t, err, os.ErrNotExist, "an upgrade has enabled what the operator had disabled")
 	dpkg("--purge", "keybridge")
@@ -76,12 +77,29 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 	assert.FileExists(t, root+"/etc/keybridge/secrets/default/vpn.conf")
 }
 
+// TestInstallTheGateway runs it with the capabilities of its unit.
+func TestInstallTheGateway(t *testing.T) {
+	l := lab.New(t)
+	root := l.Path("servers", "root")
+	run(t, l.Node, "sh", "-ec", `mkdir -p "$0/var/lib/dpkg"; dpkg --root "$0" --force-script-chrootless --log /dev/null -i "$1"`, root, packaged(t, "keybridge-gateway_*_amd64.deb"))
+	assert.Contains(t, run(t, l.Node, "rpm", "-qlp", packaged(t, "keybridge-gateway-*.x86_64.rpm")), "/usr/bin/keybridge-gateway\n")
+	unit, err := os.ReadFile(root + "/usr/lib/systemd/system/keybridge-gateway.service")
+	require.NoError(t, err)
+	capabilities := regexp.MustCompile(`CapabilityBoundingSet=(.*)`).FindStringSubmatch(string(unit))[1]
+
+	g := l.NewTicketGateway()
+	startOn(t, l, g.Host, "setpriv", "--no-new-privs", "--bounding-set=-all"+strings.ReplaceAll(strings.ToLower(" "+capabilities), " cap_", ",+"),
+		root+"/usr/bin/keybridge-gateway", "serve", "--config", g.WriteConfig())
+	l.Store("vpn", g.Ticket("billing"))
+	assert.Equal(t, g.Source4, l.Network(lab.Listed(g)).Attach(vpn).SeenAs(lab.Inside4))
+}
+
 func TestInstallFromTheRPM(t *testing.T) {
 	l := lab.New(t)
 	root := l.Path("servers", "root")
 	// rpm runs the package's scripts in a chroot.
 	require.NoError(t, os.Rename(busyboxRoot(l), root))
-	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", packaged(t, "*.x86_64.rpm"))
+	run(t, l.Node, "rpm", "--root", root, "--dbpath", "/var/lib/rpm", "--nodeps", "-i", packaged(t, "keybridge-[0-9]*.x86_64.rpm"))
 	requireAgentEnabled(t, root)
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 }
@@ -99,10 +117,10 @@ func TestInstallFromAClone(t *testing.T) {
 
 func TestTarballs(t *testing.T) {
 	l := lab.New(t)
-	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 6)
+	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 10)
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
-		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"), "keybridge", "keybridgectl")
-		for _, name := range []string{"keybridge", "keybridgectl"} {
+		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"), "--wildcards", "keybridge*")
+		for _, name := range []string{"keybridge", "keybridgectl", "keybridge-gateway"} {
 			binary, err := elf.Open(l.Path(name))
 			require.NoError(t, err)
 			assert.Equal(t, machine, binary.Machine)

@@ -18,12 +18,15 @@ import (
 
 var ruleTables atomic.Int32
 
-// AddRule puts one IPv4 rule into a table of its own, at the postrouting hook for NAT and else as a filter.
+// AddRule puts one IPv4 rule into a table of its own.
 func (h *Host) AddRule(hook *nftables.ChainHook, rule ...expr.Any) (remove func()) {
 	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprint("lab", ruleTables.Add(1))}
 	chain := &nftables.Chain{Table: table, Name: "rule", Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: nftables.ChainPriorityFilter}
-	if hook == nftables.ChainHookPostrouting {
+	switch rule[len(rule)-1].(type) {
+	case *expr.Masq:
 		chain.Type, chain.Priority = nftables.ChainTypeNAT, nftables.ChainPriorityNATSource
+	case *expr.NAT:
+		chain.Type, chain.Priority = nftables.ChainTypeNAT, nftables.ChainPriorityNATDest
 	}
 	change := func(f func(*nftables.Conn)) {
 		h.Must(func() error { c := new(nftables.Conn); f(c); return c.Flush() })
@@ -42,6 +45,12 @@ func (h *Host) DropForwarded(matches ...[]expr.Any) (remove func()) {
 
 func field(base expr.PayloadBase, offset uint32, op expr.CmpOp, value []byte) []expr.Any {
 	return []expr.Any{&expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: uint32(len(value))}, &expr.Cmp{Op: op, Register: 1, Data: value}}
+}
+
+// Redirect sends what comes for one IPv4 address on to another, as publishing a container's port does.
+func (h *Host) Redirect(from, to string) {
+	h.AddRule(nftables.ChainHookPrerouting, append(To(from),
+		&expr.Immediate{Register: 1, Data: netip.MustParseAddr(to).AsSlice()}, &expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1})...)
 }
 
 // From matches a source address.

@@ -106,10 +106,15 @@ func (g *Gateway) Start() {
 func (g *Gateway) newKey() wgtypes.Key {
 	key, err := wgtypes.GeneratePrivateKey()
 	require.NoError(g.t, err)
-	g.lab.mu.Lock()
-	defer g.lab.mu.Unlock()
-	g.lab.issued = append(g.lab.issued, key)
+	g.lab.Issued(key)
 	return key
+}
+
+// Issued adds a key to those that must not leak.
+func (l *Lab) Issued(key wgtypes.Key) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.issued = append(l.issued, key)
 }
 
 func (g *Gateway) configure(config wgtypes.Config) {

@@ -155,6 +155,8 @@ func (l *Lab) countClearPackets() {
 	exempt := [][]expr.Any{
 		// A WireGuard message has a type of one byte and three zeros.
 		slices.Concat(is(protocol, unix.IPPROTO_UDP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff), is(header(9, 3), 0, 0, 0)),
+		// Enrolment, which is the node's own.
+		slices.Concat(is(protocol, unix.IPPROTO_TCP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff)),
 		slices.Concat(is(protocol, unix.IPPROTO_ICMPV6), []expr.Any{header(0, 1), &expr.Cmp{Op: expr.CmpOpGte, Register: 1, Data: []byte{130}}}),
 		// "Port unreachable" for the gateway's datagrams to a dead tunnel.
 		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 2), 3, 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -204,18 +205,22 @@ func RequireEcho(t T, conn net.Conn, size int) {
 
 // Get returns the body of a page, whatever its status, or nothing if there is no answer.
 func (h *Host) Get(url string) string {
-	client := http.Client{Timeout: Timeout, Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
-			err = h.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })
-			return conn, err
-		},
-	}}
-	reply, err := client.Get(url)
+	reply, err := h.HTTP().Get(url)
 	if err != nil {
 		return ""
 	}
 	defer reply.Body.Close()
 	body, _ := io.ReadAll(reply.Body)
 	return string(body)
+}
+
+// HTTP returns a client in the namespace. It takes any certificate.
+func (h *Host) HTTP() *http.Client {
+	return &http.Client{Timeout: Timeout, Transport: &http.Transport{
+		DisableKeepAlives: true, TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
+		DialContext: func(_ context.Context, network, addr string) (conn net.Conn, err error) {
+			err = h.Do(func() (err error) { conn, err = net.Dial(network, addr); return err })
+			return conn, err
+		},
+	}}
 }

@@ -38,6 +38,7 @@ const (
 var Versions = version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
 
 var (
+	// ownKeys lacks gateways, whose near miss "gateway" a conflist for the first release may have.
 	ownKeys = []string{
 		"delegate", "masquerade", "defaults", "allow", "requireSecret", "orchestrator", "store",
 		"passSecrets", "tunnel", "timeout", "stateDir", "logFile", "logLevel",

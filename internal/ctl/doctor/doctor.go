@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -29,6 +30,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
 const pluginTimeout = 10 * time.Second
@@ -171,6 +173,9 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	if c.Orchestrated() {
 		d.check("orchestrator", c.OrchestratorType+" answers", c.Orchestrator.Probe(ctx))
 	}
+	for _, gateway := range c.Gateways {
+		d.check("gateway", gateway.String()+" accepts connections", reachGateway(ctx, gateway))
+	}
 	// A network on which no workload can have a secret needs no store.
 	if _, allowed := c.Allow[settings.Secret]; allowed || c.ForcesSecret() || n.Plugins[n.Index].Network.Capabilities[settings.ObjectKey] {
 		d.check("store", "the "+c.StoreType+" store answers", c.Store.Probe(ctx))
@@ -233,8 +238,18 @@ var cures = map[reconcile.Flag]string{
 	reconcile.FlagNoPort:       "there is no forwarded port: check that the provider offers one for this key and server",
 	reconcile.FlagNoForwarder:  "its DNS forwarder is not running, so no name resolves: run keybridgectl sync",
 	reconcile.FlagNoStatus:     "give status a port that the workload does not use",
+	reconcile.FlagNotEnrolled:  "its tunnel lasts only as long as the gateway knows its key; keybridgectl sync enrols it again",
 	reconcile.FlagMTUTooLarge:  "lower the MTU, or leave it out",
-	reconcile.FlagKeyReused:    "its key is used twice: give each replica its own secret, as in vpn-{index}",
+	reconcile.FlagKeyReused:    "its key is used twice: give each replica its own secret, as in vpn-{index}, or use a ticket",
 	reconcile.FlagNoKillSwitch: "its kill switch is missing or changed: run keybridgectl sync",
 	reconcile.FlagNoMasquerade: "the masquerade rule is missing, as after a firewall's restart: run keybridgectl sync",
+}
+
+// reachGateway enrols nothing.
+func reachGateway(ctx context.Context, gateway wgconf.Endpoint) error {
+	conn, err := (&net.Dialer{Timeout: 3 * time.Second}).DialContext(ctx, "tcp", gateway.String())
+	if err != nil {
+		return fmt.Errorf("%w: check that keybridge-gateway runs there, and that its port is open for TCP as well as UDP", err)
+	}
+	return conn.Close()
 }

@@ -8,9 +8,8 @@ import (
 	"os"
 	"os/exec"
 
-	"github.com/google/nftables"
-
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 )
 
 func ipForward(c *config.Config) error {
@@ -23,15 +22,12 @@ func ipForward(c *config.Config) error {
 }
 
 func forwardPolicy(ctx context.Context, hasFirewall bool) error {
-	chains, _ := new(nftables.Conn).ListChains() // The kernel check reports a node without nftables.
 	var problems []error
 	iptablesDrops := legacyDrops(ctx, "ip") || legacyDrops(ctx, "ip6")
-	for _, c := range chains {
-		switch {
-		case c.Hooknum == nil || *c.Hooknum != *nftables.ChainHookForward || c.Policy == nil || *c.Policy != nftables.ChainPolicyDrop:
-		case c.Name == "FORWARD":
+	for _, c := range firewall.DroppingChains() {
+		if c.Name == "FORWARD" {
 			iptablesDrops = true
-		default:
+		} else {
 			problems = append(problems, fmt.Errorf("the chain %q of the table %q drops what it does not know: accept the bridge's traffic there", c.Name, c.Table.Name))
 		}
 	}

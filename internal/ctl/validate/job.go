@@ -96,7 +96,8 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 
 	id := identity.Identity{Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0"}
 	for _, network := range networks {
-		if p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id); p != nil && p.Secret != nil {
+		// Where there are gateways the secret may be a ticket, which replicas can share.
+		if p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id); p != nil && p.Secret != nil && len(network.Config.Gateways) == 0 {
 			c.sharedKey(j, group, place, p)
 		}
 	}

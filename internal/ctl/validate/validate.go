@@ -41,16 +41,24 @@ type checker struct {
 	findings []Finding
 	networks []*conflist.Network
 	jobs     []job
+	tickets  map[string]*wgconf.Ticket
 }
 
-// Run checks conflists and WireGuard files, and holds Nomad jobs and args, if not nil, against the conflists.
+// Run checks conflists and WireGuard files, and holds tickets, Nomad jobs and args, if not nil, against the conflists.
 func Run(paths []string, args *string) []Finding {
-	c := &checker{findings: []Finding{}}
+	c := &checker{findings: []Finding{}, tickets: map[string]*wgconf.Ticket{}}
 	for _, path := range paths {
 		c.file(path)
 	}
 	for _, j := range c.jobs {
 		c.job(j)
+	}
+	for _, path := range paths {
+		for _, n := range c.networks {
+			if ticket := c.tickets[path]; ticket != nil {
+				c.report(Error, path, "network "+n.Name+": ", n.Config.Gateways.Check(ticket))
+			}
+		}
 	}
 	if args != nil {
 		c.args(*args)
@@ -77,6 +85,9 @@ func (c *checker) file(path string) {
 		c.report(Error, path, "", err)
 	case isJSON || ext == ".conflist" || ext == ".json":
 		c.json(path, data)
+	case wgconf.IsTicket(data):
+		c.tickets[path], err = wgconf.ParseTicket(data)
+		c.report(Error, path, "", err)
 	default:
 		c.wireGuard(path, data)
 	}

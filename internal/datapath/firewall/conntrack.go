@@ -22,16 +22,37 @@ func ForgetUntranslated(subnets []netip.Prefix) (sources []netip.Addr, err error
 		ip, _ := netipx.FromStdIP(addr.IP)
 		filter.local = append(filter.local, ip)
 	}
+	if err == nil {
+		err = forget(subnets, filter)
+	}
+	return filter.matched, err
+}
+
+// ForgetFlows removes the conntrack entries that stale picks among those in the families of subnets.
+// seenAs is the source after NAT.
+func ForgetFlows(subnets []netip.Prefix, stale func(source, seenAs netip.Addr) bool) error {
+	return forget(subnets, bySource(stale))
+}
+
+type bySource func(source, seenAs netip.Addr) bool
+
+func (stale bySource) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
+	source, _ := netipx.FromStdIP(flow.Forward.SrcIP)
+	seenAs, _ := netipx.FromStdIP(flow.Reverse.DstIP)
+	return stale(source, seenAs)
+}
+
+func forget(subnets []netip.Prefix, filter netlink.CustomConntrackFilter) error {
 	for family, f := range map[netlink.InetFamily]family{unix.AF_INET: ipv4, unix.AF_INET6: ipv6} {
-		if err == nil && slices.ContainsFunc(subnets, f.all().Overlaps) {
-			_, err = netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, filter)
+		if !slices.ContainsFunc(subnets, f.all().Overlaps) {
+			continue
+		}
+		// An entry may expire between being listed and being removed.
+		if _, err := netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, filter); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, netlink.ErrDumpInterrupted) {
+			return fmt.Errorf("cannot look for flows with the wrong NAT; load the module nf_conntrack_netlink: %w", err)
 		}
 	}
-	// An entry may expire between being listed and being removed.
-	if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return filter.matched, fmt.Errorf("cannot look for flows that lack masquerade; load the module nf_conntrack_netlink: %w", err)
-	}
-	return filter.matched, nil
+	return nil
 }
 
 type untranslated struct {

@@ -43,26 +43,28 @@ func (r *ruleset) digest() string {
 	return datapath.Digest(lines)
 }
 
-// read returns a table as the kernel has it, without what packets have put into its sets.
-func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) {
-	if found, err := k.conn.ListTableOfFamily(table.Name, table.Family); err != nil {
+func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) { return read(k.conn, table, true) }
+
+// read returns a table as the kernel has it, with or without its sets, and never with those that packets fill.
+func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, error) {
+	if found, err := conn.ListTableOfFamily(table.Name, table.Family); err != nil {
 		return nil, errMissing
 	} else if found.Flags != 0 {
 		return nil, errors.New("the kill switch's table is dormant")
 	}
 	r := &ruleset{table: table}
-	chains, chainsErr := k.conn.ListChainsOfTableFamily(table.Family)
-	sets, setsErr := k.conn.GetSets(table)
+	chains, chainsErr := conn.ListChainsOfTableFamily(table.Family)
+	sets, setsErr := conn.GetSets(table)
 	problems := []error{chainsErr, setsErr}
 	for _, c := range chains {
 		if c.Table.Name == table.Name {
-			rules, err := k.conn.GetRules(table, c)
+			rules, err := conn.GetRules(table, c)
 			r.chains, problems = append(r.chains, &chain{c, rules}), append(problems, err)
 		}
 	}
 	for _, s := range sets {
-		if !s.HasTimeout {
-			elements, err := k.conn.GetSetElements(s)
+		if withSets && !s.HasTimeout {
+			elements, err := conn.GetSetElements(s)
 			r.sets, problems = append(r.sets, set{Set: s, elements: elements}), append(problems, err)
 		}
 	}

@@ -30,7 +30,7 @@ type ID struct {
 	Cookie uint64 `json:"cookie"`
 }
 
-// NS is an open network namespace, other than the node's.
+// NS is an open network namespace.
 type NS struct {
 	Path string
 	ID   ID
@@ -62,6 +62,9 @@ func Open(path string) (*NS, error) {
 	}
 	return n, nil
 }
+
+// Own returns this process's namespace, for the gateway. It has no path or descriptor, and takes no right to enter another.
+func Own() *NS { return &NS{Netlink: netlinksafe.Handle{Handle: new(netlink.Handle)}} }
 
 // Reopen opens the namespace at path only if it is still the one with that id.
 func Reopen(path string, id ID) (*NS, error) {
@@ -117,7 +120,12 @@ func Supported() error {
 func (n *NS) Fd() int { return int(n.handle.Fd()) }
 
 // Do runs f on a thread inside the namespace. Sockets and processes that f makes stay there.
-func (n *NS) Do(f func() error) error { return n.handle.Do(func(ns.NetNS) error { return f() }) }
+func (n *NS) Do(f func() error) error {
+	if n.handle == nil {
+		return f()
+	}
+	return n.handle.Do(func(ns.NetNS) error { return f() })
+}
 
 // DoAndDiscard is [NS.Do] on a thread that ends afterwards, so that f may change it for good.
 func (n *NS) DoAndDiscard(f func() error) error {

@@ -1,6 +1,7 @@
 package wireguard
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -109,26 +110,34 @@ func (userspace) linkType() string { return "tuntap" }
 // create makes a link that lasts as long as the worker does.
 func (u userspace) create(listenPort uint16) error {
 	return u.NS.DoAndDiscard(func() error {
-		fd, err := unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return fmt.Errorf("%s: %w", tunPath, err)
-		}
-		tun := os.NewFile(uintptr(fd), tunPath)
-		defer tun.Close()
-		request, err := unix.NewIfreq(u.Spec.Link)
+		fd, err := u.openTUN()
 		if err != nil {
 			return err
 		}
-		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_TUN_EXCL)
-		if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
-			return fmt.Errorf("cannot make a TUN device: %w", err)
-		}
-		// With a link-local address it would solicit routers for ever, and never be idle. The kernel's has none either.
-		if link, _ := u.NS.Link(u.Spec.Link); link != nil {
-			_ = u.NS.Netlink.LinkSetIP6AddrGenMode(link, nl.IN6_ADDR_GEN_MODE_NONE) // It fails without IPv6.
-		}
+		tun := os.NewFile(uintptr(fd), tunPath)
+		defer tun.Close()
 		return u.Worker.Start(tun, worker.Options{NetNS: u.NS.Path, ListenPort: listenPort, Mark: datapath.Mark, Helpers: u.Helpers})
 	})
+}
+
+// openTUN makes the link in the calling thread's namespace. It lasts as long as the descriptor.
+func (l *Link) openTUN() (fd int, err error) {
+	request, err := unix.NewIfreq(l.Spec.Link)
+	if err != nil {
+		return 0, err
+	}
+	if fd, err = unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return 0, fmt.Errorf("%s: %w", tunPath, err)
+	}
+	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_TUN_EXCL)
+	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+		return 0, errors.Join(fmt.Errorf("cannot make a TUN device: %w", err), unix.Close(fd))
+	}
+	// With a link-local address it would solicit routers for ever, and never be idle. The kernel's has none either.
+	if link, _ := l.NS.Link(l.Spec.Link); link != nil {
+		_ = l.NS.Netlink.LinkSetIP6AddrGenMode(link, nl.IN6_ADDR_GEN_MODE_NONE) // It fails without IPv6.
+	}
+	return fd, nil
 }
 
 func (u userspace) device() (*wgtypes.Device, error)      { return u.Worker.Device() }

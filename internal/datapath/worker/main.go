@@ -28,6 +28,7 @@ func RunIfAsked() { daemon.RunIfAsked(kind, setUp) }
 type process struct {
 	device *device.Device
 	link   *link
+	socket *bind
 	// peers caches the device's. It is nil after a request, which may have changed them.
 	peers   atomic.Pointer[[]device.NoisePublicKey]
 	control net.Listener
@@ -46,21 +47,22 @@ func setUp(dir string, args []string) (serve func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	tunDevice, _, err := tun.CreateUnmonitoredTUNFromFD(daemon.FileFd)
+	return p.serve, p.startDevice(daemon.FileFd, port, mark)
+}
+
+// startDevice runs wireguard-go on a TUN descriptor, which it takes over.
+func (p *process) startDevice(fd, port, mark int) error {
+	tunDevice, _, err := tun.CreateUnmonitoredTUNFromFD(fd)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	p.link = &link{Device: tunDevice, events: make(chan tun.Event, 1), outbound: newWindow(), inbound: newWindow()}
 	p.link.outbound.onStall = p.dropStaged
-	socket, err := newBind(port, mark, p.link)
-	if err != nil {
-		return nil, err
+	if p.socket, err = newBind(port, mark, p.link); err != nil {
+		return errors.Join(err, tunDevice.Close())
 	}
-	p.device = device.NewDevice(p.link, socket, device.NewLogger(device.LogLevelSilent, ""))
-	if err := errors.Join(p.device.IpcSet(fmt.Sprintf("fwmark=%d\n", mark)), p.device.Up()); err != nil {
-		return nil, err
-	}
-	return p.serve, nil
+	p.device = device.NewDevice(p.link, p.socket, device.NewLogger(device.LogLevelSilent, ""))
+	return errors.Join(p.device.IpcSet(fmt.Sprintf("fwmark=%d\n", mark)), p.device.Up())
 }
 
 // serve returns when the link has been deleted.

@@ -23,9 +23,12 @@ import (
 // Configure changes the device. A given port and the mark are fixed at the start, because a worker without
 // privileges cannot mark a new socket.
 func (w Worker) Configure(c wgtypes.Config) error {
+	return w.ask("set=1\n"+encodeConfig(c), func(string, string) {})
+}
+
+func encodeConfig(c wgtypes.Config) string {
 	var request strings.Builder
 	put := func(key string, value any) { fmt.Fprintf(&request, "%s=%v\n", key, value) }
-	put("set", 1)
 	if c.PrivateKey != nil {
 		put("private_key", hex.EncodeToString(c.PrivateKey[:]))
 	}
@@ -50,7 +53,7 @@ func (w Worker) Configure(c wgtypes.Config) error {
 			put("allowed_ip", &prefix)
 		}
 	}
-	return w.ask(request.String(), func(string, string) {})
+	return request.String()
 }
 
 // EndSessions gives the device another key and then its own again, in one request.
@@ -72,24 +75,26 @@ func (w Worker) ChangePort() error {
 // Device reads the device's configuration and counters.
 func (w Worker) Device() (*wgtypes.Device, error) {
 	d := &wgtypes.Device{Type: wgtypes.Userspace}
-	return d, w.ask("get=1\n", func(key, value string) {
-		number, _ := strconv.ParseInt(value, 10, 64)
-		switch key {
-		case "private_key":
-			d.PrivateKey = hexKey(value)
-			d.PublicKey = d.PrivateKey.PublicKey()
-		case "listen_port":
-			d.ListenPort = int(number)
-		case "fwmark":
-			d.FirewallMark = int(number)
-		case "public_key":
-			d.Peers = append(d.Peers, wgtypes.Peer{PublicKey: hexKey(value)})
-		default:
-			if len(d.Peers) > 0 {
-				readPeerLine(&d.Peers[len(d.Peers)-1], key, value, number)
-			}
+	return d, w.ask("get=1\n", func(key, value string) { readLine(d, key, value) })
+}
+
+func readLine(d *wgtypes.Device, key, value string) {
+	number, _ := strconv.ParseInt(value, 10, 64)
+	switch key {
+	case "private_key":
+		d.PrivateKey = hexKey(value)
+		d.PublicKey = d.PrivateKey.PublicKey()
+	case "listen_port":
+		d.ListenPort = int(number)
+	case "fwmark":
+		d.FirewallMark = int(number)
+	case "public_key":
+		d.Peers = append(d.Peers, wgtypes.Peer{PublicKey: hexKey(value)})
+	default:
+		if len(d.Peers) > 0 {
+			readPeerLine(&d.Peers[len(d.Peers)-1], key, value, number)
 		}
-	})
+	}
 }
 
 func readPeerLine(peer *wgtypes.Peer, key, value string, number int64) {

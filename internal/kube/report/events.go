@@ -41,7 +41,7 @@ func events(before, now sight, server string) (all []kube.Event) {
 	}
 	if now.sharesKey && !before.sharesKey {
 		all = append(all, kube.Event{Warning: true, Reason: "TunnelKeyShared",
-			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. Give each replica its own secret, as in vpn-{index}."})
+			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. Give each replica its own secret, as in vpn-{index}, or use a ticket."})
 	}
 	return all
 }

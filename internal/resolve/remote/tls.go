@@ -51,8 +51,13 @@ func (t TLS) Client() (*http.Client, error) {
 		}
 		config.Certificates = []tls.Certificate{pair}
 	}
+	return NewClient(config), nil
+}
+
+// NewClient is [TLS.Client] for a configuration that is at hand.
+func NewClient(config *tls.Config) *http.Client {
 	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
-	return &http.Client{Transport: breaker{retrying{transport}}, CheckRedirect: sameHostOnly}, nil
+	return &http.Client{Transport: breaker{retrying{transport}}, CheckRedirect: sameHostOnly}
 }
 
 // sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.

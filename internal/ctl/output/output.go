@@ -1,4 +1,5 @@
-package main
+// Package output prints what the command line tools have to say, as tables or as JSON.
+package output
 
 import (
 	"cmp"
@@ -11,33 +12,22 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
 
-// A table is rows of cells. The first row may be a heading.
-type table [][]string
+// A Table is rows of cells. The first row may be a heading.
+type Table [][]string
 
-func (t *table) add(cells ...string) { *t = append(*t, cells) }
+// Add appends a row.
+func (t *Table) Add(cells ...string) { *t = append(*t, cells) }
 
-// print writes value as JSON, or else the tables with a blank line between them. With failed
-// set, the verb ends as a finding.
-func (c *cli) print(value any, failed bool, tables ...table) (err error) {
-	if c.json {
-		err = printJSON(value)
-	} else {
-		err = printTables(tables)
-	}
-	if err == nil && failed {
-		return errReported
-	}
-	return err
-}
-
-func printJSON(value any) error {
+// JSON prints a value.
+func JSON(value any) error {
 	encoder := json.NewEncoder(os.Stdout)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
 }
 
-func printTables(tables []table) error {
+// Tables prints each, with a blank line between them.
+func Tables(tables ...Table) error {
 	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for i, t := range tables {
 		if i > 0 {
@@ -53,8 +43,8 @@ func printTables(tables []table) error {
 	return w.Flush()
 }
 
-// commas lists items in one cell.
-func commas[T any](items []T) string {
+// Commas lists items in one cell.
+func Commas[T any](items []T) string {
 	texts := make([]string, len(items))
 	for i, item := range items {
 		texts[i] = fmt.Sprint(item)

@@ -1,0 +1,74 @@
+// Keybridge-gateway is a WireGuard server for keybridge's workloads. It hands out tickets in the place of keys.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/containernetworking/plugins/pkg/utils/buildversion"
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/gateway"
+)
+
+// cli holds what all verbs share.
+type cli struct {
+	config string
+	json   bool
+	// started is set once the command line has been accepted.
+	started bool
+}
+
+func main() {
+	c := new(cli)
+	root := &cobra.Command{
+		Use: "keybridge-gateway", Short: "A WireGuard server that hands out tickets", Version: buildversion.BuildVersion,
+		Long: "A WireGuard server that hands out tickets. Any number of workloads share one, and each gets a key and an address of its own.\n\n" +
+			"The exit code is 0 for success, 1 for a failure and 2 for misuse.",
+		Example:       "  keybridge-gateway serve\n  keybridge-gateway ticket billing >vpn.conf",
+		SilenceErrors: true, SilenceUsage: true,
+		PersistentPreRunE: func(*cobra.Command, []string) error {
+			c.started = true
+			return daemon.ForbidDumps()
+		},
+	}
+	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration")
+	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list and in the log")
+	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.down())
+
+	switch cmd, err := root.ExecuteC(); {
+	case err == nil:
+	case !c.started:
+		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
+		os.Exit(2)
+	default:
+		fmt.Fprintln(os.Stderr, "keybridge-gateway:", fault.Message(err))
+		os.Exit(1)
+	}
+}
+
+func (c *cli) serve() *cobra.Command {
+	return &cobra.Command{
+		Use: "serve", Short: "Run the gateway", Args: cobra.NoArgs,
+		Long:    "Run the gateway. SIGHUP makes it read its configuration again. After SIGTERM the kernel's link goes on carrying.",
+		Example: "  keybridge-gateway serve --config gateway.json",
+		RunE: func(*cobra.Command, []string) error {
+			ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+			defer stop()
+			reload := make(chan os.Signal, 1)
+			signal.Notify(reload, syscall.SIGHUP)
+			var handler slog.Handler = slog.NewTextHandler(os.Stderr, nil)
+			if c.json {
+				handler = slog.NewJSONHandler(os.Stderr, nil)
+			}
+			return gateway.Serve(ctx, c.config, reload, slog.New(handler))
+		},
+	}
+}

@@ -1,0 +1,123 @@
+package firewall
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+)
+
+// GatewayPolicy is all that a gateway's rules depend on.
+type GatewayPolicy struct {
+	Link string
+	// Addresses are the gateway's own in the tunnel, with the lengths of their subnets.
+	Addresses []netip.Prefix
+	DNS       []netip.Addr
+	Profiles  []Profile
+}
+
+// Profile is what some peers may reach, and how the world sees them.
+type Profile struct {
+	Name string
+	// Sources has at most one address of each family. Without any, the peers are masqueraded. With
+	// any, a family that has none is not carried.
+	Sources      []netip.Addr
+	Destinations []netip.Prefix
+	Peers        []netip.Addr
+}
+
+// Carries reports whether the profile's peers may send from an address of that family.
+func (p Profile) Carries(addr netip.Addr) bool {
+	return len(p.Sources) == 0 || p.SourceFor(addr).IsValid()
+}
+
+// SourceFor returns the profile's source in the family of addr, or zero.
+func (p Profile) SourceFor(addr netip.Addr) netip.Addr {
+	for _, source := range p.Sources {
+		if source.Is4() == addr.Is4() {
+			return source
+		}
+	}
+	return netip.Addr{}
+}
+
+func peersSet(generation, profile string, f family) string {
+	return fmt.Sprintf("%s-peers%s-%s", profile, f.suffix, generation)
+}
+
+// gatewayRuleset names its sets after a generation, so that they can be filled beside those in use.
+func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *ruleset {
+	const dnatted = 1 << 5 // IPS_DST_NAT
+	r := &ruleset{table: table}
+	// This runs before any DNAT, and so sees the address that the peer has asked for.
+	peers := r.chain("peers", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	input := r.chain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, nftables.ChainPriorityFilter)
+	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
+	// This runs before a general masquerade that the machine may have.
+	nat := r.chain("sources", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
+
+	for _, c := range []*chain{peers, input} {
+		c.add("not from a peer", clause{meta(expr.MetaKeyIIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(p.Link + "\x00")}}, accept)
+		c.add("what conntrack cannot place would get no NAT", state(expr.CtStateBitINVALID|expr.CtStateBitUNTRACKED), drop)
+		for _, server := range p.DNS {
+			for _, name := range transports {
+				c.add("DNS", to(server), query(name), accept)
+			}
+		}
+		for _, own := range p.Addresses {
+			f := familyOf(own.Addr())
+			c.add(f.tag("pings, which find a path's MTU"), to(own.Addr()), icmpTypes(f, f.echo, f.echo), accept)
+		}
+	}
+	input.add("the gateway's own services", drop)
+	for _, closed := range append(slices.Clone(p.Addresses), netip.MustParsePrefix("169.254.0.0/16"), netip.MustParsePrefix("fe80::/10")) {
+		f := familyOf(closed.Addr())
+		peers.add(f.tag("other peers, and link-local addresses"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, closed.Masked()), drop)
+	}
+	for _, profile := range p.Profiles {
+		for _, own := range p.Addresses {
+			r.admitProfile(peers, nat, generation, profile, own.Addr())
+		}
+	}
+	peers.add("outside the profile's destinations", drop)
+
+	forward.add("replies to peers", via(p.Link), state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
+	forward.add("new connections to peers", via(p.Link), drop)
+	for _, name := range transports {
+		forward.add("a resolver in a container", from(p.Link), query(name), accept)
+	}
+	forward.add("the gateway's own services in containers", from(p.Link), masked(ct(expr.CtKeySTATUS), u32(dnatted), expr.CmpOpNeq, u32(0)), drop)
+	return r
+}
+
+// admitProfile adds the set and the rules of one profile, in the family of own.
+func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, own netip.Addr) {
+	f := familyOf(own)
+	members := set{Set: &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: peersSet(generation, p.Name, f), KeyType: f.addrType}}
+	for _, addr := range p.Peers {
+		if familyOf(addr) == f {
+			members.elements = append(members.elements, nftables.SetElement{Key: addr.AsSlice()})
+		}
+	}
+	r.sets = append(r.sets, members)
+	member := append(f.is(), in(members.Set, f.address(f.saddr))...)
+	if !p.Carries(own) {
+		// The rule that lets every peer reach DNS comes too late for this one.
+		early := &chain{Chain: peers.Chain}
+		early.add(f.tag(p.Name+" has no source"), member, drop)
+		peers.rules = slices.Insert(peers.rules, 1, early.rules...)
+		return
+	}
+	if slices.Contains(p.Destinations, f.all()) {
+		peers.add(f.tag(p.Name), member, accept)
+	} else if destinations := r.intervals(p.Name+"-"+generation+"-destinations", f, p.Destinations); destinations != nil {
+		peers.add(f.tag(p.Name), member, in(destinations, f.address(f.daddr)), accept)
+	}
+	translate := clause{&expr.Masq{}}
+	if source := p.SourceFor(own); source.IsValid() {
+		translate = clause{&expr.Immediate{Register: 1, Data: source.AsSlice()}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(f.protocol), RegAddrMin: 1}}
+	}
+	nat.add(f.tag(p.Name), member, translate)
+}

@@ -1,0 +1,190 @@
+package wireguard
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+const hubMTU = 1500 - spec.Overhead
+
+// Hub is a gateway's link, in this process's namespace: one key, a fixed port, and a peer for each lease.
+// The kernel's outlives the process.
+type Hub struct {
+	link     Link
+	embedded *worker.Embedded
+}
+
+// NewHub touches nothing. Of the server it takes the key, the port, and the addresses with their subnets.
+func NewHub(name, owner string, engine spec.Engine, server spec.Server) *Hub {
+	tunnel := &spec.Tunnel{Spec: &spec.Spec{Link: name, Servers: []spec.Server{server}}, Choices: spec.Choices{Engine: engine, MTU: hubMTU}}
+	return &Hub{link: Link{NS: netns.Own(), Tunnel: tunnel, Owner: owner}}
+}
+
+// find returns the link, or nil. One that a kill has left without its label has no address yet.
+func (h *Hub) find() (netlink.Link, error) {
+	l := &h.link
+	link, err := l.NS.Link(l.Spec.Link)
+	if link == nil {
+		return nil, err
+	}
+	if addresses, _ := l.NS.Addresses(link); !l.owns(link) || link.Attrs().Alias == "" && len(addresses) > 0 {
+		return nil, fmt.Errorf("the link %s is not this gateway's: delete it, or set link to another name", l.Spec.Link)
+	}
+	return link, nil
+}
+
+// Restore makes the link with its addresses and routes, and returns the parts that were not right.
+func (h *Hub) Restore() (parts []datapath.Part, err error) {
+	l := &h.link
+	link, err := h.find()
+	if err != nil {
+		return nil, err
+	} else if link == nil || link.Type() != l.engine().linkType() {
+		if err := h.create(); err != nil {
+			return nil, fmt.Errorf("cannot make the link %s: %w", l.Spec.Link, err)
+		}
+		parts = append(parts, datapath.PartLink)
+	}
+	for _, compare := range []func() ([]datapath.Difference, error){l.CompareSettings, l.CompareAddresses, h.compareRoutes} {
+		differences, err := compare()
+		if err != nil {
+			return parts, err
+		}
+		some, err := datapath.Apply(differences)
+		if parts = append(parts, some...); err != nil {
+			return parts, err
+		}
+	}
+	if h.embedded != nil && len(parts) > 0 {
+		h.embedded.FollowMTU()
+	}
+	return parts, nil
+}
+
+func (h *Hub) create() error {
+	l := &h.link
+	if err := h.Remove(); err != nil {
+		return err
+	} else if l.Choices.Engine == spec.EngineKernel {
+		return l.engine().create(0)
+	}
+	fd, err := l.openTUN()
+	if err != nil {
+		return err
+	}
+	embedded, err := worker.Embed(fd, l.Server().ListenPort)
+	if err == nil {
+		h.embedded = embedded
+	}
+	return err
+}
+
+func (h *Hub) compareRoutes() (differences []datapath.Difference, _ error) {
+	l := &h.link
+	link, err := l.netlink()
+	if err != nil {
+		return nil, err
+	}
+	routes, err := l.NS.Netlink.RouteList(link, netlink.FAMILY_ALL)
+	for _, address := range l.Server().Addresses {
+		if isIPv6(address) && l.LostIPv6() {
+			return nil, errors.New("IPv6 is disabled here: enable it, or take the IPv6 subnet out of subnets")
+		}
+		route := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: netipx.PrefixIPNet(address.Masked())}
+		if !slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.Dst.String() == route.Dst.String() }) {
+			differences = append(differences, datapath.Difference{Part: datapath.PartRoutes, Apply: func() error {
+				if err := l.NS.Netlink.RouteAdd(route); err != nil {
+					return fmt.Errorf("%s may be in use on this machine: choose other subnets: %w", route.Dst, err)
+				}
+				return nil
+			}})
+		}
+	}
+	return differences, err
+}
+
+// Peers maps each public key to its addresses.
+type Peers map[wgtypes.Key][]netip.Prefix
+
+func (h *Hub) configure(config wgtypes.Config) error {
+	if h.embedded != nil {
+		return h.embedded.Configure(config)
+	}
+	return kernel{&h.link}.configure(config)
+}
+
+// Change adds peers and removes others, in a time that does not depend on how many there are.
+func (h *Hub) Change(add Peers, remove ...wgtypes.Key) error {
+	var config wgtypes.Config
+	for key, addresses := range add {
+		peer := wgtypes.PeerConfig{PublicKey: key, ReplaceAllowedIPs: true}
+		for _, address := range addresses {
+			peer.AllowedIPs = append(peer.AllowedIPs, *netipx.PrefixIPNet(address))
+		}
+		config.Peers = append(config.Peers, peer)
+	}
+	for _, key := range remove {
+		config.Peers = append(config.Peers, wgtypes.PeerConfig{PublicKey: key, Remove: true})
+	}
+	return h.configure(config)
+}
+
+// SetPeers gives the device its key, its port and just these peers, whose addresses are sorted. It
+// leaves the sessions of those that are right, and returns all as it has found them.
+func (h *Hub) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err error) {
+	device := kernel{&h.link}.device
+	if h.embedded != nil {
+		device = h.embedded.Device
+	}
+	d, err := device()
+	if err != nil {
+		return nil, false, err
+	}
+	server, present, add := h.link.Server(), peersOf(d), Peers{}
+	if changed = d.PublicKey.String() != server.PublicKey || h.link.movesPort(d); changed {
+		if err := h.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))}); err != nil {
+			return nil, true, fmt.Errorf("cannot give the link its key and the port %d: %w", server.ListenPort, err)
+		}
+	}
+	for key, addresses := range wanted {
+		if have := present[key]; have == nil || !slices.Equal(allowedIPsOf(have), addresses) {
+			add[key] = addresses
+		}
+		delete(present, key)
+	}
+	if len(add)+len(present) == 0 {
+		return d.Peers, changed, nil
+	}
+	return d.Peers, true, h.Change(add, slices.Collect(maps.Keys(present))...)
+}
+
+// Remove takes the link away, if there is one.
+func (h *Hub) Remove() error {
+	if h.embedded != nil {
+		h.embedded.Close()
+		h.embedded = nil
+	}
+	link, err := h.find()
+	if link == nil {
+		return err
+	}
+	return h.link.NS.Netlink.LinkDel(link)
+}
+
+// Outlived reports whether an earlier process has left the link behind, still carrying.
+func (h *Hub) Outlived() bool {
+	link, _ := h.find()
+	return link != nil && link.Type() == kernel{}.linkType()
+}

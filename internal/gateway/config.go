@@ -1,0 +1,199 @@
+// Package gateway is a WireGuard server that hands out tickets, and a lease to each workload that shows one.
+//
+//	node ── HTTPS ──► enrolment ──► registry ──► database
+//	                                   │
+//	workload ── WireGuard ──► link ◄── datapath ──► nftables ──► the profile's source
+//
+// The database is the truth. A lease is stored before it reaches the datapath, and reaches that before
+// it is acknowledged. The datapath is restored from the registry at any time.
+package gateway
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/utils"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
+)
+
+// Limits of the configuration.
+const (
+	maxConfig, maxProfiles, maxProfileName, maxDNS, maxList = 1 << 20, 256, 63, 8, 4096
+	shortest, longest                                       = 5 * time.Second, 10 * 365 * 24 * time.Hour
+)
+
+// Config is the operator's file.
+type Config struct {
+	Fixed
+	// Endpoint goes into tickets. Its port is the one that the gateway listens on.
+	Endpoint  wgconf.Endpoint
+	DNS       []netip.Addr
+	LeaseTime time.Duration
+	Profiles  map[string]Profile
+}
+
+// Fixed is the part that takes a restart to change.
+type Fixed struct {
+	Port uint16
+	// Subnets has IPv4's and then IPv6's. One of them may be zero.
+	Subnets                 [2]netip.Prefix
+	StateDir, Link, Metrics string
+	Engine                  spec.Engine
+}
+
+// Profile is what a ticket's workloads get.
+type Profile struct {
+	// Profile has no peers.
+	firewall.Profile
+	// From is empty where anybody may enrol, and MaxPeers zero where any number may.
+	From        []netip.Prefix
+	MaxPeers    int
+	KeyLifetime time.Duration
+}
+
+// LoadConfig reads a file. The error joins all of its problems.
+func LoadConfig(path string) (*Config, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxConfig+1), unicode.BOMOverride(transform.Nop)))
+	if err != nil {
+		return nil, err
+	} else if len(data) > maxConfig {
+		return nil, fmt.Errorf("%s is over the limit of %d bytes", path, maxConfig)
+	}
+	o := strictjson.Parse(data, "")
+	if o.Err() != nil {
+		return nil, fmt.Errorf("%s: %w; JSON has no comments or trailing commas", path, o.Err())
+	}
+	c := readConfig(o)
+	return c, fault.Each(fault.BadConfig, path+": ", o.Err())
+}
+
+func readConfig(o *strictjson.Object) *Config {
+	c := &Config{
+		Fixed: Fixed{
+			StateDir: o.Path("stateDir", "/var/lib/keybridge-gateway"), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
+			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")),
+		},
+		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute), Profiles: map[string]Profile{},
+	}
+	var err error
+	if c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", "")); err != nil {
+		o.Invalid("endpoint", "%v", err)
+	}
+	if c.Port = c.Endpoint.Port; utils.ValidateInterfaceName(c.Link) != nil || !placeholder.IsName(c.Link) {
+		o.Invalid("link", "must be an interface name of at most 15 letters, digits, '.', '_' and '-'")
+	}
+	c.readSubnets(o)
+	profiles := o.Object("profiles")
+	if n := len(profiles.Keys()); n == 0 || n > maxProfiles {
+		o.Invalid("profiles", `must have 1 to %d, as in {"default": {}}`, maxProfiles)
+	} else {
+		for _, name := range profiles.Keys() {
+			if !placeholder.IsName(name) || len(name) > maxProfileName {
+				profiles.Invalid(name, "a profile's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'", maxProfileName)
+			}
+			c.Profiles[name] = c.readProfile(profiles.Object(name), name)
+		}
+	}
+	o.RefuseUnknown()
+	return c
+}
+
+func (c *Config) readSubnets(o *strictjson.Object) {
+	subnets := readList(o, "subnets", len(c.Subnets), parsePrefix)
+	for _, subnet := range subnets {
+		i := map[bool]int{true: 0, false: 1}[subnet.Addr().Is4()]
+		if c.Subnets[i].IsValid() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || subnet.Addr().BitLen()-subnet.Bits() < 2 {
+			o.Invalid("subnets", "must be a range of at least four addresses, such as 10.78.0.0/16, and at most one for each address family")
+		}
+		c.Subnets[i] = subnet
+	}
+	if len(o.Strings("subnets")) == 0 {
+		o.Invalid("subnets", `is required: give ranges that nothing else uses, as in ["10.78.0.0/16", "fd78::/64"]`)
+	}
+}
+
+func (c *Config) readProfile(o *strictjson.Object, name string) Profile {
+	p := Profile{
+		Profile: firewall.Profile{Name: name, Sources: readList(o, "source", 2, parseAddress), Destinations: cidr.Union(readList(o, "destinations", maxList, parsePrefix))},
+		From:    readList(o, "from", maxList, parsePrefix), MaxPeers: o.Int("maxPeers"), KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
+	}
+	// An empty list could mean nothing or everything.
+	for _, key := range []string{"source", "destinations", "from"} {
+		if o.Has(key) && len(o.Strings(key)) == 0 {
+			o.Invalid(key, "is empty: fill it, or leave the key out for the default")
+		}
+	}
+	if !o.Has("destinations") {
+		p.Destinations = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
+	}
+	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {
+		o.Invalid("source", "may have one address for each family")
+	} else if len(c.Addresses(ownSlot)) > 0 && !slices.ContainsFunc(c.Addresses(ownSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
+		o.Invalid("source", "is of another address family than subnets")
+	}
+	if o.Has("maxPeers") && p.MaxPeers < 1 {
+		o.Invalid("maxPeers", "must be 1 or more: leave it out for no limit")
+	}
+	o.RefuseUnknown()
+	return p
+}
+
+func readList[T netip.Addr | netip.Prefix](o *strictjson.Object, key string, limit int, parse func(string) (T, error)) (list []T) {
+	items := o.Strings(key)
+	if len(items) > limit {
+		o.Invalid(key, "has %d items, and the limit is %d", len(items), limit)
+		return nil
+	}
+	for i, item := range items {
+		if value, err := parse(strings.TrimSpace(item)); err != nil {
+			o.Invalid(key, "item %d %v", i+1, err)
+		} else {
+			list = append(list, value)
+		}
+	}
+	return list
+}
+
+func parseAddress(text string) (netip.Addr, error) {
+	addr, _ := netip.ParseAddr(text)
+	if !addr.IsGlobalUnicast() || addr.Zone() != "" || addr.Is4In6() {
+		return addr, errors.New("must be an IP address without a prefix length, and neither loopback nor link-local")
+	}
+	return addr, nil
+}
+
+func parsePrefix(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || prefix.Addr().Is4In6() {
+		return prefix, errors.New("must be a CIDR such as 172.20.0.0/16; one address is /32 or /128")
+	}
+	return prefix.Masked(), nil
+}
+
+func readDuration(o *strictjson.Object, key string, fallback time.Duration) time.Duration {
+	d, err := time.ParseDuration(o.String(key, fallback.String()))
+	if err != nil || d < shortest || d > longest {
+		o.Invalid(key, `must be a duration from %s to ten years, with the unit s, m or h, such as "10m"`, shortest)
+	}
+	return d
+}

@@ -1,0 +1,69 @@
+package gateway
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+)
+
+// This file holds what the gateway needs of its machine.
+
+// enableForwarding turns it on for each family that has a subnet.
+func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
+	for i, path := range []string{"/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"} {
+		if value, _ := os.ReadFile(path); !subnets[i].IsValid() || string(value) != "0\n" {
+			continue
+		}
+		if subnets[i].Addr().Is6() {
+			// A router ignores advertisements unless this is 2, and the machine would lose its default route.
+			links, _ := filepath.Glob("/proc/sys/net/ipv6/conf/*/accept_ra")
+			for _, link := range links {
+				if value, _ := os.ReadFile(link); string(value) == "1\n" {
+					err = errors.Join(err, os.WriteFile(link, []byte("2"), 0))
+				}
+			}
+		}
+		changed, err = true, errors.Join(err, os.WriteFile(path, []byte("1"), 0))
+	}
+	if err != nil {
+		return changed, fmt.Errorf("cannot turn IP forwarding on: set net.ipv4.ip_forward and net.ipv6.conf.all.forwarding to 1: %w", err)
+	}
+	return changed, nil
+}
+
+// warnOfHost says where the machine will not do what the configuration expects.
+func (g *Gateway) warnOfHost() {
+	for _, c := range firewall.DroppingChains() {
+		g.log.Warn("a forward chain drops what it does not know, as Docker's and ufw's do: accept what comes in and goes out by the link there",
+			"table", c.Table.Name, "chain", c.Name, "link", g.Link)
+	}
+	// The machine's own address is the one by which it would reach the world. Nothing is sent.
+	var own []netip.Addr
+	for _, world := range []string{"198.51.100.255", "2001:db8::"} {
+		if routes, _ := netlink.RouteGet(net.ParseIP(world)); len(routes) > 0 {
+			addr, _ := netipx.FromStdIP(routes[0].Src)
+			own = append(own, addr)
+		}
+	}
+	masquerades := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p Profile) bool { return len(p.Sources) == 0 })
+	for name, p := range g.Profiles {
+		for _, source := range p.Sources {
+			if routes, _ := netlink.RouteGet(source.AsSlice()); len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
+				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: add it with ip address add", "profile", name, "source", source)
+			} else if masquerades && slices.Contains(own, source) {
+				g.log.Warn("a source is the machine's own, by which the profiles without one leave too: give each profile a source", "profile", name, "source", source)
+			}
+		}
+	}
+}

@@ -1,0 +1,88 @@
+// Package enrol is the exchange by which a node gets a lease at a keybridge gateway.
+//
+//	POST https://<the ticket's endpoint>/v1/enrol
+//	Authorization: Bearer <the ticket's token>
+//
+// The body is a [Request], and the reply a [Grant] or else a line of text. Gateways and nodes of
+// different releases meet, so both sides pass over the fields that they do not know.
+package enrol
+
+import (
+	"crypto/sha256"
+	"crypto/x509"
+	"encoding/base64"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"net/netip"
+
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+)
+
+const (
+	// Path is the only one that a gateway serves.
+	Path = "/v1/enrol"
+	// MaxRequest is the limit of a request's body.
+	MaxRequest = 1 << 10
+)
+
+// Key is a public WireGuard key. Its text is base64.
+type Key [32]byte
+
+func (k Key) String() string { return base64.StdEncoding.EncodeToString(k[:]) }
+
+// MarshalText returns base64.
+func (k Key) MarshalText() ([]byte, error) { return []byte(k.String()), nil }
+
+// UnmarshalText reads base64.
+func (k *Key) UnmarshalText(text []byte) error {
+	data, err := base64.StdEncoding.Strict().DecodeString(string(text))
+	if err != nil || len(data) != len(k) {
+		return errors.New("a key must be 32 bytes in base64")
+	}
+	*k = Key(data)
+	return nil
+}
+
+// Request asks for a lease, or gives one another key.
+type Request struct {
+	// Lease is 32 bytes in hex that only the attachment's node knows.
+	Lease     string `json:"lease"`
+	PublicKey Key    `json:"publicKey"`
+}
+
+// ParseRequest reads a body. The error repeats none of it.
+func ParseRequest(data []byte) (Request, error) {
+	var r Request
+	if len(data) <= MaxRequest && json.Unmarshal(data, &r) == nil && r.PublicKey != (Key{}) {
+		if id, err := hex.DecodeString(r.Lease); err == nil && len(id) == sha256.Size {
+			return r, nil
+		}
+	}
+	return Request{}, errors.New("the request must be at most 1 KiB of JSON, with a lease of 32 bytes in hex and a publicKey in base64")
+}
+
+// Grant is what a WireGuard file would say, less the private key and the endpoint.
+type Grant struct {
+	PublicKey  Key            `json:"publicKey"`
+	Addresses  []netip.Prefix `json:"addresses"`
+	AllowedIPs []netip.Prefix `json:"allowedIPs"`
+	DNS        []netip.Addr   `json:"dns"`
+	// Keepalive and KeyLifetime are in seconds.
+	Keepalive   uint16 `json:"keepalive"`
+	KeyLifetime uint32 `json:"keyLifetime"`
+}
+
+// Hash is all that a gateway keeps of a token.
+func Hash(token secret.Value) [sha256.Size]byte { return sha256.Sum256([]byte(token.Reveal())) }
+
+// TicketID names a ticket in lists and logs.
+func TicketID(token secret.Value) string {
+	hash := Hash(token)
+	return hex.EncodeToString(hash[:8])
+}
+
+// Fingerprint stands for a certificate's key.
+func Fingerprint(certificate *x509.Certificate) string {
+	return Key(sha256.Sum256(certificate.RawSubjectPublicKeyInfo)).String()
+}

@@ -1,0 +1,106 @@
+package resolve
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/crypto/curve25519"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
+)
+
+// leastKeyLifetime keeps a gateway from having the agent do nothing but replace keys.
+const leastKeyLifetime = 5
+
+// Gateways lists the endpoints that tickets may name. Whoever writes a secret must not choose whom the node calls.
+type Gateways []wgconf.Endpoint
+
+func readGateways(o *strictjson.Object) (gateways Gateways) {
+	for i, text := range o.Strings("gateways") {
+		endpoint, err := wgconf.ParseEndpoint(text)
+		if err != nil {
+			o.Invalid("gateways", "item %d %v", i+1, err)
+		}
+		gateways = append(gateways, endpoint)
+	}
+	return gateways
+}
+
+// Check refuses a ticket whose gateway is not listed.
+func (g Gateways) Check(ticket *wgconf.Ticket) error {
+	if slices.ContainsFunc(g, func(e wgconf.Endpoint) bool { return strings.EqualFold(e.String(), ticket.Endpoint.String()) }) {
+		return nil
+	}
+	return fault.New(fault.Denied, "the ticket names the gateway %s, which this network does not list: have the operator add it to gateways", ticket.Endpoint)
+}
+
+// server returns that of a ticket which is not enrolled yet.
+func (g Gateways) server(name string, text []byte) (spec.Server, error) {
+	ticket, err := wgconf.ParseTicket(text)
+	if err != nil {
+		return spec.Server{}, fault.Each(fault.Unusable, "", err)
+	}
+	return spec.Server{
+		Name: name, Peers: []spec.Peer{{Host: ticket.Endpoint.Host, Port: ticket.Endpoint.Port}},
+		Ticket: spec.Ticket{ID: enrol.TicketID(ticket.Token), Fingerprint: ticket.Fingerprint, Token: ticket.Token},
+	}, g.Check(ticket)
+}
+
+// An Enroller completes tickets' servers under a workload's settings.
+type Enroller struct {
+	Values settings.Values
+	// Timeout bounds each enrolment.
+	Timeout time.Duration
+}
+
+// Enrol has the gateway give a lease the server's key, or a new one if it has none.
+func (e Enroller) Enrol(ctx context.Context, server spec.Server, leaseID string) (_ spec.Server, warnings []string, _ error) {
+	request, ticket := enrol.Request{Lease: leaseID}, server.Ticket
+	if !server.HasKey() {
+		var key enrol.Key
+		_, _ = rand.Read(key[:]) // It cannot fail.
+		public, _ := curve25519.X25519(key[:], curve25519.Basepoint)
+		server.PrivateKey, server.PublicKey, ticket.KeyMade = secret.NewValue(key.String()), enrol.Key(public).String(), time.Now().Unix()
+	}
+	if err := request.PublicKey.UnmarshalText([]byte(server.PublicKey)); err != nil {
+		return server, nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
+	defer cancel()
+	endpoint := wgconf.Endpoint{Host: server.Peers[0].Host, Port: server.Peers[0].Port}
+	grant, err := enrol.Ask(ctx, wgconf.Ticket{Endpoint: endpoint, Fingerprint: ticket.Fingerprint, Token: ticket.Token}, request)
+	if err != nil {
+		return server, nil, err
+	}
+	file, err := wgconf.Parse(asFile(grant, server.PrivateKey, endpoint))
+	var l *layout
+	if err == nil {
+		l, err = layOut(server.Name, file, e.Values)
+	}
+	if err != nil {
+		return server, nil, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
+	}
+	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
+	l.Ticket = ticket
+	return l.Server, l.warnings, nil
+}
+
+// asFile puts a grant through the checks that a file gets. Only an address's zone could be any text.
+func asFile(g *enrol.Grant, key secret.Value, endpoint wgconf.Endpoint) []byte {
+	list := func(items string) string { return strings.Trim(items, "[]") }
+	for i, server := range g.DNS {
+		g.DNS[i] = server.WithZone("")
+	}
+	return fmt.Appendf(nil, "[Interface]\nPrivateKey = %s\nAddress = %s\nDNS = %s\n[Peer]\nPublicKey = %s\nAllowedIPs = %s\nEndpoint = %s\nPersistentKeepalive = %d\n",
+		key.Reveal(), list(fmt.Sprint(g.Addresses)), list(fmt.Sprint(g.DNS)), g.PublicKey, list(fmt.Sprint(g.AllowedIPs)), endpoint, g.Keepalive)
+}
