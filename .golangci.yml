@@ -46,6 +46,17 @@ linters:
           deny:
             - {pkg: github.com/keybridge-cni/keybridge, desc: resolve needs no privileges and knows no verb}
             - {pkg: github.com/vishvananda, desc: resolve does not touch the network}
+        gateway:
+          files: ["**/internal/gateway/*.go", "!$test"]
+          list-mode: lax
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge/internal/cni, desc: the gateway is no node}
+            - {pkg: github.com/keybridge-cni/keybridge/internal/reconcile, desc: the gateway is no node}
+        runner:
+          files: ["**/internal/runner/**", "!$test"]
+          list-mode: lax
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge/internal/cni$, desc: a front end calls the plugin through libcni}
         datapath:
           files: ["**/internal/datapath/**", "!$test"]
           list-mode: lax

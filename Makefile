@@ -10,7 +10,7 @@ SEED        ?= 1
 # The last release, which upgrades and the API of pkg/ are tested against.
 RELEASED    := f3341bc
 
-COMMANDS := keybridgectl keybridge-gateway
+COMMANDS := keybridgectl keybridge-runc keybridge-gateway
 
 BIN   := bin
 BUILD := $(CURDIR)/.build
@@ -111,12 +111,13 @@ install: node
 	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(addprefix $(BIN)/,$(COMMANDS))
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" deploy/systemd/*.service
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
+	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
 
 ## uninstall: all of that but the secrets
 uninstall:
 	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" $(addprefix "$(DESTDIR)$(PREFIX)"/,$(COMMANDS:%=bin/%) $(patsubst deploy/systemd/%,lib/systemd/system/%,$(wildcard deploy/systemd/*.service)))
-	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge"
+	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge" "$(DESTDIR)/etc/containers/containers.conf.d/50-keybridge.conf"
 
 ## image: the container image, as dist/keybridge-image.tar; needs podman or docker, but no registry
 image: build
@@ -130,7 +131,7 @@ dist: $(NFPM)
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
 		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
-			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge keybridgectl keybridge-gateway; \
+			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge $(COMMANDS); \
 		for format in deb rpm; do for file in deploy/nfpm*.yaml; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f $$file -p $$format -t dist/; done; done; \
 	done
 	cd dist && sha256sum *.deb *.rpm *.tar.gz >SHA256SUMS

@@ -3,27 +3,25 @@ package main
 import (
 	"cmp"
 	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/ctl/doctor"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 )
 
 func (c *cli) doctor() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "doctor [CONFLIST or FOLDER]...",
-		Short: "Check this node, and give the cure for each finding",
-		Long:  "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
+		Use:     "doctor [CONFLIST or FOLDER]...",
+		Short:   "Check this node, and give the cure for each finding",
+		Long:    "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
+		Example: "  keybridgectl doctor\n  keybridgectl doctor keybridge.conflist --cni-path /usr/lib/cni",
 	}
 	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
 		if len(paths) == 0 {
-			paths = slices.DeleteFunc([]string{os.Getenv("NETCONFPATH"), "/etc/cni/net.d", "/opt/cni/config"}, func(path string) bool {
-				_, err := os.Stat(path)
-				return err != nil
-			})
+			paths = conflist.Folders()
 		}
 		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
 		rows, failed := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -13,10 +14,13 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 type explainFlags struct {
@@ -43,28 +47,22 @@ type explanation struct {
 func (c *cli) explain() *cobra.Command {
 	var f explainFlags
 	cmd := &cobra.Command{
-		Use:     "explain CONFLIST",
-		Short:   "Show what ADD would decide, and why",
-		Example: "  keybridgectl explain keybridge.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
-		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, paths []string) error {
-			network, err := f.load(paths[0])
+		Use:   "explain CONFLIST, NETWORK or WORKLOAD",
+		Short: "Show what ADD would decide, and why",
+		Long:  "Show what ADD would decide on a network, and why. For a workload that runs, show what it has decided.\n" + aboutWorkloads,
+		Example: "  keybridgectl explain keybridge.conflist --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'\n" +
+			"  keybridgectl explain keybridge --args KEYBRIDGE_SECRET=vpn --namespace default --workload web\n  keybridgectl explain web",
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, names []string) error {
+			var e *explanation
+			path, err := conflist.Find(names[0])
+			if err == nil {
+				e, err = f.dryRun(cmd.Context(), c.dir(), path)
+			} else if keys, _ := c.dir().Find(names[0]); len(keys) > 0 {
+				e, err = recorded(c.dir(), keys[0])
+			}
 			if err != nil {
 				return err
-			}
-			p, err := f.resolve(cmd.Context(), &network.Policy)
-			if err != nil {
-				return err
-			}
-			e := explanation{
-				Network: network.Name, Settings: append(settings.Merged{}, p.Settings...), Secret: p.Secret, Location: p.Location,
-				Version: p.Item.Version, Tunnel: viewOf(p.Proposal), Warnings: p.Warnings,
-			}
-			if network.Delegate != nil {
-				e.Delegate = network.Delegate.Call(p.Values, p.Args)
-			}
-			if p.Secret != nil {
-				e.Store, e.Passed = network.StoreType, network.PassSecrets
 			}
 			return c.print(e, false, e.settings(), e.outcome())
 		},
@@ -73,13 +71,61 @@ func (c *cli) explain() *cobra.Command {
 	flags.StringVar(&f.args, "args", "", "CNI_ARGS")
 	flags.StringVar(&f.capArgs, "cap-args", "{}", "the runtime's capability arguments, as cnitool's CAP_ARGS")
 	flags.StringArrayVar(&f.annotations, "annotation", nil, "a pod's annotation, as KEY=VALUE")
-	flags.StringVar(&f.containerID, "container-id", "example", "CNI_CONTAINERID")
+	flags.StringVar(&f.containerID, "container-id", "example", "CNI_CONTAINERID; or the name, or the start of the id, of a workload that runs")
 	flags.StringVar(&f.id.Namespace, "namespace", "", "take this for {namespace}, and do not ask the orchestrator")
 	flags.StringVar(&f.id.Workload, "workload", "", "the same for {workload}")
 	flags.StringVar(&f.id.Group, "group", "", "the same for {group}")
 	flags.StringVar(&f.id.Index, "index", "", "the same for {index}")
 	flags.BoolVar(&f.fetch, "fetch", false, "read the secret too, and show the tunnel without its keys")
 	return cmd
+}
+
+func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*explanation, error) {
+	network, err := f.load(path)
+	if err != nil {
+		return nil, err
+	}
+	if keys, _ := dir.Find(f.containerID); len(keys) > 0 {
+		f.containerID = keys[0].ContainerID
+	}
+	p, err := f.resolve(ctx, &network.Policy)
+	if err != nil && p == nil && network.Orchestrated() && f.id == (identity.Identity{}) && fault.CodeOf(err) != fault.BadArgs {
+		return nil, fmt.Errorf("%w; to explain a workload that does not run, give --namespace and --workload", err)
+	} else if err != nil {
+		return nil, err
+	}
+	e := &explanation{
+		Network: network.Name, Settings: append(settings.Merged{}, p.Settings...), Secret: p.Secret, Location: p.Location,
+		Version: p.Item.Version, Tunnel: viewOf(p.Proposal), Warnings: p.Warnings,
+	}
+	if network.Delegate != nil {
+		e.Delegate = network.Delegate.Call(p.Values, p.Args)
+	}
+	if p.Secret != nil {
+		e.Store, e.Passed = network.StoreType, network.PassSecrets
+	}
+	return e, nil
+}
+
+// recorded explains an ADD that has happened. It asks no server.
+func recorded(dir state.Dir, key state.Key) (*explanation, error) {
+	r, err := dir.Load(key)
+	if r == nil {
+		return nil, cmp.Or(err, errors.New("its ADD has not begun"))
+	}
+	e := &explanation{Network: r.Network, Settings: append(settings.Merged{}, r.Settings...), Delegate: (*delegate.Call)(r.Delegate)}
+	if t := r.Tunnel(); t != nil {
+		e.Tunnel = viewOf(&spec.Proposal{Spec: t.Spec, Server: t.Choices.Server})
+	}
+	if r.Secret == nil {
+		return e, nil
+	}
+	lookup, err := resolve.ParseLookup(r.Secret.Lookup)
+	if err == nil {
+		e.Secret, e.Store, e.Version = &r.Secret.Ref, lookup.StoreType, r.Secret.Version
+		e.Location, err = lookup.Store.Locate(r.Secret.Ref)
+	}
+	return e, err
 }
 
 func (f explainFlags) load(path string) (*config.Config, error) {

@@ -37,8 +37,9 @@ func podServer() string {
 func (c *cli) install() *cobra.Command {
 	i := new(install.Installer)
 	cmd := &cobra.Command{
-		Use:   "install",
-		Short: "From a DaemonSet, put keybridge on the node and keep it in the chain",
+		Use:     "install",
+		Short:   "From a DaemonSet, put keybridge on the node and keep it in the chain",
+		Example: "  keybridgectl install --cluster-cidrs 10.96.0.0/12,10.244.0.0/16 --cluster-dns cluster.local@10.96.0.10",
 		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 			if i.NodeName == "" || i.Server == "" {
 				return errors.New("outside the DaemonSet, give --node-name and --server")
@@ -83,9 +84,10 @@ func (c *cli) install() *cobra.Command {
 func (c *cli) uninstall() *cobra.Command {
 	var n install.Node
 	cmd := &cobra.Command{
-		Use:   "uninstall",
-		Short: "Undo install on this node, once the DaemonSet is gone",
-		Args:  cobra.NoArgs,
+		Use:     "uninstall",
+		Short:   "Undo install on this node, once the DaemonSet is gone",
+		Example: "  keybridgectl uninstall --bin-dir /home/kubernetes/bin",
+		Args:    cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
 			n.State = c.dir()
 			if err := n.Uninstall(true); err != nil {

@@ -1,4 +1,4 @@
-// Keybridgectl checks, explains, lists and repairs what the keybridge plugin does on a node.
+// Keybridgectl runs programs behind a tunnel, and checks, explains, lists and repairs what the plugin does on a node.
 package main
 
 import (
@@ -39,6 +39,8 @@ type cli struct {
 	json     bool
 	// started is set once the command line has been accepted.
 	started bool
+	// exitCode is set by a verb that has codes of its own.
+	exitCode *int
 }
 
 func main() {
@@ -51,8 +53,9 @@ func run() int {
 	c := new(cli)
 	root := &cobra.Command{
 		Use:           "keybridgectl",
-		Short:         "Check, explain, list and repair keybridge's attachments",
-		Long:          "Check, explain, list and repair keybridge's attachments.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
+		Short:         "Run programs behind a tunnel, and look after a node's tunnels",
+		Long:          "Run programs behind a tunnel, and look after a node's tunnels.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
+		Example:       "  sudo keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
 		Version:       buildversion.BuildVersion,
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -63,12 +66,17 @@ func run() int {
 	}
 	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
-	root.AddCommand(c.validate(), c.explain(), c.list(), c.doctor(), c.sync(), c.agent(), c.guard(), c.install(), c.uninstall())
+	root.AddCommand(c.run(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(), c.sync(), c.agent(), c.guard(), c.install(), c.uninstall())
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	cmd, err := root.ExecuteContextC(ctx)
 	switch {
+	case c.exitCode != nil:
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "keybridgectl:", fault.Message(err))
+		}
+		return *c.exitCode
 	case err == nil:
 		return 0
 	case !c.started:

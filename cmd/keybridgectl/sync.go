@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"log/slog"
 	"net"
@@ -13,9 +14,11 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/kube/report"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
+	"github.com/keybridge-cni/keybridge/internal/runner"
 )
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
@@ -45,7 +48,7 @@ func (c *cli) sync() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "sync [WORKLOAD]...", Short: "Bring live attachments in line with their secrets",
 		Long: "Bring live attachments in line with their secrets, and take each unanswered tunnel to its next server.\n\n" +
-			"A WORKLOAD is a name as list shows it, or the start of a container's id. Without one, all are synced.",
+			aboutWorkloads + " Without one, all are synced.",
 		Example: "  keybridgectl sync\n  keybridgectl sync --next web",
 	}
 	syncer := c.syncFlags(cmd)
@@ -58,6 +61,10 @@ func (c *cli) sync() *cobra.Command {
 		return nil
 	})
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		var collected []agent.Outcome
+		if len(names) == 0 {
+			collected = c.collect(cmd.Context())
+		}
 		keys, err := c.dir().Find(names...)
 		if err != nil {
 			return err
@@ -66,7 +73,7 @@ func (c *cli) sync() *cobra.Command {
 		if s.Force, s.Moves = *force, agent.MoveIfUnanswered; *next {
 			s.Moves = agent.MoveAlways
 		}
-		outcomes := s.Sync(cmd.Context(), keys)
+		outcomes := append(s.Sync(cmd.Context(), keys), collected...)
 		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
@@ -77,8 +84,26 @@ func (c *cli) sync() *cobra.Command {
 	return cmd
 }
 
+// collect removes what a killed run, up or down has left. Inside a pod that is out of reach.
+func (c *cli) collect(ctx context.Context) (outcomes []agent.Outcome) {
+	if podServer() != "" {
+		return nil
+	}
+	removed, err := runner.Collect(ctx, c.dir())
+	for _, name := range removed {
+		outcomes = append(outcomes, agent.Outcome{Key: runner.Key(name), Changed: []string{"removed it, since its keybridgectl was killed"}})
+	}
+	if err != nil {
+		outcomes = append(outcomes, agent.Outcome{Key: runner.Key("*"), Changed: []string{}, Problem: fault.Message(err)})
+	}
+	return outcomes
+}
+
 func (c *cli) agent() *cobra.Command {
-	cmd := &cobra.Command{Use: "agent", Short: "Run sync on an interval, keep tunnels on servers that answer, and serve metrics"}
+	cmd := &cobra.Command{
+		Use: "agent", Short: "Run sync on an interval, keep tunnels on servers that answer, and serve metrics",
+		Example: "  keybridgectl agent --interval 1m",
+	}
 	syncer := c.syncFlags(cmd)
 	interval := cmd.Flags().Duration("interval", 5*time.Minute, "the mean time between passes")
 	node := cmd.Flags().String("kubernetes-node", "", "inside the DaemonSet, the node's name: write Events and readiness gates on its pods")
@@ -94,7 +119,7 @@ func (c *cli) agent() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		a := &agent.Agent{Syncer: syncer(), Interval: *interval}
+		a := &agent.Agent{Syncer: syncer(), Interval: *interval, Collect: c.collect}
 		if *node != "" {
 			reporter := report.New(kube.API{Cluster: kubernetes.InPod(podServer(), serviceAccountDir), NodeName: *node}, a.Dir, a.Log)
 			a.Observe = reporter.Observe

@@ -12,9 +12,10 @@ import (
 
 func (c *cli) validate() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "validate [FILE]...",
-		Short:   "Check conflists, WireGuard files, Nomad jobs and arguments, without root",
-		Example: "  keybridgectl validate keybridge.conflist vpn.conf --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'",
+		Use:   "validate [FILE]...",
+		Short: "Check conflists, WireGuard files, tickets, Nomad jobs and arguments, without root",
+		Example: "  keybridgectl validate keybridge.conflist vpn.conf --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'\n" +
+			"  nomad job run -output web.nomad.hcl | keybridgectl validate - keybridge.conflist",
 		Args: func(cmd *cobra.Command, files []string) error {
 			if len(files) == 0 && !cmd.Flags().Changed("args") {
 				return errors.New("give a file, or --args")

@@ -35,6 +35,8 @@ type Agent struct {
 	Interval time.Duration
 	// Observe, if set, is told of an attachment whose tunnel may have changed.
 	Observe func(state.Key)
+	// Collect removes abandoned namespaces before each pass.
+	Collect func(context.Context) []Outcome
 
 	metrics *metrics
 	// repairs bounds the syncs of single tunnels, and mtuProbes those probes, that run at once.
@@ -84,6 +86,7 @@ func (a *Agent) health(w http.ResponseWriter, _ *http.Request) {
 func (a *Agent) repeat(ctx context.Context) {
 	for wait := rand.N(a.Interval); reconcile.Sleep(ctx, wait); wait = a.Interval/2 + rand.N(a.Interval) {
 		a.passBegan.Store(time.Now().Unix())
+		a.report(ctx, a.Collect(ctx))
 		keys, err := a.Dir.All()
 		if err != nil {
 			a.Log.Error("cannot list the attachments", "error", err)
@@ -128,7 +131,11 @@ var started = time.Now()
 func (a *Agent) sync(ctx context.Context, moves MovePolicy, keys ...state.Key) (problems int) {
 	s := a.Syncer
 	s.Moves = moves
-	for _, outcome := range s.Sync(ctx, keys) {
+	return a.report(ctx, s.Sync(ctx, keys))
+}
+
+func (a *Agent) report(ctx context.Context, outcomes []Outcome) (problems int) {
+	for _, outcome := range outcomes {
 		if len(outcome.Changed) > 0 {
 			a.Log.Info("changed", "attachment", outcome.String(), "parts", outcome.Changed)
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -77,6 +78,9 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	a.workload, a.change = w, reconcile.Change{Add: true, Proposal: w.Proposal, Version: w.Item.Version, Folder: w.Item.Folder}
 	a.change.LookUp, a.change.Enrol = resolve.LookUpWithin(c.Timeout), resolve.Enroller{Values: w.Values, Timeout: c.Timeout}.Enrol
 	a.Record = &state.Record{Key: req.key(), Phase: state.Adding, NetNS: a.NS.Ref(), CNIPath: req.Path, Settings: w.Settings}
+	if name, _ := w.Args.Get("K8S_POD_NAME"); placeholder.IsName(name) {
+		a.Record.Name = name
+	}
 	if w.Secret != nil {
 		a.Record.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}
 	}

@@ -20,28 +20,6 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// Flag is something about an attachment that needs an operator.
-type Flag string
-
-// The flags of docs/operations.md.
-const (
-	FlagDamaged      Flag = "damaged"
-	FlagGone         Flag = "gone"
-	FlagHidden       Flag = "hidden"
-	FlagDead         Flag = "dead"
-	FlagCut          Flag = "cut"
-	FlagUnanswered   Flag = "unanswered"
-	FlagKeyReused    Flag = "key-reused"
-	FlagNoKillSwitch Flag = "no-kill-switch"
-	FlagNoMasquerade Flag = "no-masquerade"
-	FlagNoAgent      Flag = "no-agent"
-	FlagNoPort       Flag = "no-forwarded-port"
-	FlagNoForwarder  Flag = "no-forwarder"
-	FlagNoStatus     Flag = "no-status"
-	FlagNotEnrolled  Flag = "not-enrolled"
-	FlagMTUTooLarge  Flag = "mtu-too-large"
-)
-
 // A frozen worker is waited for, but not for long, and beside the others: a scrape has ten seconds.
 const (
 	parallelInspections = 32
@@ -51,9 +29,11 @@ const (
 // Report is an attachment as it is now. It holds no secret.
 type Report struct {
 	state.Key
-	Phase     state.Phase    `json:"phase,omitempty"`
-	Namespace string         `json:"namespace,omitempty"`
-	Workload  string         `json:"workload,omitempty"`
+	Phase     state.Phase `json:"phase,omitempty"`
+	Namespace string      `json:"namespace,omitempty"`
+	Workload  string      `json:"workload,omitempty"`
+	// Name is the runtime's for the pod or container.
+	Name      string         `json:"name,omitempty"`
 	Addresses []netip.Prefix `json:"addresses"`
 	Tunnel    *TunnelReport  `json:"tunnel,omitempty"`
 	Flags     []Flag         `json:"flags"`
@@ -145,7 +125,7 @@ func inspect(dir state.Dir, key state.Key) *Report {
 	} else if record == nil {
 		return nil
 	}
-	report.Phase = record.Phase
+	report.Phase, report.Name = record.Phase, record.Name
 	if s := record.Secret; s != nil {
 		report.Namespace, report.Workload = s.Namespace, cmp.Or(s.Pod, s.Workload)
 	}

@@ -23,7 +23,7 @@ func each[From, To any](list []From, convert func(From) To) (out []To) {
 
 func encode2(r *Record) (out record2, err error) {
 	out = record2{
-		Format: Format, Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Phase: string(r.Phase), Added: r.Added,
+		Format: Format, Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: string(r.Phase), Added: r.Added,
 		NetNS: netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*delegate1)(r.Delegate),
 		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, encodeSetting),
 		Applied: encodeTunnel2(r.Applied), Pending: encodeTunnel2(r.Pending), Installed: digests2(r.Installed), Cut: r.Cut, Rotations: r.Rotations,
@@ -40,7 +40,7 @@ func encode2(r *Record) (out record2, err error) {
 
 func (r record2) decode() (out *Record, err error) {
 	out = &Record{
-		Key: Key{r.Network, r.ContainerID, r.IfName}, Phase: Phase(r.Phase), Added: r.Added,
+		Key: Key{r.Network, r.ContainerID, r.IfName}, Name: r.Name, Phase: Phase(r.Phase), Added: r.Added,
 		NetNS: netns.Ref{Path: r.NetNS.Path, ID: netns.ID(r.NetNS.netnsID1), View: netns.View(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*Delegate)(r.Delegate),
 		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, setting1.decode),
 		Applied: r.Applied.decode(), Pending: r.Pending.decode(), Installed: Digests(r.Installed), Cut: r.Cut, Rotations: r.Rotations,

@@ -36,8 +36,10 @@ func (d Dir) isNamed(key Key, name string) bool {
 		return true
 	}
 	r, _ := d.Load(key) // One that is damaged goes by its id.
-	if r == nil || r.Secret == nil {
+	if r == nil || name == "" {
 		return false
+	} else if r.Name == name || r.Secret == nil {
+		return r.Name == name
 	}
 	workload := cmp.Or(r.Secret.Pod, r.Secret.Workload)
 	return name == workload || name == r.Secret.Namespace+"/"+workload

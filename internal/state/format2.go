@@ -13,6 +13,7 @@ type record2 struct {
 	Network     string     `json:"network"`
 	ContainerID string     `json:"containerID"`
 	IfName      string     `json:"ifname"`
+	Name        string     `json:"name,omitempty"`
 	Phase       string     `json:"phase"`
 	Added       time.Time  `json:"added,omitzero"`
 	NetNS       netns2     `json:"namespace"`

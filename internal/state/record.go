@@ -63,6 +63,8 @@ const (
 // Record holds what it takes to check, repair and remove an attachment. It holds no secret.
 type Record struct {
 	Key
+	// Name is the pod's or the container's, as the runtime claims it. It is for people, and may be empty.
+	Name  string
 	Phase Phase
 	// Added is when the last ADD ended.
 	Added time.Time

@@ -16,7 +16,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/keyutil"
@@ -40,13 +39,7 @@ type cluster struct {
 
 func startCluster(t *testing.T, l *lab.Lab) *cluster {
 	t.Helper()
-	// The plugin's and the DaemonSet's fixed paths lead into the lab.
-	require.NoError(t, os.MkdirAll(l.Path("servers", "etc", "upper"), 0o755))
-	require.NoError(t, os.Mkdir(l.Path("servers", "etc", "work"), 0o755))
-	require.NoError(t, unix.Mount("overlay", "/etc", "overlay", 0, fmt.Sprintf("lowerdir=/etc,upperdir=%[1]s/upper,workdir=%[1]s/work", l.Path("servers", "etc"))))
-	require.NoError(t, unix.Mount("", "/run", "", unix.MS_SHARED|unix.MS_REC, ""))
-	run(t, l.Node, "sh", "-ec", `rm -rf /run/keybridge; mkdir -p "$0" /run/netns; ln -s "$0" /run/keybridge`, l.Path("state"))
-	t.Cleanup(func() { _, _ = unix.Unmount("/etc", unix.MNT_DETACH), os.Remove("/run/keybridge") })
+	useDefaultPaths(t, l)
 
 	c := new(cluster)
 	c.kubectl, _, c.apiServer = startAPIServer(t, l, lab.Node4, "--endpoint-reconciler-type=none")

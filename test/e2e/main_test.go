@@ -124,3 +124,12 @@ func (c cli) await(args ...string) {
 	}
 	c.do(args...)
 }
+
+// useDefaultPaths gives the test an /etc of its own, and leads the default state folder into the lab.
+func useDefaultPaths(t *testing.T, l *lab.Lab) {
+	t.Helper()
+	require.NoError(t, lab.OverlayEtc(l.Path("servers", "etc")))
+	t.Cleanup(func() { _, _ = unix.Unmount("/etc", unix.MNT_DETACH), os.Remove("/run/keybridge") })
+	require.NoError(t, unix.Mount("", "/run", "", unix.MS_SHARED|unix.MS_REC, ""))
+	run(t, l.Node, "sh", "-ec", `rm -rf /run/keybridge; mkdir -p "$0" /run/netns; ln -s "$0" /run/keybridge`, l.Path("state"))
+}

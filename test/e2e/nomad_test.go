@@ -380,7 +380,7 @@ func TestNomadChildJobsOverMutualTLS(t *testing.T) {
 	}
 	conflist := func() string {
 		return lab.Encode(JSON{"cniVersion": "1.0.0", "name": "keybridge", "plugins": []JSON{
-			l.Plugin(JSON{"orchestrator": orchestrator, "store": JSON{"type": "nomad", "path": "keybridge/{workload}/{group}/{secret}"}}),
+			l.Plugin(JSON{"allow": JSON{"secret": true, "status": true, "bypass": true, "zones": true}, "orchestrator": orchestrator, "store": JSON{"type": "nomad", "path": "keybridge/{workload}/{group}/{secret}"}}),
 		}})
 	}
 	n := startNomad(t, l, conflist(), "node", "variables")

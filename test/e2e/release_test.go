@@ -34,6 +34,10 @@ func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 	assert.Contains(t, shell(root+ctl+" list"), client.Key.PublicKey().String())
 	shell("cnitool del keybridge " + w.Path)
 	assert.Empty(t, w.Contents())
+	assert.Contains(t, shell(root+ctl+" run vpn -- busybox "+callOut), client.Addr4)
+	assert.Contains(t, shell(root+filepath.Dir(ctl)+"/keybridge-runc --version"), "runc version")
+	assert.FileExists(t, root+filepath.Dir(ctl)+"/../lib/systemd/system/keybridge-netns@.service")
+	assert.FileExists(t, root+"/etc/containers/containers.conf.d/50-keybridge.conf")
 
 	version := regexp.MustCompile(`^CNI keybridge plugin (v\d+\.\d+\.\d+\S*)\n`).FindStringSubmatch(run(t, l.Node, root+"/opt/cni/bin/keybridge"))
 	require.NotNil(t, version)
@@ -64,6 +68,7 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 	dpkg := func(args ...string) {
 		run(t, l.Node, "dpkg", append([]string{"--root", root, "--force-script-chrootless", "--log", os.DevNull}, args...)...)
 	}
+	assert.Contains(t, run(t, l.Node, "dpkg", "--field", packaged(t, "keybridge_*_amd64.deb"), "Recommends"), "containernetworking-plugins")
 	dpkg("-i", packaged(t, "keybridge_*_amd64.deb"))
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 	requireAgentEnabled(t, root)
@@ -120,7 +125,7 @@ func TestTarballs(t *testing.T) {
 	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 10)
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"), "--wildcards", "keybridge*")
-		for _, name := range []string{"keybridge", "keybridgectl", "keybridge-gateway"} {
+		for _, name := range []string{"keybridge", "keybridgectl", "keybridge-runc", "keybridge-gateway"} {
 			binary, err := elf.Open(l.Path(name))
 			require.NoError(t, err)
 			assert.Equal(t, machine, binary.Machine)

@@ -6,6 +6,7 @@
 package integration
 
 import (
+	"log"
 	"os"
 	"testing"
 
@@ -24,6 +25,9 @@ var allowAll = JSON{"allow": JSON{
 
 func TestMain(m *testing.M) {
 	lab.Enter()
+	if err := lab.OverlayEtc(lab.Scratch + "/etc"); err != nil {
+		log.Fatal("cannot give the lab an /etc of its own: ", err)
+	}
 	os.Exit(m.Run())
 }
 

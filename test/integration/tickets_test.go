@@ -172,7 +172,7 @@ func TestTunnelMovesToAStandbyGateway(t *testing.T) {
 
 	main.Start()
 	l.Eventually("it has moved back", func() bool {
-		_, _ = l.Node.Run(l.CtlCommand("sync", "--next", w.ContainerID))
+		l.Ctl(lab.AnyCode, "sync", "--next", w.ContainerID)
 		return reportOf(l, w).Tunnel.Server == "a.conf"
 	})
 	assert.Equal(t, main.Source4, w.SeenAs(lab.Outside4))

@@ -115,26 +115,37 @@ func mountScratch() error {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
-	resolver := filepath.Join(Scratch, "resolv.conf")
-	err := errors.Join(
-		unix.Mount("proc", "/proc", "proc", 0, ""),
-		unix.Mount("tmpfs", "/run", "tmpfs", 0, "mode=755"),
-		os.MkdirAll(Scratch, 0o755),
-		os.WriteFile(resolver, []byte("nameserver 127.0.0.1\n"), 0o644),
-	)
-	// The lab's node is not subject to this machine's pinned.json.
-	for _, dir := range []string{"/etc/keybridge", "/var/lib/keybridge"} {
-		if _, missing := os.Stat(dir); missing == nil {
-			err = errors.Join(err, unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755"))
-		}
-	}
+	err := errors.Join(unix.Mount("proc", "/proc", "proc", 0, ""), unix.Mount("tmpfs", "/run", "tmpfs", 0, "mode=755"), os.MkdirAll(Scratch, 0o755))
 	// Workers get cgroups only where scripts/in-cgroup.sh has given the lab a tree of its own.
-	if _, missing := os.Stat("/sys/fs/cgroup"); missing == nil && !HasCgroups {
-		err = errors.Join(err, unix.Mount("tmpfs", "/sys/fs/cgroup", "tmpfs", 0, "mode=755"))
+	if !HasCgroups {
+		err = errors.Join(err, hide("/sys/fs/cgroup"))
 	}
+	return errors.Join(err, hide("/var/lib/keybridge"), isolateEtc(Scratch))
+}
+
+func hide(dir string) error {
+	if _, missing := os.Stat(dir); missing != nil {
+		return nil
+	}
+	return unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755")
+}
+
+// isolateEtc keeps this machine's policy, namespaces and resolver from the lab's node.
+func isolateEtc(scratch string) error {
+	resolver := filepath.Join(scratch, "resolv.conf")
+	err := errors.Join(hide("/etc/keybridge"), hide("/etc/netns"), os.WriteFile(resolver, []byte("nameserver 127.0.0.1\n"), 0o644))
 	// Where the file was a link into /run it is gone now, and Go asks 127.0.0.1 by default.
 	if _, missing := os.Stat("/etc/resolv.conf"); missing == nil {
 		err = errors.Join(err, unix.Mount(resolver, "/etc/resolv.conf", "", unix.MS_BIND, ""))
 	}
 	return err
+}
+
+// OverlayEtc sends what is written in /etc to a new folder, until /etc is unmounted.
+func OverlayEtc(dir string) error {
+	err := errors.Join(os.MkdirAll(dir+"/upper", 0o755), os.Mkdir(dir+"/work", 0o755))
+	if err == nil {
+		err = unix.Mount("overlay", "/etc", "overlay", 0, fmt.Sprintf("lowerdir=/etc,upperdir=%[1]s/upper,workdir=%[1]s/work", dir))
+	}
+	return cmp.Or(err, isolateEtc(dir))
 }

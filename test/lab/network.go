@@ -225,10 +225,13 @@ func (l *Lab) Call(cmd *exec.Cmd) (stdout []byte, err error) {
 
 // CtlCommand returns a call of keybridgectl on the lab's state folder.
 func (l *Lab) CtlCommand(args ...string) *exec.Cmd {
-	cmd := exec.Command(filepath.Join(l.Bin, "keybridgectl"), append(args, "--state-dir", l.Path("state"))...)
+	cmd := exec.Command(filepath.Join(l.Bin, "keybridgectl"), append([]string{"--state-dir", l.Path("state")}, args...)...)
 	cmd.Env = []string{"CNI_PATH=" + l.CNIPath(), "PATH=" + os.Getenv("PATH")}
 	return cmd
 }
+
+// AnyCode has [Lab.Ctl] take every exit code.
+const AnyCode = -1
 
 // Ctl runs keybridgectl on the node, checks its exit code, and returns its output.
 func (l *Lab) Ctl(code int, args ...string) string {
@@ -238,7 +241,9 @@ func (l *Lab) Ctl(code int, args ...string) string {
 	var output []byte
 	_ = l.Node.Do(func() (err error) { output, err = cmd.Output(); return err })
 	_, _ = l.Write(output)
-	require.Equal(l, code, cmd.ProcessState.ExitCode(), "keybridgectl %v:\n%s", args, output)
+	if code != AnyCode {
+		require.Equal(l, code, cmd.ProcessState.ExitCode(), "keybridgectl %v:\n%s", args, output)
+	}
 	return string(output)
 }
 

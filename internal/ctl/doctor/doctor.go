@@ -14,7 +14,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
@@ -67,7 +66,7 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 		info, err := os.Stat(path)
 		isFolder := err == nil && info.IsDir()
 		if isFolder {
-			files, _ = libcni.ConfFiles(path, []string{".conflist", ".conf", ".json"})
+			files, _ = conflist.Files(path)
 		}
 		for _, file := range files {
 			network, err := conflist.Load(file, nil)
@@ -221,28 +220,10 @@ func (d *doctor) attachments(dir state.Dir) {
 	problems := []error{err}
 	for _, r := range reports {
 		for _, flag := range r.Flags {
-			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+cures[flag], ": ")))
+			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+reconcile.Flags[flag].String(), ": ")))
 		}
 	}
 	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))
-}
-
-var cures = map[reconcile.Flag]string{
-	reconcile.FlagDamaged:      "its record is damaged: restart the workload",
-	reconcile.FlagGone:         "its namespace is gone: have the runtime send DEL or GC",
-	reconcile.FlagHidden:       "its namespace cannot be seen from here: run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
-	reconcile.FlagDead:         "its tunnel is dead: run keybridgectl sync",
-	reconcile.FlagCut:          "its secret has been deleted: restore it, and run keybridgectl sync",
-	reconcile.FlagUnanswered:   "check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
-	reconcile.FlagNoAgent:      "it has several servers, or sets probe, status or forward, and no agent runs: systemctl enable --now keybridge-agent",
-	reconcile.FlagNoPort:       "there is no forwarded port: check that the provider offers one for this key and server",
-	reconcile.FlagNoForwarder:  "its DNS forwarder is not running, so no name resolves: run keybridgectl sync",
-	reconcile.FlagNoStatus:     "give status a port that the workload does not use",
-	reconcile.FlagNotEnrolled:  "its tunnel lasts only as long as the gateway knows its key; keybridgectl sync enrols it again",
-	reconcile.FlagMTUTooLarge:  "lower the MTU, or leave it out",
-	reconcile.FlagKeyReused:    "its key is used twice: give each replica its own secret, as in vpn-{index}, or use a ticket",
-	reconcile.FlagNoKillSwitch: "its kill switch is missing or changed: run keybridgectl sync",
-	reconcile.FlagNoMasquerade: "the masquerade rule is missing, as after a firewall's restart: run keybridgectl sync",
 }
 
 // reachGateway enrols nothing.

@@ -4,8 +4,11 @@ package validate
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"golang.org/x/text/encoding/unicode"
@@ -16,6 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
@@ -77,14 +81,18 @@ func (c *checker) warn(source, format string, args ...any) {
 }
 
 func (c *checker) file(path string) {
-	data, err := conflist.ReadFile(path)
+	data, err := conflist.ReadFile(cmp.Or(map[string]string{"-": "/dev/stdin"}[path], path))
 	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
 	isJSON := bytes.HasPrefix(bytes.TrimLeft(data, " \t\r\n\x00\xef\xbb\xbf\xff\xfe"), []byte("{"))
 	switch ext := filepath.Ext(path); {
 	case err != nil:
 		c.report(Error, path, "", err)
+	case filepath.Base(path) == filepath.Base(oci.PolicyFile):
+		c.report(Error, path, "", oci.CheckPolicy(data))
 	case isJSON || ext == ".conflist" || ext == ".json":
 		c.json(path, data)
+	case ext == ".hcl" || ext == ".nomad" || regexp.MustCompile(`(?m)^\s*job\s+"[^"]*"\s*\{`).Match(data):
+		c.report(Error, path, "", errors.New("this is a job in HCL, which only Nomad reads: run nomad job run -output FILE | keybridgectl validate - CONFLIST"))
 	case wgconf.IsTicket(data):
 		c.tickets[path], err = wgconf.ParseTicket(data)
 		c.report(Error, path, "", err)
@@ -105,6 +113,7 @@ func (c *checker) json(path string, data []byte) {
 	network, err := conflist.Parse(data, filepath.Dir(path), nil)
 	if c.report(Error, path, "", err); network != nil {
 		c.networks = append(c.networks, network)
+		c.delegate(path, network)
 	}
 }
 

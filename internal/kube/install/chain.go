@@ -29,8 +29,7 @@ const (
 // edited, because its owner rewrites it, as k3s does at every start. While the original is
 // missing or half written, the copy stays as it is.
 func (i *Installer) chain() error {
-	files, err := libcni.ConfFiles(i.ConfDir, []string{".conflist", ".conf", ".json"})
-	slices.Sort(files)
+	files, err := conflist.Files(i.ConfDir)
 	copies := slices.DeleteFunc(slices.Clone(files), func(path string) bool { return !strings.HasSuffix(path, copySuffix) })
 	files = slices.DeleteFunc(files, func(path string) bool { return slices.Contains(copies, path) || delegatesToKeybridge(path) })
 	if err != nil || len(files) == 0 {

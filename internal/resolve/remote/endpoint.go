@@ -3,10 +3,13 @@
 package remote
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -107,4 +110,33 @@ func Refusal(server string, status int, said, cure string, credentials ...secret
 		code, cure = fault.TryAgain, "see its log"
 	}
 	return fault.New(code, "%s answers %d (%.200s): %s", server, status, strings.Join(strings.Fields(said), " "), cure)
+}
+
+// Reply is a server's, read whole.
+type Reply struct {
+	Status int
+	Header http.Header
+	Body   []byte
+}
+
+// Send makes one request, with object as JSON unless it is nil. The servers' own client libraries would
+// add more than a millisecond to every start of the plugin, also on nodes that use neither.
+func (e Endpoint) Send(ctx context.Context, client *http.Client, method string, at url.URL, header http.Header, object map[string]string) (*Reply, error) {
+	var body []byte
+	if object != nil {
+		body, _ = json.Marshal(object) // It is made of text.
+	}
+	req, err := http.NewRequestWithContext(ctx, method, e.Address+at.RequestURI(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(header, func(_ string, values []string) bool { return values[0] == "" })
+	req.Header = header
+	reply, err := client.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer reply.Body.Close()
+	data, err := io.ReadAll(reply.Body)
+	return &Reply{reply.StatusCode, reply.Header, data}, err
 }

@@ -58,6 +58,8 @@ type row struct {
 	name Name
 	// arg is the key in CNI_ARGS.
 	arg string
+	// help is for a flag, with the word for its value in back quotes.
+	help string
 	// list settings may be a JSON array.
 	list bool
 	// conventional settings are defined by CNI, and stand outside the "keybridge" object.
@@ -72,31 +74,31 @@ type row struct {
 }
 
 var table = []row{
-	{name: Secret, arg: "KEYBRIDGE_SECRET", bound: secretBound,
+	{name: Secret, arg: "KEYBRIDGE_SECRET", bound: secretBound, help: "the secret's `name`",
 		parse: func(v *Values, s string) error { v.Secret = s; return placeholder.CheckName(s) }},
-	{name: MTU, arg: "KEYBRIDGE_MTU", tunnel: true,
+	{name: MTU, arg: "KEYBRIDGE_MTU", tunnel: true, help: "the tunnel's MTU, in `bytes`",
 		parse: func(v *Values, s string) (err error) { v.MTU, err = parseNumber(s, spec.MinMTU, spec.MaxMTU); return }},
-	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound,
+	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound, help: "`CIDRs` that go around the tunnel",
 		parse: func(v *Values, s string) (err error) { v.Bypass, err = parseList(s, parseCIDR); return }},
-	{name: DNS, arg: "KEYBRIDGE_DNS", tunnel: true,
+	{name: DNS, arg: "KEYBRIDGE_DNS", tunnel: true, help: "`tunnel` for the secret's DNS server, or keep",
 		parse: func(v *Values, s string) (err error) { v.DNS, err = parseDNS(s); return }},
-	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,
+	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true, help: "`ports` that take connections from the tunnel's side, as 8080/tcp",
 		parse: func(v *Values, s string) (err error) { v.Inbound, err = parsePorts(s); return }},
-	{name: Wait, arg: "KEYBRIDGE_WAIT", tunnel: true,
+	{name: Wait, arg: "KEYBRIDGE_WAIT", tunnel: true, help: "fail unless the tunnel answers within this `duration`",
 		parse: func(v *Values, s string) (err error) { v.Wait, err = parseDuration(s); return }},
-	{name: Probe, arg: "KEYBRIDGE_PROBE", tunnel: true,
+	{name: Probe, arg: "KEYBRIDGE_PROBE", tunnel: true, help: "an `address:port` that must take connections through the tunnel",
 		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
-	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true,
+	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true, help: "a `port` for /healthz and /v1/portforward",
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
-	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true,
+	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true, help: "`natpmp` asks the provider for a public port",
 		parse: func(v *Values, s string) (err error) { v.Forward, v.Gateway, err = parseForward(s); return }},
-	{name: Zones, arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
+	{name: Zones, arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound, help: "names for a local resolver, as `domain@address`",
 		parse: func(v *Values, s string) (err error) { v.Zones, err = parseList(s, parseZone); return }},
-	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound,
+	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound, help: "the interface's VLAN `id`",
 		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
-	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound,
+	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound, help: "the interface's `addresses`",
 		parse: func(v *Values, s string) (err error) { v.IPs, err = parseList(s, parseAddress); return }},
-	{name: MAC, arg: "MAC", conventional: true,
+	{name: MAC, arg: "MAC", conventional: true, help: "the interface's MAC `address`",
 		parse: func(v *Values, s string) (err error) { v.MAC, err = parseMAC(s); return }},
 }
 
@@ -107,6 +109,21 @@ func ArgKeys() []string {
 		keys[i] = r.arg
 	}
 	return keys
+}
+
+// Description is what a front end needs to offer a setting.
+type Description struct {
+	Name      Name
+	Arg, Help string
+}
+
+// All describes every setting.
+func All() []Description {
+	all := make([]Description, len(table))
+	for i, r := range table {
+		all[i] = Description{r.name, r.arg, r.help}
+	}
+	return all
 }
 
 // CheckArg checks the value of a CNI_ARGS key. Any value passes for a key that is no setting.

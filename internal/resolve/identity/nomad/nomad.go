@@ -4,13 +4,14 @@ package nomad
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net/http"
+	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
-
-	"github.com/hashicorp/nomad/api"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -26,20 +27,13 @@ var ErrNotFound = errors.New("unknown to Nomad")
 type Agent struct {
 	endpoint  remote.Endpoint
 	tokenFile string
-	client    func() (*api.Client, error)
+	client    func() (*http.Client, error)
 }
 
 // New reads the orchestrator's configuration.
 func New(o *strictjson.Object) *Agent {
 	a := &Agent{endpoint: remote.ReadEndpoint(o, "http://127.0.0.1:4646"), tokenFile: o.Path("tokenFile", "")}
-	a.client = sync.OnceValues(func() (*api.Client, error) {
-		client, err := a.endpoint.Client()
-		if err != nil {
-			return nil, err
-		}
-		// Not DefaultConfig, which would read the runtime's NOMAD_ variables.
-		return api.NewClient(&api.Config{Address: a.endpoint.Address, HttpClient: client})
-	})
+	a.client = sync.OnceValues(a.endpoint.Client)
 	return a
 }
 
@@ -54,17 +48,24 @@ func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any)
 	if err != nil {
 		return err
 	}
-	_, err = client.Raw().Query(path, out, (&api.QueryOptions{Namespace: namespace, AuthToken: token.Reveal()}).WithContext(ctx))
-	switch reply, ok := errors.AsType[api.UnexpectedResponseError](err); {
-	case err == nil:
-		return nil
-	case !ok:
-		return remote.Failure(server, err)
-	case reply.StatusCode() == http.StatusNotFound && (reply.Body() == "alloc not found" || reply.Body() == "variable not found"):
-		return ErrNotFound
-	default:
-		return remote.Refusal(server, reply.StatusCode(), reply.Body(), "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
+	at := url.URL{Path: path}
+	if namespace != "" {
+		at.RawQuery = url.Values{"namespace": {namespace}}.Encode()
 	}
+	reply, err := a.endpoint.Send(ctx, client, http.MethodGet, at, http.Header{"X-Nomad-Token": {token.Reveal()}}, nil)
+	if err == nil && reply.Status == http.StatusOK {
+		if err = json.Unmarshal(reply.Body, out); err == nil {
+			return nil
+		}
+	}
+	if err != nil {
+		return remote.Failure(server, err)
+	}
+	said := strings.TrimSpace(string(reply.Body))
+	if reply.Status == http.StatusNotFound && (said == "alloc not found" || said == "variable not found") {
+		return ErrNotFound
+	}
+	return remote.Refusal(server, reply.Status, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
 }
 
 // Probe checks that the address is a client agent's, and that it takes the token.
@@ -83,6 +84,17 @@ func (a *Agent) nodeID(ctx context.Context) (string, error) {
 	return "", fault.New(fault.BadConfig, "%s is not a client agent: set orchestrator.address to this node's", a.endpoint.Address)
 }
 
+// allocation is what is read of one.
+type allocation struct {
+	ID, Name, Namespace, NodeID, JobID, TaskGroup string
+	DesiredStatus, ClientStatus                   string
+	Job                                           struct{ Region, ParentID string }
+}
+
+func (a *allocation) hasEnded() bool {
+	return slices.Contains([]string{"stop", "evict"}, a.DesiredStatus) || slices.Contains([]string{"complete", "failed", "lost"}, a.ClientStatus)
+}
+
 // Identify accepts an allocation that is live and on this node, unless the arguments contradict it.
 func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Identity, error) {
 	var none identity.Identity
@@ -94,7 +106,7 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 		return none, err
 	}
 	// A client can learn of an allocation before the server that it asks.
-	alloc := new(api.Allocation)
+	alloc := new(allocation)
 	err = remote.Await(ctx, ErrNotFound, func() error { return a.Get(ctx, "/v1/allocation/"+claim.ContainerID, "", "read-job", alloc) })
 	switch {
 	case errors.Is(err, ErrNotFound):
@@ -103,21 +115,21 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 		return none, err
 	case alloc.NodeID != node:
 		return none, fault.New(fault.Denied, "the allocation is on another node: orchestrator.address must be this node's agent")
-	case alloc.ServerTerminalStatus() || alloc.ClientTerminalStatus():
+	case alloc.hasEnded():
 		return none, fault.New(fault.Denied, "the allocation has ended, and gets no secret")
-	case alloc.ID != claim.ContainerID || alloc.Job == nil || alloc.Job.Region == nil:
+	case alloc.ID != claim.ContainerID || alloc.Job.Region == "":
 		return none, fault.New(fault.Denied, "Nomad's reply is not that allocation with its job: check orchestrator.address")
 	}
 	if err := claim.Agrees("the allocation", map[string]string{
 		"NOMAD_ALLOC_ID": alloc.ID, "NOMAD_NAMESPACE": alloc.Namespace, "NOMAD_JOB_ID": alloc.JobID,
-		"NOMAD_GROUP_NAME": alloc.TaskGroup, "NOMAD_REGION": *alloc.Job.Region,
+		"NOMAD_GROUP_NAME": alloc.TaskGroup, "NOMAD_REGION": alloc.Job.Region,
 	}); err != nil {
 		return none, err
 	}
 
 	id := identity.Identity{Namespace: alloc.Namespace, Workload: alloc.JobID, Group: alloc.TaskGroup}
-	if parent := alloc.Job.ParentID; parent != nil && *parent != "" && strings.HasPrefix(alloc.JobID, *parent+"/") {
-		id.Workload = *parent
+	if parent := alloc.Job.ParentID; parent != "" && strings.HasPrefix(alloc.JobID, parent+"/") {
+		id.Workload = parent
 	}
 	// The name ends in the index, whatever brackets the job has put before it.
 	if index := regexp.MustCompile(`\[(\d+)\]$`).FindStringSubmatch(alloc.Name); index != nil {

@@ -2,6 +2,7 @@
 package file
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,10 +28,15 @@ const suffix = ".conf"
 // Store reads <dir>/<path>.conf as one field, or the folder <dir>/<path>/ as a field per file.
 type Store struct {
 	dir, path, field string
+	// only, if set, is the one file or folder in dir that serves for every secret.
+	only string
 }
 
 // New reads the store's configuration. A single file becomes the field with the given name.
 func New(o *strictjson.Object, field string) *Store {
+	if only := o.Path("file", ""); only != "" {
+		return &Store{dir: filepath.Dir(only), only: filepath.Base(only), field: field}
+	}
 	return &Store{
 		dir:   o.Path("dir", "/etc/keybridge/secrets"),
 		path:  strings.TrimSuffix(store.ReadPath(o, "{namespace}/{secret}"), suffix),
@@ -41,7 +47,7 @@ func New(o *strictjson.Object, field string) *Store {
 // Locate returns the path of the single-file form.
 func (s *Store) Locate(ref store.Ref) (string, error) {
 	path, err := ref.Expand(s.path, ref.Name)
-	return filepath.Join(s.dir, path+suffix), err
+	return filepath.Join(s.dir, cmp.Or(s.only, path+suffix)), err
 }
 
 // Fetch reads the secret. It follows symbolic links only while they stay inside the folder.
@@ -72,7 +78,7 @@ func (s *Store) Probe(context.Context) error {
 	}
 	defer r.root.Close()
 	problems := []error{r.checkFolders(".")}
-	err = fs.WalkDir(r.root.FS(), ".", func(path string, entry fs.DirEntry, err error) error {
+	err = fs.WalkDir(r.root.FS(), cmp.Or(s.only, "."), func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			one := reader{root: r.root, fields: map[string]string{}}
 			problems = append(problems, one.readFile(path, ""))
@@ -109,25 +115,26 @@ func (s *Store) fetch(ref store.Ref) (store.Item, error) {
 	}
 	defer r.root.Close()
 
-	_, fileErr := r.root.Stat(path + suffix)
+	path, file := cmp.Or(s.only, path), cmp.Or(s.only, path+suffix)
+	_, fileErr := r.root.Stat(file)
 	info, folderErr := r.root.Stat(path)
 	isFolder := folderErr == nil && info.IsDir()
 	switch {
-	case fileErr == nil && isFolder:
-		err = fault.New(fault.Unusable, "both %q and the folder %q exist: remove one", r.full(path+suffix), r.full(path))
+	case fileErr == nil && isFolder && file != path:
+		err = fault.New(fault.Unusable, "both %q and the folder %q exist: remove one", r.full(file), r.full(path))
 	case isFolder:
 		err = r.readFolder(path)
 	case errors.Is(fileErr, syscall.ENAMETOOLONG):
 		err = fault.New(fault.Missing, "there is no folder %q, and a file's name can have only %d characters before %s: shorten the name, or make that folder",
 			r.full(path), unix.NAME_MAX-len(suffix), suffix)
 	case !errors.Is(fileErr, fs.ErrNotExist):
-		err = r.readFile(path+suffix, s.field)
+		err = r.readFile(file, s.field)
 	case folderErr == nil:
 		err = fault.New(fault.Missing, "%q is not read: a secret's file ends in %s, and its name is given without that", r.full(path), suffix)
 	case !errors.Is(folderErr, fs.ErrNotExist):
 		err = r.unreadable(path, folderErr)
 	default:
-		err = r.missing(path + suffix)
+		err = r.missing(file)
 	}
 	if err != nil {
 		return store.Item{}, err

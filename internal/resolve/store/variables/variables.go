@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/hashicorp/nomad/api"
-
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/nomad"
@@ -48,7 +46,10 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	if err != nil {
 		return store.Item{}, err
 	}
-	var variable api.Variable
+	var variable struct {
+		Items       map[string]string
+		ModifyIndex uint64
+	}
 	err = s.agent.Get(ctx, "/v1/var/"+path, ref.Namespace, fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace), &variable)
 	if errors.Is(err, nomad.ErrNotFound) {
 		return store.Item{}, store.Gone("there is no Variable %q in the namespace %q: create it with nomad var put", path, ref.Namespace)

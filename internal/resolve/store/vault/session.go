@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"os"
+	"net/url"
 	"strings"
 	"sync"
 	"time"
-
-	"github.com/hashicorp/vault/api"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
@@ -68,7 +66,8 @@ type session struct {
 	podToken secret.Value
 
 	once   sync.Once
-	client *api.Client
+	client *http.Client
+	token  secret.Value
 	err    error
 	// revocable is set for a token that this session has made.
 	revocable   bool
@@ -110,64 +109,48 @@ func (s *session) revoke(ctx context.Context) {
 	deadline, _ := ctx.Deadline()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(time.Until(deadline), revokeTimeout))
 	defer cancel()
-	_ = s.client.Auth().Token().RevokeSelfWithContext(ctx, "") // At worst it lives out its TTL.
+	_, _ = s.send(ctx, http.MethodPut, "auth/token/revoke-self", nil) // At worst it lives out its TTL.
 }
 
 func (s *session) loggedIn() bool { return s.err == nil }
 
-// forgetEnvironment is needed because the client reads VAULT_ variables even when it is given
-// a configuration, and fails on bad ones. They are the runtime's, and not meant for keybridge.
-var forgetEnvironment = sync.OnceFunc(func() {
-	for _, entry := range os.Environ() {
-		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "VAULT_") {
-			_ = os.Unsetenv(name)
-		}
-	}
-})
-
-func (s *session) open(ctx context.Context) error {
-	forgetEnvironment()
-	client, err := s.endpoint.Client()
-	if err != nil {
+func (s *session) open(ctx context.Context) (err error) {
+	if s.client, err = s.endpoint.Client(); err != nil {
 		return err
 	}
-	if s.client, err = api.NewClient(&api.Config{Address: s.endpoint.Address, HttpClient: client, DisableRedirects: true}); err != nil {
-		return fault.New(fault.BadConfig, "store.address: %w", err)
-	}
-	s.client.SetNamespace(s.namespace)
-
 	var problems []error
-	credential := func(key, path string) string {
+	credential := func(key, path string) secret.Value {
 		value, err := remote.ReadCredential("store.auth."+key, path)
 		s.credentials, problems = append(s.credentials, value), append(problems, err)
-		return value.Reveal()
+		return value
 	}
-	var request map[string]any
+	var request map[string]string
 	switch s.method {
 	case "token":
-		s.client.SetToken(credential("tokenFile", s.tokenFile))
+		s.token = credential("tokenFile", s.tokenFile)
 	case "approle":
-		request = map[string]any{"role_id": credential("roleIDFile", s.roleIDFile), "secret_id": credential("secretIDFile", s.secretIDFile)}
+		request = map[string]string{"role_id": credential("roleIDFile", s.roleIDFile).Reveal(), "secret_id": credential("secretIDFile", s.secretIDFile).Reveal()}
 	case "jwt":
-		request = map[string]any{"role": s.role, "jwt": credential("jwtFile", s.jwtFile)}
+		request = map[string]string{"role": s.role, "jwt": credential("jwtFile", s.jwtFile).Reveal()}
 	case asPod:
-		request = map[string]any{"role": s.role, "jwt": s.podToken.Reveal()}
+		request = map[string]string{"role": s.role, "jwt": s.podToken.Reveal()}
 	}
 	if err := errors.Join(problems...); err != nil || request == nil {
 		return err
 	}
-	// A caching proxy says so in this header. It hands one token to every equal login, and renews it itself.
-	cached := false
-	login := s.client.WithResponseCallbacks(func(r *api.Response) { cached = r.Header.Get("X-Cache") != "" })
-	granted, err := login.Logical().WriteWithContext(ctx, "auth/"+s.mount+"/login", request)
-	if err != nil {
-		return s.explain(err, "the login was refused: renew the credential, or correct store.auth")
-	} else if granted == nil || granted.Auth == nil {
+
+	granted, err := s.send(ctx, http.MethodPut, "auth/"+s.mount+"/login", request)
+	switch {
+	case err != nil:
+		return err
+	case granted.status >= http.StatusMultipleChoices:
+		return s.refusal(granted, "the login was refused: renew the credential, or correct store.auth")
+	case granted.Auth.Token == "":
 		return fault.New(fault.Denied, "the login at auth/%s gave no token: correct store.auth.mount", s.mount)
 	}
-	s.client.SetToken(granted.Auth.ClientToken)
-	s.credentials = append(s.credentials, secret.NewValue(granted.Auth.ClientToken))
-	s.revocable = !cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
+	s.token = secret.NewValue(granted.Auth.Token)
+	s.credentials = append(s.credentials, s.token)
+	s.revocable = !granted.cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
 	return nil
 }
 
@@ -176,24 +159,32 @@ func (s *session) read(ctx context.Context, path string) (*reply, error) {
 	if s.once.Do(func() { s.err = s.open(ctx) }); s.err != nil {
 		return nil, s.err
 	}
-	raw, err := s.client.Logical().ReadRawWithContext(ctx, path)
-	if raw != nil {
-		defer raw.Body.Close()
+	r, err := s.send(ctx, http.MethodGet, path, nil)
+	if err == nil && r.status != http.StatusOK && r.status != http.StatusNotFound {
+		return nil, s.refusal(r, fmt.Sprintf("the token must be valid, and its policy must allow read on %q", path))
 	}
-	if err != nil && (raw == nil || raw.StatusCode != http.StatusNotFound) {
-		return nil, s.explain(err, fmt.Sprintf("the token must be valid, and its policy must allow read on %q", path))
+	return r, err
+}
+
+func (s *session) server() string { return "Vault at " + s.endpoint.Address }
+
+func (s *session) send(ctx context.Context, method, path string, object map[string]string) (*reply, error) {
+	// A Vault Proxy can be set to demand X-Vault-Request.
+	header := http.Header{"X-Vault-Token": {s.token.Reveal()}, "X-Vault-Namespace": {s.namespace}, "X-Vault-Request": {"true"}}
+	raw, err := s.endpoint.Send(ctx, s.client, method, url.URL{Path: "/v1/" + path}, header, object)
+	if err != nil {
+		return nil, remote.Failure(s.server(), err)
 	}
-	r := &reply{status: raw.StatusCode}
-	if err := json.NewDecoder(raw.Body).Decode(r); err != nil {
-		return nil, s.explain(err, "")
+	// A caching proxy says so in this header. It hands one token to every equal login, and renews it itself.
+	r := &reply{status: raw.Status, cached: raw.Header.Get("X-Cache") != ""}
+	if err := json.Unmarshal(raw.Body, r); err != nil && (r.status == http.StatusOK || r.status == http.StatusNotFound) {
+		return nil, remote.Failure(s.server(), err)
+	} else if err != nil {
+		r.Errors = []string{string(raw.Body)} // It is a proxy's page.
 	}
 	return r, nil
 }
 
-func (s *session) explain(err error, cure string) error {
-	server := "Vault at " + s.endpoint.Address
-	if refusal, ok := errors.AsType[*api.ResponseError](err); ok {
-		return remote.Refusal(server, refusal.StatusCode, strings.Join(refusal.Errors, ", "), cure, s.credentials...)
-	}
-	return remote.Failure(server, err)
+func (s *session) refusal(r *reply, cure string) error {
+	return remote.Refusal(s.server(), r.status, strings.Join(r.Errors, ", "), cure, s.credentials...)
 }

@@ -156,9 +156,14 @@ func (s *Store) findVersion(ctx context.Context, session *session) (int, error) 
 	return 1, nil
 }
 
-// reply is Vault's envelope, for a 200 or a 404.
+// reply is Vault's envelope.
 type reply struct {
-	status   int
+	status int
+	cached bool
+	Auth   struct {
+		Token    string `json:"client_token"`
+		Accessor string
+	}
 	Data     json.RawMessage
 	Errors   []string
 	Warnings []string

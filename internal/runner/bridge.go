@@ -1,0 +1,81 @@
+package runner
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file is the node's side of the built-in network. Each namespace has a bridge and a /30 of its
+// own, so none reaches another's, and nothing is shared that would have to be counted.
+
+// ranges are tried in order. The last is set aside for benchmarks, and serves where a VPN routes all private ones.
+var ranges = []string{"10.58.0.0/16", "172.30.224.0/20", "192.168.224.0/21", "198.19.224.0/20"}
+
+func (n *Namespace) planBridge(ctx context.Context, dir state.Dir) error {
+	routes, err := netlinksafe.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{}, netlink.RT_FILTER_TABLE)
+	if err != nil {
+		return err
+	}
+	var used []netip.Prefix
+	for _, route := range routes {
+		// What is wider than a /8 stands in for a default route.
+		if prefix, _ := netipx.FromStdIPNet(route.Dst); prefix.Bits() >= 8 {
+			used = append(used, prefix)
+		}
+	}
+	others, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
+	for _, folder := range others {
+		p, _ := readPlan(folder) // One that is being removed needs no subnet.
+		used = append(used, p.Subnet)
+	}
+	for _, text := range ranges {
+		if subnet, _, ok := cidr.Set(cidr.Subtract([]netip.Prefix{netip.MustParsePrefix(text)}, used)).RemoveFreePrefix(30); ok {
+			policy, _ := iptables(ctx, "--list-rules", "FORWARD") // Without iptables nobody has set one.
+			n.Bridge, n.Subnet, n.Accepts = "kb"+datapath.Digest([]string{n.Name})[:10], subnet, bytes.Contains(policy, []byte("-P FORWARD DROP\n"))
+			return nil
+		}
+	}
+	return fmt.Errorf("this node routes all of %v: name a network of your own with --network", ranges)
+}
+
+func iptables(ctx context.Context, args ...string) ([]byte, error) {
+	return exec.CommandContext(ctx, "iptables", append([]string{"--wait", "10"}, args...)...).CombinedOutput()
+}
+
+// accept inserts or deletes the rules that let the bridge's traffic past a FORWARD policy of DROP, as
+// Docker sets it. No nftables table of keybridge's could overrule that.
+func (n *Namespace) accept(ctx context.Context, verb string) (err error) {
+	for _, match := range [][]string{{"-i", n.Bridge}, {"-o", n.Bridge, "-m", "conntrack", "--ctstate", "ESTABLISHED,RELATED,DNAT"}} {
+		if output, failure := iptables(ctx, append(append([]string{verb, "FORWARD"}, match...), "-j", "ACCEPT")...); failure != nil {
+			err = fmt.Errorf("iptables: %w: %s", failure, bytes.TrimSpace(output))
+		}
+	}
+	return err
+}
+
+func (n *Namespace) removeBridge(ctx context.Context) error {
+	if n.Accepts {
+		_ = n.accept(ctx, "--delete") // A firewall's restart may have taken them.
+	}
+	if n.Bridge == "" {
+		return nil
+	}
+	link, err := netns.Own().Link(n.Bridge)
+	if link != nil {
+		err = netlink.LinkDel(link)
+	}
+	return err
+}

@@ -1,0 +1,79 @@
+package runner
+
+import (
+	"context"
+	"errors"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// Call is one attachment, as a front end hands it to libcni.
+type Call struct {
+	libcni.RuntimeConf
+	List     *libcni.NetworkConfigList
+	Args     cniargs.Args
+	CacheDir string
+}
+
+// FindPlugins says how to install those that are missing.
+func FindPlugins(names ...string) error {
+	for _, name := range names {
+		if _, err := invoke.FindInPath(name, conflist.PluginFolders()); err == nil {
+			continue
+		} else if name == config.PluginType {
+			return fault.New(fault.BadConfig, "the plugin keybridge is neither in /opt/cni/bin nor beside this program: install keybridge again, or set CNI_PATH")
+		}
+		return fault.New(fault.BadConfig, "the CNI plugin %q is missing: install the package containernetworking-plugins (cni-plugins on Arch and Alpine), "+
+			"or unpack a release of github.com/containernetworking/plugins into /opt/cni/bin", name)
+	}
+	return nil
+}
+
+func (c Call) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
+	runtime := c.RuntimeConf
+	runtime.Args = [][2]string{{"IgnoreUnknown", "1"}}
+	for _, pair := range c.Args {
+		runtime.Args = append(runtime.Args, [2]string{pair.Key, pair.Value})
+	}
+	return libcni.NewCNIConfigWithCacheDir(conflist.PluginFolders(), c.CacheDir, nil), &runtime
+}
+
+// Add returns the result's DNS.
+func (c Call) Add(ctx context.Context) (types.DNS, error) {
+	// A ';' in one value would otherwise give another setting.
+	if _, err := cniargs.Encode(c.Args); err != nil {
+		return types.DNS{}, fault.Each(fault.BadArgs, "", err)
+	}
+	cni, runtime := c.cni()
+	raw, err := cni.AddNetworkList(ctx, c.List, runtime)
+	if err != nil {
+		return types.DNS{}, unwrap(err)
+	}
+	result, err := current.NewResultFromResult(raw)
+	if err != nil {
+		return types.DNS{}, err
+	}
+	return result.DNS, nil
+}
+
+// Del needs no arguments.
+func (c Call) Del(ctx context.Context) error {
+	cni, runtime := c.cni()
+	return unwrap(cni.DelNetworkList(ctx, c.List, runtime))
+}
+
+// unwrap leaves a plugin's own words and code.
+func unwrap(err error) error {
+	if reply, ok := errors.AsType[*types.Error](err); ok && reply.Code != 0 {
+		return fault.New(fault.Code(reply.Code), "%s", reply.Error())
+	}
+	return err
+}

@@ -1,0 +1,115 @@
+package runner
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// object is JSON on its way into a conflist.
+type object = map[string]any
+
+// planNetwork fills in the plan's network, and returns the arguments of its ADD.
+func (n *Namespace) planNetwork(ctx context.Context, dir state.Dir, folder string, o Options) (cniargs.Args, error) {
+	name, store, err := locate(o.Secret)
+	if err != nil {
+		return nil, err
+	}
+	var list object
+	if o.Network == "" {
+		list, err = n.builtIn(ctx, dir, folder, store, o)
+	} else {
+		list, err = named(store, o)
+	}
+	n.Conflist, _ = json.Marshal(list) // It is made of what was read as JSON, and of text.
+	return append(cniargs.Args{{Key: "KEYBRIDGE_SECRET", Value: name}}, o.Args...), err
+}
+
+// locate returns a secret's name, and for a path the store that is just that file or folder.
+func locate(secret string) (name string, store object, err error) {
+	if !strings.Contains(secret, "/") && !strings.HasSuffix(secret, ".conf") {
+		return secret, nil, nil
+	}
+	path, err := filepath.Abs(secret)
+	if err == nil {
+		path, err = filepath.EvalSymlinks(path)
+	}
+	if err != nil {
+		return "", nil, fault.New(fault.Missing, "cannot open the secret: %w", err)
+	}
+	if name = strings.TrimSuffix(filepath.Base(secret), ".conf"); !placeholder.IsName(name) {
+		name = "file"
+	}
+	return name, object{"type": "file", "file": path}, nil
+}
+
+func (n *Namespace) builtIn(ctx context.Context, dir state.Dir, folder string, store object, o Options) (object, error) {
+	if err := FindPlugins(config.PluginType, "bridge", "host-local"); err != nil {
+		return nil, err
+	} else if err := n.planBridge(ctx, dir); err != nil {
+		return nil, err
+	}
+	allow := object{}
+	for _, setting := range settings.All() {
+		allow[string(setting.Name)] = true
+	}
+	text, _ := o.Args.Get("KEYBRIDGE_WAIT")
+	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
+	plugins := []object{{
+		"type": config.PluginType, "masquerade": true, "requireSecret": true, "allow": allow, "store": store, "gateways": o.Gateways,
+		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(),
+		"delegate": object{
+			"type": "bridge", "bridge": n.Bridge, "isDefaultGateway": true,
+			"ipam": object{"type": "host-local", "dataDir": filepath.Join(folder, "leases"), "subnet": n.Subnet},
+		},
+	}}
+	var err error
+	if len(o.Publish) > 0 {
+		plugins, err = append(plugins, object{"type": "portmap", "capabilities": object{"portMappings": true}}), FindPlugins("portmap")
+	}
+	return object{"cniVersion": "1.0.0", "name": Key(n.Name).Network, "plugins": plugins}, err
+}
+
+// named returns an operator's network, which must call keybridge.
+func named(store object, o Options) (object, error) {
+	path, err := conflist.Find(o.Network)
+	if err != nil {
+		return nil, err
+	}
+	network, err := conflist.Load(path, nil)
+	switch {
+	case err != nil:
+		return nil, fault.Each(fault.BadConfig, path+": ", err)
+	case len(o.Gateways) > 0:
+		return nil, errors.New("--gateway is for the built-in network: put it into this one's gateways")
+	case len(o.Publish) > 0 && !slices.ContainsFunc(network.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.Capabilities["portMappings"] }):
+		return nil, fmt.Errorf("%s publishes no ports: chain portmap there", path)
+	}
+	var plugins []map[string]json.RawMessage
+	for _, plugin := range network.Plugins {
+		if err := FindPlugins(plugin.Network.Type); err != nil {
+			return nil, err
+		}
+		plugins = append(plugins, strictjson.Parse(plugin.Bytes, "").Fields())
+	}
+	if store != nil {
+		plugins[network.Index]["store"], _ = json.Marshal(store)
+	}
+	return object{"cniVersion": network.CNIVersion, "name": network.Name, "plugins": plugins}, nil
+}

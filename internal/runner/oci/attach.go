@@ -1,0 +1,163 @@
+package oci
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+
+	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// podmanDomain is the one under which podman's resolver has the neighbours' names.
+const podmanDomain = "dns.podman"
+
+// protect returns nil once a container that has been created may run.
+func (w *wrapper) protect(ctx context.Context, c *container, s status) error {
+	if needed, err := c.needsTunnel(); !needed || err != nil {
+		return err
+	}
+	ns, err := netns.Open(s.netns())
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	owner, err := tunnelOwner(ns.Path)
+	if err != nil {
+		return err
+	}
+	u, noInterface := findUnderlay(ns)
+	switch own := (state.Key{Network: network, ContainerID: s.ID, IfName: u.name}).Owner(); {
+	case owner != "" && owner != own:
+		return c.checkShared(owner)
+	case c.values.Secret == "":
+		return errNoSecret
+	case owner == "" && len(ns.Processes()) > 1:
+		return errors.New("it joins a container that has no tunnel: give that one the secret and this runtime")
+	case noInterface != nil:
+		return noInterface
+	}
+	keepsDNS := c.values.DNS == settings.DNSKeep
+	if !keepsDNS {
+		if err := c.checkDockersResolver(s.Pid); err != nil {
+			return err
+		}
+	}
+	call, err := w.call(c, s, u)
+	if err != nil {
+		return err
+	}
+	dns, err := call.Add(ctx)
+	if servers, _ := resolvers(c.source("/etc/resolv.conf")); err == nil && !keepsDNS && len(dns.Nameservers) == 0 && slices.ContainsFunc(servers, u.isNeighbour) {
+		return errors.New("the secret names no DNS server, so the engine's resolver would look every name up around the tunnel: " +
+			"add DNS to the WireGuard file, or accept that with --annotation keybridge/dns=keep")
+	}
+	return err
+}
+
+// checkShared lets a container use the tunnel of one whose namespace it joins.
+func (c *container) checkShared(owner string) error {
+	dir := state.Dir(c.config.StateDir)
+	keys, err := dir.All()
+	if i := slices.IndexFunc(keys, func(key state.Key) bool { return key.Owner() == owner }); i >= 0 {
+		if r, _ := dir.Load(keys[i]); r != nil && r.Phase == state.Ready && r.Secret != nil {
+			if c.ownSecret && c.values.Secret != r.Secret.Name {
+				return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
+			}
+			return nil
+		}
+	}
+	return errors.Join(errors.New("it joins a container whose tunnel is not there: start that one first"), err)
+}
+
+// An underlay is what the engine has made.
+type underlay struct {
+	// name is that of the interface with the default route, and addresses are its own.
+	name      string
+	addresses []netip.Prefix
+	// subnets holds those of every interface.
+	subnets []netip.Prefix
+}
+
+func (u underlay) isNeighbour(addr netip.Addr) bool { return cidr.Set(u.subnets).Contains(addr) }
+
+func findUnderlay(ns *netns.NS) (u underlay, err error) {
+	links, linksErr := ns.Netlink.LinkList()
+	routes, routesErr := ns.Netlink.RouteList(nil, netlink.FAMILY_ALL)
+	if err := errors.Join(linksErr, routesErr); err != nil {
+		return u, err
+	}
+	for _, link := range slices.DeleteFunc(links, func(link netlink.Link) bool {
+		return strings.HasPrefix(link.Attrs().Alias, datapath.OwnerPrefix) && wireguard.IsTunnel(link)
+	}) {
+		present, err := ns.Addresses(link)
+		if err != nil {
+			return u, err
+		}
+		var addresses []netip.Prefix
+		for _, address := range present {
+			if prefix, _ := netipx.FromStdIPNet(address.IPNet); prefix.Addr().IsGlobalUnicast() {
+				addresses, u.subnets = append(addresses, prefix), append(u.subnets, prefix.Masked())
+			}
+		}
+		hasGateway := slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index && r.Gw != nil })
+		if len(addresses) > 0 && (u.name == "" || hasGateway) {
+			u.name, u.addresses = link.Attrs().Name, addresses
+		}
+	}
+	if u.name == "" {
+		return u, errors.New("the container has no interface for a tunnel to run over: give it a network other than none")
+	}
+	return u, nil
+}
+
+// call returns the ADD of a container, with the result that a plugin before keybridge would have given.
+func (w *wrapper) call(c *container, s status, u underlay) (call runner.Call, err error) {
+	result := current.Result{CNIVersion: "1.0.0", Interfaces: []*current.Interface{{Name: u.name, Sandbox: s.netns()}}}
+	for _, address := range u.addresses {
+		result.IPs = append(result.IPs, &current.IPConfig{Interface: new(0), Address: *netipx.PrefixIPNet(address)})
+	}
+	// A container's neighbours stay in reach, and keep their names, unless the operator says otherwise.
+	defaults := strictjson.Parse(w.policy.entry["defaults"], "").Fields()
+	if defaults["bypass"] == nil {
+		defaults["bypass"], _ = json.Marshal(u.subnets)
+	}
+	servers, search := resolvers(c.source("/etc/resolv.conf"))
+	var zones []string
+	for _, server := range servers {
+		if u.isNeighbour(server) && slices.Contains(search, podmanDomain) && defaults["zones"] == nil {
+			zones = append(zones, fmt.Sprint(podmanDomain, "@", server))
+		}
+	}
+	if zones != nil {
+		defaults["zones"], _ = json.Marshal(zones)
+	}
+
+	call = runner.Call{Args: c.args, CacheDir: filepath.Join(c.dir, "keybridge")}
+	call.ContainerID, call.NetNS, call.IfName = s.ID, s.netns(), u.name
+	call.CapabilityArgs = map[string]any{config.AnnotationsCapability: c.annotations}
+	if name := c.name(); placeholder.IsName(name) {
+		call.Args = append(call.Args, cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
+	}
+	call.List, err = w.policy.list(map[string]any{"prevResult": &result, "defaults": defaults})
+	return call, cmp.Or(err, runner.FindPlugins(config.PluginType))
+}

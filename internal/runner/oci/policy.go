@@ -1,0 +1,99 @@
+package oci
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/containernetworking/cni/libcni"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+)
+
+const (
+	// PolicyFile is optional.
+	PolicyFile = "/etc/keybridge/runtime.json"
+	// network is the name under which the plugin keeps the containers' records.
+	network = "keybridge-runc"
+)
+
+// A policy is the operator's file.
+type policy struct {
+	runtime     string
+	environment bool
+	// entry is the plugin's, before a container's part is put in.
+	entry map[string]json.RawMessage
+	// problems joins what is wrong with the file. The fields then have what could be read.
+	problems error
+}
+
+func readPolicy() *policy {
+	data, err := conflist.ReadFile(PolicyFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		data, err = []byte("{}"), nil
+	}
+	p := parsePolicy(data)
+	p.problems = fault.Each(fault.BadConfig, PolicyFile+": ", cmp.Or(err, p.problems))
+	return p
+}
+
+// CheckPolicy returns the problems of such a file.
+func CheckPolicy(data []byte) error { return parsePolicy(data).problems }
+
+func parsePolicy(data []byte) *policy {
+	data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	o := strictjson.Parse(data, "")
+	p := &policy{runtime: o.String("runtime", "runc"), environment: o.Bool("environment"), entry: map[string]json.RawMessage{"requireSecret": []byte("true")}}
+	for _, key := range []string{"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel"} {
+		if o.Has(key) {
+			p.entry[key] = o.Raw(key)
+		}
+	}
+	o.RefuseUnknown()
+	_, err := p.config()
+	p.problems = errors.Join(o.Err(), err)
+	return p
+}
+
+// list returns the network, with more keys in the plugin's entry.
+func (p *policy) list(more map[string]any) (*libcni.NetworkConfigList, error) {
+	entry := map[string]any{"type": config.PluginType, "capabilities": map[string]bool{config.AnnotationsCapability: true}}
+	for key, value := range p.entry {
+		entry[key] = value
+	}
+	maps.Copy(entry, more)
+	data, _ := json.Marshal(map[string]any{"cniVersion": "1.0.0", "name": network, "plugins": []any{entry}})
+	return libcni.NetworkConfFromBytes(data)
+}
+
+// config is the entry as the plugin will read it.
+func (p *policy) config() (*config.Config, error) {
+	data, _ := json.Marshal(p.entry)
+	return config.Parse(data)
+}
+
+// findRuntime looks beyond PATH, which an engine may have emptied.
+func (p *policy) findRuntime() (string, error) {
+	path, err := exec.LookPath(p.runtime)
+	for _, folder := range []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"} {
+		if err != nil {
+			path, err = exec.LookPath(filepath.Join(folder, p.runtime))
+		}
+	}
+	real, _ := os.Stat(path)
+	if self, _ := os.Stat("/proc/self/exe"); err != nil || os.SameFile(real, self) {
+		return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc, or set runtime to crun in %s", p.runtime, PolicyFile)
+	}
+	return path, nil
+}

@@ -1,0 +1,143 @@
+// Package oci is keybridge-runc: an OCI runtime that passes every call to the real one, and gives a
+// container its tunnel on the way. The engine keeps its own networks, and the plugin is chained.
+//
+//	create   refuses what could not be protected, and drops NET_RAW
+//	start    calls ADD, when the engine has made the interface and the program does not run yet
+//	exec     drops NET_RAW, which the engine grants again
+//	delete   calls DEL, once the container is dead
+//
+// It keeps no state of its own.
+package oci
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+)
+
+// A commandLine is runc's: its global options, a verb, and the verb's options and arguments.
+type commandLine struct {
+	global []string
+	verb   string
+	rest   []string
+}
+
+func parseCommandLine(args []string) commandLine {
+	// These are runc's and crun's that take a value.
+	valued := []string{"root", "log", "log-format", "log-level", "criu", "rootless", "cgroup-manager"}
+	for i := 0; i < len(args); i++ {
+		if !strings.HasPrefix(args[i], "-") {
+			return commandLine{args[:i], args[i], args[i+1:]}
+		} else if slices.Contains(valued, strings.TrimLeft(args[i], "-")) {
+			i++
+		}
+	}
+	return commandLine{global: args}
+}
+
+// option returns the value of the first of args that has one of these names.
+func option(args []string, names ...string) string {
+	for i, arg := range args {
+		name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
+		if !strings.HasPrefix(arg, "-") || !slices.Contains(names, name) {
+			continue
+		} else if !joined && i+1 < len(args) {
+			return args[i+1]
+		}
+		return value
+	}
+	return ""
+}
+
+// id returns the container's, which engines put last.
+func (c commandLine) id() string { return append([]string{""}, c.rest...)[len(c.rest)] }
+
+// A wrapper is one call from an engine.
+type wrapper struct {
+	commandLine
+	policy *policy
+	// runtime is the real one's path.
+	runtime string
+}
+
+// Main returns the exit code, unless it has become the real runtime.
+func Main(args []string) int {
+	w := &wrapper{commandLine: parseCommandLine(args)}
+	err := w.run(args)
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && err == error(exit) {
+		return max(exit.ExitCode(), 1) // The real runtime has said why.
+	} else if err != nil {
+		w.report(err)
+		return 1
+	}
+	return 0
+}
+
+func (w *wrapper) run(args []string) (err error) {
+	// A broken policy starts no container, but must not keep one from being stopped.
+	w.policy = readPolicy()
+	if w.runtime, err = w.policy.findRuntime(); err != nil {
+		return err
+	}
+	switch {
+	case len(w.rest) == 0 || slices.Contains([]string{"-h", "--help"}, w.rest[0]):
+	case w.verb == "create" || w.verb == "run" || w.verb == "restore":
+		err = w.create()
+	case w.verb == "start":
+		return w.start()
+	case w.verb == "exec" || w.verb == "checkpoint":
+		err = w.enter()
+	case w.verb == "delete":
+		return w.delete()
+	}
+	if err != nil {
+		return err
+	}
+	return syscall.Exec(w.runtime, append([]string{w.runtime}, args...), os.Environ())
+}
+
+func (w *wrapper) real(args ...string) *exec.Cmd {
+	return exec.Command(w.runtime, slices.Concat(w.global, args)...)
+}
+
+// pass runs the engine's own call, and waits for it.
+func (w *wrapper) pass() error {
+	cmd := w.real(append([]string{w.verb}, w.rest...)...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	return cmd.Run()
+}
+
+// status is the OCI state of a container.
+type status struct {
+	ID, Status, Bundle string
+	Pid                int
+}
+
+func (w *wrapper) status(id string) (s status, err error) {
+	output, err := w.real("state", id).Output()
+	if err == nil {
+		err = json.Unmarshal(output, &s)
+	}
+	if err != nil {
+		return s, fmt.Errorf("%s does not say what the container's state is: %s", w.runtime, err.Error())
+	}
+	return s, nil
+}
+
+// report writes where engines look for a runtime's last words: containerd in its log, and podman on stderr.
+func (w *wrapper) report(err error) {
+	message := "keybridge: " + fault.Message(err)
+	fmt.Fprintln(os.Stderr, message)
+	if log, err := os.OpenFile(option(w.global, "log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
+		defer log.Close()
+		_ = json.NewEncoder(log).Encode(map[string]string{"level": "error", "msg": message, "time": time.Now().Format(time.RFC3339)})
+	}
+}

@@ -1,0 +1,198 @@
+package oci
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+// A container is a bundle under the policy.
+type container struct {
+	*bundle
+	config      *config.Config
+	args        cniargs.Args
+	annotations map[string]string
+	values      settings.Values
+	// ownSecret is set where the container names one, and the operator's default does not stand in.
+	ownSecret bool
+}
+
+func (w *wrapper) container(dir string) (*container, error) {
+	b, err := readBundle(dir)
+	if err = cmp.Or(w.policy.problems, err); err != nil {
+		return nil, err
+	}
+	c := &container{bundle: b, annotations: map[string]string{}}
+	for key, value := range b.spec.Annotations {
+		if settings.IsAnnotation(key) {
+			c.annotations[key] = value
+		}
+	}
+	var variables cniargs.Args
+	for _, variable := range b.spec.Process.Env {
+		if key, value, _ := strings.Cut(variable, "="); strings.HasPrefix(strings.ToUpper(key), "KEYBRIDGE_") {
+			variables = append(variables, cniargs.Pair{Key: key, Value: value})
+		}
+	}
+	if w.policy.environment {
+		_, err = cniargs.Encode(variables)
+		c.args = variables
+	} else {
+		err = b.checkImage()
+	}
+	if err != nil {
+		return nil, err
+	}
+	// A container without a secret may yet share a tunnel.
+	c.config, _ = w.policy.config()
+	policy := c.config.Policy
+	policy.RequireSecret = false
+	merged, err := resolve.MergeSettings(&policy, c.args, c.annotations)
+	if err != nil {
+		return nil, err
+	}
+	if c.values, c.ownSecret = merged.Values, merged.Settings.FromJob(settings.Secret); c.values.Secret == "" && !w.policy.environment && len(variables) > 0 {
+		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: set that, or use --annotation keybridge/secret=NAME`, PolicyFile)
+	}
+	return c, nil
+}
+
+// tunnelOwner returns the label of the attachment whose tunnel is in a namespace, or nothing.
+func tunnelOwner(path string) (string, error) {
+	a := new(reconcile.Attachment)
+	defer a.Close()
+	if err := a.Enter(netns.Open(path)); errors.Is(err, netns.ErrGone) {
+		return "", nil // It is the node's own, or the real runtime reports it.
+	} else if err != nil {
+		return "", err
+	}
+	return a.TunnelOwner()
+}
+
+// needsTunnel is false only for a container that asks for none, need not, and joins none.
+func (c *container) needsTunnel() (bool, error) {
+	if c.values.Secret != "" || c.config.RequireSecret {
+		return true, nil
+	} else if path, _ := c.netns(); path != "" {
+		owner, err := tunnelOwner(path)
+		return owner != "", err
+	}
+	return false, nil
+}
+
+func (w *wrapper) create() error {
+	c, err := w.container(cmp.Or(option(w.rest, "bundle", "b"), "."))
+	if err != nil {
+		return err
+	}
+	needed, err := c.needsTunnel()
+	if !needed || err != nil {
+		return err
+	}
+	switch path, own := c.netns(); {
+	case w.verb != "create":
+		return fmt.Errorf("%s would start the program before it has a tunnel: create the container anew, and start it", w.verb)
+	case !own || isNodes(path):
+		return errors.New("the host's network can have no tunnel: leave out --network host")
+	case path == "" && c.values.Secret == "":
+		return errNoSecret
+	case state.Dir(c.config.StateDir).Writable() != nil:
+		return fmt.Errorf("the engine must run as root: %w", state.Dir(c.config.StateDir).Writable())
+	}
+	return dropNetRaw(c.file(), "process", "capabilities")
+}
+
+// isNodes recognises Docker's way to the host's network, which is to join it by a path.
+func isNodes(path string) bool {
+	joined, _ := os.Stat(path)
+	own, _ := os.Stat("/proc/self/ns/net")
+	return os.SameFile(joined, own)
+}
+
+var errNoSecret = errors.New("this container names no secret: add --annotation keybridge/secret=NAME, or use another runtime")
+
+func (w *wrapper) start() error {
+	s, err := w.status(w.id())
+	if err != nil {
+		return err
+	} else if s.Status != "created" {
+		return w.pass() // The real runtime refuses it.
+	}
+	c, err := w.container(s.Bundle)
+	if err == nil {
+		err = w.protect(context.Background(), c, s)
+	}
+	if err != nil {
+		// It must not be left for another runtime to start.
+		return errors.Join(err, w.real("kill", s.ID, "KILL").Run(), w.detach(s.ID))
+	}
+	return w.pass()
+}
+
+// enter is for the verbs that work on a container that is there.
+func (w *wrapper) enter() error {
+	process := option(w.rest, "process", "p")
+	if w.verb == "exec" && process == "" {
+		return errors.New("exec needs --process, as engines give it")
+	}
+	s, err := w.status(w.id())
+	if err != nil || s.Pid == 0 {
+		return err
+	}
+	owner, err := tunnelOwner(s.netns())
+	switch {
+	case err != nil:
+		return err
+	case owner == "" && s.Status == "created":
+		return errors.New("the container has not been started, and so has no tunnel yet: start it first")
+	case owner == "":
+		return nil
+	case w.verb == "checkpoint":
+		return errors.New("a checkpoint would be restored without its tunnel: stop the container instead")
+	}
+	return dropNetRaw(process, "capabilities")
+}
+
+// netns ends with the container's first process. The kill switch stays in the namespace even so, for
+// as long as another container shares it.
+func (s status) netns() string { return fmt.Sprintf("/proc/%d/ns/net", s.Pid) }
+
+func (w *wrapper) delete() error {
+	err := w.pass()
+	if _, gone := w.status(w.id()); err != nil && gone == nil {
+		return err
+	}
+	// The agent or sync removes what stays, and the engine has no use for a container that it cannot delete.
+	if failure := w.detach(w.id()); failure != nil {
+		w.report(failure)
+	}
+	return err
+}
+
+func (w *wrapper) detach(id string) error {
+	c, _ := w.policy.config()
+	keys, err := state.Dir(c.StateDir).List(network)
+	for _, key := range keys {
+		if key.ContainerID == id {
+			call := runner.Call{CacheDir: filepath.Join(c.StateDir, ".cache")}
+			call.ContainerID, call.IfName = id, key.IfName
+			if call.List, err = w.policy.list(nil); err == nil {
+				err = call.Del(context.Background())
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,270 @@
+// Package runner is a runtime for those who have none. It makes a namespace, and calls the plugin on it through libcni.
+//
+//	<stateDir>/.runs/            locked briefly to add a namespace, or to look for abandoned ones
+//	<stateDir>/.runs/<name>/     locked while a command works on the namespace, or a program runs in it
+//	    plan.json                all that it takes to remove the namespace; written before anything is made
+package runner
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/pkg/cniargs"
+)
+
+const planFile = "plan.json"
+
+// Options is what a namespace is to get.
+type Options struct {
+	// Secret is a name in the store, or a path.
+	Secret string
+	// Args holds the other settings.
+	Args    cniargs.Args
+	Publish []Port
+	// Network is a conflist's name or path. It is empty for the built-in one, which lists Gateways.
+	Network  string
+	Gateways []string
+}
+
+// A plan is stored, so later releases must read its fields.
+type plan struct {
+	Conflist json.RawMessage `json:"conflist"`
+	Publish  []Port          `json:"publish,omitempty"`
+	// Bridge and Subnet are the built-in network's. Accepts is set where iptables has rules for it.
+	Bridge  string       `json:"bridge,omitempty"`
+	Subnet  netip.Prefix `json:"subnet,omitzero"`
+	Accepts bool         `json:"accepts,omitempty"`
+	// OwnsProcesses is set for run, and Lasting once up has finished.
+	OwnsProcesses bool `json:"ownsProcesses,omitempty"`
+	Lasting       bool `json:"lasting,omitempty"`
+}
+
+// Namespace is one of the runner's, locked.
+type Namespace struct {
+	Name string
+	plan
+	lock *os.File
+	// dns is what the plugin has answered.
+	dns types.DNS
+}
+
+// Key names the attachment of a namespace on the built-in network.
+func Key(name string) state.Key {
+	return state.Key{Network: "keybridge-run", ContainerID: name, IfName: "eth0"}
+}
+
+// Path is where ip netns finds the namespace too.
+func (n *Namespace) Path() string { return filepath.Join(netnsFolder, n.Name) }
+
+func (n *Namespace) file(name string) string { return filepath.Join(n.lock.Name(), name) }
+
+func (n *Namespace) save() error {
+	data, _ := json.Marshal(n.plan) // It always has a JSON form.
+	return renameio.WriteFile(n.file(planFile), data, 0o600, renameio.WithTempDir(n.lock.Name()))
+}
+
+func readPlan(folder string) (p plan, err error) {
+	data, err := os.ReadFile(filepath.Join(folder, planFile))
+	if err == nil {
+		err = json.Unmarshal(data, &p)
+	}
+	return p, err
+}
+
+func lock(path string, how int) (*os.File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), how); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+func runsIn(dir state.Dir) string { return filepath.Join(string(dir), ".runs") }
+
+// create makes a namespace with its tunnel. After a failure nothing is left of it.
+func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProcesses bool) (*Namespace, error) {
+	if !placeholder.IsName(name) || len(name) > 64 {
+		return nil, errors.New("a namespace's name starts with a letter or digit, and has at most 64 of those, '.', '_' and '-'")
+	} else if os.Geteuid() != 0 {
+		return nil, errors.New("making a namespace takes root: put sudo before the command")
+	}
+	_, _ = Collect(ctx, dir) // What stays is for sync to report.
+	n := &Namespace{Name: name, plan: plan{Publish: o.Publish, OwnsProcesses: ownsProcesses}}
+	args, err := n.reserve(ctx, dir, o)
+	if err == nil {
+		err = n.attach(ctx, args)
+	}
+	if err != nil && n.lock != nil {
+		return nil, errors.Join(err, n.remove(ctx))
+	}
+	return n, err
+}
+
+// reserve takes the name and a subnet, and saves the plan.
+func (n *Namespace) reserve(ctx context.Context, dir state.Dir, o Options) (cniargs.Args, error) {
+	if err := os.MkdirAll(runsIn(dir), 0o700); err != nil {
+		return nil, err
+	}
+	all, err := lock(runsIn(dir), unix.LOCK_EX)
+	if err != nil {
+		return nil, err
+	}
+	defer all.Close()
+	folder := filepath.Join(runsIn(dir), n.Name)
+	if _, err := os.Stat(folder); err == nil {
+		return nil, fmt.Errorf("%s is up already: run keybridgectl down %[1]s first", n.Name)
+	} else if _, err := os.Lstat(n.Path()); err == nil {
+		return nil, fmt.Errorf("%s exists, and is not keybridge's: choose another name", n.Path())
+	}
+	args, err := n.planNetwork(ctx, dir, folder, o)
+	if err == nil {
+		err = os.Mkdir(folder, 0o700)
+	}
+	if err == nil {
+		n.lock, err = lock(folder, unix.LOCK_EX)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return args, n.save()
+}
+
+func (n *Namespace) call(args cniargs.Args) (Call, error) {
+	list, err := libcni.NetworkConfFromBytes(n.Conflist)
+	c := Call{List: list, CacheDir: n.file("cache"), Args: args}
+	c.ContainerID, c.NetNS, c.IfName = n.Name, n.Path(), Key(n.Name).IfName
+	if len(n.Publish) > 0 {
+		c.CapabilityArgs = map[string]any{"portMappings": n.Publish}
+	}
+	return c, err
+}
+
+func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
+	c, err := n.call(args)
+	if err == nil {
+		err = mountNamespace(n.Path())
+	}
+	// The rules come first, so that wait can see an answer.
+	if err == nil && n.Accepts {
+		err = n.accept(ctx, "--insert")
+	}
+	if err == nil {
+		n.dns, err = c.Add(ctx)
+	}
+	return err
+}
+
+// remove takes away all that the plan names, and unlocks. The plan stays until all else is gone.
+func (n *Namespace) remove(ctx context.Context) error {
+	defer n.lock.Close()
+	ctx = context.WithoutCancel(ctx)
+	if n.Lasting {
+		n.Lasting = false
+		_ = n.save() // Then sync finishes this if it is killed. A full folder must not stop it.
+	}
+	if n.Conflist != nil {
+		c, err := n.call(nil)
+		if err = errors.Join(err, n.isolate()); err == nil {
+			err = c.Del(ctx)
+		}
+		if err == nil {
+			err = errors.Join(n.removeBridge(ctx), n.removeResolver(), unmountNamespace(n.Path()))
+		}
+		if err != nil {
+			return fmt.Errorf("%s is not wholly removed, and keybridgectl sync will try again: %w", n.Name, err)
+		}
+	}
+	return os.RemoveAll(n.lock.Name())
+}
+
+// open locks a namespace that exists.
+func open(dir state.Dir, name string, how int) (n *Namespace, err error) {
+	n = &Namespace{Name: name}
+	if n.lock, err = lock(filepath.Join(runsIn(dir), name), how); err != nil {
+		return nil, err
+	}
+	// Without a plan nothing has been made.
+	if n.plan, err = readPlan(n.lock.Name()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, errors.Join(fmt.Errorf("%s is damaged: %w", n.file(planFile), err), n.lock.Close())
+	}
+	return n, nil
+}
+
+// Up makes a namespace that lasts until [Down].
+func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string, warnings []string, err error) {
+	n, err := create(ctx, dir, name, o, false)
+	if err != nil {
+		return "", nil, err
+	}
+	if warnings, err = n.publishResolver(); err == nil {
+		n.Lasting = true
+		err = n.save()
+	}
+	if err != nil {
+		return "", nil, errors.Join(err, n.remove(ctx))
+	}
+	return n.Path(), warnings, n.lock.Close()
+}
+
+// Down removes a namespace of [Up], and reports whether there was one.
+func Down(ctx context.Context, dir state.Dir, name string) (found bool, err error) {
+	if !placeholder.IsName(name) {
+		return false, nil
+	}
+	if p, _ := readPlan(filepath.Join(runsIn(dir), name)); p.OwnsProcesses {
+		return false, fmt.Errorf("%s belongs to a keybridgectl run, and ends with its program", name)
+	}
+	n, err := open(dir, name, unix.LOCK_EX)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	return true, n.remove(ctx)
+}
+
+// Collect removes the namespaces whose command has been killed, and returns their names.
+func Collect(ctx context.Context, dir state.Dir) (removed []string, err error) {
+	all, missing := lock(runsIn(dir), unix.LOCK_EX)
+	if missing != nil {
+		return nil, nil
+	}
+	names, err := all.Readdirnames(0)
+	var abandoned []*Namespace
+	for _, name := range names {
+		switch n, openErr := open(dir, name, unix.LOCK_EX|unix.LOCK_NB); {
+		case errors.Is(openErr, unix.EWOULDBLOCK) || errors.Is(openErr, fs.ErrNotExist):
+		case openErr != nil:
+			err = errors.Join(err, openErr)
+		case n.Lasting:
+			_ = n.lock.Close()
+		default:
+			abandoned = append(abandoned, n)
+		}
+	}
+	_ = all.Close()
+	for _, n := range abandoned {
+		if removeErr := n.remove(ctx); removeErr == nil {
+			removed = append(removed, n.Name)
+		} else {
+			err = errors.Join(err, removeErr)
+		}
+	}
+	return removed, err
+}
