@@ -61,17 +61,15 @@ func (g *Gateway) peersOf(leases ...*lease) wireguard.Peers {
 
 // admit carries a lease. Its address is in its profile's set before any packet can come from it.
 func (g *Gateway) admit(l, former *lease) error {
-	var old []wgtypes.Key
 	if former == nil {
 		if err := g.table.Admit(l.profile, g.addrs(l.Slot)); err != nil {
 			return err
 		}
+		return g.hub.Change(g.peersOf(l))
 	} else if former.PublicKey == l.PublicKey {
 		return nil
-	} else {
-		old = append(old, wgtypes.Key(former.PublicKey))
 	}
-	return g.hub.Change(g.peersOf(l), old...)
+	return g.hub.Change(g.peersOf(l), wgtypes.Key(former.PublicKey))
 }
 
 // restore brings back whatever is missing, and returns what that was. Unless thorough is set, it takes

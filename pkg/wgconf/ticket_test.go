@@ -34,7 +34,7 @@ func TestTicketAsPeopleSaveIt(t *testing.T) {
 
 func TestTicketProblems(t *testing.T) {
 	for says, text := range map[string]string{
-		"Token: is missing":               ticket[:strings.Index(ticket, "Token")],
+		"Token: is missing":               strings.Split(ticket, "Token")[0],
 		"line 4: Token: must be 44":       ticket[:len(ticket)-3],
 		"line 4: unknown key: did you":    strings.Replace(ticket, "Token", "Tokn", 1),
 		"line 5: unknown key":             ticket + token,

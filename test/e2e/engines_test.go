@@ -70,7 +70,7 @@ func startDocker(t *testing.T) *engine {
 	t.Cleanup(func() { _, _ = daemon.Process.Signal(os.Interrupt), daemon.Wait() })
 	e.name, e.env, e.resolves = debian+"/usr/bin/docker", []string{"DOCKER_HOST=unix://" + dir + ".sock"}, true
 	e.runtime = []string{"--runtime", "keybridge"}
-	e.tunnel = append(e.runtime, "--env", vpn, "--dns", "192.0.2.53")
+	e.tunnel = e.words("RUNTIME --env", vpn, "--dns", "192.0.2.53")
 	e.await("info")
 	e.loadImage("busybox:latest", JSON{"Env": []string{"PATH=/bin"}})
 	return e
@@ -107,7 +107,7 @@ conmon_path = ["%[4]s/bin/conmon"]
 	folder := map[bool]string{true: "/etc", false: l.Path("servers", ".config")}[prefix == ""] + "/containers/containers.conf.d"
 	run(t, l.Node, "install", "-D", "-t", folder, config, lab.Root+"/deploy/podman/50-keybridge.conf")
 	e.runtime = []string{"--runtime", "keybridge-runc"}
-	e.tunnel = append(e.runtime, "--annotation", "keybridge/secret=vpn")
+	e.tunnel = e.words("RUNTIME --annotation keybridge/secret=vpn")
 	e.loadImage("docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}})
 	t.Cleanup(func() { _, _ = e.try("rm", "--all", "--force", "--time", "0") })
 	return e
@@ -236,7 +236,7 @@ func (e *engine) refusals() {
 	e.refused("--network none "+secret+" busybox", "no interface")
 	e.refused(strings.Replace(secret, "=vpn", "=absent", 1)+" busybox", "there is no file")
 	e.refused(strings.NewReplacer("SECRET", "SECRT", "secret", "secrt").Replace(secret)+" busybox", "did you mean")
-	e.setPolicy(JSON{"enviroment": true})
+	e.setPolicy(JSON{"environmen": true})
 	e.refused("TUNNEL busybox", "did you mean environment?")
 	e.setPolicy(nil)
 	e.loadImage("localhost/chooser:latest", JSON{"Env": []string{"PATH=/bin", vpn}})

@@ -95,7 +95,10 @@ func TestTunnelFlagsAnEndpointWithoutARoute(t *testing.T) {
 		"in the workload": func(l *lab.Lab) JSON {
 			return JSON{"delegate": l.Bridge(JSON{"ipam": JSON{"type": "host-local", "dataDir": l.Path("leases"), "subnet": "10.88.0.0/16"}})}
 		},
-		"on the node": func(l *lab.Lab) JSON { l.Node.Sysctl("ipv6/conf/uplink/disable_ipv6", "1"); return nil },
+		"on the node": func(l *lab.Lab) JSON {
+			l.Node.Sysctl("ipv6/conf/uplink/disable_ipv6", "1")
+			return JSON{"masquerade": true}
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			l := newLab(t)

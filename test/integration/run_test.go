@@ -54,7 +54,7 @@ func requireNoRunLeft(l *lab.Lab) {
 	l.RequireClean()
 	l.Node.Must(func() error {
 		links, err := netlink.LinkList()
-		assert.Len(l, slices.DeleteFunc(links, func(link netlink.Link) bool { return link.Type() != "bridge" }), 0)
+		assert.Empty(l, slices.DeleteFunc(links, func(link netlink.Link) bool { return link.Type() != "bridge" }))
 		return err
 	})
 }
@@ -70,7 +70,7 @@ func TestTunnelForOneProgram(t *testing.T) {
 	r := startRun(l, `echo $(cat /etc/resolv.conf; grep CapBnd /proc/self/status); setsid sleep 600 & trap 'exit 7' TERM; wait`, "./my vpn {1}.txt", "--mtu", "1300")
 	assert.Contains(t, r.said, "nameserver 10.77.0.1 nameserver fd77::1 search corp.example")
 	var capabilities uint64
-	_, err := fmt.Sscanf(r.said[strings.Index(r.said, "CapBnd"):], "CapBnd: %x", &capabilities)
+	_, err := fmt.Sscanf(strings.Split(r.said, "CapBnd:")[1], "%x", &capabilities)
 	require.NoError(t, err)
 	assert.Zero(t, capabilities&(1<<unix.CAP_NET_ADMIN|1<<unix.CAP_NET_RAW))
 	assert.Equal(t, client.Addr4, r.host.SeenAs(lab.Inside4))

@@ -133,7 +133,7 @@ func TestWorkerReturnsTheMemoryOfABurst(t *testing.T) {
 
 // The peak itself is for make bench to say. Without a bound it is several times this limit.
 func TestWorkerCannotBeInflated(t *testing.T) {
-	for name, obstruct := range map[string]func(*lab.Lab, *lab.Client, *lab.Workload) (clear func()){
+	for name, obstruct := range map[string]func(*lab.Lab, *lab.Client, *lab.Workload) (unblock func()){
 		"a slow uplink": func(_ *lab.Lab, _ *lab.Client, w *lab.Workload) func() {
 			w.Throttle("eth0", 10e6)
 			return func() { w.Throttle("eth0", 10e9) }
@@ -147,12 +147,12 @@ func TestWorkerCannotBeInflated(t *testing.T) {
 			l := newLab(t)
 			client := l.Secret("vpn")
 			w := l.Network().Attach(vpn)
-			clear, worker := obstruct(l, client, w), l.Workers()[0]
+			unblock, worker := obstruct(l, client, w), l.Workers()[0]
 			stop := w.Blast(lab.Inside4)
 			l.Eventually("the workload has sent far more than the worker may hold", func() bool { return w.Link("wg0").Attrs().Statistics.TxDropped > 200_000 })
 			stop()
 			assert.Less(t, lab.Memory(worker, "VmHWM"), 128.0)
-			clear()
+			unblock()
 			upload(l, w)
 		})
 	}

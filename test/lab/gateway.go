@@ -71,7 +71,7 @@ func (l *Lab) NewGateway() *Gateway {
 	n := l.extraGateways.Add(1)
 	name, subnet := fmt.Sprint("gateway", n), fmt.Sprint("198.18.", n, ".")
 	host := NewHost(l, l.Path(name))
-	l.Internet.connect(name, host, "uplink")
+	l.Internet.connect(name, host)
 	l.Internet.Configure(name, subnet+"1/24")
 	host.Configure("uplink", subnet+"2/24")
 	host.Route("0.0.0.0/0", subnet+"1")

@@ -102,13 +102,14 @@ func (h *Host) Route(dst, via string) {
 	h.Must(func() error { return netlink.RouteAdd(&netlink.Route{Dst: network, Gw: net.ParseIP(via)}) })
 }
 
-func (h *Host) connect(name string, other *Host, otherName string) {
+// connect makes a link with that name here, whose other end is the other's uplink.
+func (h *Host) connect(name string, other *Host) {
 	peer, err := os.Open(other.Path)
 	require.NoError(h.t, err)
 	defer peer.Close()
 	h.Must(func() error {
 		veth := netlink.NewVeth(netlink.NewLinkAttrs())
-		veth.Name, veth.PeerName, veth.PeerNamespace = name, otherName, netlink.NsFd(peer.Fd())
+		veth.Name, veth.PeerName, veth.PeerNamespace = name, "uplink", netlink.NsFd(peer.Fd())
 		return netlink.LinkAdd(veth)
 	})
 }

@@ -89,8 +89,8 @@ func New(t T) *Lab {
 	l.Node, l.Internet = NewHost(t, l.Path("node")), NewHost(t, l.Path("internet"))
 	gateway := NewHost(t, l.Path("gateway"))
 
-	l.Internet.connect("node", l.Node, "uplink")
-	l.Internet.connect("gateway", gateway, "uplink")
+	l.Internet.connect("node", l.Node)
+	l.Internet.connect("gateway", gateway)
 	l.Internet.Configure("node", "192.0.2.1/24", "2001:db8:1::1/64")
 	l.Internet.Configure("gateway", "198.51.100.1/24", "2001:db8:2::1/64")
 	l.Node.Configure("uplink", Node4+"/24", Node6+"/64")

@@ -40,7 +40,7 @@ func (l *Lab) NewTicketGateway(overrides ...JSON) *TicketGateway {
 		Host: NewHost(l, l.Path(name)), lab: l, name: name,
 		Own4: net4 + "2", Own6: net6 + "2", Source4: fmt.Sprint("198.19.0.", n), Source6: fmt.Sprint("2001:db8:a::", n),
 	}
-	l.Internet.connect(name, g.Host, "uplink")
+	l.Internet.connect(name, g.Host)
 	l.Internet.Configure(name, net4+"1/24", net6+"1/64")
 	g.Configure("uplink", g.Own4+"/24", g.Own6+"/64")
 	g.Configure("lo", g.Source4+"/32", g.Source6+"/128")

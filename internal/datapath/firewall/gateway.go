@@ -47,7 +47,7 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 		if err := g.conn.AddSet(s.Set, nil); err != nil {
 			return g.failed(err)
 		}
-		if err := g.send(g.conn.SetAddElements, s); err != nil {
+		if err := g.fill(s); err != nil {
 			return err
 		}
 	}
@@ -74,10 +74,10 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 	return nil
 }
 
-// send makes a change to a set's elements, in batches that every socket takes.
-func (g *Gateway) send(change func(*nftables.Set, []nftables.SetElement) error, s set) error {
+// fill adds a set's elements, in batches that every socket takes.
+func (g *Gateway) fill(s set) error {
 	for elements := range slices.Chunk(s.elements, elementsPerMessage) {
-		if err := errors.Join(change(s.Set, elements), g.conn.Flush()); err != nil {
+		if err := errors.Join(g.conn.SetAddElements(s.Set, elements), g.conn.Flush()); err != nil {
 			return g.failed(err)
 		}
 	}
@@ -90,15 +90,6 @@ func (g *Gateway) failed(err error) error {
 
 // Admit adds peers to a profile of the installed policy.
 func (g *Gateway) Admit(profile string, peers []netip.Addr) error {
-	return g.change(g.conn.SetAddElements, profile, peers)
-}
-
-// Expel takes them out again.
-func (g *Gateway) Expel(profile string, peers []netip.Addr) error {
-	return g.change(g.conn.SetDeleteElements, profile, peers)
-}
-
-func (g *Gateway) change(change func(*nftables.Set, []nftables.SetElement) error, profile string, peers []netip.Addr) error {
 	for _, f := range families {
 		s := set{Set: &nftables.Set{Table: g.table, Name: peersSet(g.generation, profile, f), KeyType: f.addrType}}
 		for _, addr := range peers {
@@ -106,7 +97,7 @@ func (g *Gateway) change(change func(*nftables.Set, []nftables.SetElement) error
 				s.elements = append(s.elements, nftables.SetElement{Key: addr.AsSlice()})
 			}
 		}
-		if err := g.send(change, s); err != nil {
+		if err := g.fill(s); err != nil {
 			return err
 		}
 	}

@@ -11,9 +11,10 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
+const kind daemon.Kind = "worker"
+
 const (
-	kind       daemon.Kind = "worker"
-	socketFile             = "worker.sock"
+	socketFile = "worker.sock"
 	// version is a worker's label.
 	version = "2"
 )

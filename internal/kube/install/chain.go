@@ -37,11 +37,12 @@ func (i *Installer) chain() error {
 	}
 	original := files[0]
 	data, err := i.chained(original, copies)
-	if errors.Is(err, errCannotWork) {
+	switch {
+	case errors.Is(err, errCannotWork):
 		return errors.Join(err, i.removeCopies(""))
-	} else if err != nil {
+	case err != nil:
 		return fmt.Errorf("%s: %s", original, fault.Message(err))
-	} else if data == nil {
+	case data == nil:
 		return i.removeCopies("")
 	}
 	path := filepath.Join(i.ConfDir, usualCopy)

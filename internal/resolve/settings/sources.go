@@ -28,8 +28,10 @@ const (
 const (
 	// AnnotationPrefix starts every pod annotation that keybridge owns.
 	AnnotationPrefix = "keybridge/"
-	// GuardAnnotation and ReadinessAnnotation are the admission webhook's, and not settings.
-	GuardAnnotation, ReadinessAnnotation = AnnotationPrefix + "guard", AnnotationPrefix + "readiness"
+	// GuardAnnotation is the admission webhook's, and not a setting.
+	GuardAnnotation = AnnotationPrefix + "guard"
+	// ReadinessAnnotation is the webhook's too.
+	ReadinessAnnotation = AnnotationPrefix + "readiness"
 	// ObjectKey holds keybridge's own settings in args.cni and runtimeConfig.
 	ObjectKey = "keybridge"
 )

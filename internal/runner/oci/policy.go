@@ -91,8 +91,8 @@ func (p *policy) findRuntime() (string, error) {
 			path, err = exec.LookPath(filepath.Join(folder, p.runtime))
 		}
 	}
-	real, _ := os.Stat(path)
-	if self, _ := os.Stat("/proc/self/exe"); err != nil || os.SameFile(real, self) {
+	found, _ := os.Stat(path)
+	if self, _ := os.Stat("/proc/self/exe"); err != nil || os.SameFile(found, self) {
 		return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc, or set runtime to crun in %s", p.runtime, PolicyFile)
 	}
 	return path, nil

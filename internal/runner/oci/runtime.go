@@ -72,8 +72,8 @@ type wrapper struct {
 func Main(args []string) int {
 	w := &wrapper{commandLine: parseCommandLine(args)}
 	err := w.run(args)
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok && err == error(exit) {
-		return max(exit.ExitCode(), 1) // The real runtime has said why.
+	if code, ok := errors.AsType[exitCode](err); ok {
+		return int(code)
 	} else if err != nil {
 		w.report(err)
 		return 1
@@ -112,8 +112,17 @@ func (w *wrapper) real(args ...string) *exec.Cmd {
 func (w *wrapper) pass() error {
 	cmd := w.real(append([]string{w.verb}, w.rest...)...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
-	return cmd.Run()
+	err := cmd.Run()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		return exitCode(max(exit.ExitCode(), 1))
+	}
+	return err
 }
+
+// An exitCode is the real runtime's, which has said itself why it failed.
+type exitCode int
+
+func (c exitCode) Error() string { return fmt.Sprint("exit status ", int(c)) }
 
 // status is the OCI state of a container.
 type status struct {
@@ -127,7 +136,7 @@ func (w *wrapper) status(id string) (s status, err error) {
 		err = json.Unmarshal(output, &s)
 	}
 	if err != nil {
-		return s, fmt.Errorf("%s does not say what the container's state is: %s", w.runtime, err.Error())
+		return s, fmt.Errorf("%s does not say what the container's state is: %w", w.runtime, err)
 	}
 	return s, nil
 }
