@@ -96,7 +96,7 @@ bench: node tools
 lint:
 	go vet -tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
-	PATH="$(BUILD)/e2e/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
+	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
 	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
 	diff -r -x kustomization.yaml $(BUILD)/manifests deploy/kubernetes/base

@@ -7,7 +7,7 @@ prefix=$PWD/.build/e2e
 
 debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman rpm e2fsprogs
 	libmnl0 libnftnl11 libcurl4 libevent-2.1-7 libminiupnpc17 libnatpmp1 libdevmapper1.02.1 libaudit1)
-conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 prometheus=2.34.0 coredns=1.8.4
+conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
 	kubernetes-helm=4.2.0)
 # These stay off the PATH, where Debian's podman is.
 podman5=(podman=5.8.2 netavark aardvark-dns docker-compose=2.40.1)
@@ -52,4 +52,4 @@ unpack() {
 }
 
 unpack kernel "$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')"
-unpack debian miniupnpd-nftables transmission-daemon transmission-common transmission-cli docker.io nscd
+unpack debian miniupnpd-nftables transmission-daemon transmission-common transmission-cli docker.io nscd prometheus

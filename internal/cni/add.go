@@ -72,7 +72,11 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	for _, warning := range w.Warnings {
 		a.Log.Warn(warning)
 	}
-	if err := a.Enter(netns.Open(req.NetNS)); err != nil {
+	enter := a.Enter
+	if w.Proposal == nil {
+		enter = a.EnterPlain
+	}
+	if err := enter(netns.Open(req.NetNS)); err != nil {
 		return err
 	}
 	a.workload, a.change = w, reconcile.Change{Add: true, Proposal: w.Proposal, Version: w.Item.Version, Folder: w.Item.Folder}

@@ -35,7 +35,7 @@ type Change struct {
 	// Add is set by ADD, which has filled in the record's other fields.
 	Add bool
 	// Underlay makes the workload's interface, where that is not there yet. It runs beside the
-	// first steps, and must not let a packet out before protected has returned nil.
+	// first steps, and must change nothing before protected has returned nil.
 	Underlay func(protected func() error) error
 
 	// moves is set by [Attachment.Move], and tried holds the addresses that it has left behind.
@@ -63,7 +63,7 @@ func (a *Attachment) Apply(ctx context.Context, change Change) (err error) {
 			return err
 		}
 	}
-	if err := t.savePending(); err != nil {
+	if err := t.begin(); err != nil {
 		return err
 	}
 	if err := t.apply(ctx); err != nil {
@@ -99,35 +99,40 @@ func (t *transition) digests() state.Digests {
 	return state.Digests{KillSwitch: firewall.Digest(t.Record.Owner(), firewall.PolicyOf(t.to)), Routing: t.routing(t.to).Digest()}
 }
 
-// savePending writes nothing when the namespace is only to get back what the record has, so a
-// full state folder does not stop a repair.
-func (t *transition) savePending() error {
+// stage marks the change as pending in the record. save writes that once, but nothing when the
+// namespace is only to get back what the record has, so a full state folder does not stop a repair.
+func (t *transition) stage() (save func() error, unstage func()) {
 	r := t.Record
 	t.interrupted = r.Pending != nil
 	if t.dirty = t.Add || t.interrupted || !state.SameTunnel(r.Applied, t.to) || r.Installed != t.digests(); !t.dirty {
-		return nil
+		return func() error { return nil }, func() {}
 	}
-	next := *r
+	before := *r
 	if r.Applied != nil && isRotation(r.Applied, t.from) {
-		next.Rotations++
+		r.Rotations++
 	}
 	if t.moves {
-		next.Moves++
+		r.Moves++
 	}
-	next.Applied, next.Pending, next.Installed = t.from, t.to, state.Digests{}
-	if err := t.Entry.Save(&next); err != nil {
+	r.Applied, r.Pending, r.Installed = t.from, t.to, state.Digests{}
+	staged := *r
+	return sync.OnceValue(func() error { return t.Entry.Save(&staged) }), func() { *r = before }
+}
+
+// begin saves the change as pending, and makes the underlay if there is one to make.
+func (t *transition) begin() (err error) {
+	save, unstage := t.stage()
+	if t.Underlay != nil {
+		err = t.makeUnderlay(save)
+	}
+	if err := save(); err != nil {
+		unstage()
 		return err
 	}
-	*r = next
-	return nil
+	return err
 }
 
 func (t *transition) apply(ctx context.Context) error {
-	if t.Underlay != nil {
-		if err := t.makeUnderlay(); err != nil {
-			return err
-		}
-	}
 	// The node must translate before the first handshake leaves. If it cannot, the workload is
 	// protected all the same.
 	masqueradeErr := t.masquerade(ctx)
@@ -141,10 +146,15 @@ func (t *transition) apply(ctx context.Context) error {
 	return errors.Join(err, masqueradeErr)
 }
 
-// makeUnderlay installs the kill switch before the interface exists, so that a workload which
-// is already running never has a moment in clear. The link is made meanwhile.
-func (t *transition) makeUnderlay() (err error) {
-	protected := sync.OnceValue(t.protect)
+// makeUnderlay saves the record and installs the kill switch before the interface exists, so that
+// a workload which is already running never has a moment in clear. The link is made meanwhile.
+func (t *transition) makeUnderlay(save func() error) (err error) {
+	protected := sync.OnceValue(func() error {
+		if err := save(); err != nil {
+			return err
+		}
+		return t.protect()
+	})
 	err = Together(func() error { return t.Underlay(protected) }, func() error {
 		if err := protected(); err != nil || t.to == nil {
 			return err

@@ -74,6 +74,14 @@ func (a *Attachment) Enter(ns *netns.NS, err error) error {
 	return nil
 }
 
+// EnterPlain is [Attachment.Enter] for a workload that wants no tunnel, and so need not wait for nftables.
+func (a *Attachment) EnterPlain(ns *netns.NS, err error) error {
+	if err == nil {
+		a.NS, a.killSwitch = ns, firewall.OnDemand(ns.Fd())
+	}
+	return err
+}
+
 // Close lets go of the namespace and the lock.
 func (a *Attachment) Close() {
 	if a.NS != nil {

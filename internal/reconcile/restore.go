@@ -41,7 +41,7 @@ func (a *Attachment) Adjust(ctx context.Context, change func(*spec.Tunnel)) erro
 		change(t.to)
 	}
 	// The rules are needed whether or not that can be noted, and they protect all that the record does.
-	saveErr := t.savePending()
+	saveErr := t.begin()
 	if err := t.apply(ctx); err != nil || saveErr != nil {
 		return errors.Join(err, saveErr)
 	}

@@ -45,6 +45,9 @@ func Open(netns int) (*KillSwitch, error) {
 	return &KillSwitch{conn}, nil
 }
 
+// OnDemand is [Open] for a caller that will hardly use it: each request makes its own connection.
+func OnDemand(netns int) *KillSwitch { return &KillSwitch{&nftables.Conn{NetNS: netns}} }
+
 func dial(options ...nftables.ConnOption) (*nftables.Conn, error) {
 	buffers := nftables.WithSockOptions(func(c *netlink.Conn) error {
 		return errors.Join(c.SetWriteBuffer(socketBuffer), c.SetReadBuffer(socketBuffer))

@@ -87,14 +87,18 @@ func (n *NS) identify() (err error) {
 	if n.ID.Boot, err = bootID(); err != nil {
 		return err
 	}
-	if err := n.Do(func() (err error) { n.ID.Cookie, err = cookie(); return err }); err != nil {
+	if err := n.Do(func() (err error) {
+		if n.ID.Cookie, err = cookie(); err == nil {
+			n.Netlink, err = netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+		}
+		return err
+	}); err != nil {
 		return fault.New(fault.BadNetNS, "cannot enter the namespace %q, which takes root: %w", n.Path, err)
 	}
 	if n.ID.Cookie == node {
 		return fault.New(fault.BadNetNS, "%w: %q is the node's own namespace; give the workload one of its own", ErrGone, n.Path)
 	}
-	n.Netlink, err = netlinksafe.NewHandleAt(vns.NsHandle(n.Fd()), unix.NETLINK_ROUTE)
-	return err
+	return nil
 }
 
 func cookie() (uint64, error) {
