@@ -19,7 +19,7 @@ groups:
         annotations:
           summary: "{{ $labels.workload }} has moved to another server more than five times in an hour"
       - alert: KeybridgeAttachmentFlagged
-        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-masquerade|key-reused|damaged|mtu-too-large|no-status"} == 1
+        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-masquerade|key-reused|damaged|mtu-too-large|no-status|no-agent|no-forwarder|no-forwarded-port|not-enrolled"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -48,9 +48,11 @@ groups:
       - alert: KeybridgeGatewayIsNearlyFull
         expr: keybridge_gateway_free_addresses < on (instance) 0.1 * sum by (instance) (keybridge_gateway_leases)
         for: 10m
+        labels: {severity: warning}
         annotations:
           summary: The gateway {{ $labels.instance }} has few addresses left; widen its subnets.
       - alert: KeybridgeGatewayCannotEnrol
         expr: increase(keybridge_gateway_enrolments_total{outcome=~"disk|datapath|profile-full|subnet-exhausted"}[10m]) > 0
+        labels: {severity: critical}
         annotations:
           summary: The gateway {{ $labels.instance }} refuses valid tickets ({{ $labels.outcome }}); see its log.

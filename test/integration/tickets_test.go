@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -96,7 +97,11 @@ func TestTunnelsShareATicket(t *testing.T) {
 		l.InClear()
 		replicas = append(replicas, w)
 	}
-	assert.Contains(t, g.Get("http://127.0.0.1:9764/metrics"), `keybridge_gateway_leases{profile="billing"} 3`)
+	metrics := g.Get("http://127.0.0.1:9764/metrics")
+	assert.Contains(t, metrics, `keybridge_gateway_leases{profile="billing"} 3`)
+	for _, name := range regexp.MustCompile(`keybridge_gateway_\w+`).FindAllString(l.Shipped("deploy/prometheus/alerts.yaml"), -1) {
+		assert.Contains(t, metrics, "\n"+name, "an alert uses it")
+	}
 	assert.Equal(t, 5, strings.Count(g.Log(), "msg=enrolled")-strings.Count(g.Log(), "outcome=unchanged")-strings.Count(g.Log(), "outcome=new-key"))
 
 	g.Stop(syscall.SIGTERM)
