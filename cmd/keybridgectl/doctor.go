@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/ctl/doctor"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 )
@@ -20,9 +19,6 @@ func (c *cli) doctor() *cobra.Command {
 	}
 	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
-		if len(paths) == 0 {
-			paths = conflist.Folders()
-		}
 		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
 		rows, failed := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false
 		for _, r := range results {

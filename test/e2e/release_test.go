@@ -16,10 +16,10 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// mainJob runs the README's conflist with cnitool, and with nothing of keybridge's but what is below root.
+// mainJob runs the manual's first conflist with cnitool, and with nothing of keybridge's but what is below root.
 func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 	t.Helper()
-	conflist := regexp.MustCompile("(?s)```json\n(.*?)```").FindStringSubmatch(l.Shipped("README.md"))[1]
+	conflist := regexp.MustCompile("(?s)```json\n(.*?)```").FindStringSubmatch(l.Shipped("docs/configuration.md"))[1]
 	l.WriteFile("net.d/keybridge.conflist", conflist)
 	client, w := l.Gateway.NewClient(), l.Workload()
 	l.WriteFile("servers/provider.conf", client.File())

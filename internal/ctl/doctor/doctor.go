@@ -17,6 +17,7 @@ import (
 	"github.com/containernetworking/cni/pkg/invoke"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
@@ -27,6 +28,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
@@ -51,7 +53,7 @@ type doctor struct {
 	confined bool
 }
 
-// Run checks the node and the networks in paths, each a file or a folder.
+// Run checks the node and the networks in paths, each a file or a folder. Without any, it looks in the usual folders.
 func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []Result {
 	d := &doctor{subject: "node", cniPath: filepath.SplitList(cniPath)}
 	if d.confined = inPod() && !canEnterNamespaces(); d.confined {
@@ -60,7 +62,10 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 		d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
 	}
 	dirs := []state.Dir{dir}
-	found := false
+	found, named := false, len(paths) > 0
+	if !named {
+		paths = conflist.Folders()
+	}
 	for _, path := range paths {
 		files := []string{path}
 		info, err := os.Stat(path)
@@ -83,7 +88,12 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 	d.subject = "node"
 	if !found {
 		d.engine(spec.EngineAuto)
-		d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
+		if named || inPod() {
+			d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
+		} else {
+			d.check("configuration", "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; for a runtime's, name the file or its folder",
+				runner.FindPlugins(config.PluginType, "bridge", "host-local"))
+		}
 	}
 	slices.Sort(dirs)
 	for _, dir := range slices.Compact(dirs) {
