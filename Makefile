@@ -88,6 +88,8 @@ $(BUILD)/apidiff:
 ## bench: keybridge beside its rivals; needs what e2e does
 bench: node tools
 	go build -o $(BUILD)/bench ./test/bench
+	@# Copied, as every installed program is. Fresh from the linker it lies in small pages, and starts more slowly.
+	for program in $(BIN)/* $(BUILD)/tools/*; do cp $$program $$program.new && mv $$program.new $$program; done
 	scripts/in-cgroup.sh $(BUILD)/bench $(BENCHFLAGS)
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
