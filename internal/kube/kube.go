@@ -3,8 +3,10 @@ package kube
 
 import (
 	"context"
+	"fmt"
 	"net/http"
 	"net/url"
+	"strings"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -57,12 +59,15 @@ type Event struct {
 
 // Post writes an Event on a pod.
 func (a API) Post(ctx context.Context, pod PodRef, e Event) error {
-	now, kind := time.Now().UTC().Format(time.RFC3339), "Normal"
+	at := time.Now()
+	now, kind := at.UTC().Format(time.RFC3339), "Normal"
+	// The timestamps have whole seconds, and kubectl lists the Events of one second by name.
+	name := fmt.Sprintf("%s.%x", strings.TrimRight(fmt.Sprintf("%.200s", pod.Name), ".-"), at.UnixNano())
 	if e.Warning {
 		kind = "Warning"
 	}
 	return a.Send(ctx, http.MethodPost, "/api/v1/namespaces/"+url.PathEscape(pod.Namespace)+"/events", Object{
-		"metadata":       Object{"generateName": pod.Name + "-"},
+		"metadata":       Object{"name": name},
 		"involvedObject": Object{"apiVersion": "v1", "kind": "Pod", "namespace": pod.Namespace, "name": pod.Name, "uid": pod.UID},
 		"type":           kind, "reason": e.Reason, "message": fault.Printable(e.Message),
 		"source": Object{"component": "keybridge", "host": a.NodeName}, "firstTimestamp": now, "lastTimestamp": now, "count": 1,

@@ -126,7 +126,7 @@ func (c *realCluster) health() {
 	ready("False")
 	second.Start()
 	ready("True")
-	c.await("(?s)TunnelUnanswered.*TunnelRecovered", "events", "-n", "strict", "--for", "pod/probed")
+	c.await("(?s)TunnelUnanswered.*TunnelRecovered", "get", "events", "-n", "strict", "--field-selector", "involvedObject.name=probed")
 	c.await("TunnelMoved", "events", "-n", "strict", "--for", "pod/probed")
 	c.kubectl.do("delete", "-n", "strict", "pod/probed")
 }

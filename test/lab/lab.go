@@ -158,8 +158,8 @@ func (l *Lab) countClearPackets() {
 		// Enrolment, which is the node's own.
 		slices.Concat(is(protocol, unix.IPPROTO_TCP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff)),
 		slices.Concat(is(protocol, unix.IPPROTO_ICMPV6), []expr.Any{header(0, 1), &expr.Cmp{Op: expr.CmpOpGte, Register: 1, Data: []byte{130}}}),
-		// "Port unreachable" for the gateway's datagrams to a dead tunnel.
-		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 2), 3, 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),
+		// "Destination unreachable" for the gateway's datagrams to a dead tunnel, or to a workload that has gone.
+		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 1), 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),
 	}
 	l.Internet.Must(func() error {
 		var c nftables.Conn
