@@ -97,7 +97,8 @@ bench: node tools
 ## lint: formatting, go vet and golangci-lint, on tests too; the alerts; the chart against the base
 lint:
 	go vet -tags e2e,vm ./...
-	PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
+	@# The cache holds absolute paths, so another checkout's would hide this one's nolint comments.
+	GOLANGCI_LINT_CACHE=$(BUILD)/lint PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
 	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
 	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
