@@ -35,9 +35,13 @@ func upload(l *lab.Lab, w *lab.Workload) {
 	server, err := sink.Accept()
 	require.NoError(l, err)
 	defer server.Close()
-	require.NoError(l, server.SetDeadline(time.Now().Add(lab.Timeout)))
-	_, err = io.CopyN(io.Discard, server, size)
-	require.NoError(l, err)
+	// Only a stall fails. An emulated machine may take its time.
+	const step = 64 << 10
+	for range size / step {
+		require.NoError(l, server.SetDeadline(time.Now().Add(lab.Timeout)))
+		_, err = io.CopyN(io.Discard, server, step)
+		require.NoError(l, err)
+	}
 }
 
 func narrowUplink(l *lab.Lab, mtu int) {
