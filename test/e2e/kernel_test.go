@@ -19,6 +19,10 @@ func TestKernelEngine(t *testing.T) {
 		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", filepath.Join(lab.Root, ".build", "vm.test"),
 		"-test.v", "-test.timeout=40m", "-test.parallel=3", "-test.run=^Test(Tunnel|VLAN|WorkerHasACgroup)",
 	).CombinedOutput()
+	// The machine's failures get their names in this run's report.
+	for _, failed := range regexp.MustCompile(`--- FAIL: (\S+)`).FindAllSubmatch(output, -1) {
+		t.Run(string(failed[1]), func(t *testing.T) { t.Error("failed in the machine") })
+	}
 	// Hundreds of lines about what ran and passed would bury a failure.
 	require.NoError(t, err, "%s", regexp.MustCompile(`(?m)^\s*(=== (RUN|PAUSE|CONT)|--- PASS).*\n`).ReplaceAll(output, nil))
 	require.Contains(t, string(output), "--- PASS: TestTunnelCarriesEverything")
