@@ -118,13 +118,18 @@ func (h *Host) Dial(c Call) (conn net.Conn, answer Answer, err error) {
 	return conn, answer, conn.SetDeadline(time.Time{})
 }
 
-// Ask makes a call and hangs up.
+// Ask makes a call and hangs up. It waits for the server to do so too, so that no packet of this
+// call is counted as the next one's.
 func (h *Host) Ask(c Call) (Answer, error) {
 	conn, answer, err := h.Dial(c)
-	if err == nil {
-		err = conn.Close()
+	if err != nil {
+		return answer, err
 	}
-	return answer, err
+	if stream, ok := conn.(*net.TCPConn); ok {
+		_, _ = stream.CloseWrite(), stream.SetReadDeadline(time.Now().Add(cmp.Or(c.Timeout, time.Second)))
+		_, _ = io.Copy(io.Discard, stream)
+	}
+	return answer, conn.Close()
 }
 
 // SeenAs returns the address that the server at addr sees this host come from.
