@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -65,7 +66,13 @@ func TestDoctor(t *testing.T) {
 // startAgent returns the agent's process, and a way to get its pages.
 func startAgent(l *lab.Lab, args ...string) (cmd *exec.Cmd, get func(path string) string) {
 	cmd = l.CtlCommand(append([]string{"agent"}, args...)...)
-	cmd.Stderr = l
+	var log strings.Builder
+	l.Cleanup(func() { // Runs after the agent has ended.
+		if t := l.T.(*testing.T); t.Failed() {
+			t.Logf("the agent's log:\n%s", &log)
+		}
+	})
+	cmd.Stderr = io.MultiWriter(l, &log)
 	l.Node.Start(cmd)
 	get = func(path string) string {
 		page := l.Node.Get("http://127.0.0.1:9762" + path)

@@ -166,8 +166,9 @@ func (h *Host) Flood(addr, source string) (stop func()) {
 	}
 	send()
 	go func() {
-		for send() {
-			time.Sleep(200 * time.Microsecond)
+		// The pause grows on a slow machine, whose tunnels would otherwise drown and count as unanswered.
+		for began := time.Now(); send(); began = time.Now() {
+			time.Sleep(min(max(200*time.Microsecond, 10*time.Since(began)), 10*time.Millisecond))
 		}
 	}()
 	return func() { _, _ = sockets[0].Close(), sockets[1].Close() }
