@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/nftables"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -259,4 +260,29 @@ func TestTunnelHasAStatusPort(t *testing.T) {
 	says(w.Host, page, "cut")
 	require.NoError(t, l.Network().Del(w))
 	l.Eventually("the port is closed", func() bool { return w.Get(page) == "" })
+}
+
+// A note that is there twice is renewed only once, and the other copy would say that a live server is silent.
+func TestTunnelKeepsOneOfEachNoteUnderTraffic(t *testing.T) {
+	l := newLab(t)
+	client := l.Secret("vpn")
+	w := l.Network().Attach(vpn)
+	w.SeenAs(lab.Inside4)
+	defer w.Blast(lab.Gateway4)()
+	notes := &nftables.Set{Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge"}, Name: "traffic4"}
+	for i := range map[string]int{"kernel": 4, "userspace": 30}[lab.Engine] { // The kernel's is emulated.
+		client.Extra = "DNS = " + []string{lab.Gateway4, lab.Inside4}[i%2]
+		l.Store("vpn", client.File())
+		require.Contains(t, l.Ctl(0, "sync"), "kill switch")
+		// A listing may itself repeat an element while the set grows, so it gets more than one try.
+		l.Eventually("each note is there once", func() bool {
+			var elements []nftables.SetElement
+			w.Must(func() (err error) { elements, err = new(nftables.Conn).GetSetElements(notes); return err })
+			keys := map[string]bool{}
+			for _, e := range elements {
+				keys[string(e.Key)] = true
+			}
+			return len(keys) > 0 && len(keys) == len(elements)
+		})
+	}
 }

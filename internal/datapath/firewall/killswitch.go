@@ -159,8 +159,8 @@ func (k *KillSwitch) discard(table *nftables.Table) {
 	k.conn.DelTable(table)
 }
 
-// send uses one batch, unless a set is too large for that: in a user namespace the socket's
-// buffer cannot be raised.
+// send uses one batch, unless elements are kept or a set is too large for that: in a user namespace
+// the socket's buffer cannot be raised.
 func (k *KillSwitch) send(r *ruleset, kept memory) error {
 	k.conn.AddChain(r.chains[0].Chain) // The owner's label.
 	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: kept.stopped})
@@ -180,6 +180,13 @@ func (k *KillSwitch) send(r *ruleset, kept memory) error {
 			if err != nil {
 				return err
 			}
+		}
+	}
+	// A commit starts its rules a moment before it shows its elements. A packet in between would add
+	// a kept element a second time, and only one of the two would be renewed from then on.
+	if len(kept.elements) > 0 {
+		if err := k.conn.Flush(); err != nil {
+			return err
 		}
 	}
 	for _, c := range r.chains[1:] {
