@@ -32,6 +32,7 @@ mount -t proc proc /host/proc
 mount -t sysfs sysfs /host/sys
 mount -t cgroup2 cgroup2 /host/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /host/dev
+ln -s /proc/self/fd /host/dev/fd
 mount -t tmpfs tmpfs /host/run
 modprobe tun
 PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run KEYBRIDGE_LAB_CGROUPS=1 chroot /host /bin/bash -c "$(cat /command)"
