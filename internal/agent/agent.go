@@ -101,11 +101,18 @@ func (a *Agent) supervise(ctx context.Context) {
 	var all sync.WaitGroup
 	defer all.Wait()
 	running := map[state.Key]context.CancelFunc{}
+	// A change can fall into the same tick of the file system's clock as the last, so each stamp is listed twice.
+	var listed [2]int64
 	for goOn := true; goOn; goOn = reconcile.Sleep(ctx, untilTick(watchInterval)) {
+		stamp := a.Dir.ListStamp()
+		if listed == [2]int64{stamp, stamp} {
+			continue
+		}
 		keys, err := a.Dir.All()
 		if err != nil {
 			continue // Each pass reports it.
 		}
+		listed = [2]int64{listed[1], stamp}
 		gone := maps.Clone(running)
 		for _, key := range keys {
 			if delete(gone, key); running[key] == nil {

@@ -23,6 +23,8 @@ import (
 const (
 	// lookInterval is how often a monitor reads the kill switch's notes, and checkInterval how often it asks the engine.
 	lookInterval, checkInterval = 2 * time.Second, time.Minute
+	// A tunnel that has sent no data for restAfter has nothing to lose, and is looked at every restInterval.
+	restAfter, restInterval = 20 * time.Second, 8 * time.Second
 )
 
 // A monitor watches one attachment's tunnel. It holds no lock and no key, and nothing that a runtime
@@ -40,6 +42,8 @@ type monitor struct {
 	namespace  os.FileInfo
 	killSwitch *firewall.KillSwitch
 
+	// busy is when there was last a reason to look often.
+	busy            time.Time
 	nextCheck       time.Time
 	repair, renewal backoff
 	health          health
@@ -57,10 +61,20 @@ func (m *monitor) run(ctx context.Context) {
 		}
 		m.serveStatus(ctx)
 		m.forwardPort(ctx)
-		if pause = m.look(ctx); pause == lookInterval {
+		if pause = m.look(ctx); pause != lookInterval {
+			m.busy = time.Now()
+		} else if m.rests() {
+			pause = untilTick(restInterval)
+		} else {
 			pause = untilTick(lookInterval)
 		}
 	}
+}
+
+// rests is false for a tunnel that is in use or in repair, or that has the agent work for it.
+func (m *monitor) rests() bool {
+	s := m.record.Applied.Spec
+	return time.Since(m.busy) > restAfter && m.repair == backoff{} && m.renewal == backoff{} && !s.Probe.IsValid() && s.Status == 0 && !m.forward.isRunning()
 }
 
 // load follows the record and the namespace.
@@ -93,7 +107,7 @@ func (m *monitor) load(ctx context.Context) {
 	}
 	m.chained = r.Delegate == nil
 	r.Applied.Spec.Servers, r.Delegate, r.Result, r.Settings = []spec.Server{*r.Applied.Server()}, nil, nil, nil
-	m.record = r
+	m.record, m.busy = r, time.Now()
 	m.observe()
 }
 
@@ -135,6 +149,9 @@ func (m *monitor) release() {
 func (m *monitor) look(ctx context.Context) time.Duration {
 	r := m.record
 	traffic, noNotes := m.killSwitch.Traffic(r.Applied.Called())
+	if slices.ContainsFunc(traffic, func(t firewall.Traffic) bool { return t.Sent.After(m.busy) }) {
+		m.busy = time.Now()
+	}
 	var condition reconcile.Condition
 	if time.Now().After(m.nextCheck) {
 		m.nextCheck = time.Now().Add(checkInterval)

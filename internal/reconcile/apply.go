@@ -314,7 +314,10 @@ func (t *transition) reconcile(comparisons ...comparison) error {
 // promote makes the pending tunnel the applied one. Only once that is saved does the kill switch
 // let go of what the old one alone needed.
 func (t *transition) promote() error {
-	r, digests := t.Record, t.digests()
+	r, digests := t.Record, t.Record.Installed
+	if t.dirty {
+		digests = t.digests()
+	}
 	r.Applied, r.Pending = t.to, nil
 	if t.Add {
 		r.Phase, r.Added = state.Ready, time.Now()

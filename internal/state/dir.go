@@ -197,6 +197,17 @@ func (d Dir) All() (keys []Key, err error) {
 	return keys, err
 }
 
+// ListStamp changes when an attachment comes or goes. Its time does not depend on their number.
+func (d Dir) ListStamp() (stamp int64) {
+	networks, _ := readDir(string(d)) // [Dir.All] says what is wrong.
+	for _, network := range networks {
+		if info, err := network.Info(); err == nil {
+			stamp += info.ModTime().UnixNano()
+		}
+	}
+	return stamp
+}
+
 // Clear removes all that keybridge has put into the folder.
 func (d Dir) Clear() error {
 	keys, err := d.All()

@@ -50,7 +50,8 @@ func (l *Link) CompareAddresses() (differences []datapath.Difference, _ error) {
 	}
 	present, err := l.NS.Addresses(link)
 	wanted := l.Server().Addresses
-	if l.LostIPv6() {
+	// Reading a sysctl takes the longer, the more namespaces there are, and a link with an IPv6 address needs none.
+	if !slices.ContainsFunc(present, func(a netlink.Addr) bool { return a.IP.To4() == nil }) && l.LostIPv6() {
 		wanted = slices.DeleteFunc(slices.Clone(wanted), isIPv6)
 	}
 	var have []netip.Prefix
