@@ -41,6 +41,20 @@ func awaitFlags(l *lab.Lab, w *lab.Workload, want ...reconcile.Flag) {
 	})
 }
 
+// awaitLastHandshake returns the time of a handshake that will not be repeated. wireguard-go starts its
+// timer after it has sent one, so on a busy machine it can miss the answer, and call again 5 s later.
+func awaitLastHandshake(l *lab.Lab, w *lab.Workload) (at time.Time) {
+	l.Helper()
+	const repeatedWithin = 6 * time.Second
+	l.Eventually("the handshakes have ended", func() bool {
+		time.Sleep(time.Until(at.Add(repeatedWithin)))
+		before := at
+		at = reportOf(l, w).Tunnel.LastHandshake
+		return !at.IsZero() && at.Equal(before)
+	})
+	return at
+}
+
 // attachTo gives a workload a secret of its own: a file for one account, and a folder for several.
 func attachTo(l *lab.Lab, accounts []*lab.Client, args ...string) *lab.Workload {
 	l.Helper()
@@ -102,6 +116,7 @@ func TestTunnelIsUnansweredOnlyWhenItIs(t *testing.T) {
 	}
 	// The server has the last word, so that these wait for no answer when it dies.
 	for _, name := range []string{"idle on a dead server", "only keepalives to a dead server"} {
+		awaitLastHandshake(l, fine[name])
 		before := reportOf(l, fine[name]).Tunnel
 		dying.Attempt(lab.Call{Network: "udp", Addr: before.Addresses[0].Addr().String()})
 		l.Eventually("that has arrived", func() bool { return reportOf(l, fine[name]).Tunnel.ReceivedBytes > before.ReceivedBytes })

@@ -145,7 +145,7 @@ func TestTunnelIsUntouchedByAnIdleSync(t *testing.T) {
 	record := recordPath(l, w)
 	before, err := os.Stat(record)
 	require.NoError(t, err)
-	handshake := list(l, 0)[0].Tunnel.LastHandshake
+	handshake := awaitLastHandshake(l, w)
 
 	// The kernel announces each change to those who listen.
 	var listeners []int
