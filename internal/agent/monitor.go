@@ -155,7 +155,7 @@ func (m *monitor) look(ctx context.Context) time.Duration {
 	var condition reconcile.Condition
 	if time.Now().After(m.nextCheck) {
 		m.nextCheck = time.Now().Add(checkInterval)
-		if condition, _ = reconcile.ConditionOf(m.Dir, m.key); condition.Dead {
+		if condition, _ = reconcile.ConditionOfRecord(m.Dir, r); condition.Dead {
 			m.nextCheck = time.Time{}
 		}
 	}

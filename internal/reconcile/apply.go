@@ -173,6 +173,10 @@ func (t *transition) protect() error {
 	if t.to == nil {
 		return nil
 	}
+	if digest := t.Record.Installed.KillSwitch; !t.dirty && t.killSwitch.IsInstalled(digest) {
+		t.installed = digest
+		return nil
+	}
 	policy := firewall.PolicyOf(t.to)
 	if t.from != nil {
 		policy = policy.Replacing(firewall.PolicyOf(t.from))

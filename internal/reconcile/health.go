@@ -65,6 +65,11 @@ func ConditionOf(dir state.Dir, key state.Key) (Condition, error) {
 	if err != nil || r == nil || r.Tunnel() == nil {
 		return Condition{}, cmp.Or(err, errors.New("the attachment has no tunnel"))
 	}
+	return ConditionOfRecord(dir, r)
+}
+
+// ConditionOfRecord is [ConditionOf] for a caller that has just read a record with a tunnel.
+func ConditionOfRecord(dir state.Dir, r *state.Record) (Condition, error) {
 	a := inspecting(dir, r)
 	defer a.Close()
 	if err := a.Enter(r.NetNS.Open()); err != nil {

@@ -16,8 +16,7 @@ import (
 
 // reaches reports whether the tunnel's own datagrams have a route to addr. What the node masquerades needs one there too.
 func (a *Attachment) reaches(addr netip.Addr) bool {
-	path := routing.PathTo(a.NS, addr)
-	return path.InWorkload > 0 && (path.OnNode > 0 || len(a.Record.Masquerade) == 0)
+	return routing.RoutedInWorkload(a.NS, addr) && (len(a.Record.Masquerade) == 0 || routing.RoutedOnNode(addr))
 }
 
 // unrouted returns an endpoint to which there is no route, or zero.
@@ -34,7 +33,7 @@ func (a *Attachment) unrouted(t *spec.Tunnel) netip.AddrPort {
 func (t *transition) fitMTU(to *spec.Tunnel) error {
 	narrowest, fits := 0, spec.MaxMTU
 	for _, endpoint := range to.Choices.Endpoints {
-		if mtu := routing.PathTo(t.NS, endpoint.Addr()).MTU(); mtu > 0 {
+		if mtu := routing.MTUTo(t.NS, endpoint.Addr()); mtu > 0 {
 			narrowest, fits = min(cmp.Or(narrowest, mtu), mtu), min(fits, mtu-spec.OverheadTo(endpoint.Addr()))
 		}
 	}

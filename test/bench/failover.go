@@ -57,9 +57,9 @@ func failover(p *lab.Program) {
 		s.quantile("failover", 0.5), s.quantile("failover", 1), tunnels)
 }
 
-// idleAgent measures five minutes, which hold one pass of sync on average, after every tunnel's first probe.
+// idleAgent measures a quarter of an hour, which holds three passes of sync on average, after every tunnel's first probe.
 func idleAgent(p *lab.Program) {
-	const length = 5 * time.Minute
+	const length = 15 * time.Minute
 	r := newRival(p, withTunnel)
 	r.crowd(*crowd)
 	pid := startAgent(r.Lab)
@@ -71,10 +71,19 @@ func idleAgent(p *lab.Program) {
 		}))
 	}
 	time.Sleep(20 * time.Second)
+	earlier := fetches(r.Lab)
 	before := cpuTime(pid)
 	time.Sleep(length)
-	fmt.Printf("%.1f%% of a core (goal: under 5) and %.0f MiB at its peak (goal: under 100) for the agent with %d idle tunnels\n",
-		100*(cpuTime(pid)-before).Seconds()/length.Seconds(), lab.Memory(pid, "VmHWM"), *crowd)
+	share, peak := (cpuTime(pid)-before).Seconds()/length.Seconds(), lab.Memory(pid, "VmHWM")
+	fmt.Printf("%.1f%% of a core (goal: under 5) and %.0f MiB at its peak (goal: under 100) for the agent with %d idle tunnels, over %.1f passes\n",
+		100*share, peak, *crowd, (fetches(r.Lab)-earlier)/float64(*crowd))
+}
+
+// fetches returns how many secrets the agent has fetched.
+func fetches(l *lab.Lab) (n float64) {
+	_, count, _ := strings.Cut(l.Node.Get("http://127.0.0.1:9762/metrics"), `keybridge_store_fetches_total{outcome="ok",store="file"}`)
+	_, _ = fmt.Sscan(count, &n)
+	return n
 }
 
 // cpuTime is a process's own, in user and kernel mode.

@@ -220,6 +220,21 @@ func TestTunnelWithoutIPv6(t *testing.T) {
 	}
 }
 
+func TestTunnelFollowsIPv6OffAndOn(t *testing.T) {
+	l := newLab(t)
+	client, network := l.Secret("vpn"), l.Network()
+	w := network.Attach(vpn)
+	w.Sysctl("ipv6/conf/wg0/disable_ipv6", "1")
+	l.Ctl(0, "sync")
+	require.NoError(t, network.Check(w))
+	w.RequireBlocked(lab.Call{Addr: lab.Inside6}, l.Internet, func() { w.SeenAs(lab.Inside4) })
+
+	w.Sysctl("ipv6/conf/wg0/disable_ipv6", "0")
+	assert.Contains(t, l.Ctl(0, "sync"), "addresses, routes")
+	assert.Equal(t, client.Addr6, w.SeenAs(lab.Inside6))
+	assert.Zero(t, l.InClear())
+}
+
 func TestTunnelInbound(t *testing.T) {
 	l := newLab(t)
 	network := l.Network()

@@ -73,6 +73,12 @@ func (k *KillSwitch) Owner() (string, error) {
 	return "", err
 }
 
+// IsInstalled reports whether the namespace has the kill switch with that digest, and no stand-in.
+func (k *KillSwitch) IsInstalled(digest string) bool {
+	present, err := k.tables()
+	return err == nil && len(present) == 1 && k.Verify(digest) == nil
+}
+
 // Install puts the kill switch for p in place, and returns its digest and whether it had to change anything.
 func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed bool, err error) {
 	r := newRuleset(mainTable, owner, p)
@@ -86,7 +92,7 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 		if err = k.send(r, memory{}); errors.Is(err, unix.EEXIST) {
 			return "", false, ErrTaken
 		}
-	case len(present) == 1 && k.Verify(digest) == nil:
+	case k.IsInstalled(digest):
 		return digest, false, nil
 	default:
 		err = k.replace(owner, p)

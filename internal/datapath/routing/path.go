@@ -10,18 +10,23 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
-// Path is what the routes say about the way of the tunnel's own datagrams to an endpoint.
-type Path struct {
-	// InWorkload and OnNode are the route's MTU in each, or zero where there is no route.
-	InWorkload, OnNode int
+// RoutedInWorkload reports whether the tunnel's own datagrams have a route to addr in ns.
+func RoutedInWorkload(ns *netns.NS, addr netip.Addr) bool {
+	routes, _ := ns.Netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: datapath.Mark})
+	return len(routes) > 0
 }
 
-// MTU is the narrower of the two. A workload need not leave through the node's routes.
-func (p Path) MTU() int { return min(p.InWorkload, cmp.Or(p.OnNode, p.InWorkload)) }
+// RoutedOnNode reports whether this process has a route to addr.
+func RoutedOnNode(addr netip.Addr) bool {
+	routes, _ := netlink.RouteGet(addr.AsSlice())
+	return len(routes) > 0
+}
 
-// PathTo looks addr up in the workload's routes and in those of this process.
-func PathTo(ns *netns.NS, addr netip.Addr) Path {
-	return Path{routeMTU(ns.Netlink.Handle, addr, datapath.Mark), routeMTU(new(netlink.Handle), addr, 0)}
+// MTUTo returns the narrower of the workload's route to addr and the node's, or zero if the workload has
+// none. A workload need not leave through the node's routes.
+func MTUTo(ns *netns.NS, addr netip.Addr) int {
+	inWorkload := routeMTU(ns.Netlink.Handle, addr, datapath.Mark)
+	return min(inWorkload, cmp.Or(routeMTU(new(netlink.Handle), addr, 0), inWorkload))
 }
 
 func routeMTU(h *netlink.Handle, addr netip.Addr, mark uint32) int {

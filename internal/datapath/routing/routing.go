@@ -121,13 +121,13 @@ func (r Routing) routes(f family, link int) (routes []route) {
 	return routes
 }
 
-// liveLink returns the index of the tunnel's link, if that can carry the family.
-func (r Routing) liveLink(f family) (int, error) {
+// liveLink returns the index of the tunnel's link, if that is up.
+func (r Routing) liveLink() (int, error) {
 	if r.Tunnel == nil {
 		return 0, nil
 	}
 	link, err := r.NS.Link(r.Spec.Link)
-	if link == nil || link.Attrs().Flags&net.FlagUp == 0 || f.all.Addr().Is6() && !r.NS.HasIPv6(r.Spec.Link) {
+	if link == nil || link.Attrs().Flags&net.FlagUp == 0 {
 		return 0, err
 	}
 	return link.Attrs().Index, nil
@@ -135,7 +135,7 @@ func (r Routing) liveLink(f family) (int, error) {
 
 // compareRoutes adds before it removes, so that no destination is without a route in between.
 func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ error) {
-	link, linkErr := r.liveLink(f)
+	link, linkErr := r.liveLink()
 	listed, err := r.NS.Netlink.RouteListFiltered(f.number,
 		&netlink.Route{Protocol: protocol}, netlink.RT_FILTER_PROTOCOL|netlink.RT_FILTER_TABLE)
 	if err = errors.Join(linkErr, err); err != nil {
@@ -154,10 +154,16 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 			present[found] = true
 		}
 	}
+	routes := r.routes(f, link)
+	// Reading a sysctl takes the longer, the more namespaces there are, and a link that has kept its routes has IPv6.
+	isMissing := func(wanted route) bool { return wanted.link != 0 && !present[wanted] }
+	if f.all.Addr().Is6() && slices.ContainsFunc(routes, isMissing) && !r.NS.HasIPv6(r.Spec.Link) {
+		routes = r.routes(f, 0)
+	}
 	differs := func(apply func() error) {
 		differences = append(differences, datapath.Difference{Part: datapath.PartRoutes, Apply: apply})
 	}
-	for _, wanted := range r.routes(f, link) {
+	for _, wanted := range routes {
 		if !present[wanted] {
 			differs(func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
 		}
