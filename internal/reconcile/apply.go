@@ -88,15 +88,16 @@ type transition struct {
 	created, prepared bool
 	// stale says why the ticket in use goes on with its earlier grant.
 	stale error
-	// installed is the digest of the kill switch that is there now.
+	// installed is the digest of the kill switch that is there now. policy is its policy, if this run has built it.
 	installed string
+	policy    *firewall.Policy
 }
 
 func (t *transition) digests() state.Digests {
 	if t.to == nil {
 		return state.Digests{}
 	}
-	return state.Digests{KillSwitch: firewall.Digest(t.Record.Owner(), firewall.PolicyOf(t.to)), Routing: t.routing(t.to).Digest()}
+	return state.Digests{KillSwitch: t.digestOf(firewall.PolicyOf(t.to)), Routing: t.routing(t.to).Digest()}
 }
 
 // stage marks the change as pending in the record. save writes that once, but nothing when the
@@ -165,33 +166,6 @@ func (t *transition) makeUnderlay(save func() error) (err error) {
 		return cmp.Or(protected(), err)
 	}
 	t.to, err = t.fit()
-	return err
-}
-
-// protect installs the kill switch for the time of the change.
-func (t *transition) protect() error {
-	if t.to == nil {
-		return nil
-	}
-	if digest := t.Record.Installed.KillSwitch; !t.dirty && t.killSwitch.IsInstalled(digest) {
-		t.installed = digest
-		return nil
-	}
-	policy := firewall.PolicyOf(t.to)
-	if t.from != nil {
-		policy = policy.Replacing(firewall.PolicyOf(t.from))
-	}
-	return t.install(policy)
-}
-
-func (t *transition) install(policy firewall.Policy) error {
-	if t.installed != "" && t.installed == firewall.Digest(t.Record.Owner(), policy) {
-		return nil
-	}
-	digest, changed, err := t.killSwitch.Install(t.Record.Owner(), policy)
-	if t.installed = digest; changed {
-		t.note(datapath.PartKillSwitch)
-	}
 	return err
 }
 
