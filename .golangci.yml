@@ -22,6 +22,10 @@ linters:
           files: ["**/internal/spec/*.go", "!$test"]
           list-mode: strict
           allow: [net/netip, github.com/keybridge-cni/keybridge/pkg/secret]
+        health:
+          files: ["**/internal/health/*.go", "!$test"]
+          list-mode: strict
+          allow: [cmp, slices, time]
         wgconf:
           files: ["**/pkg/wgconf/*.go", "**/pkg/secret/*.go", "**/internal/fault/*.go", "**/internal/spelling/*.go", "**/internal/cidr/*.go", "!$test"]
           list-mode: lax
@@ -78,6 +82,7 @@ linters:
             - github.com/keybridge-cni/keybridge/internal/cidr
             - github.com/keybridge-cni/keybridge/internal/datapath
             - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/health
             - github.com/keybridge-cni/keybridge/internal/resolve/identity$
             - github.com/keybridge-cni/keybridge/internal/resolve/settings$
             - github.com/keybridge-cni/keybridge/internal/resolve/store$

@@ -113,17 +113,18 @@ func recorded(dir state.Dir, key state.Key) (*explanation, error) {
 	if r == nil {
 		return nil, cmp.Or(err, errors.New("its ADD has not begun"))
 	}
-	e := &explanation{Network: r.Network, Settings: append(settings.Merged{}, r.Settings...), Delegate: (*delegate.Call)(r.Delegate)}
+	revision := r.Revision()
+	e := &explanation{Network: r.Network, Settings: append(settings.Merged{}, revision.Settings...), Delegate: (*delegate.Call)(r.Delegate)}
 	if t := r.Tunnel(); t != nil {
 		e.Tunnel = viewOf(&spec.Proposal{Spec: t.Spec, Server: t.Choices.Server})
 	}
-	if r.Secret == nil {
+	if revision.Secret == nil {
 		return e, nil
 	}
-	lookup, err := resolve.ParseLookup(r.Secret.Lookup)
+	lookup, err := resolve.ParseLookup(revision.Secret.Lookup)
 	if err == nil {
-		e.Secret, e.Store, e.Version = &r.Secret.Ref, lookup.StoreType, r.Secret.Version
-		e.Location, err = lookup.Store.Locate(r.Secret.Ref)
+		e.Secret, e.Store, e.Version = &revision.Secret.Ref, lookup.StoreType, revision.Secret.Version
+		e.Location, err = lookup.Store.Locate(revision.Secret.Ref)
 	}
 	return e, err
 }

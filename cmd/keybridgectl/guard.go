@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/ctl/guard"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
-	"github.com/keybridge-cni/keybridge/internal/reconcile"
 )
 
 func (c *cli) guard() *cobra.Command {
@@ -26,11 +26,11 @@ func (c *cli) guard() *cobra.Command {
 		return nil
 	})
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		name, err := reconcile.Guard()
+		name, err := guard.Find()
 		if err == nil && *wait > 0 {
 			ctx, cancel := context.WithTimeout(cmd.Context(), *wait)
 			defer cancel()
-			name, err = reconcile.GuardAnswered(ctx)
+			name, err = guard.Await(ctx)
 		}
 		if err != nil {
 			return err

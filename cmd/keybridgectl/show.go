@@ -49,7 +49,7 @@ func (c *cli) detail(report *reconcile.Report) details {
 	if r == nil {
 		return d
 	}
-	d.NetNS, d.Added, d.Settings = r.NetNS.Path, r.Added, r.Settings
+	d.NetNS, d.Added, d.Settings = r.NetNS.Path, r.Added, r.Revision().Settings
 	if t := r.Tunnel(); t != nil {
 		d.Protected, d.DNS = t.Spec.Protected, t.Server().DNS
 	}

@@ -22,7 +22,7 @@ import (
 )
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
-func (c *cli) syncFlags(cmd *cobra.Command) func() agent.Syncer {
+func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", podServer() != "" && os.Getenv("KEYBRIDGE_REVIVE") != "true",
 		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, unless KEYBRIDGE_REVIVE is true)")
@@ -32,8 +32,8 @@ func (c *cli) syncFlags(cmd *cobra.Command) func() agent.Syncer {
 		}
 		return nil
 	}
-	return func() agent.Syncer {
-		return agent.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
+	return func() *agent.Syncer {
+		return &agent.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
 	}
 }
 
@@ -70,10 +70,13 @@ func (c *cli) sync() *cobra.Command {
 			return err
 		}
 		s := syncer()
-		if s.Force, s.Moves = *force, agent.MoveIfUnanswered; *next {
-			s.Moves = agent.MoveAlways
+		defer s.Close(cmd.Context())
+		s.Force = *force
+		run := s.Sync
+		if *next {
+			run = s.Next
 		}
-		outcomes := append(s.Sync(cmd.Context(), keys), collected...)
+		outcomes := append(run(cmd.Context(), keys), collected...)
 		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)

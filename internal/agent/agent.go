@@ -1,13 +1,13 @@
-// Package agent runs sync in the background, watches every tunnel, and serves metrics.
-// The plugin never depends on it.
+// Package agent has sync, and the controller that runs it in the background, watches every tunnel and serves
+// metrics. The plugin never depends on it.
+//
+//	a record, a link, nftables, a timer --> one queue of tasks, by attachment --> package reconcile
 package agent
 
 import (
 	"context"
 	"errors"
 	"io"
-	"maps"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"sync"
@@ -18,19 +18,17 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-const (
-	watchInterval = time.Second
-	// stuckAfter is how long a pass may take before the agent counts as unhealthy.
-	stuckAfter = 30 * time.Minute
-)
+// stuckAfter is how long a pass may take before the agent counts as unhealthy.
+const stuckAfter = 30 * time.Minute
 
 // Agent keeps a node's tunnels in line with their secrets, and on servers that answer.
 type Agent struct {
-	Syncer
+	*Syncer
 	// Interval is the mean time between passes.
 	Interval time.Duration
 	// Observe, if set, is told of an attachment whose tunnel may have changed.
@@ -38,11 +36,48 @@ type Agent struct {
 	// Collect removes abandoned namespaces before each pass.
 	Collect func(context.Context) []Outcome
 
-	metrics *metrics
-	// repairs bounds the syncs of single tunnels, and mtuProbes those probes, that run at once.
-	repairs, mtuProbes *semaphore.Weighted
+	queue    *queue
+	folders  *folders
+	notifier *netns.Notifier
+	metrics  *metrics
+	// mtuProbes bounds those that run at once.
+	mtuProbes *semaphore.Weighted
 	// passBegan is in Unix seconds, and zero between passes.
 	passBegan atomic.Int64
+
+	// monitors has a *monitor for the key of each attachment with a tunnel, and awaited a channel
+	// for the outcome of each sync that a pass has asked for.
+	monitors keyed[*monitor]
+	awaited  keyed[chan<- Outcome]
+}
+
+// keyed is a map that tasks can share.
+type keyed[V any] struct {
+	mu     sync.Mutex
+	values map[state.Key]V
+}
+
+func (k *keyed[V]) get(key state.Key) V {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.values[key]
+}
+
+func (k *keyed[V]) put(key state.Key, value V) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.values == nil {
+		k.values = map[state.Key]V{}
+	}
+	k.values[key] = value
+}
+
+func (k *keyed[V]) take(key state.Key) V {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	value := k.values[key]
+	delete(k.values, key)
+	return value
 }
 
 // Run works until ctx ends. It then finishes the changes that are under way, and leaves every
@@ -53,103 +88,103 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
 		return err
 	}
 	defer announcement.Close()
-	a.metrics, a.repairs, a.mtuProbes = newMetrics(a.Dir), semaphore.NewWeighted(int64(a.Concurrency)), semaphore.NewWeighted(parallelMTUProbes)
+	defer a.Close(ctx)
+	a.notifier, err = netns.NewNotifier()
+	if err != nil {
+		return err
+	}
+	defer a.notifier.Close()
+	a.queue = newQueue(a.Interval)
+	a.queue.do = a.do
+	a.queue.failed = a.failed
+	a.folders, err = watchFolders(a.Dir, a.queue)
+	if err != nil {
+		return err
+	}
+	defer a.folders.close()
+	a.metrics = newMetrics(a.Dir, a.queue)
 	a.Fetched = a.metrics.fetched
+	a.mtuProbes = semaphore.NewWeighted(parallelMTUProbes)
+	return a.serve(ctx, listener)
+}
+
+func (a *Agent) serve(ctx context.Context, listener net.Listener) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	mux.HandleFunc("GET /healthz", a.health)
+	mux.HandleFunc("GET /healthz", a.serveHealth)
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
 
 	group, ctx := errgroup.WithContext(ctx)
 	context.AfterFunc(ctx, func() { _ = server.Close() })
 	group.Go(func() error { return server.Serve(listener) })
-	group.Go(func() error { a.repeat(ctx); return nil })
-	group.Go(func() error { a.supervise(ctx); return nil })
+	var work sync.WaitGroup
+	work.Go(func() { a.repeatPasses(ctx) })
+	work.Go(func() { a.queue.run(ctx, a.Concurrency) })
+	work.Wait()
 	if err := group.Wait(); !errors.Is(err, http.ErrServerClosed) {
 		return err
 	}
 	return nil
 }
 
-// health is about the agent. A store that is down is no reason to restart it.
-func (a *Agent) health(w http.ResponseWriter, _ *http.Request) {
-	if _, err := a.Dir.All(); err != nil {
-		http.Error(w, "the state folder cannot be read", http.StatusServiceUnavailable)
-	} else if began := a.passBegan.Load(); began != 0 && time.Since(time.Unix(began, 0)) > stuckAfter {
-		http.Error(w, "a sync is stuck", http.StatusServiceUnavailable)
-	} else {
-		_, _ = io.WriteString(w, "ok\n")
+// do runs one item of the queue.
+func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error) {
+	switch it.task {
+	case taskScan:
+		return a.folders.scan()
+	case taskWatch:
+		return a.watch(ctx, it.key)
+	case taskRepair:
+		return 0, a.repair(ctx, it.key)
+	case taskSync:
+		return 0, a.sync(ctx, it.key)
+	case taskMTU:
+		return 0, a.probeMTU(ctx, it.key)
+	default:
+		return a.keepPort(ctx, it.key)
 	}
 }
 
-// repeat spreads the first pass over a whole interval, because a fleet is restarted in step.
-func (a *Agent) repeat(ctx context.Context) {
-	for wait := rand.N(a.Interval); reconcile.Sleep(ctx, wait); wait = a.Interval/2 + rand.N(a.Interval) {
-		a.passBegan.Store(time.Now().Unix())
-		a.report(ctx, a.Collect(ctx))
-		keys, err := a.Dir.All()
-		if err != nil {
-			a.Log.Error("cannot list the attachments", "error", err)
-		}
-		a.metrics.passed(a.sync(ctx, MoveNever, keys...))
-		a.passBegan.Store(0)
+func (a *Agent) failed(it item, err error, isNew bool) {
+	a.metrics.failures.WithLabelValues(string(it.task)).Inc()
+	if isNew {
+		a.Log.Warn(fault.Message(err), "attachment", it.key.String(), "task", it.task)
 	}
 }
 
-// supervise keeps a monitor running for each attachment.
-func (a *Agent) supervise(ctx context.Context) {
-	var all sync.WaitGroup
-	defer all.Wait()
-	running := map[state.Key]context.CancelFunc{}
-	// A change can fall into the same tick of the file system's clock as the last, so each stamp is listed twice.
-	var listed [2]int64
-	for goOn := true; goOn; goOn = reconcile.Sleep(ctx, untilTick(watchInterval)) {
-		stamp := a.Dir.ListStamp()
-		if listed == [2]int64{stamp, stamp} {
-			continue
-		}
-		keys, err := a.Dir.All()
-		if err != nil {
-			continue // Each pass reports it.
-		}
-		listed = [2]int64{listed[1], stamp}
-		gone := maps.Clone(running)
-		for _, key := range keys {
-			if delete(gone, key); running[key] == nil {
-				ctx, stop := context.WithCancel(ctx)
-				running[key] = stop
-				all.Go(func() { (&monitor{Agent: a, key: key, log: a.Log.With("attachment", key.String())}).run(ctx) })
-			}
-		}
-		for key, stop := range gone {
-			stop()
-			delete(running, key)
-		}
+func (a *Agent) observe(key state.Key) {
+	if a.Observe != nil {
+		a.Observe(key)
 	}
 }
 
-// untilTick puts every monitor on one beat, so that an idle agent wakes once for all of them.
-func untilTick(interval time.Duration) time.Duration {
-	return interval - time.Since(started)%interval
+func (a *Agent) logChanges(key state.Key, changed []string) {
+	if len(changed) > 0 {
+		a.Log.Info("changed", "attachment", key.String(), "parts", changed)
+	}
 }
 
-var started = time.Now()
-
-func (a *Agent) sync(ctx context.Context, moves MovePolicy, keys ...state.Key) (problems int) {
-	s := a.Syncer
-	s.Moves = moves
-	return a.report(ctx, s.Sync(ctx, keys))
+func (a *Agent) serveHealth(w http.ResponseWriter, _ *http.Request) {
+	if problem := a.problem(); problem != "" {
+		http.Error(w, problem, http.StatusServiceUnavailable)
+		return
+	}
+	_, _ = io.WriteString(w, "ok\n")
 }
 
-func (a *Agent) report(ctx context.Context, outcomes []Outcome) (problems int) {
-	for _, outcome := range outcomes {
-		if len(outcome.Changed) > 0 {
-			a.Log.Info("changed", "attachment", outcome.String(), "parts", outcome.Changed)
-		}
-		if outcome.Problem != "" && ctx.Err() == nil {
-			a.Log.Warn(outcome.Problem, "attachment", outcome.String())
-			problems++
+// problem is about the agent. A store that is down is no reason to restart it.
+func (a *Agent) problem() string {
+	if _, err := a.Dir.Networks(); err != nil {
+		return "the state folder cannot be read"
+	}
+	began := a.passBegan.Load()
+	if began != 0 && time.Since(time.Unix(began, 0)) > stuckAfter {
+		return "a sync is stuck"
+	}
+	for it, err := range a.queue.failing() {
+		if it.task == taskScan || errors.Is(err, errUnwatched) {
+			return "a tunnel is not watched; the agent's log says why, and it tries again"
 		}
 	}
-	return problems
+	return ""
 }

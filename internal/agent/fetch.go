@@ -3,114 +3,106 @@ package agent
 import (
 	"context"
 	"errors"
-	"sync/atomic"
+	"log/slog"
 	"time"
 
-	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
-	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// A secret is deleted only if it stays away: editors save by renaming, and some tools delete
-// before they create. The pauses between the looks double, and add up to 1.3 s.
-const firstPause, lastPause = 20 * time.Millisecond, 640 * time.Millisecond
-
-const moveTimeout = 3 * time.Second
-
-// A source is one store's configuration during a pass.
-type source struct {
-	resolve.Lookup
-	// timeouts counts the latest fetches that got no answer.
-	timeouts atomic.Int32
-}
+// hurriedTimeout is for a tunnel that is down. It may have servers that need no store or resolver.
+const hurriedTimeout = 3 * time.Second
 
 // A fetched is the store's word on one attachment.
 type fetched struct {
-	item     store.Item
-	proposal *spec.Proposal
-	err      error
+	// offer has no proposal if the secret cannot be had or used. err then says why.
+	offer reconcile.Offer
+	err   error
 	// deleted is set when err says that the secret is gone for good.
 	deleted bool
-	// timeout is for further look-ups.
-	timeout time.Duration
-	values  settings.Values
 }
 
-func (p *pass) fetch(ctx context.Context, r *state.Record) (f fetched) {
-	from, err := p.source(r.Secret.Lookup)
-	values, valuesErr := r.Settings.Values()
-	if f.err = errors.Join(err, valuesErr); f.err != nil {
+// A fetcher asks the store for a record with a tunnel. It runs without the lock, so that a slow store never holds up a DEL.
+type fetcher func(context.Context, *state.Record) fetched
+
+// fetchWhole also looks up the server that is in use.
+func (s *Syncer) fetchWhole(ctx context.Context, r *state.Record) fetched {
+	f := s.fetch(ctx, r, 0)
+	if f.err != nil {
 		return f
 	}
-	f.timeout, f.values = from.Timeout, values
-	for pause := firstPause; ; pause *= 2 {
-		f.item, err = p.fetchOnce(ctx, from, r.Secret.Ref)
-		if f.deleted = store.IsDeleted(err, r.Secret.Folder); !f.deleted || r.Cut || pause > lastPause {
-			break
-		} else if !reconcile.Sleep(ctx, pause) {
-			f.deleted = false
-			break
-		}
+	p := f.offer.Proposal
+	server := p.Spec.Server(r.Tunnel().Choices.Server)
+	if server == nil || server.CanEnrol() {
+		return f
 	}
-	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, from.Timeout)
-		defer cancel()
-		f.proposal, _, err = from.Propose(ctx, r.Tunnel().Spec.Link, f.item.Secret, values)
-		// The resolver is asked now for the same reason as the store: it must not hold up a DEL.
-		if name := r.Tunnel().Choices.Server; err == nil && f.proposal.Hosts == nil && f.proposal.Spec.Server(name) != nil && !f.proposal.Spec.Server(name).CanEnrol() {
-			f.proposal.Server = name
-			f.proposal.Hosts, err = resolve.LookUpHosts(ctx, f.proposal.Spec.Server(name))
-		}
-	}
-	f.err = resolve.AboutSecret(r.Secret.Name, err)
+	hosts, err := f.offer.LookUp(ctx, server)
+	p.Server = server.Name
+	p.Hosts = hosts
+	f.err = resolve.AboutSecret(f.offer.Secret.Name, err)
 	return f
 }
 
-func (p *pass) fetchOnce(ctx context.Context, from *source, ref store.Ref) (store.Item, error) {
-	// Otherwise a hung store would hold up the repair of every other attachment's kill switch.
-	if int(from.timeouts.Load()) > p.Concurrency {
-		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store has stopped answering", from.StoreType)
-	}
-	ctx, cancel := context.WithTimeout(ctx, from.Timeout)
+// fetchHurried is for a tunnel that is unanswered.
+func (s *Syncer) fetchHurried(ctx context.Context, r *state.Record) fetched {
+	ctx, cancel := context.WithTimeout(ctx, hurriedTimeout)
 	defer cancel()
-	start := time.Now()
-	item, err := from.Store.Fetch(ctx, ref)
-	if from.timeouts.Add(1); fault.CodeOf(err) != fault.TryAgain {
-		from.timeouts.Store(0)
-	}
-	if p.Fetched != nil {
-		p.Fetched(from.StoreType, time.Since(start), err)
-	}
-	return item, err
+	return s.fetch(ctx, r, hurriedTimeout)
 }
 
-func (p *pass) source(raw []byte) (*source, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if known, ok := p.sources[string(raw)]; ok {
-		return known, nil
+// fetch makes an offer of the applied revision's secret and settings. limit, unless it is zero, shortens the network's timeout.
+func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration) (f fetched) {
+	applied := r.Applied
+	completer := resolve.Completer{LookUpTimeout: hurriedTimeout, EnrolTimeout: resolve.EnrolShare, Log: slog.New(slog.DiscardHandler)}
+	f.offer.Completer = &completer
+	c, clientErr := s.client(applied.Secret)
+	values, valuesErr := applied.Settings.Values()
+	f.err = errors.Join(clientErr, valuesErr)
+	if f.err != nil {
+		return f
 	}
-	lookup, err := resolve.ParseLookup(raw)
+	timeout := c.Timeout
+	if limit != 0 {
+		timeout = min(timeout, limit)
+	}
+	completer.Values = values
+	completer.LookUpTimeout = timeout
+	completer.EnrolTimeout = min(timeout, resolve.EnrolShare)
+
+	item, deleted, err := c.fetch(ctx, r, timeout)
+	var proposal *spec.Proposal
+	if err == nil {
+		proposal, _, err = c.Propose(applied.Tunnel.Spec.Link, item.Secret, values)
+	}
 	if err != nil {
-		return nil, err
+		f.err = resolve.AboutSecret(applied.Secret.Name, err)
+		f.deleted = deleted
+		return f
 	}
-	// A tunnel that is down does not wait long for a store: it may have servers that need none.
-	if p.Moves == MoveSilent {
-		lookup.Timeout = min(lookup.Timeout, moveTimeout)
+	if s.Force {
+		proposal.Waived = spec.Everything
 	}
-	p.sources[string(raw)] = &source{Lookup: lookup}
-	return p.sources[string(raw)], nil
+	secret := *applied.Secret
+	secret.Version = item.Version
+	secret.Folder = item.Folder
+	f.offer.Wanted = reconcile.Wanted{Inputs: state.Inputs{Settings: applied.Settings, Secret: &secret}, Proposal: proposal}
+	return f
 }
 
-// close gives up the pass's logins.
-func (p *pass) close(ctx context.Context) {
-	for _, from := range p.sources {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), from.Timeout)
-		from.Store.Close(ctx)
-		cancel()
+// isOutdated reports whether what was fetched for one record could undo what another call has made of it since.
+// The choices and the status say nothing about the secret, so they do not count.
+func isOutdated(before, now *state.Record) bool {
+	if now.Phase != before.Phase || !now.Added.Equal(before.Added) || now.NetNS.ID != before.NetNS.ID {
+		return true
 	}
+	return now.Status.Cut != before.Status.Cut || !state.SameRevision(withoutChoices(before.Applied), withoutChoices(now.Applied))
+}
+
+func withoutChoices(r *state.Revision) *state.Revision {
+	if r == nil || r.Tunnel == nil {
+		return r
+	}
+	return &state.Revision{Inputs: r.Inputs, Tunnel: &spec.Tunnel{Spec: r.Tunnel.Spec}}
 }

@@ -18,25 +18,30 @@ import (
 
 type metrics struct {
 	registry           *prometheus.Registry
-	fetches            *prometheus.CounterVec
+	fetches, failures  *prometheus.CounterVec
 	durations          *prometheus.HistogramVec
 	lastPass, problems prometheus.Gauge
 }
 
-func newMetrics(dir state.Dir) *metrics {
+func newMetrics(dir state.Dir, q *queue) *metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(attachments{dir}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(attachments{dir}, retries{q}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with := promauto.With(registry)
 	return &metrics{
 		registry: registry,
 		fetches: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "keybridge_store_fetches_total", Help: "The agent's fetches of a secret.",
 		}, []string{"store", "outcome"}),
+		failures: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "keybridge_agent_failures_total", Help: "Tasks of the agent that have failed.",
+		}, []string{"task"}),
 		durations: with.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "keybridge_store_fetch_duration_seconds", Help: "How long a fetch took, with its retries.",
 		}, []string{"store"}),
 		lastPass: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_last_timestamp_seconds", Help: "When the last pass ended."}),
-		problems: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not bring in line."}),
+		problems: with.NewGauge(prometheus.GaugeOpts{
+			Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not bring in line.",
+		}),
 	}
 }
 
@@ -56,9 +61,37 @@ func (m *metrics) fetched(storeType string, took time.Duration, err error) {
 	m.durations.WithLabelValues(storeType).Observe(took.Seconds())
 }
 
-func (m *metrics) passed(problems int) {
+func (m *metrics) passed(outcomes []Outcome) {
+	problems := 0
+	for _, outcome := range outcomes {
+		if outcome.Problem != "" {
+			problems++
+		}
+	}
 	m.lastPass.SetToCurrentTime()
 	m.problems.Set(float64(problems))
+}
+
+// retries reads the queue at each scrape.
+type retries struct{ queue *queue }
+
+var retrying = prometheus.NewDesc("keybridge_agent_retrying", "1 for each task that has failed, and is being retried.",
+	[]string{"network", "container_id", "ifname", "task"}, nil)
+
+func (retries) Describe(descs chan<- *prometheus.Desc) { descs <- retrying }
+
+func (r retries) Collect(out chan<- prometheus.Metric) {
+	for it := range r.queue.failing() {
+		out <- sample(retrying, prometheus.GaugeValue, 1, it.key.Network, it.key.ContainerID, it.key.IfName, string(it.task))
+	}
+}
+
+func sample(desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) prometheus.Metric {
+	printable := make([]string, len(labels))
+	for i, label := range labels {
+		printable[i] = fault.Printable(label) // The client panics on a folder's name that is not UTF-8.
+	}
+	return prometheus.MustNewConstMetric(desc, kind, value, printable...)
 }
 
 // attachments reads the kernel and the workers at each scrape, so a series ends with its attachment.
@@ -95,39 +128,39 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 		out <- prometheus.NewInvalidMetric(up, err)
 	}
 	for _, r := range reports {
-		t := cmp.Or(r.Tunnel, new(reconcile.TunnelReport))
-		put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
-			labels := slices.Concat([]string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}, extra)
-			for i, label := range labels {
-				labels[i] = fault.Printable(label) // The client panics on a folder's name that is not UTF-8.
-			}
-			out <- prometheus.MustNewConstMetric(desc, kind, value, labels...)
+		collect(r, out)
+	}
+}
+
+func collect(r *reconcile.Report, out chan<- prometheus.Metric) {
+	t := cmp.Or(r.Tunnel, new(reconcile.TunnelReport))
+	labels := []string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}
+	put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
+		out <- sample(desc, kind, value, slices.Concat(labels, extra)...)
+	}
+	unless := func(flags ...reconcile.Flag) float64 {
+		if slices.ContainsFunc(flags, r.Has) {
+			return 0
 		}
-		for _, flag := range r.Flags {
-			put(flagged, prometheus.GaugeValue, 1, string(flag))
-		}
-		if r.Tunnel == nil || r.Phase != state.Ready || r.Has(reconcile.FlagGone) || r.Has(reconcile.FlagHidden) {
-			continue
-		}
-		working := 1.0
-		if r.Has(reconcile.FlagDead) || r.Has(reconcile.FlagCut) {
-			working = 0
-		}
-		put(up, prometheus.GaugeValue, working, string(t.Engine))
-		if r.Has(reconcile.FlagUnanswered) {
-			working = 0
-		}
-		put(answering, prometheus.GaugeValue, working)
-		put(moves, prometheus.CounterValue, float64(t.Moves))
-		put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
-		put(sent, prometheus.CounterValue, float64(t.SentBytes))
-		put(stopped, prometheus.CounterValue, float64(t.Stopped))
-		put(rotations, prometheus.CounterValue, float64(t.Rotations))
-		if t.ForwardedPort != nil {
-			put(forwardedPort, prometheus.GaugeValue, float64(*t.ForwardedPort))
-		}
-		if !t.LastHandshake.IsZero() {
-			put(handshakeAge, prometheus.GaugeValue, time.Since(t.LastHandshake).Seconds())
-		}
+		return 1
+	}
+	for _, flag := range r.Flags {
+		put(flagged, prometheus.GaugeValue, 1, string(flag))
+	}
+	if r.Tunnel == nil || r.Phase != state.Ready || r.Has(reconcile.FlagGone) || r.Has(reconcile.FlagHidden) {
+		return
+	}
+	put(up, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagCut), string(t.Engine))
+	put(answering, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagCut, reconcile.FlagUnanswered))
+	put(moves, prometheus.CounterValue, float64(t.Moves))
+	put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
+	put(sent, prometheus.CounterValue, float64(t.SentBytes))
+	put(stopped, prometheus.CounterValue, float64(t.Stopped))
+	put(rotations, prometheus.CounterValue, float64(t.Rotations))
+	if t.ForwardedPort != nil {
+		put(forwardedPort, prometheus.GaugeValue, float64(*t.ForwardedPort))
+	}
+	if !t.LastHandshake.IsZero() {
+		put(handshakeAge, prometheus.GaugeValue, time.Since(t.LastHandshake).Seconds())
 	}
 }

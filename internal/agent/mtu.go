@@ -5,12 +5,16 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 const (
@@ -19,31 +23,50 @@ const (
 	mtuRetry = 30 * time.Second
 )
 
-// probeMTU starts a search for a black hole where the path has not had one at this MTU.
-func (m *monitor) probeMTU(ctx context.Context) {
-	p, r := &m.mtu, m.record
-	choices := r.Applied.Choices
-	if p.retry.pause == 0 {
-		p.retry.pause = mtuRetry / 2
+// An mtuSearch spaces out the probes of one path.
+type mtuSearch struct {
+	// due is in Unix seconds.
+	due    atomic.Int64
+	pauses *backoff.ExponentialBackOff
+}
+
+func (s *mtuSearch) isDue() bool { return time.Now().Unix() >= s.due.Load() }
+
+func (s *mtuSearch) postpone() {
+	if s.pauses == nil {
+		s.pauses = &backoff.ExponentialBackOff{InitialInterval: mtuRetry, Multiplier: 2, MaxInterval: 24 * time.Hour}
 	}
-	if choices.ProbedMTU >= choices.MTU || choices.PathMTU != 0 || len(r.Applied.Called()) == 0 || p.isRunning() || !p.retry.due(24*time.Hour) {
-		return
+	s.due.Store(time.Now().Add(s.pauses.NextBackOff()).Unix())
+}
+
+// needsMTUProbe reports whether the path has not been searched for a black hole at this MTU.
+func needsMTUProbe(t *spec.Tunnel) bool {
+	return t.Choices.ProbedMTU < t.Choices.MTU && t.Choices.PathMTU == 0 && len(t.Endpoints()) > 0
+}
+
+// probeMTU searches a tunnel's path for a black hole, and commits what it finds.
+func (a *Agent) probeMTU(ctx context.Context, key state.Key) error {
+	t := a.trip(key)
+	r, err := a.Dir.Load(key)
+	if t == nil || !t.isOn(r) || !needsMTUProbe(r.Tunnel()) || !t.mtu.isDue() {
+		return err
 	}
-	p.start(ctx, func(ctx context.Context) {
-		if m.mtuProbes.Acquire(ctx, 1) != nil {
-			return
-		}
-		defer m.mtuProbes.Release(1)
-		size, err := probe.Tunnel{NetNS: r.NetNS, Link: r.Applied.Spec.Link}.PathMTU(ctx, choices.MTU, pingTargets(r.Applied))
-		if err == nil {
-			err = m.locked(ctx, r, func(a *reconcile.Attachment) error {
-				return a.NotePathMTU(context.WithoutCancel(ctx), choices.MTU, size)
-			})
-		}
-		if !errors.Is(err, probe.ErrNoEcho) {
-			m.report(ctx, err)
-		}
-	})
+	t.mtu.postpone()
+	onTrip, cancel := t.bound(ctx)
+	defer cancel()
+	if err := a.mtuProbes.Acquire(onTrip, 1); err != nil {
+		return nil
+	}
+	found := reconcile.ProbedMTU{Path: t.path, Probed: r.Tunnel().Choices.MTU}
+	found.Passed, err = t.tunnel.PathMTU(onTrip, found.Probed, pingTargets(r.Tunnel()))
+	a.mtuProbes.Release(1)
+	if err == nil {
+		err = a.change(ctx, key, t, func(a *reconcile.Attachment) error { return a.Adopt(ctx, reconcile.Observed{MTU: &found}) })
+	}
+	if onTrip.Err() != nil || errors.Is(err, probe.ErrNoEcho) || errors.Is(err, errNoEvent) {
+		return nil
+	}
+	return err
 }
 
 // pingTargets lists what is likely to be the server itself, and is routed into the tunnel.
@@ -52,11 +75,14 @@ func pingTargets(t *spec.Tunnel) (targets []netip.Addr) {
 	candidates := slices.Clone(server.DNS[:min(len(server.DNS), 1)])
 	for _, address := range server.Addresses {
 		// A provider gives a single address, and usually has the first of that /24 or /64.
-		bits := min(address.Bits(), map[bool]int{true: 24, false: 64}[address.Addr().Is4()])
+		bits := min(address.Bits(), 64)
+		if address.Addr().Is4() {
+			bits = min(bits, 24)
+		}
 		candidates = append(candidates, netip.PrefixFrom(address.Addr(), bits).Masked().Addr().Next())
 	}
 	routed := cidr.Set(server.Routed)
-	for _, addr := range append(candidates[:min(len(candidates), 3)], t.Called()[0].Addr(), t.Spec.Probe.Addr()) {
+	for _, addr := range append(candidates[:min(len(candidates), 3)], t.Endpoints()[0].Addr(), t.Spec.Probe.Addr()) {
 		own := slices.ContainsFunc(server.Addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
 		if routed.Contains(addr) && !own && !slices.Contains(targets, addr) {
 			targets = append(targets, addr)

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -33,34 +34,54 @@ const (
 type statusPort struct {
 	port   uint16
 	server *http.Server
-	// probed is set once the tunnel's probe has succeeded.
-	probed atomic.Bool
+	// probePassed is the health machine's word.
+	probePassed atomic.Bool
 }
 
 func (s *statusPort) stop() {
 	if s.server != nil {
 		_ = s.server.Close()
 	}
-	s.port, s.server = 0, nil
+	s.port = 0
+	s.server = nil
 }
 
-// serveStatus opens the port that the record asks for, and tries again at each look if the workload holds it.
-func (m *monitor) serveStatus(ctx context.Context) {
-	s, r := &m.status, m.record
-	problem := ""
-	if port := r.Applied.Spec.Status; port != s.port {
-		if s.stop(); port != 0 {
-			listener, err := listenIn(r.NetNS, port)
-			if err != nil {
-				problem = fault.Message(err)
-			} else {
-				s.port, s.server = port, m.statusServer(r.Applied.Spec.Probe.IsValid())
-				limited := pacedListener{netutil.LimitListener(listener, statusConnections), rate.NewLimiter(statusPerSecond, statusPerSecond)}
-				go func(server *http.Server) { _ = server.Serve(limited) }(s.server)
-			}
-		}
+// serveStatus opens the port that the record asks for, and tries again each time if the workload holds it.
+func (m *monitor) serveStatus(ctx context.Context) error {
+	problem := fault.Message(m.openStatus())
+	if problem == m.record.Status.NoStatus {
+		return nil
 	}
-	m.note(ctx, func(f *state.Findings) { f.NoStatus = problem })
+	err := m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error {
+		return a.UpdateStatus(func(s *state.Status) { s.NoStatus = problem })
+	})
+	if errors.Is(err, errNoEvent) {
+		return nil
+	}
+	return err
+}
+
+func (m *monitor) openStatus() error {
+	s := &m.status
+	port := m.record.Tunnel().Spec.Status
+	if port == s.port {
+		return nil
+	}
+	s.stop()
+	if port == 0 {
+		return nil
+	}
+	listener, err := listenIn(m.record.NetNS, port)
+	if err != nil {
+		return err
+	}
+	server := m.statusServer()
+	s.probePassed.Store(m.health.ProbePassed())
+	s.port = port
+	s.server = server
+	limited := pacedListener{netutil.LimitListener(listener, statusConnections), rate.NewLimiter(statusPerSecond, statusPerSecond)}
+	go func() { _ = server.Serve(limited) }()
+	return nil
 }
 
 func listenIn(ref netns.Ref, port uint16) (listener net.Listener, err error) {
@@ -69,7 +90,10 @@ func listenIn(ref netns.Ref, port uint16) (listener net.Listener, err error) {
 		return nil, err
 	}
 	defer ns.Close()
-	err = ns.Do(func() (err error) { listener, err = net.Listen("tcp", fmt.Sprint(":", port)); return err })
+	err = ns.Do(func() (err error) {
+		listener, err = net.Listen("tcp", fmt.Sprint(":", port))
+		return err
+	})
 	return listener, err
 }
 
@@ -95,17 +119,22 @@ func cached[T any](look func() T) func() T {
 		mu.Lock()
 		defer mu.Unlock()
 		if time.Since(looked) > statusCache {
-			value, looked = look(), time.Now()
+			value = look()
+			looked = time.Now()
 		}
 		return value
 	}
 }
 
-func (m *monitor) statusServer(hasProbe bool) *http.Server {
-	problem := cached(func() string { return problemOf(reconcile.ConditionOf(m.Dir, m.key)) })
-	port := cached(func() (port uint16) {
-		if r, _ := m.Dir.Load(m.key); r != nil && r.Applied != nil {
-			port, _ = reconcile.ForwardedPort(r)
+func (m *monitor) statusServer() *http.Server {
+	problem := cached(func() string {
+		r, _ := m.Dir.Load(m.key) // One that cannot be read counts as dead.
+		return problemOf(reconcile.ConditionOf(m.Dir, r))
+	})
+	publicPort := cached(func() (port uint16) {
+		r, _ := m.Dir.Load(m.key)
+		if isWatched(r) {
+			port, _ = reconcile.PublicPort(r, time.Now())
 		}
 		return port
 	})
@@ -113,7 +142,8 @@ func (m *monitor) statusServer(hasProbe bool) *http.Server {
 	// This is the shape that the tools which follow gluetun's port read.
 	mux.HandleFunc("GET /v1/portforward", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		if port := port(); port == 0 {
+		port := publicPort()
+		if port == 0 {
 			fmt.Fprintln(w, `{"port":0,"ports":[]}`)
 		} else {
 			fmt.Fprintf(w, `{"port":%d,"ports":[%[1]d]}`+"\n", port)
@@ -121,7 +151,7 @@ func (m *monitor) statusServer(hasProbe bool) *http.Server {
 	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		text := problem()
-		if text == "" && hasProbe && !m.status.probed.Load() {
+		if text == "" && !m.status.probePassed.Load() {
 			text = "unanswered: its probe has not succeeded yet"
 		}
 		if text != "" {
@@ -146,7 +176,7 @@ func problemOf(c reconcile.Condition, err error) string {
 	case c.Cut:
 		return "cut: its secret has been deleted"
 	case c.Unanswered != "":
-		return "unanswered: " + c.Unanswered
+		return "unanswered: " + string(c.Unanswered)
 	}
 	return ""
 }

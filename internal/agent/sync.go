@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -13,45 +12,41 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/cni"
-	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
-	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// lockTimeout is as long as a plugin's call waits under the default timeout.
-const lockTimeout = 40 * time.Second
-
-// MovePolicy says when a sync takes a tunnel to its next server.
-type MovePolicy int
-
-// The policies.
 const (
-	MoveNever MovePolicy = iota
-	// MoveIfUnanswered is the command's.
-	MoveIfUnanswered
-	// MoveSilent is for a caller that has found the tunnel unanswered itself.
-	MoveSilent
-	MoveAlways
+	// lockTimeout is as long as a plugin's call waits under the default timeout.
+	lockTimeout = 40 * time.Second
+	// workerTimeout is how long a worker has to answer before it is replaced.
+	workerTimeout = 3 * time.Second
+	// maxFetches bounds how often a sync starts again because other calls keep changing the attachment.
+	maxFetches = 5
 )
 
-// Syncer brings live attachments in line with their secrets.
+var errOutdated = errors.New("other calls keep changing it: run keybridgectl sync again")
+
+// Syncer brings live attachments in line with their secrets. It keeps its stores' clients until [Syncer.Close].
 type Syncer struct {
 	Dir state.Dir
 	Log *slog.Logger
-	// Concurrency bounds the attachments that are worked on at once.
+	// Concurrency bounds the attachments that are worked on at once, and the requests to one store.
 	Concurrency int
 	// NoRevive is for a process whose children end with it, as in a pod.
 	NoRevive bool
 	// Force applies a secret that looks cut off.
 	Force bool
-	Moves MovePolicy
 	// Fetched, if set, hears of every request to a store.
 	Fetched func(storeType string, took time.Duration, err error)
+
+	outages outages
+	mu      sync.Mutex
+	clients map[string]*client
 }
 
 // Outcome is what a sync did to one attachment.
@@ -64,160 +59,120 @@ type Outcome struct {
 	// Problem says what is still wrong.
 	Problem string `json:"problem,omitempty"`
 
-	// masquerade and addresses are the attachment's, for [forgetUntranslated].
+	// masquerade and addresses are the attachment's, for [Syncer.forgetUntranslated].
 	masquerade, addresses []netip.Prefix
 }
 
-// A pass is one run over some attachments, with one login for each store.
-type pass struct {
-	Syncer
-	mu      sync.Mutex
-	sources map[string]*source
+// Sync has these attachments follow their secrets, and takes each unanswered tunnel one step on.
+func (s *Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
+	return s.visitAll(ctx, keys, (*visit).followOrHeal)
 }
 
-// Sync makes one pass over these attachments.
-func (s Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
-	p := &pass{Syncer: s, sources: map[string]*source{}}
-	defer p.close(ctx)
+// Next is [Syncer.Sync] that moves each tunnel to its next server, even if this one answers.
+func (s *Syncer) Next(ctx context.Context, keys []state.Key) []Outcome {
+	return s.visitAll(ctx, keys, (*visit).moveOn)
+}
+
+func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, work work) []Outcome {
 	outcomes := make([]Outcome, len(keys))
 	var group errgroup.Group
 	group.SetLimit(s.Concurrency)
 	for i, key := range keys {
-		group.Go(func() error { outcomes[i] = p.sync(ctx, key); return nil })
+		group.Go(func() error {
+			outcomes[i] = s.visit(ctx, key, s.fetchWhole, work)
+			return nil
+		})
 	}
 	_ = group.Wait()
 	s.forgetUntranslated(outcomes)
 	return outcomes
 }
 
-func (p *pass) sync(ctx context.Context, key state.Key) Outcome {
-	a := &reconcile.Attachment{Node: reconcile.Node{Dir: p.Dir, Log: p.Log.With("attachment", key.String()), LockTimeout: lockTimeout, NoRevive: p.NoRevive}}
-	defer a.Close()
-	outcome := Outcome{Key: key}
-	var err error
-	if outcome.Skipped, err = p.run(ctx, a, key); err != nil {
-		outcome.Problem = fault.Message(err)
-	}
-	outcome.Changed = append([]string{}, a.Changed...)
-	if a.Record != nil && a.NS != nil && len(a.Record.Masquerade) > 0 {
-		outcome.masquerade, outcome.addresses = a.Record.Masquerade, a.UnderlayAddresses()
-	}
-	return outcome
+func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
+	return &reconcile.Attachment{Node: reconcile.Node{
+		Dir: s.Dir, Log: s.Log.With("attachment", key.String()),
+		LockTimeout: lockTimeout, WorkerTimeout: workerTimeout, NoRevive: s.NoRevive,
+	}}
 }
 
-func (p *pass) run(ctx context.Context, a *reconcile.Attachment, key state.Key) (skipped string, err error) {
-	before, err := a.Dir.Load(key)
+// visit fetches an attachment's secret, and works on it. It starts again if another call has got in between.
+func (s *Syncer) visit(ctx context.Context, key state.Key, fetch fetcher, work work) Outcome {
+	v := new(visit)
+	for fetches := 1; ; fetches++ {
+		v.Attachment = s.attachment(key)
+		skipped, err := s.try(ctx, v, key, fetch, work)
+		outcome := Outcome{Key: key, Changed: v.Changes.Words(), Skipped: skipped, Problem: fault.Message(err)}
+		if v.Record != nil && v.NS != nil && len(v.Record.Masquerade) > 0 {
+			outcome.masquerade = v.Record.Masquerade
+			outcome.addresses = v.UnderlayAddresses()
+		}
+		v.Close()
+		if !errors.Is(err, errOutdated) || fetches == maxFetches {
+			return outcome
+		}
+	}
+}
+
+func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, fetch fetcher, work work) (skipped string, err error) {
+	before, err := s.Dir.Load(key)
 	if err != nil {
 		return "", err
 	}
 	if before == nil || before.Phase == state.Adding && before.Applied == nil || ctx.Err() != nil {
 		return "its ADD has not finished, or this sync was stopped", nil
 	}
-	if err := a.Enter(before.NetNS.Open()); err != nil && !errors.Is(err, netns.ErrGone) {
+	err = v.Enter(before.NetNS.Open())
+	if err != nil && !errors.Is(err, netns.ErrGone) {
 		return "", err
 	}
-	// The store is asked without the lock, so that a slow one never holds up a DEL.
-	var f fetched
-	if before.Phase == state.Ready && before.Tunnel() != nil && a.NS != nil {
-		f = p.fetch(ctx, before)
+	if before.Phase == state.Ready && before.Tunnel() != nil && v.NS != nil {
+		v.remember(before)
+		v.fetched = fetch(ctx, before)
 	}
-	if err := a.Lock(ctx, key); err != nil {
+	if err := v.LockAndLoad(ctx, key); err != nil {
 		return "", err
 	}
-	if a.Record, err = a.Dir.Load(key); err != nil {
-		return "", err
+	switch {
+	case v.Record == nil:
+		return "another call has removed it meanwhile", nil
+	case isOutdated(before, v.Record):
+		return "", errOutdated
 	}
 	// Once begun, a change is finished.
-	ctx = context.WithoutCancel(ctx)
+	return v.settle(remote.WithOutages(context.WithoutCancel(ctx), &s.outages), work)
+}
+
+// settle does what the attachment's phase calls for.
+func (v *visit) settle(ctx context.Context, work work) (skipped string, err error) {
+	r := v.Record
 	switch {
-	case a.Entry == nil || a.Record == nil || overtaken(before, a.Record):
-		return "another call has changed it meanwhile", nil
-	case a.Record.Phase == state.Releasing:
-		if err = cni.FinishDel(ctx, a); err == nil {
-			a.Changed = append(a.Changed, "finished its DEL")
-		}
-		return "", err
-	case a.NS == nil && a.Record.Delegate == nil && a.Record.Phase == state.Ready:
+	case r.Phase == state.Releasing:
+		return "", v.finishDel(ctx, "finished its DEL")
+	case v.NS == nil && r.Delegate == nil && r.Phase == state.Ready:
 		// It holds no lease, and a runtime whose chain has lost keybridge sends it no DEL.
-		if err = cni.FinishDel(ctx, a); err == nil {
-			a.Changed = append(a.Changed, "removed it, since its namespace is gone")
-		}
-		return "", err
-	case a.NS == nil:
+		return "", v.finishDel(ctx, "removed it, since its namespace is gone")
+	case v.NS == nil:
 		return "its namespace is gone, and DEL or GC will remove it", nil
-	case a.Record.Phase == state.Adding:
-		return "", errors.Join(errors.New("a repeated ADD stopped while it replaced the interface: repeat it, or restart the workload"), a.Restore(ctx))
+	case r.Phase == state.Adding:
+		stopped := errors.New("a repeated ADD stopped while it replaced the interface: repeat it, or restart the workload")
+		return "", errors.Join(stopped, v.Restore(ctx))
+	case r.Tunnel() == nil:
+		return "", v.Restore(ctx)
 	}
-	return "", p.applyAndMove(ctx, a, f)
+	return "", work(v, ctx)
 }
 
-// applyAndMove gives a tunnel that is unanswered one step: whatever has changed, or else its next server.
-func (p *pass) applyAndMove(ctx context.Context, a *reconcile.Attachment, f fetched) error {
-	change := reconcile.Change{
-		Proposal: f.proposal, Version: f.item.Version, Folder: f.item.Folder, Force: p.Force,
-		LookUp: resolve.LookUpWithin(cmp.Or(f.timeout, moveTimeout)), Enrol: resolve.Enroller{Values: f.values, Timeout: f.timeout}.Enrol,
+func (v *visit) finishDel(ctx context.Context, remark string) error {
+	if err := cni.FinishDel(ctx, v.Attachment); err != nil {
+		return err
 	}
-	// A gateway that is away must not hold up each of its tunnels in turn.
-	ctx = remote.WithOutages(ctx, p.Dir.Outages())
-	if a.Record.Applied == nil {
-		return p.apply(ctx, a, change, f)
-	}
-	silent, problems := p.Moves == MoveSilent, []error{}
-	if p.Moves == MoveIfUnanswered || p.Moves == MoveAlways {
-		condition, _ := a.Condition()
-		if silent = condition.Unanswered != ""; condition.Works() {
-			problems = append(problems, a.NoteAnswer())
-		}
-	}
-	if silent {
-		problems = append(problems, a.NoteSilence())
-	}
-	change.KeepEndpoints = silent || p.Moves == MoveAlways
-	problems = append(problems, p.apply(ctx, a, change, f))
-	stepped := slices.ContainsFunc(a.Changed, func(part string) bool { return part != string(datapath.PartKillSwitch) })
-	if a.Record.Cut || p.Moves != MoveAlways && (!silent || stepped) {
-		return errors.Join(problems...)
-	}
-	if err := a.Move(ctx, change); p.Moves == MoveAlways || !errors.Is(err, reconcile.ErrNoOtherServer) {
-		problems = append(problems, err)
-	}
-	if silent {
-		problems = append(problems, a.ChangePort(), a.Call())
-	}
-	return errors.Join(problems...)
-}
-
-// apply follows the secret if it can, and otherwise keeps what runs.
-func (p *pass) apply(ctx context.Context, a *reconcile.Attachment, change reconcile.Change, f fetched) error {
-	if f.err == nil {
-		f.err = a.Apply(ctx, change)
-	}
-	if f.err == nil && a.Record.Applied != nil && reconcile.KeyIsDue(a.Record.Applied) {
-		f.err = a.RenewKey(ctx, change)
-	}
-	if f.err == nil || errors.Is(f.err, firewall.ErrTaken) {
-		return f.err
-	}
-	problems := []error{f.err}
-	if err := a.Restore(ctx); err != nil && err.Error() != f.err.Error() {
-		problems = append(problems, err)
-	}
-	if f.deleted {
-		problems = append(problems, a.Cut())
-	}
-	return errors.Join(problems...)
-}
-
-// overtaken reports whether what was fetched for one record may be out of date for the other.
-func overtaken(before, now *state.Record) bool {
-	return now.Phase != before.Phase || !now.Added.Equal(before.Added) || now.Cut != before.Cut || now.NetNS.ID != before.NetNS.ID ||
-		!state.SameTunnel(before.Applied, now.Applied) || !state.SameTunnel(before.Pending, now.Pending) ||
-		now.Tunnel() != nil && (now.Secret.Version != before.Secret.Version || now.Secret.Ref != before.Secret.Ref)
+	v.Changes.Remark("%s", remark)
+	return nil
 }
 
 // forgetUntranslated revives the flows that began while the node had no masquerade rule, whoever
 // has restored that since.
-func (s Syncer) forgetUntranslated(outcomes []Outcome) {
+func (s *Syncer) forgetUntranslated(outcomes []Outcome) {
 	var subnets []netip.Prefix
 	for _, o := range outcomes {
 		subnets = append(subnets, o.masquerade...)

@@ -43,3 +43,13 @@ func ProtectionOf(servers []spec.Server) (p spec.Protection) {
 	p.Protected = Union(p.Protected)
 	return p
 }
+
+// Either returns what a or b protects.
+func Either(a, b spec.Protection) spec.Protection {
+	return spec.Protection{Protected: Union(a.Protected, b.Protected), ProtectsDNS: a.ProtectsDNS || b.ProtectsDNS}
+}
+
+// Without returns what p protects and except does not.
+func Without(p, except spec.Protection) spec.Protection {
+	return spec.Protection{Protected: Subtract(p.Protected, except.Protected), ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
+}

@@ -24,17 +24,22 @@ type adder struct {
 	*call
 	config   *config.Config
 	workload *resolve.Workload
-	change   reconcile.Change
+	offer    reconcile.Offer
 	// earlier is the record of an earlier ADD on this very namespace, or nil.
 	earlier *state.Record
+	// replacing is set from the moment that the earlier interface may be gone.
+	replacing bool
 }
 
-// Add attaches a workload. It decides first and acts second, and undoes a first ADD that fails.
+// Add attaches a workload. One that fails leaves the workload as it was.
 func Add(ctx context.Context, req Request) (*current.Result, error) {
 	a := &adder{call: req.newCall(), config: req.Config}
 	defer a.Close()
 	ctx = remote.WithOutages(ctx, a.Dir.Outages())
 	if err := a.resolve(ctx, req); err != nil {
+		return nil, err
+	}
+	if err := a.takeTurn(ctx, req.key()); err != nil {
 		return nil, err
 	}
 	if err := a.lock(ctx); err != nil {
@@ -44,31 +49,26 @@ func Add(ctx context.Context, req Request) (*current.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	a.inherit(ctx, plan.step)
-	if err = a.Apply(ctx, a.change); err == nil && a.change.Proposal != nil && a.workload.Values.Wait > 0 {
-		err = a.AwaitAnswer(ctx, a.change, a.workload.Values.Wait)
-	}
-	if err != nil {
+	if err := a.attach(ctx, plan); err != nil {
 		a.undo(ctx, plan)
 		return nil, err
 	}
-	if a.earlier != nil && len(a.Changed) > 0 {
-		a.Log.Warn("a repeated ADD has changed the attachment", "changed", a.Changed)
-	}
-	a.Log.Info("attached", "tunnel", a.Record.Applied != nil)
+	a.report()
 	return a.result(), nil
 }
 
-// resolve makes the change and its record, and touches nothing.
+// resolve makes the offer and the record, and touches nothing.
 func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	c := req.Config
 	if c.Delegate == nil && c.PrevResult == nil {
-		return fault.New(fault.BadConfig, `there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
+		return fault.New(fault.BadConfig,
+			`there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
 	}
 	w, err := resolve.Resolve(ctx, &c.Policy, req.ContainerID, req.Args)
 	if err != nil {
 		return err
 	}
+	a.workload = w
 	for _, warning := range w.Warnings {
 		a.Log.Warn(warning)
 	}
@@ -79,21 +79,17 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	if err := enter(netns.Open(req.NetNS)); err != nil {
 		return err
 	}
-	a.workload, a.change = w, reconcile.Change{Add: true, Proposal: w.Proposal, Version: w.Item.Version, Folder: w.Item.Folder}
-	a.change.LookUp, a.change.Enrol = resolve.LookUpWithin(c.Timeout), resolve.Enroller{Values: w.Values, Timeout: c.Timeout}.Enrol
-	a.Record = &state.Record{Key: req.key(), Phase: state.Adding, NetNS: a.NS.Ref(), CNIPath: req.Path, Settings: w.Settings}
-	if name, _ := w.Args.Get("K8S_POD_NAME"); placeholder.IsName(name) {
+	a.offer, err = a.makeOffer()
+	if err != nil {
+		return err
+	}
+	a.Log.Debug("decided", "settings", w.Settings, "location", w.Location, "engine", a.offer.Engine)
+
+	a.Record = &state.Record{Attachment: state.Attachment{Key: req.key(), Phase: state.Adding, NetNS: a.NS.Ref(), CNIPath: req.Path}}
+	name, _ := w.Args.Get("K8S_POD_NAME")
+	if placeholder.IsName(name) {
 		a.Record.Name = name
 	}
-	if w.Secret != nil {
-		a.Record.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}
-	}
-	if w.Proposal != nil {
-		if a.change.Engine, err = wireguard.ChooseEngine(c.Engine); err != nil {
-			return err
-		}
-	}
-	a.Log.Debug("decided", "settings", w.Settings, "location", w.Location, "engine", a.change.Engine)
 	if c.Delegate == nil {
 		return nil
 	}
@@ -101,28 +97,58 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	return a.delegate().Find()
 }
 
+func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
+	c, w := a.config, a.workload
+	offer.Settings = w.Settings
+	if w.Secret != nil {
+		offer.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}
+	}
+	if w.Proposal == nil {
+		return offer, nil
+	}
+	completer := resolve.Completer{Values: w.Values, LookUpTimeout: c.Timeout, EnrolTimeout: c.Timeout, Log: a.Log}
+	if len(w.Proposal.Spec.Servers) > 1 {
+		completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
+	}
+	offer.Completer = completer
+	offer.Proposal = w.Proposal
+	offer.Engine, err = wireguard.ChooseEngine(c.Engine)
+	return offer, err
+}
+
 // lock locks the attachment and reads the record of an earlier ADD. One whose namespace has been
 // replaced without a DEL is released first.
 func (a *adder) lock(ctx context.Context) (err error) {
 	lockCtx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	if a.Entry, err = a.Dir.Create(lockCtx, a.Record.Key); err != nil {
+	a.Entry, err = a.Dir.Create(lockCtx, a.Record.Key)
+	if err != nil {
 		return err
 	}
-	if a.earlier, err = a.Dir.Load(a.Record.Key); err != nil || a.earlier == nil || a.earlier.NetNS.ID == a.NS.ID {
+	a.earlier, err = a.Entry.Load()
+	if err != nil || a.earlier == nil || a.earlier.NetNS.ID == a.NS.ID {
 		return err
 	}
-	if ns, err := a.earlier.NetNS.Open(); err == nil {
-		ns.Close()
-		return fault.New(fault.BadNetNS, "this container id is attached in the namespace %q already: DEL it first, or use another id", a.earlier.NetNS.Path)
-	}
-	old := a.with(a.earlier)
-	old.NS = nil
-	if err := old.releaseWhole(ctx); err != nil {
-		return fault.New(fault.TryAgain, "what an earlier ADD of this container left cannot be removed: %w", err)
+	if err := a.releaseEarlier(ctx); err != nil {
+		return err
 	}
 	a.Entry.Unlock()
 	return a.lock(ctx)
+}
+
+func (a *adder) releaseEarlier(ctx context.Context) error {
+	ns, err := a.earlier.NetNS.Open()
+	if err == nil {
+		ns.Close()
+		return fault.New(fault.BadNetNS,
+			"this container id is attached in the namespace %q already: DEL it first, or use another id", a.earlier.NetNS.Path)
+	}
+	old := *a.call
+	old.Attachment = &reconcile.Attachment{Node: a.Node, Record: a.earlier, Entry: a.Entry}
+	if err := old.releaseWhole(ctx); err != nil {
+		return fault.New(fault.TryAgain, "what an earlier ADD of this container left cannot be removed: %w", err)
+	}
+	return nil
 }
 
 // plan looks at the namespace, and decides. A first ADD that is refused leaves no folder behind.
@@ -140,16 +166,22 @@ func (a *adder) plan(ctx context.Context) (plan addPlan, err error) {
 }
 
 func (a *adder) facts() (f addFacts, err error) {
-	f = addFacts{wantsTunnel: a.change.Proposal != nil, delegates: a.Record.Delegate != nil, ifName: a.Record.IfName, tunnelName: a.config.TunnelName}
+	f = addFacts{
+		wantsTunnel: a.offer.Proposal != nil, delegates: a.Record.Delegate != nil,
+		ifName: a.Record.IfName, tunnelName: a.config.TunnelName,
+	}
 	if e := a.earlier; e != nil {
-		f.phase, f.hadTunnel = e.Phase, e.Tunnel() != nil
+		f.phase = e.Phase
+		f.hadTunnel = e.AnyTunnel() != nil
 		f.sameInterface = (*delegate.Call)(e.Delegate).SameInterface((*delegate.Call)(a.Record.Delegate))
 	}
+	_, f.link, err = a.findInterface()
 	// A first ADD that wants no tunnel has nothing to do with one that may be there.
-	if _, f.link, err = a.findInterface(); err != nil || f.link == absent && a.earlier == nil && !f.wantsTunnel {
+	if err != nil || f.link == absent && a.earlier == nil && !f.wantsTunnel {
 		return f, err
 	}
-	if f.tunnel, err = a.findTunnel(); err != nil || !f.wantsTunnel {
+	f.tunnel, err = a.findTunnel()
+	if err != nil || !f.wantsTunnel {
 		return f, err
 	}
 	link, err := a.NS.Link(f.tunnelName)
@@ -157,33 +189,44 @@ func (a *adder) facts() (f addFacts, err error) {
 	return f, err
 }
 
-// inherit gives the record what outlasts a repeated ADD, and the change its way to the interface.
-func (a *adder) inherit(ctx context.Context, step interfaceStep) {
-	r := a.Record
-	if e := a.earlier; e != nil && e.Applied != nil && a.change.Proposal != nil {
-		r.Applied, r.Pending, r.Installed, r.Cut, r.Rotations = e.Applied, e.Pending, e.Installed, e.Cut, e.Rotations
-		r.Moves, r.Silent, r.Findings = e.Moves, e.Silent, e.Findings
+// attach is the transaction: a server, the kill switch, the interface, the tunnel.
+func (a *adder) attach(ctx context.Context, plan addPlan) error {
+	a.inherit(plan)
+	offer, err := a.Select(ctx, a.offer)
+	if err != nil {
+		return err
 	}
-	if step == keepInterface {
-		r.Phase, r.Added, r.Result = state.Ready, a.earlier.Added, a.earlier.Result
-	}
-	if r.Delegate == nil || step == keepInterface {
-		a.setMasquerade()
-		return
-	}
-	if step == replaceInterface {
-		// Until that is done, a DEL has to reach the earlier delegate.
-		wanted := r.Delegate
-		if e := a.earlier; e != nil && e.Delegate != nil {
-			r.Delegate, r.Result = e.Delegate, e.Result
+	if plan.step != keepInterface {
+		if err := a.provideInterface(ctx, plan.step, offer.Wanted); err != nil {
+			return err
 		}
-		a.change.Underlay = func(protected func() error) error { return a.replaceInterface(ctx, wanted, protected) }
-		return
 	}
-	a.change.Underlay = func(protected func() error) error { return a.makeInterface(ctx, protected) }
+	if err := a.Establish(ctx, offer, a.workload.Values.Wait); err != nil {
+		return err
+	}
+	a.announceInterface()
+	return nil
 }
 
-// undo removes a first attachment. An earlier one keeps its kill switch, and its tunnel if it can.
+// inherit gives the record what outlasts a repeated ADD.
+func (a *adder) inherit(plan addPlan) {
+	r, e := a.Record, a.earlier
+	if e != nil && e.Applied != nil && (a.offer.Proposal != nil || e.AnyTunnel() == nil) {
+		r.Applied, r.Pending = e.Applied, e.Pending
+		r.Status = e.Status
+	}
+	if plan.repeated && r.Applied == nil {
+		a.HoldKillSwitch()
+	}
+	if plan.step == keepInterface {
+		r.Phase = state.Ready
+		r.Added = e.Added
+		r.Result = e.Result
+	}
+	r.Masquerade = a.subnetsToMasquerade()
+}
+
+// undo removes a first attachment, and gives a repeated one back what it had.
 func (a *adder) undo(ctx context.Context, plan addPlan) {
 	if !plan.repeated {
 		if err := a.release(ctx); err != nil {
@@ -191,15 +234,25 @@ func (a *adder) undo(ctx context.Context, plan addPlan) {
 		}
 		return
 	}
-	if a.Record.Applied == nil || a.Record.Pending == nil || a.earlier.Pending == a.Record.Pending {
-		return // It was refused, or there is no tunnel to go back to.
+	a.RollBack(ctx)
+	// Without a revision to go back to, the kill switch stays until the next ADD or DEL.
+	if a.Record.Applied == nil {
+		return
 	}
-	if a.earlier.Phase == state.Ready && (a.Record.Delegate == nil || a.Record.Result != nil) {
-		a.Record.Phase = state.Ready
+	if err := a.restoreAttachment(ctx); err != nil {
+		a.Log.Warn("the earlier attachment is not wholly restored; repeat the ADD, or restart the workload", "error", fault.Message(err))
 	}
-	if err := a.Restore(ctx); err != nil {
-		a.Log.Warn("the earlier tunnel is not wholly restored; sync will finish that", "error", fault.Message(err))
+}
+
+func (a *adder) report() {
+	hasTunnel := a.Record.Tunnel() != nil
+	if hasTunnel {
+		a.WarnOfLimits()
 	}
+	if changed := a.Changes.Words(); a.earlier != nil && len(changed) > 0 {
+		a.Log.Warn("a repeated ADD has changed the attachment", "changed", changed)
+	}
+	a.Log.Info("attached", "tunnel", hasTunnel)
 }
 
 // result leaves the tunnel out: listing it breaks bridge's CHECK, CRI-O and podman.
@@ -209,7 +262,7 @@ func (a *adder) result() *current.Result {
 		previous = delegate.WithoutLoopback(previous)
 	}
 	result := delegate.Merge(previous, a.Record.Result)
-	if t := a.Record.Applied; t != nil && len(t.Server().DNS) > 0 {
+	if t := a.Record.Tunnel(); t != nil && len(t.Server().DNS) > 0 {
 		result.DNS = types.DNS{Search: t.Server().Search}
 		for _, server := range a.Resolvers() {
 			result.DNS.Nameservers = append(result.DNS.Nameservers, server.String())

@@ -14,15 +14,13 @@ import (
 )
 
 // Check verifies an attachment against its record. It changes nothing and asks no store.
-func Check(ctx context.Context, req Request) (err error) {
+func Check(ctx context.Context, req Request) error {
 	c := req.newCall()
 	defer c.Close()
-	if err := c.Lock(ctx, req.key()); err != nil {
+	if err := c.LockAndLoad(ctx, req.key()); err != nil {
 		return err
 	}
-	if c.Record, err = c.Dir.Load(req.key()); err != nil {
-		return err
-	} else if c.Record == nil || c.Record.Phase != state.Ready {
+	if c.Record == nil || c.Record.Phase != state.Ready {
 		return fault.New(fault.Unknown, "this container is not attached to the network: ADD it")
 	}
 	if err := c.Enter(netns.Reopen(req.NetNS, c.Record.NetNS.ID)); err != nil {

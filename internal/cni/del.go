@@ -1,6 +1,7 @@
 package cni
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -22,9 +24,16 @@ import (
 func Del(ctx context.Context, req Request) error {
 	c := req.newCall()
 	defer c.Close()
-	if err := c.Lock(ctx, req.key()); errors.Is(err, state.ErrBusy) {
+	// Where the state folder cannot be written, no ADD can begin either.
+	err := c.takeTurn(ctx, req.key())
+	if errors.Is(err, state.ErrBusy) {
 		return err
-	} else if err != nil {
+	}
+	err = c.Lock(ctx, req.key())
+	if errors.Is(err, state.ErrBusy) {
+		return err
+	}
+	if err != nil {
 		c.Log.Warn("going on without the lock", "error", err)
 		c.Entry = c.Dir.Unlocked(req.key())
 	}
@@ -36,28 +45,38 @@ func FinishDel(ctx context.Context, a *reconcile.Attachment) error {
 	return (&call{Attachment: a, timeout: 2 * minDelegateTimeout}).releaseWhole(ctx)
 }
 
-func (c *call) del(ctx context.Context, req Request) (err error) {
-	if c.Record, err = c.Dir.Load(req.key()); err != nil {
+func (c *call) del(ctx context.Context, req Request) error {
+	record, err := c.Dir.Load(req.key())
+	if err != nil {
 		c.Log.Warn("going on without the record", "error", err)
 	}
-	if c.Record == nil {
-		c.Record = recordFromRequest(req)
-		err = c.Enter(netns.Open(req.NetNS))
-	} else if err = c.Enter(netns.Reopen(req.NetNS, c.Record.NetNS.ID)); err != nil {
-		err = c.Enter(c.Record.NetNS.Open())
-	}
+	c.Record = cmp.Or(record, recordFromRequest(req))
+	err = c.enterForDel(req.NetNS)
 	if err != nil && !errors.Is(err, netns.ErrGone) {
 		c.Log.Warn("going on without the namespace", "error", err)
 	}
 	return c.release(ctx)
 }
 
+// enterForDel enters no other namespace than the record's, by the runtime's path or else by its own.
+func (c *call) enterForDel(path string) error {
+	recorded := c.Record.NetNS
+	if recorded.Path == "" {
+		return c.Enter(netns.Open(path))
+	}
+	if err := c.Enter(netns.Reopen(path, recorded.ID)); err == nil {
+		return nil
+	}
+	return c.Enter(recorded.Open())
+}
+
 // recordFromRequest stands in for a record that was never written, or has been lost or damaged.
 // It has no phase, and is never saved.
 func recordFromRequest(req Request) *state.Record {
-	r := &state.Record{Key: req.key(), CNIPath: req.Path}
+	r := &state.Record{Attachment: state.Attachment{Key: req.key(), CNIPath: req.Path}}
 	if req.Config.Delegate != nil {
-		r.Delegate, r.Result = (*state.Delegate)(req.Config.Delegate.Call(settings.Values{}, nil)), req.Config.PrevResult
+		r.Delegate = (*state.Delegate)(req.Config.Delegate.Call(settings.Values{}, nil))
+		r.Result = req.Config.PrevResult
 	}
 	return r
 }
@@ -77,7 +96,7 @@ func (c *call) history() history {
 func (c *call) delFacts() (link netlink.Link, f delFacts, err error) {
 	r := c.Record
 	f = delFacts{
-		history: c.history(), namespace: c.NS != nil, hadTunnel: r.Tunnel() != nil,
+		history: c.history(), namespace: c.NS != nil, hadTunnel: r.AnyTunnel() != nil,
 		delegates: r.Delegate != nil, hostRules: r.Delegate != nil && r.Delegate.HostRules,
 	}
 	link, f.link, _ = c.findInterface() // The delegate meets the same error, and reports it.
@@ -98,19 +117,18 @@ func (c *call) release(ctx context.Context) error {
 		_ = c.Entry.Save(r) // It keeps sync from restoring this, and a full disk must not stop DEL.
 	}
 
-	var delegateErr error
-	removeTunnel := c.StopDaemons
-	if plan.removeTunnel {
-		removeTunnel = c.RemoveTunnel
-	}
-	err = reconcile.Together(func() error { delegateErr = c.removeInterface(ctx, plan, link); return nil }, removeTunnel)
-	if err != nil {
+	// Each waits for the kernel to let go of a link, so they run side by side.
+	var tunnel errgroup.Group
+	tunnel.Go(func() error { return c.removeTunnel(plan) })
+	delegateErr := c.removeInterface(ctx, plan, link)
+	if err := tunnel.Wait(); err != nil {
 		return err
 	}
-	if err := c.RemoveCgroup(); err != nil {
-		c.Log.Warn("the worker's cgroup is left", "error", err)
+	interfaceIsGone := delegateErr == nil
+	if !interfaceIsGone {
+		interfaceIsGone = c.dropInterface(plan, facts.history)
 	}
-	if (delegateErr == nil || c.dropInterface(plan, facts.history)) && plan.removeTunnel {
+	if interfaceIsGone && plan.removeTunnel {
 		if err := c.RemoveKillSwitch(); err != nil {
 			return err
 		}
@@ -121,12 +139,27 @@ func (c *call) release(ctx context.Context) error {
 	return c.forget(ctx)
 }
 
+func (c *call) removeTunnel(plan delPlan) error {
+	remove := c.StopDaemons
+	if plan.removeTunnel {
+		remove = c.RemoveTunnel
+	}
+	if err := remove(); err != nil {
+		return err
+	}
+	if err := c.RemoveCgroup(); err != nil {
+		c.Log.Warn("the worker's cgroup is left", "error", err)
+	}
+	return nil
+}
+
 // releaseWhole is release for callers to whom a record that is left is a failure.
 func (c *call) releaseWhole(ctx context.Context) error {
 	if err := c.release(ctx); err != nil {
 		return err
 	}
-	if left, err := c.Dir.Load(c.Record.Key); left != nil || err != nil {
+	left, err := c.Dir.Load(c.Record.Key)
+	if left != nil || err != nil {
 		return errors.Join(errors.New("its DEL is unfinished: the log says why the delegate fails"), err)
 	}
 	return nil
@@ -181,7 +214,14 @@ func (c *call) rememberAddresses(link netlink.Link) {
 // whether the workload's interface is gone.
 func (c *call) dropInterface(plan delPlan, h history) bool {
 	link, _, _ := c.findInterface()
-	return plan.step != inNamespace || link == nil || h >= addUnfinished && c.NS.Netlink.LinkDel(link) == nil
+	if plan.step != inNamespace || link == nil {
+		return true
+	}
+	if h < addUnfinished {
+		return false
+	}
+	err := c.NS.Netlink.LinkDel(link)
+	return err == nil
 }
 
 func (c *call) afterFailure(ctx context.Context, h history, cause error) error {
@@ -193,8 +233,9 @@ func (c *call) afterFailure(ctx context.Context, h history, cause error) error {
 	}
 	r.Phase = state.Releasing
 	r.FailedReleases++
+	saveErr := c.Entry.Save(r)
 	// Without a saved count, the DEL would fail for ever.
-	if c.Entry.Save(r) == nil && step == askForRetry {
+	if saveErr == nil && step == askForRetry {
 		return fmt.Errorf("the address is not freed yet, so repeat the DEL: %w", cause)
 	}
 	c.Log.Error("the address is not freed; a later DEL, GC or sync will try again", "error", fault.Message(cause))

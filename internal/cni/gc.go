@@ -31,7 +31,9 @@ func GC(ctx context.Context, req Request) error {
 	for _, key := range keys {
 		if !listed[types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName}] {
 			one := req
-			one.ContainerID, one.IfName, one.Log = key.ContainerID, key.IfName, req.Log.With("container", key.ContainerID, "ifname", key.IfName)
+			one.ContainerID = key.ContainerID
+			one.IfName = key.IfName
+			one.Log = req.Log.With("container", key.ContainerID, "ifname", key.IfName)
 			if err := collect(ctx, one); err != nil {
 				problems = append(problems, fmt.Errorf("%s: %w", key, err))
 			}
@@ -47,15 +49,19 @@ func collect(ctx context.Context, req Request) error {
 	lockCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// A lock on a finished attachment is a CHECK's or a sync's, and worth waiting for.
-	if record, _ := c.Dir.Load(req.key()); record == nil || record.Phase == state.Adding {
+	record, _ := c.Dir.Load(req.key())
+	if record == nil || record.Phase == state.Adding {
 		cancel()
 	}
-	if err := c.Lock(lockCtx, req.key()); errors.Is(err, state.ErrBusy) {
+	err := c.Lock(lockCtx, req.key())
+	if errors.Is(err, state.ErrBusy) {
 		return nil
-	} else if err != nil || c.Entry == nil {
+	}
+	if err != nil || c.Entry == nil {
 		return err
 	}
-	if record, _ := c.Dir.Load(req.key()); record != nil && record.Added.After(started) && record.Added.Before(time.Now()) {
+	record, _ = c.Dir.Load(req.key())
+	if record != nil && record.Added.After(started) && record.Added.Before(time.Now()) {
 		return nil
 	}
 	return c.del(ctx, req)

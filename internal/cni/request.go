@@ -3,6 +3,8 @@
 package cni
 
 import (
+	"context"
+	"io"
 	"log/slog"
 	"strings"
 	"time"
@@ -45,20 +47,31 @@ type call struct {
 	path string
 	// timeout bounds one run of the delegate.
 	timeout time.Duration
+	// turn is nil except in ADD and DEL.
+	turn io.Closer
 }
 
 func (r Request) newCall() *call {
 	timeout := max(r.Config.Timeout, minDelegateTimeout)
 	// Another call may run the delegate three times.
 	node := reconcile.Node{Dir: state.Dir(r.Config.StateDir), Log: r.Log, LockTimeout: 4 * timeout}
-	return &call{&reconcile.Attachment{Node: node}, r.Path, timeout}
+	return &call{Attachment: &reconcile.Attachment{Node: node}, path: r.Path, timeout: timeout}
 }
 
-// with returns a call on the same attachment, as another record describes it.
-func (c *call) with(record *state.Record) *call {
-	other, attachment := *c, *c.Attachment
-	other.Attachment, attachment.Record = &attachment, record
-	return &other
+// takeTurn waits for any other ADD or DEL of the attachment.
+func (c *call) takeTurn(ctx context.Context, key state.Key) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, c.LockTimeout)
+	defer cancel()
+	c.turn, err = c.Dir.TakeTurn(ctx, key)
+	return err
+}
+
+// Close lets go of all that the call holds.
+func (c *call) Close() {
+	c.Attachment.Close()
+	if c.turn != nil {
+		_ = c.turn.Close()
+	}
 }
 
 func (c *call) runner(d *delegate.Call) delegate.Runner {
@@ -68,7 +81,8 @@ func (c *call) runner(d *delegate.Call) delegate.Runner {
 // delegate returns the record's delegate.
 func (c *call) delegate() delegate.Runner {
 	r := c.runner((*delegate.Call)(c.Record.Delegate))
-	r.ContainerID, r.IfName = c.Record.ContainerID, c.Record.IfName
+	r.ContainerID = c.Record.ContainerID
+	r.IfName = c.Record.IfName
 	if r.Path != c.Record.CNIPath {
 		r.Path = strings.Trim(r.Path+":"+c.Record.CNIPath, ":")
 	}
@@ -118,7 +132,8 @@ func (c *call) findTunnel() (owner, error) {
 	label, err := c.TunnelOwner()
 	if label == "" {
 		return absent, err
-	} else if label != c.Record.Owner() {
+	}
+	if label != c.Record.Owner() {
 		return foreign, nil
 	}
 	return ours, nil

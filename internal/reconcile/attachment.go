@@ -1,19 +1,20 @@
 // Package reconcile brings a namespace and the node in line with a spec, and keeps the record.
 //
-// ADD, a repeated ADD and sync all run [Attachment.Apply]:
+// Every change of a tunnel is a transaction of two steps:
 //
-//	validate → save as pending → apply → promote
+//	Choose(applied, wanted, observed)   the next revision, without I/O or a clock
+//	Commit(next)                        save as pending, apply, confirm, promote; or else roll back
+//
+// ADD, sync, a move, a probed MTU and a forwarded port differ only in what they hand to [Choose].
 //
 // Nothing is touched before the record names it, and nothing stops being protected before the
 // record has given it up. A call can therefore be killed anywhere, and the next one goes on from there.
 package reconcile
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
@@ -46,11 +47,14 @@ type Attachment struct {
 	// Entry is nil until the attachment is locked, and when the state folder has nothing about it.
 	Entry *state.Entry
 	// NS is nil until the namespace is entered, and when it is gone.
-	NS *netns.NS
-	// Changed lists what the call has changed, in words for the operator.
-	Changed []string
+	NS      *netns.NS
+	Changes Changes
 
 	killSwitch *firewall.KillSwitch
+	// workerHandle is made once, so that a frozen worker is waited for once.
+	workerHandle *worker.Worker
+	// tx is nil until the call first needs to know what runs.
+	tx *transaction
 }
 
 // Lock takes the attachment's lock, if the state folder knows it.
@@ -61,12 +65,23 @@ func (a *Attachment) Lock(ctx context.Context, key state.Key) (err error) {
 	return err
 }
 
+// LockAndLoad also reads the record, which is nil where there is none.
+func (a *Attachment) LockAndLoad(ctx context.Context, key state.Key) (err error) {
+	err = a.Lock(ctx, key)
+	if err != nil || a.Entry == nil {
+		return err
+	}
+	a.Record, err = a.Entry.Load()
+	return err
+}
+
 // Enter takes over a namespace that has just been opened, or passes on why it has not.
 func (a *Attachment) Enter(ns *netns.NS, err error) error {
 	if err != nil {
 		return err
 	}
-	if a.killSwitch, err = firewall.Open(ns.Fd()); err != nil {
+	a.killSwitch, err = firewall.Open(ns.Fd())
+	if err != nil {
 		ns.Close()
 		return err
 	}
@@ -76,27 +91,36 @@ func (a *Attachment) Enter(ns *netns.NS, err error) error {
 
 // EnterPlain is [Attachment.Enter] for a workload that wants no tunnel, and so need not wait for nftables.
 func (a *Attachment) EnterPlain(ns *netns.NS, err error) error {
-	if err == nil {
-		a.NS, a.killSwitch = ns, firewall.OnDemand(ns.Fd())
+	if err != nil {
+		return err
 	}
-	return err
+	a.NS = ns
+	a.killSwitch = firewall.OnDemand(ns.Fd())
+	return nil
 }
 
-// Close lets go of the namespace and the lock.
+// Close lets go of the lock and the namespace.
 func (a *Attachment) Close() {
+	if a.Entry != nil {
+		a.Entry.Unlock()
+	}
 	if a.NS != nil {
 		a.killSwitch.Close()
 		a.NS.Close()
 	}
-	if a.Entry != nil {
-		a.Entry.Unlock()
-	}
+}
+
+// UpdateStatus saves an observation.
+func (a *Attachment) UpdateStatus(update func(*state.Status)) error {
+	update(&a.Record.Status)
+	return a.Entry.Save(a.Record)
 }
 
 // TunnelOwner returns the label of the attachment whose tunnel is in the namespace, or nothing.
 // The namespace itself is asked, because two networks need not share a state folder.
 func (a *Attachment) TunnelOwner() (string, error) {
-	if owner, err := a.killSwitch.Owner(); owner != "" || err != nil {
+	owner, err := a.killSwitch.Owner()
+	if owner != "" || err != nil {
 		return owner, err
 	}
 	links, err := a.NS.Netlink.LinkList()
@@ -107,9 +131,11 @@ func (a *Attachment) TunnelOwner() (string, error) {
 }
 
 func (a *Attachment) worker() worker.Worker {
-	w := worker.In(a.Dir.Path(a.Record.Key))
-	w.Timeout = a.WorkerTimeout
-	return w
+	if a.workerHandle == nil {
+		a.workerHandle = new(worker.In(a.Dir.Path(a.Record.Key)))
+		a.workerHandle.Timeout = a.WorkerTimeout
+	}
+	return *a.workerHandle
 }
 
 func (a *Attachment) forwarder() forwarder.Forwarder { return forwarder.In(a.Dir.Path(a.Record.Key)) }
@@ -126,17 +152,9 @@ func (a *Attachment) routing(t *spec.Tunnel) routing.Routing {
 	return routing.Routing{NS: a.NS, Tunnel: t}
 }
 
-func (a *Attachment) note(parts ...datapath.Part) {
-	for _, part := range parts {
-		if !slices.Contains(a.Changed, string(part)) {
-			a.Changed = append(a.Changed, string(part))
-		}
-	}
-}
-
 // RemoveTunnel takes the daemons and the link away, and leaves the kill switch.
 func (a *Attachment) RemoveTunnel() error {
-	return errors.Join(a.forwarder().Stop(), a.link(cmp.Or(a.Record.Pending, a.Record.Applied)).Remove())
+	return errors.Join(a.forwarder().Stop(), a.link(a.Record.AnyTunnel()).Remove())
 }
 
 // StopDaemons is [Attachment.RemoveTunnel] for a namespace that is gone, or has another's tunnel.
@@ -147,19 +165,27 @@ func (a *Attachment) RemoveCgroup() error { return a.worker().Cgroup().Remove() 
 
 // RemoveKillSwitch takes the routes, the rules and the kill switch away.
 func (a *Attachment) RemoveKillSwitch() error {
-	differences, err := a.routing(nil).Compare()
-	if err == nil {
-		_, err = datapath.Apply(differences)
-	}
-	if err != nil {
+	if _, err := removeDifferences(a.routing(nil).Compare); err != nil {
 		return err
 	}
 	return a.killSwitch.Remove()
 }
 
-// Together runs two steps at once, and waits for both.
-func Together(first, second func() error) error {
-	done := make(chan error)
-	go func() { done <- second() }()
-	return errors.Join(first(), <-done)
+// A comparison finds the differences in one part of the tunnel.
+type comparison func() ([]datapath.Difference, error)
+
+// removeDifferences returns the parts that it has changed.
+func removeDifferences(comparisons ...comparison) (changed []datapath.Part, err error) {
+	for _, compare := range comparisons {
+		differences, err := compare()
+		if err != nil {
+			return changed, err
+		}
+		parts, err := datapath.Apply(differences)
+		changed = append(changed, parts...)
+		if err != nil {
+			return changed, err
+		}
+	}
+	return changed, nil
 }

@@ -31,19 +31,31 @@ func (a Advice) String() string { return a.Meaning + ": " + a.Cure }
 
 // Flags has the advice for each.
 var Flags = map[Flag]Advice{
-	FlagDamaged:      {"its record is damaged", "restart the workload"},
-	FlagGone:         {"its namespace is gone", "have the runtime send DEL or GC"},
-	FlagHidden:       {"its namespace cannot be seen from here", "run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container"},
-	FlagDead:         {"its tunnel's link or worker is gone", "run keybridgectl sync"},
-	FlagCut:          {"its secret has been deleted", "restore it, and run keybridgectl sync"},
-	FlagUnanswered:   {"its tunnel sends, and gets no answer", "check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server"},
+	FlagDamaged: {"its record is damaged", "restart the workload"},
+	FlagGone:    {"its namespace is gone", "have the runtime send DEL or GC"},
+	FlagHidden: {
+		"its namespace cannot be seen from here",
+		"run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
+	},
+	FlagDead: {"its tunnel's link or worker is gone", "run keybridgectl sync"},
+	FlagCut:  {"its secret has been deleted", "restore it, and run keybridgectl sync"},
+	FlagUnanswered: {
+		"its tunnel sends, and gets no answer",
+		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
+	},
 	FlagKeyReused:    {"its key is used twice", "give each replica its own secret, as in vpn-{index}, or use a ticket"},
 	FlagNoKillSwitch: {"its kill switch is missing or changed", "run keybridgectl sync"},
 	FlagNoMasquerade: {"the masquerade rule is missing, as after a firewall's restart", "run keybridgectl sync"},
-	FlagNoAgent:      {"it has several servers, or sets probe, status or forward, and no agent runs", "systemctl enable --now keybridge-agent"},
-	FlagNoPort:       {"there is no forwarded port", "check that the provider offers one for this key and server"},
-	FlagNoForwarder:  {"its DNS forwarder is not running, so no name resolves", "run keybridgectl sync"},
-	FlagNoStatus:     {"its status port is not served", "give status a port that the workload does not use"},
-	FlagNotEnrolled:  {"its gateway has refused its ticket, or has not answered", "see to the gateway or store a new ticket, and run keybridgectl sync"},
-	FlagMTUTooLarge:  {"the path loses packets as large as its MTU", "lower the MTU, or leave it out"},
+	FlagNoAgent: {
+		"it has several servers, or sets probe, status or forward, and no agent runs",
+		"systemctl enable --now keybridge-agent",
+	},
+	FlagNoPort:      {"there is no forwarded port", "check that the provider offers one for this key and server"},
+	FlagNoForwarder: {"its DNS forwarder is not running, so no name resolves", "run keybridgectl sync"},
+	FlagNoStatus:    {"its status port is not served", "give status a port that the workload does not use"},
+	FlagNotEnrolled: {
+		"its gateway has refused its ticket, or has not answered",
+		"see to the gateway or store a new ticket, and run keybridgectl sync",
+	},
+	FlagMTUTooLarge: {"the path loses packets as large as its MTU", "lower the MTU, or leave it out"},
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"slices"
 	"time"
@@ -20,11 +19,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// A frozen worker is waited for, but not for long, and beside the others: a scrape has ten seconds.
-const (
-	parallelInspections = 32
-	inspectTimeout      = 2 * time.Second
-)
+// parallelInspections lets a frozen worker be waited for beside the others.
+const parallelInspections = 32
 
 // Report is an attachment as it is now. It holds no secret.
 type Report struct {
@@ -75,10 +71,18 @@ func Inspect(dir state.Dir) ([]*Report, error) {
 	var group errgroup.Group
 	group.SetLimit(parallelInspections)
 	for i, key := range keys {
-		group.Go(func() error { reports[i] = inspect(dir, key); return nil })
+		group.Go(func() error {
+			reports[i] = inspect(dir, key)
+			return nil
+		})
 	}
 	_ = group.Wait()
 	reports = slices.DeleteFunc(reports, func(r *Report) bool { return r == nil })
+	flagReusedKeys(reports)
+	return reports, err
+}
+
+func flagReusedKeys(reports []*Report) {
 	users := map[string][]*Report{}
 	for _, report := range reports {
 		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
@@ -90,7 +94,6 @@ func Inspect(dir state.Dir) ([]*Report, error) {
 			report.flag(len(sharing) > 1, FlagKeyReused)
 		}
 	}
-	return reports, err
 }
 
 // Has reports whether the attachment has that flag.
@@ -104,55 +107,59 @@ func (r *Report) flag(raised bool, flag Flag) {
 
 // flagFor raises a flag if there is a reason for it.
 func (r *Report) flagFor(reason string, flag Flag) {
-	if r.flag(reason != "", flag); reason != "" {
-		if r.Reasons == nil {
-			r.Reasons = map[Flag]string{}
-		}
-		r.Reasons[flag] = reason
+	if reason == "" {
+		return
 	}
+	if r.Reasons == nil {
+		r.Reasons = map[Flag]string{}
+	}
+	r.Flags = append(r.Flags, flag)
+	r.Reasons[flag] = reason
 }
 
-func inspecting(dir state.Dir, r *state.Record) *Attachment {
-	return &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: inspectTimeout}, Record: r}
-}
-
+// inspect returns nil for an attachment without a record.
 func inspect(dir state.Dir, key state.Key) *Report {
-	report := &Report{Key: key, Addresses: []netip.Prefix{}, Flags: []Flag{}}
 	record, err := dir.Load(key)
 	if err != nil {
-		report.Flags, report.Error = []Flag{FlagDamaged}, fault.Message(err)
-		return report
-	} else if record == nil {
+		return &Report{Key: key, Addresses: []netip.Prefix{}, Flags: []Flag{FlagDamaged}, Error: fault.Message(err)}
+	}
+	if record == nil {
 		return nil
 	}
-	report.Phase, report.Name = record.Phase, record.Name
-	if s := record.Secret; s != nil {
-		report.Namespace, report.Workload = s.Namespace, cmp.Or(s.Pod, s.Workload)
-	}
-	if t := record.Tunnel(); t != nil {
-		report.Tunnel = &TunnelReport{
-			Engine: t.Choices.Engine, Secret: record.Secret.Name, Version: record.Secret.Version,
-			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: record.Rotations,
-			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: record.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
-		}
-	}
+	report := reportOf(record)
 	if record.Phase != state.Ready {
 		return report
 	}
 
 	a := inspecting(dir, record)
 	defer a.Close()
-	if err := a.Enter(record.NetNS.Open()); errors.Is(err, netns.ErrGone) {
+	err = a.Enter(record.NetNS.Open())
+	switch {
+	case errors.Is(err, netns.ErrGone):
 		report.flag(true, FlagGone)
-		return report
-	} else if err != nil {
-		report.Flags, report.Error = []Flag{FlagHidden}, fault.Message(err)
-		return report
+	case err != nil:
+		report.flag(true, FlagHidden)
+		report.Error = fault.Message(err)
+	default:
+		a.inspectNamespace(report)
 	}
-	report.Addresses = append(report.Addresses, a.UnderlayAddresses()...)
-	report.flag(a.LacksMasquerade(), FlagNoMasquerade)
-	if record.Tunnel() != nil {
-		a.inspectTunnel(report)
+	return report
+}
+
+// reportOf returns what a record alone tells.
+func reportOf(r *state.Record) *Report {
+	report := &Report{Key: r.Key, Phase: r.Phase, Name: r.Name, Addresses: []netip.Prefix{}, Flags: []Flag{}}
+	secret := r.Revision().Secret
+	if secret != nil {
+		report.Namespace = secret.Namespace
+		report.Workload = cmp.Or(secret.Pod, secret.Workload)
+	}
+	if t := r.Tunnel(); t != nil {
+		report.Tunnel = &TunnelReport{
+			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
+			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
+			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: r.Status.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
+		}
 	}
 	return report
 }
@@ -165,41 +172,59 @@ func (a *Attachment) UnderlayAddresses() (prefixes []netip.Prefix) {
 	}
 	addresses, _ := a.NS.Addresses(link)
 	for _, address := range addresses {
-		if prefix, ok := netipx.FromStdIPNet(address.IPNet); ok && !prefix.Addr().IsLinkLocalUnicast() {
+		prefix, ok := netipx.FromStdIPNet(address.IPNet)
+		if ok && !prefix.Addr().IsLinkLocalUnicast() {
 			prefixes = append(prefixes, prefix)
 		}
 	}
 	return prefixes
 }
 
-func (a *Attachment) inspectTunnel(report *Report) {
-	t := report.Tunnel
-	t.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
-	report.flag(a.checkKillSwitch() != nil, FlagNoKillSwitch)
-	c, d := a.Condition()
-	report.flag(c.Cut, FlagCut)
-	report.flag(c.Dead, FlagDead)
-	report.flagFor(c.Unanswered, FlagUnanswered)
-	report.flagFor(a.Record.Findings.NotEnrolled, FlagNotEnrolled)
-	tunnel := a.Record.Tunnel()
-	if choices := tunnel.Choices; choices.PathMTU != 0 && choices.PathMTU < choices.MTU {
-		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", choices.MTU, choices.PathMTU), FlagMTUTooLarge)
+func (a *Attachment) inspectNamespace(report *Report) {
+	report.Addresses = append(report.Addresses, a.UnderlayAddresses()...)
+	report.flag(a.LacksMasquerade(), FlagNoMasquerade)
+	if report.Tunnel == nil {
+		return
 	}
-	if tunnel.Spec.Forward.Wanted {
-		port, why := ForwardedPort(a.Record)
-		t.ForwardedPort = &port
+	report.Tunnel.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
+	report.flag(a.checkKillSwitch() != nil, FlagNoKillSwitch)
+	condition, device := a.Condition()
+	report.flag(condition.Cut, FlagCut)
+	report.flag(condition.Dead, FlagDead)
+	report.flagFor(string(condition.Unanswered), FlagUnanswered)
+	a.inspectStatus(report)
+	if device != nil {
+		report.Tunnel.addPeers(device.Peers)
+	}
+}
+
+// inspectStatus flags what the agent or a sync has found, and what lacks its daemon.
+func (a *Attachment) inspectStatus(report *Report) {
+	t, status := a.Record.Tunnel(), a.Record.Status
+	report.flagFor(status.NotEnrolled, FlagNotEnrolled)
+	if c := t.Choices; c.PathMTU != 0 && c.PathMTU < c.MTU {
+		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", c.MTU, c.PathMTU), FlagMTUTooLarge)
+	}
+	if t.Spec.Forward.Wanted {
+		port, why := PublicPort(a.Record, time.Now())
+		report.Tunnel.ForwardedPort = &port
 		report.flagFor(why, FlagNoPort)
 	}
-	report.flag(len(tunnel.Spec.Zones) > 0 && !a.forwarder().Runs(tunnel.Spec.Zones), FlagNoForwarder)
-	if tunnel.Spec.NeedsAgent() && !a.Dir.HasAgent() {
+	report.flag(a.lacksForwarder(t), FlagNoForwarder)
+	if t.Spec.NeedsAgent() && !a.Dir.HasAgent() {
 		report.flag(true, FlagNoAgent)
 	} else {
-		report.flagFor(a.Record.Findings.NoStatus, FlagNoStatus)
+		report.flagFor(status.NoStatus, FlagNoStatus)
 	}
-	for _, peer := range cmp.Or(d, new(wgtypes.Device)).Peers {
-		t.ReceivedBytes, t.SentBytes = t.ReceivedBytes+peer.ReceiveBytes, t.SentBytes+peer.TransmitBytes
+}
+
+func (t *TunnelReport) addPeers(peers []wgtypes.Peer) {
+	for _, peer := range peers {
+		t.ReceivedBytes += peer.ReceiveBytes
+		t.SentBytes += peer.TransmitBytes
 		if !t.Endpoint.IsValid() || peer.LastHandshakeTime.After(t.LastHandshake) {
-			t.Endpoint, t.LastHandshake = wireguard.EndpointOf(peer), peer.LastHandshakeTime
+			t.Endpoint = wireguard.EndpointOf(peer)
+			t.LastHandshake = peer.LastHandshakeTime
 		}
 	}
 }

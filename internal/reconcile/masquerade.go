@@ -2,6 +2,8 @@ package reconcile
 
 import (
 	"context"
+	"net/netip"
+	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
@@ -30,7 +32,7 @@ func (a *Attachment) masquerade(ctx context.Context) error {
 		}
 		err := a.Dir.WithNetwork(ctx, r.Network, func() error { return m.Add(r.Masquerade) })
 		if err == nil {
-			a.note(datapath.PartMasquerade)
+			a.Changes.touch(datapath.PartMasquerade)
 		}
 		return err
 	})
@@ -38,10 +40,14 @@ func (a *Attachment) masquerade(ctx context.Context) error {
 
 // LacksMasquerade reports whether one of the record's rules is missing on the node.
 func (a *Attachment) LacksMasquerade() (lacks bool) {
-	return len(a.Record.Masquerade) > 0 && withMasquerade(a.Record.Network, func(m *firewall.Masquerade) error {
+	if len(a.Record.Masquerade) == 0 {
+		return false
+	}
+	_ = withMasquerade(a.Record.Network, func(m *firewall.Masquerade) error { // What cannot be asked is not known to be missing.
 		lacks = len(m.Missing(a.Record.Masquerade)) > 0
 		return nil
-	}) == nil && lacks
+	})
+	return lacks
 }
 
 // RemoveMasquerade takes a network's rules off the node.
@@ -49,17 +55,23 @@ func RemoveMasquerade(network string) error {
 	return withMasquerade(network, (*firewall.Masquerade).Remove)
 }
 
+// ReleaseMasquerade takes away the rules that are the attachment's alone.
+func (a *Attachment) ReleaseMasquerade() error {
+	r := a.Record
+	if !slices.ContainsFunc(r.Masquerade, netip.Prefix.IsSingleIP) {
+		return nil
+	}
+	return withMasquerade(r.Network, func(m *firewall.Masquerade) error { return m.Release(r.Masquerade) })
+}
+
 // RemoveRecord removes the record, and with the network's last one its masquerade rules.
 func (a *Attachment) RemoveRecord(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	r := a.Record
 	return a.Entry.Remove(ctx, func(last bool) error {
 		if last {
-			return RemoveMasquerade(r.Network)
-		} else if len(r.Masquerade) == 0 {
-			return nil
+			return RemoveMasquerade(a.Record.Network)
 		}
-		return withMasquerade(r.Network, func(m *firewall.Masquerade) error { return m.Release(r.Masquerade) })
+		return a.ReleaseMasquerade()
 	})
 }

@@ -3,39 +3,53 @@ package reconcile
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // A narrowing is a change after which something may leave in clear that could not before. A file
 // that is read while it is being written, or whose writer has died, asks for one by accident.
 
-// checkNarrowing refuses a narrowing whose secret shows signs of having been cut off.
-func checkNarrowing(from *spec.Tunnel, p *spec.Proposal) error {
-	lost := without(from.Spec.Protection, p.Spec.Protection)
+var peerFields = []string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}
+
+// checkNarrowing refuses a narrowing whose secret shows signs of having been cut off. Both have a tunnel.
+func checkNarrowing(applied *state.Revision, wanted Wanted) error {
+	from, p := applied.Tunnel, wanted.Proposal
+	lost := cidr.Without(from.Spec.Protection, p.Spec.Protection)
 	// What is protected but no longer carried does not leak, but it stops working.
-	if next := p.Spec.Server(from.Choices.Server); next != nil || len(p.Spec.Servers) == 1 {
-		lost.Protected = cidr.Union(lost.Protected, cidr.Subtract(from.Server().Routed, cmp.Or(next, &p.Spec.Servers[0]).Routed))
+	next := p.Spec.Server(from.Choices.Server)
+	if len(p.Spec.Servers) == 1 {
+		next = &p.Spec.Servers[0]
 	}
-	lost = without(lost, p.Waived)
+	if next != nil {
+		lost.Protected = cidr.Union(lost.Protected, cidr.Subtract(from.Server().Routed, next.Routed))
+	}
+	lost = cidr.Without(lost, p.Waived)
+	if lost.IsEmpty() {
+		return nil
+	}
 	sign := signOfCutOff(from, p, lost)
+	// Nothing tells which files of another secret have always been unusable.
+	if sign == "" && len(p.Unusable) > 0 && wanted.Secret.Ref != applied.Secret.Ref {
+		sign = fmt.Sprintf("its file %q is unusable", slices.Min(slices.Collect(maps.Keys(p.Unusable))))
+	}
 	if sign == "" {
 		return nil
 	}
 	return fault.New(fault.Unusable,
-		"the secret gives up %s, and %s, so it may have been cut off and is held back: write it again, whole and with a final line break, or run keybridgectl sync --force",
+		"the secret gives up %s, and %s, so it may have been cut off and is held back: "+
+			"write it again, whole and with a final line break, or run keybridgectl sync --force",
 		describe(lost), sign)
 }
 
 // signOfCutOff looks at every file, since the kill switch protects what any of them does.
 func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) string {
-	if isEmpty(lost) {
-		return ""
-	}
 	for _, old := range from.Spec.Servers {
 		if p.Unusable[old.Name] != nil {
 			return fmt.Sprintf("its file %q has become unusable", old.Name)
@@ -47,9 +61,10 @@ func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) str
 		}
 		lastField, unfinished := p.Unfinished[next.Name]
 		// A file that ends among its peers has all of its [Interface].
-		amongPeers := !unfinished || slices.Contains([]string{"PublicKey", "PresharedKey", "AllowedIPs", "Endpoint", "PersistentKeepalive"}, lastField)
+		amongPeers := !unfinished || slices.Contains(peerFields, lastField)
 		old := cmp.Or(from.Spec.Server(next.Name), from.Server())
-		if sign := signInFile(old, &p.Spec.Servers[i], lastField, unfinished); sign != "" && (len(lost.Protected) > 0 || !amongPeers) {
+		sign := signInFile(old, &p.Spec.Servers[i], lastField, unfinished)
+		if sign != "" && (len(lost.Protected) > 0 || !amongPeers) {
 			return sign
 		}
 	}
@@ -60,7 +75,8 @@ func signInFile(old, next *spec.Server, lastField string, unfinished bool) strin
 	hasHost := func(p spec.Peer) bool { return p.Host != "" }
 	lostEndpoint := slices.ContainsFunc(old.Peers, hasHost) && !slices.ContainsFunc(next.Peers, hasHost)
 	for _, was := range old.Peers {
-		if now, kept := findPeer(next, was.PublicKey); kept && hasHost(was) && !hasHost(now) {
+		now, kept := findPeer(next, was.PublicKey)
+		if kept && hasHost(was) && !hasHost(now) {
 			lostEndpoint = true
 		}
 	}
@@ -91,17 +107,13 @@ func endsAsBefore(old, next *spec.Server, lastField string) bool {
 }
 
 func findPeer(server *spec.Server, publicKey string) (spec.Peer, bool) {
-	if i := slices.IndexFunc(server.Peers, func(p spec.Peer) bool { return p.PublicKey == publicKey }); i >= 0 {
-		return server.Peers[i], true
+	for _, peer := range server.Peers {
+		if peer.PublicKey == publicKey {
+			return peer, true
+		}
 	}
 	return spec.Peer{}, false
 }
-
-func without(p, except spec.Protection) spec.Protection {
-	return spec.Protection{Protected: cidr.Subtract(p.Protected, except.Protected), ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
-}
-
-func isEmpty(p spec.Protection) bool { return len(p.Protected) == 0 && !p.ProtectsDNS }
 
 func describe(p spec.Protection) string {
 	const shown = 4

@@ -8,9 +8,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -26,7 +28,7 @@ const (
 
 func propose(t *testing.T, text string, values settings.Values) (*spec.Proposal, error) {
 	t.Helper()
-	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose(t.Context(), "wg0", secret.New(map[string]string{"wireguard": text}), values)
+	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", secret.New(map[string]string{"wireguard": text}), values)
 	return p, err
 }
 
@@ -35,6 +37,11 @@ func running(t *testing.T, text string) *spec.Tunnel {
 	p, err := propose(t, text, settings.Values{})
 	require.NoError(t, err)
 	return &spec.Tunnel{Spec: p.Spec, Choices: spec.Choices{Server: p.Server}}
+}
+
+func refusal(from *spec.Tunnel, p *spec.Proposal) error {
+	_, err := Choose(&state.Revision{Tunnel: from}, Wanted{Proposal: p}, Observed{})
+	return err
 }
 
 func TestNarrowing(t *testing.T) {
@@ -63,7 +70,7 @@ func TestNarrowing(t *testing.T) {
 		t.Run(tt.name, func(t *testing.T) {
 			p, err := propose(t, tt.to, tt.values)
 			require.NoError(t, err)
-			if err = checkNarrowing(running(t, tt.from), p); tt.held == "" {
+			if err = refusal(running(t, tt.from), p); tt.held == "" {
 				require.NoError(t, err)
 			} else {
 				require.ErrorContains(t, err, tt.held)
@@ -85,10 +92,10 @@ func TestNoCutInsideALineNarrows(t *testing.T) {
 			if err != nil || whole[end] == '\n' || whole[end-1] == '\n' {
 				continue
 			}
-			if checkNarrowing(from, p) != nil {
+			if refusal(from, p) != nil {
 				continue
 			}
-			assert.Empty(t, describe(without(from.Spec.Protection, p.Spec.Protection)), "after a cut at %q", whole[max(0, end-30):end])
+			assert.Empty(t, describe(cidr.Without(from.Spec.Protection, p.Spec.Protection)), "after a cut at %q", whole[max(0, end-30):end])
 		}
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// This file chooses among a tunnel's servers: the files and tickets of its secret, and within one the addresses of a name.
+// This file selects among a tunnel's servers: the files and tickets of its secret, and within one the addresses of a name.
 
 // maxTried keeps a name that has new addresses at every look-up from holding the tunnel for good.
 const maxTried = 16
@@ -22,54 +22,55 @@ const maxTried = 16
 // ErrNoOtherServer is the answer to a move that has nowhere to go.
 var ErrNoOtherServer = errors.New("there is no other server or address, or none whose key is free and at hand")
 
-// chooseServer keeps the server in use, or else takes the first whose key no other workload uses.
-func (t *transition) chooseServer(ctx context.Context) error {
-	servers := t.Proposal.Spec.Servers
-	use := func(name string, hosts spec.Hosts) error {
-		p := *t.Proposal
-		t.Proposal, p.Server, p.Hosts = &p, name, hosts
-		return t.enrol(ctx)
-	}
-	lookUpAndUse := func(server *spec.Server) error {
-		hosts, err := t.LookUp(ctx, server)
-		if err != nil {
-			return err
-		}
-		return use(server.Name, hosts)
-	}
-	if t.from != nil {
-		// It may be half written, and the tunnel has no reason to leave.
-		if err := t.Proposal.Unusable[t.from.Choices.Server]; err != nil {
-			return err
-		}
-		if kept := successor(t.from, t.Proposal.Spec); kept != nil {
-			switch err := lookUpAndUse(kept); {
-			case !errors.As(err, new(notEnrolled)) || t.Add || t.newKey:
-				return err
-			case kept.HasKey():
-				t.stale = err // The secret's other changes need not wait for the gateway.
-				return nil
-			case t.withDeviceKeys(t.from).HasKeys():
-				return err
-			default:
-				return t.noteEnrolment(t.failOver(ctx, err, kept.Name, use))
-			}
-		}
-	}
-	err := t.tryServers(ctx, t.Change, servers, use)
-	if !errors.Is(err, ErrNoOtherServer) {
-		return err
-	}
-	// Every key is in use, as it may be while a rolling update overlaps.
-	return lookUpAndUse(&servers[0])
+// A Completer finds what a secret does not say about one of its servers.
+type Completer interface {
+	// LookUp finds the addresses of its endpoints.
+	LookUp(ctx context.Context, server *spec.Server) (spec.Hosts, error)
+	// Enrol completes a ticket's server at its gateway, under the lease with that id.
+	Enrol(ctx context.Context, server spec.Server, leaseID string) (spec.Server, error)
 }
 
-// failOver revives a dead tunnel at another server than the ticket which has failed with cause.
-func (t *transition) failOver(ctx context.Context, cause error, name string, use func(string, spec.Hosts) error) error {
-	if t.tryServers(ctx, t.Change, serversAfter(t.Proposal.Spec, name), use) != nil {
-		return cause
+// An Offer is what a secret would give a workload, with the means to complete whichever server is selected.
+type Offer struct {
+	Wanted
+	Completer
+}
+
+// at returns the offer with that server selected. hosts may be nil.
+func (o Offer) at(server string, hosts spec.Hosts) Offer {
+	p := *o.Proposal
+	p.Server = server
+	p.Hosts = hosts
+	o.Proposal = &p
+	return o
+}
+
+// Select completes the server in use, or else the first whose key no other workload has. Beside the error of an
+// enrolment, it returns the offer with what that ticket was last granted.
+func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
+	if offer.Proposal == nil {
+		return offer, nil
 	}
-	return nil
+	from := a.begin().tunnel()
+	offer.Proposal = recall(offer.Proposal, from)
+	servers := offer.Proposal.Spec.Servers
+	if from != nil {
+		// It may be half written, and the tunnel has no reason to leave.
+		if err := offer.Proposal.Unusable[from.Choices.Server]; err != nil {
+			return offer, err
+		}
+		if kept := successor(from, offer.Proposal.Spec); kept != nil {
+			return a.complete(ctx, offer, kept)
+		}
+	}
+	if len(servers) > 1 {
+		selected, err := a.firstFree(ctx, offer, servers, func(Wanted) error { return nil })
+		if !errors.Is(err, ErrNoOtherServer) {
+			return selected, err
+		}
+	}
+	// Its key may be in use, as while a rolling update overlaps.
+	return a.complete(ctx, offer, &servers[0])
 }
 
 // successor returns the server of s that a tunnel is on, by its name or else by its keys, or nil.
@@ -86,36 +87,66 @@ func successor(from *spec.Tunnel, s *spec.Spec) *spec.Server {
 	return nil
 }
 
-// tryServers calls use with each of the servers whose key is free and whose name resolves, until one is usable.
-func (a *Attachment) tryServers(ctx context.Context, change Change, servers []spec.Server, use func(name string, hosts spec.Hosts) error) error {
-	own := ""
-	if t := a.Record.Applied; t != nil {
-		own = t.Server().PublicKey
+// complete selects a server, looks it up unless that has been done, and enrols it if it is a ticket.
+func (a *Attachment) complete(ctx context.Context, offer Offer, server *spec.Server) (Offer, error) {
+	hosts, err := hostsOf(ctx, offer, server)
+	if err != nil {
+		return offer, err
 	}
+	return a.enrol(ctx, offer.at(server.Name, hosts))
+}
+
+func hostsOf(ctx context.Context, offer Offer, server *spec.Server) (spec.Hosts, error) {
+	if p := offer.Proposal; p.Server == server.Name && p.Hosts != nil {
+		return p.Hosts, nil
+	}
+	return offer.LookUp(ctx, server)
+}
+
+// firstFree selects the first of servers whose key is free, that can be completed, and that check does not find unusable.
+func (a *Attachment) firstFree(ctx context.Context, offer Offer, servers []spec.Server, check func(Wanted) error) (Offer, error) {
 	var first error
-	for servers = slices.Clone(servers); len(servers) > 0; {
-		keys := make([]string, len(servers))
-		for i, server := range servers {
-			keys[i] = server.PublicKey
+	for len(servers) > 0 {
+		i, err := a.claimFreeKey(ctx, servers)
+		if err != nil {
+			return offer, err
 		}
-		lockCtx, cancel := context.WithTimeout(ctx, a.LockTimeout)
-		i, err := a.Entry.ClaimKey(lockCtx, keys, own)
-		if cancel(); err != nil || i < 0 {
-			return cmp.Or(err, first, ErrNoOtherServer)
+		if i < 0 {
+			break
 		}
 		server := servers[i]
 		servers = servers[i+1:]
-		hosts, err := change.LookUp(ctx, &server)
-		if fault.CodeOf(err) == fault.TryAgain {
-			servers = slices.DeleteFunc(servers, needsResolver)
-		} else if err == nil {
-			if err = use(server.Name, hosts); fault.CodeOf(err) != fault.Unusable && !errors.As(err, new(notEnrolled)) {
-				return err
-			}
+		selected, err := a.complete(ctx, offer, &server)
+		if err == nil {
+			err = check(selected.Wanted)
+		}
+		switch code := fault.CodeOf(err); {
+		case err == nil:
+			return selected, nil
+		case isNotEnrolled(err) || code == fault.Unusable:
+		case code == fault.TryAgain:
+			servers = slices.DeleteFunc(slices.Clone(servers), needsResolver)
+		default:
+			return offer, err
 		}
 		first = cmp.Or(first, fmt.Errorf("%q: %w", server.Name, err))
 	}
-	return cmp.Or(first, ErrNoOtherServer)
+	return offer, cmp.Or(first, ErrNoOtherServer)
+}
+
+// claimFreeKey returns the index of the first server whose key no other workload has, or -1.
+func (a *Attachment) claimFreeKey(ctx context.Context, servers []spec.Server) (int, error) {
+	own := ""
+	if t := a.begin().tunnel(); t != nil {
+		own = t.Server().PublicKey
+	}
+	keys := make([]string, len(servers))
+	for i, server := range servers {
+		keys[i] = server.PublicKey
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
+	defer cancel()
+	return a.Entry.ClaimFreeKey(ctx, keys, own)
 }
 
 func needsResolver(server spec.Server) bool {
@@ -125,67 +156,55 @@ func needsResolver(server spec.Server) bool {
 	})
 }
 
-// keepOwnKey gives up a key that was claimed for a change which did not come about.
-func (a *Attachment) keepOwnKey() {
-	if t := a.Record.Applied; t != nil {
-		_, _ = a.Entry.RegisterKey(t.Server().PublicKey) // At worst another workload passes a free server over.
-	}
+// A step is where a tunnel goes next, with those of that server's addresses that it has then left.
+type step struct {
+	Offer
+	tried []netip.Addr
 }
 
-// Move takes the tunnel one step on: to an address of its server that has not been tried, or else to
-// the next server. Without a proposal that can be applied, it goes by the record and the device's keys.
-func (a *Attachment) Move(ctx context.Context, change Change) error {
-	defer a.keepOwnKey()
-	from := a.running()
-	if change.Proposal != nil {
-		change.Proposal = a.recall(change.Proposal, from)
-	}
-	if change.Proposal == nil || !change.Force && checkNarrowing(from, change.Proposal) != nil {
-		change.Proposal, change.Version, change.Folder = &spec.Proposal{Spec: a.withDeviceKeys(from).Spec}, a.Record.Secret.Version, a.Record.Secret.Folder
-	}
-	p := change.Proposal
-	apply := func(name string, hosts spec.Hosts, tried []netip.Addr) error {
-		step, next := change, *p
-		next.Server, next.Hosts = name, hosts
-		step.Proposal, step.KeepEndpoints, step.moves, step.tried = &next, false, true, tried
-		err := a.Apply(ctx, step)
-		if err == nil {
-			a.Changed = append(a.Changed, "moved to "+describeServer(a.Record.Applied))
-		}
-		return err
-	}
-
+// nextStep leads from a tunnel to an address of its server that has not been tried, or else to the next server.
+func (a *Attachment) nextStep(ctx context.Context, offer Offer, from *spec.Tunnel, tried []netip.Addr) (step, error) {
 	var inUse []netip.Addr
-	for _, endpoint := range from.Called() {
+	for _, endpoint := range from.Endpoints() {
 		inUse = append(inUse, endpoint.Addr())
 	}
-	current, hosts, tried := p.Spec.Server(from.Choices.Server), p.Hosts, slices.Concat(from.Choices.Tried, inUse)
-	if current == nil || !current.HasKey() {
-		hosts = nil
-	} else if hosts == nil || p.Server != current.Name {
-		hosts, _ = change.LookUp(ctx, current) // Without addresses there are still the other servers.
+	var hosts spec.Hosts
+	name := from.Choices.Server
+	if current := offer.Proposal.Spec.Server(name); current != nil && current.HasKey() {
+		hosts, _ = hostsOf(ctx, offer, current) // Without addresses there are still the other servers.
 	}
-	if fresh := a.untried(hosts, tried); fresh != nil && len(from.Choices.Tried) < maxTried {
-		return apply(current.Name, fresh, tried)
+
+	left := slices.Concat(tried, inUse)
+	if fresh := untried(hosts, left, a.reaches); fresh != nil && len(tried) < maxTried {
+		return step{offer.at(name, fresh), left}, nil
 	}
-	err := a.tryServers(ctx, change, serversAfter(p.Spec, from.Choices.Server), func(name string, hosts spec.Hosts) error { return apply(name, hosts, nil) })
-	if fresh := a.untried(hosts, inUse); fresh != nil && err != nil {
-		return apply(current.Name, fresh, inUse)
+	selected, err := a.firstFree(ctx, offer, serversAfter(offer.Proposal.Spec, name), a.canPlan)
+	if err == nil {
+		return step{Offer: selected}, nil
 	}
+	if fresh := untried(hosts, inUse, a.reaches); fresh != nil {
+		return step{offer.at(name, fresh), inUse}, nil
+	}
+	return step{}, err
+}
+
+func (a *Attachment) canPlan(wanted Wanted) error {
+	_, err := a.plan(wanted)
 	return err
 }
 
-// untried returns hosts with only the addresses that have a route and have not been tried, for each
+// untried returns hosts with only the addresses that are usable and have not been tried, for each
 // name that has any. It returns nil if no name has.
-func (a *Attachment) untried(hosts spec.Hosts, tried []netip.Addr) (fresh spec.Hosts) {
+func untried(hosts spec.Hosts, tried []netip.Addr, usable func(netip.Addr) bool) (fresh spec.Hosts) {
 	for host, addrs := range hosts {
-		addrs = slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return slices.Contains(tried, addr) || !a.reaches(addr) })
-		if len(addrs) > 0 {
-			if fresh == nil {
-				fresh = maps.Clone(hosts)
-			}
-			fresh[host] = addrs
+		addrs = slices.DeleteFunc(slices.Clone(addrs), func(addr netip.Addr) bool { return slices.Contains(tried, addr) || !usable(addr) })
+		if len(addrs) == 0 {
+			continue
 		}
+		if fresh == nil {
+			fresh = maps.Clone(hosts)
+		}
+		fresh[host] = addrs
 	}
 	return fresh
 }
@@ -198,9 +217,41 @@ func serversAfter(s *spec.Spec, name string) []spec.Server {
 	})
 }
 
+// Staying returns the offer with each of t's hosts at the address that is in use, whatever its name says by now.
+func (o Offer) Staying(t *spec.Tunnel) Offer {
+	if o.Proposal == nil {
+		return o
+	}
+	inUse := spec.Hosts{}
+	for _, peer := range t.Server().Peers {
+		if peer.Host != "" {
+			inUse[peer.Host] = append(inUse[peer.Host], t.Choices.Endpoints[peer.PublicKey].Addr())
+		}
+	}
+	o = o.at(o.Proposal.Server, nil)
+	o.Completer = staying{o.Completer, inUse}
+	return o
+}
+
+type staying struct {
+	Completer
+	inUse spec.Hosts
+}
+
+// LookUp asks only for the hosts that are new.
+func (s staying) LookUp(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+	isKnown := func(peer spec.Peer) bool { return s.inUse[peer.Host] != nil }
+	hosts, err := s.Completer.LookUp(ctx, &spec.Server{Peers: slices.DeleteFunc(slices.Clone(server.Peers), isKnown)})
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(hosts, s.inUse)
+	return hosts, nil
+}
+
 func describeServer(t *spec.Tunnel) string {
-	if called := t.Called(); len(called) > 0 {
-		return fmt.Sprintf("%s at %s", t.Choices.Server, called[0])
+	if endpoints := t.Endpoints(); len(endpoints) > 0 {
+		return fmt.Sprintf("%s at %s", t.Choices.Server, endpoints[0])
 	}
 	return t.Choices.Server
 }

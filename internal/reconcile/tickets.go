@@ -15,105 +15,128 @@ import (
 // This file completes the servers that are tickets. Their keys exist only in the engine, and what
 // their gateways have granted only in the record.
 
-// enrolShare is how long a gateway gets while the tunnel has other servers, or is running.
-const enrolShare = 2 * time.Second
-
 // notEnrolled marks an error after which another server may still do.
 type notEnrolled struct{ error }
 
 func (e notEnrolled) Unwrap() error { return e.error }
 
+func isNotEnrolled(err error) bool { return errors.As(err, new(notEnrolled)) }
+
 // withServers returns a copy of p that has these servers, and protects what any of them does.
 func withServers(p *spec.Proposal, servers []spec.Server) *spec.Proposal {
-	out, s := *p, *p.Spec
-	out.Spec, s.Servers, s.Protection, s.Zones = &s, servers, cidr.ProtectionOf(servers), nil
+	s := *p.Spec
+	s.Servers = servers
+	s.Protection = cidr.ProtectionOf(servers)
+	s.Zones = nil
 	if s.ProtectsDNS {
 		s.Zones = p.Zones
 	}
+	out := *p
+	out.Spec = &s
 	return &out
 }
 
+// withServer is [withServers] for the selected one.
+func withServer(p *spec.Proposal, server spec.Server) *spec.Proposal {
+	s := spec.Spec{Servers: slices.Clone(p.Spec.Servers)}
+	*s.Server(p.Server) = server
+	return withServers(p, s.Servers)
+}
+
 // recall gives each ticket of a proposal what it was last granted, so that a move narrows nothing.
-// The one in use gets the device's key.
-func (a *Attachment) recall(p *spec.Proposal, from *spec.Tunnel) *spec.Proposal {
+// The one in use gets the tunnel's key. from may be nil.
+func recall(p *spec.Proposal, from *spec.Tunnel) *spec.Proposal {
 	if from == nil || !slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() }) {
 		return p
 	}
-	known, servers := a.withDeviceKeys(from).Spec.Servers, slices.Clone(p.Spec.Servers)
+	known := slices.Clone(from.Spec.Servers)
+	servers := slices.Clone(p.Spec.Servers)
 	for i, server := range servers {
-		j := slices.IndexFunc(known, func(s spec.Server) bool {
-			return server.CanEnrol() && s.Ticket.ID == server.Ticket.ID && s.Peers[0].Host == server.Peers[0].Host && s.Peers[0].Port == server.Peers[0].Port
-		})
-		if j >= 0 {
-			old := known[j]
-			old.Name, old.Ticket.Fingerprint, old.Ticket.Token = server.Name, server.Ticket.Fingerprint, server.Ticket.Token
-			servers[i], known = old, slices.Delete(known, j, j+1)
+		j := slices.IndexFunc(known, func(s spec.Server) bool { return s.Ticket.ID == server.Ticket.ID && isSameGateway(&s, &server) })
+		if j < 0 || !server.CanEnrol() {
+			continue
 		}
+		servers[i] = known[j]
+		servers[i].Name = server.Name
+		servers[i].Ticket.Fingerprint = server.Ticket.Fingerprint
+		servers[i].Ticket.Token = server.Ticket.Token
+		known = slices.Delete(known, j, j+1)
 	}
 	return withServers(p, servers)
 }
 
-// enrol completes the proposal's chosen server, if that is a ticket.
-func (t *transition) enrol(ctx context.Context) error {
-	servers := slices.Clone(t.Proposal.Spec.Servers)
-	server := (&spec.Spec{Servers: servers}).Server(t.Proposal.Server)
-	if !server.CanEnrol() || t.moves && server.HasKey() {
-		return nil
-	}
-	if t.newKey {
-		server.PrivateKey = secret.Value{}
-	}
-	// A gateway forgets the old key at once, so the new one must be sure to reach the record.
-	if err := t.Dir.Writable(); err != nil && !server.HasKey() {
-		return err
-	}
-	timeout := t.LockTimeout
-	if len(servers) > 1 || !t.Add {
-		timeout = enrolShare
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	lease, err := t.Entry.LeaseID(ctx, server.Ticket.Fingerprint)
-	if err != nil {
-		return err
-	}
-	granted, warnings, err := t.Enrol(ctx, *server, lease)
-	if err != nil {
-		return notEnrolled{err}
-	}
-	for _, warning := range warnings {
-		if t.Add {
-			t.Log.Warn(warning)
-		}
-	}
-	*server = granted
-	t.Proposal = withServers(t.Proposal, servers)
-	return nil
+func isSameGateway(a, b *spec.Server) bool {
+	return a.Ticket.ID != "" && b.Ticket.ID != "" && a.Peers[0].Host == b.Peers[0].Host && a.Peers[0].Port == b.Peers[0].Port
 }
 
-// noteEnrolment keeps why the ticket in use was not enrolled, for list and doctor.
-func (a *Attachment) noteEnrolment(err error) error {
-	if reason := fault.Message(err); reason != a.Record.Findings.NotEnrolled {
-		a.Record.Findings.NotEnrolled = reason
-		return errors.Join(err, a.Entry.Save(a.Record))
+// enrol completes the selected server, if that is a ticket.
+func (a *Attachment) enrol(ctx context.Context, offer Offer) (Offer, error) {
+	server := offer.Proposal.Spec.Server(offer.Proposal.Server)
+	if !server.CanEnrol() {
+		return offer, nil
 	}
-	return err
+	// A gateway forgets the old key at once, so a new one must be sure to reach the record.
+	if !server.HasKey() {
+		if err := a.Dir.Writable(); err != nil {
+			return offer, err
+		}
+	}
+	lease, err := a.leaseID(ctx, server)
+	if err != nil {
+		return offer, err
+	}
+	a.prepareUndo(offer, *server, lease)
+	granted, err := offer.Enrol(ctx, *server, lease)
+	if err != nil {
+		return offer, notEnrolled{err}
+	}
+	offer.Proposal = withServer(offer.Proposal, granted)
+	return offer, nil
+}
+
+func (a *Attachment) leaseID(ctx context.Context, server *spec.Server) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
+	defer cancel()
+	return a.Entry.LeaseID(ctx, server.Ticket.Fingerprint)
+}
+
+// prepareUndo is for an enrolment that may take the running tunnel's lease from its key, even if no reply arrives.
+func (a *Attachment) prepareUndo(offer Offer, ticket spec.Server, lease string) {
+	t := a.tx.tunnel()
+	if t == nil || !t.HasKeys() {
+		return
+	}
+	running := t.Server()
+	if !isSameGateway(running, &ticket) || ticket.HasKey() && ticket.PublicKey == running.PublicKey {
+		return
+	}
+	ticket.PrivateKey = running.PrivateKey
+	ticket.PublicKey = running.PublicKey
+	a.tx.undoEnrolment = func(ctx context.Context) error {
+		_, err := offer.Enrol(ctx, ticket, lease)
+		// The ticket is of another profile, or is refused. Either way it has not touched that lease.
+		if fault.CodeOf(err) == fault.Denied {
+			return nil
+		}
+		return err
+	}
 }
 
 // KeyIsDue reports whether a tunnel's key is a ticket's, and has outlived its keyLifetime.
-func KeyIsDue(t *spec.Tunnel) bool {
+func KeyIsDue(t *spec.Tunnel, now time.Time) bool {
 	ticket := t.Server().Ticket
-	return ticket.ID != "" && time.Now().Unix() >= ticket.KeyMade+ticket.KeyLifetime
+	return ticket.ID != "" && now.Unix() >= ticket.KeyMade+ticket.KeyLifetime
 }
 
-// RenewKey gives a ticket's tunnel a new key. It follows a change that has just been applied, so the
+// renewKey gives a ticket's tunnel a new key. It follows a change that has just been committed, so the
 // gateway is known to answer and its grant to be usable.
-func (a *Attachment) RenewKey(ctx context.Context, change Change) error {
-	change.newKey = true
-	err := a.Apply(ctx, change)
-	if change.newKey = false; err != nil {
-		// The gateway may have taken the key all the same.
-		return errors.Join(err, a.Apply(ctx, change))
+func (a *Attachment) renewKey(ctx context.Context, offer Offer) error {
+	server := *offer.Proposal.Spec.Server(offer.Proposal.Server)
+	server.PrivateKey = secret.Value{}
+	offer.Proposal = withServer(offer.Proposal, server)
+	renewed, err := a.enrol(ctx, offer)
+	if err != nil {
+		return err
 	}
-	return nil
+	return a.change(ctx, renewed.Wanted)
 }

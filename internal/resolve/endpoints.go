@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/netip"
 	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -16,9 +15,8 @@ import (
 
 const parallelQueries = 16
 
-// LookUpHosts finds the addresses of a server's endpoints. It asks on the node, because the
-// workload cannot reach a resolver yet.
-func LookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+// lookUpHosts asks on the node, because the workload cannot reach a resolver yet.
+func lookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 	found := make([][]netip.Addr, len(server.Peers))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelQueries)
@@ -35,15 +33,6 @@ func LookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 		hosts[peer.Host] = found[i]
 	}
 	return hosts, nil
-}
-
-// LookUpWithin returns [LookUpHosts] with a deadline for each call.
-func LookUpWithin(timeout time.Duration) func(context.Context, *spec.Server) (spec.Hosts, error) {
-	return func(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
-		ctx, cancel := context.WithTimeout(ctx, timeout)
-		defer cancel()
-		return LookUpHosts(ctx, server)
-	}
 }
 
 func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {

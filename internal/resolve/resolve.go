@@ -190,23 +190,52 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 		return err
 	}
 	w.Warnings = append(w.Warnings, w.Item.Warnings...)
-	w.Passed = map[string]secret.Value{}
-	for _, name := range p.PassSecrets {
-		value, ok := w.Item.Secret.Field(name)
-		if !ok {
-			return missingField(w.Item.Secret, name, "passSecrets")
-		}
-		if !utf8.ValidString(value.Reveal()) {
-			return fault.New(fault.Unusable, "the field %q is binary, which JSON cannot carry to the delegate: store it as text", name)
-		}
-		w.Passed[name] = value
+	if w.Passed, err = p.passed(w.Item); err != nil {
+		return err
 	}
 	if p.Engine == spec.EngineNone {
 		return nil
 	}
-	proposal, warnings, err := p.Propose(ctx, p.TunnelName, w.Item.Secret, w.Values)
-	w.Proposal, w.Warnings = proposal, append(w.Warnings, warnings...)
+	proposal, warnings, err := p.Propose(p.TunnelName, w.Item.Secret, w.Values)
+	w.Warnings = append(w.Warnings, warnings...)
+	if err != nil {
+		return err
+	}
+	w.Proposal = proposal
+	if servers := proposal.Spec.Servers; len(servers) == 1 && !servers[0].CanEnrol() {
+		proposal.Hosts, err = lookUpHosts(ctx, &servers[0])
+	}
 	return err
+}
+
+// FetchPassed returns the delegate's share of a secret. Without passSecrets it asks no store.
+func (p *Policy) FetchPassed(ctx context.Context, ref store.Ref) (map[string]secret.Value, error) {
+	if len(p.PassSecrets) == 0 {
+		return nil, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, p.Timeout)
+	defer cancel()
+	defer p.Store.Close(ctx)
+	item, err := p.Store.Fetch(ctx, ref)
+	if err != nil {
+		return nil, err
+	}
+	return p.passed(item)
+}
+
+func (p *Policy) passed(item store.Item) (map[string]secret.Value, error) {
+	passed := map[string]secret.Value{}
+	for _, name := range p.PassSecrets {
+		value, ok := item.Secret.Field(name)
+		if !ok {
+			return nil, missingField(item.Secret, name, "passSecrets")
+		}
+		if !utf8.ValidString(value.Reveal()) {
+			return nil, fault.New(fault.Unusable, "the field %q is binary, which JSON cannot carry to the delegate: store it as text", name)
+		}
+		passed[name] = value
+	}
+	return passed, nil
 }
 
 // AboutSecret puts the secret's name before each of the errors that err joins.

@@ -155,7 +155,7 @@ func TestWireGuardField(t *testing.T) {
 		102: {{"a.conf": "", "b.conf": ""}, {good + ".conf": good}},
 	} {
 		for _, f := range fields {
-			_, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose(t.Context(), "wg0", secret.New(f), settings.Values{})
+			_, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", secret.New(f), settings.Values{})
 			if want == 0 {
 				require.NoError(t, err)
 				continue
@@ -182,7 +182,7 @@ func TestProtectedDestinations(t *testing.T) {
 	for range 300 {
 		allowed, bypass, own, server := prefixes(5), prefixes(3), prefixes(1), addr()
 		text := file(own[0].String(), server.String(), strings.Trim(fmt.Sprint(allowed), "[]"))
-		proposal, _, err := (&resolve.Lookup{Field: "f"}).Propose(t.Context(), "wg0", secret.New(map[string]string{"f": text}), settings.Values{Bypass: bypass})
+		proposal, _, err := (&resolve.Lookup{Field: "f"}).Propose("wg0", secret.New(map[string]string{"f": text}), settings.Values{Bypass: bypass})
 		require.NoError(t, err)
 		tunnel := proposal.Spec.Servers[0]
 		require.Equal(t, covers(allowed, server), len(tunnel.DNS) == 1)

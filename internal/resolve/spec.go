@@ -1,7 +1,6 @@
 package resolve
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -18,9 +17,9 @@ import (
 // maxWarnings keeps a folder of 200 files from filling the log.
 const maxWarnings = 10
 
-// Propose makes the spec of a secret under a workload's settings, for the link with that name. If only
-// the look-up of an endpoint fails, it returns the proposal beside the error. It enrols no ticket.
-func (l *Lookup) Propose(ctx context.Context, link string, s secret.Secret, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
+// Propose makes the spec of a secret under a workload's settings, for the link with that name. It looks no
+// endpoint up, and enrols no ticket.
+func (l *Lookup) Propose(link string, s secret.Secret, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
 	names, err := wireGuardFields(s, l.Field)
 	if err != nil {
 		return nil, nil, err
@@ -45,10 +44,7 @@ func (l *Lookup) Propose(ctx context.Context, link string, s secret.Secret, valu
 	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !hasTicket {
 		warnings = append(warnings, "zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
 	}
-	if len(names) == 1 && !hasTicket {
-		p.Hosts, err = LookUpHosts(ctx, &p.Spec.Servers[0])
-	}
-	return p, warnings, err
+	return p, warnings, nil
 }
 
 func (l *Lookup) addServer(p *spec.Proposal, name string, s secret.Secret, values settings.Values) (warnings []string, err error) {

@@ -12,7 +12,6 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -56,15 +55,8 @@ func (g Gateways) server(name string, text []byte) (spec.Server, error) {
 	}, g.Check(ticket)
 }
 
-// An Enroller completes tickets' servers under a workload's settings.
-type Enroller struct {
-	Values settings.Values
-	// Timeout bounds each enrolment.
-	Timeout time.Duration
-}
-
 // Enrol has the gateway give a lease the server's key, or a new one if it has none.
-func (e Enroller) Enrol(ctx context.Context, server spec.Server, leaseID string) (_ spec.Server, warnings []string, _ error) {
+func (c Completer) Enrol(ctx context.Context, server spec.Server, leaseID string) (spec.Server, error) {
 	request, ticket := enrol.Request{Lease: leaseID}, server.Ticket
 	if !server.HasKey() {
 		var key enrol.Key
@@ -73,26 +65,29 @@ func (e Enroller) Enrol(ctx context.Context, server spec.Server, leaseID string)
 		server.PrivateKey, server.PublicKey, ticket.KeyMade = secret.NewValue(key.String()), enrol.Key(public).String(), time.Now().Unix()
 	}
 	if err := request.PublicKey.UnmarshalText([]byte(server.PublicKey)); err != nil {
-		return server, nil, err
+		return server, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, e.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, c.EnrolTimeout)
 	defer cancel()
 	endpoint := wgconf.Endpoint{Host: server.Peers[0].Host, Port: server.Peers[0].Port}
 	grant, err := enrol.Ask(ctx, wgconf.Ticket{Endpoint: endpoint, Fingerprint: ticket.Fingerprint, Token: ticket.Token}, request)
 	if err != nil {
-		return server, nil, err
+		return server, err
 	}
 	file, err := wgconf.Parse(asFile(grant, server.PrivateKey, endpoint))
 	var l *layout
 	if err == nil {
-		l, err = layOut(server.Name, file, e.Values)
+		l, err = layOut(server.Name, file, c.Values)
 	}
 	if err != nil {
-		return server, nil, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
+		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
 	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
 	l.Ticket = ticket
-	return l.Server, l.warnings, nil
+	for _, warning := range l.warnings {
+		c.Log.Warn(warning)
+	}
+	return l.Server, nil
 }
 
 // asFile puts a grant through the checks that a file gets. Only an address's zone could be any text.

@@ -1,6 +1,9 @@
 package spec
 
-import "net/netip"
+import (
+	"fmt"
+	"net/netip"
+)
 
 // Engine is an implementation of WireGuard.
 type Engine string
@@ -18,7 +21,7 @@ type Choices struct {
 	Engine Engine
 	// Server names one of the spec's.
 	Server string
-	// Endpoints holds where each peer is called, by its public key. A peer that has lost its
+	// Endpoints holds where each peer is reached, by its public key. A peer that has lost its
 	// Host keeps its entry, because a device cannot forget an endpoint.
 	Endpoints map[string]netip.AddrPort
 	// MTU is the link's. It is zero while there is no underlay to fit it to.
@@ -26,9 +29,7 @@ type Choices struct {
 	// ProbedMTU is the MTU at which the path has been probed, or zero. PathMTU is the most that
 	// got through, if that was less.
 	ProbedMTU, PathMTU int
-	// Tried holds the server's addresses that have been left since it last answered.
-	Tried     []netip.Addr
-	Forwarded Mapping
+	Forwarded          Mapping
 }
 
 // Mapping is a forwarded port, or zero. A gateway sends what comes to Public on to Internal, which was
@@ -46,14 +47,24 @@ type Tunnel struct {
 // Server returns the server in use.
 func (t *Tunnel) Server() *Server { return t.Spec.Server(t.Choices.Server) }
 
-// Called returns the endpoints of the peers that the tunnel calls, as opposed to those that call first.
-func (t *Tunnel) Called() (endpoints []netip.AddrPort) {
+// Endpoints returns where the tunnel reaches those peers that have a host.
+func (t *Tunnel) Endpoints() (endpoints []netip.AddrPort) {
 	for _, peer := range t.Server().Peers {
 		if peer.Host != "" {
 			endpoints = append(endpoints, t.Choices.Endpoints[peer.PublicKey])
 		}
 	}
 	return endpoints
+}
+
+// A Path is the way that a tunnel takes. What has been found out about a tunnel, such as a silence or an
+// MTU, holds only while its path is the same.
+type Path struct{ link, server, hops string }
+
+// Path returns the tunnel's.
+func (t *Tunnel) Path() Path {
+	server := t.Server()
+	return Path{t.Spec.Link, server.Name, fmt.Sprint(server.Addresses, t.Endpoints(), server.Gateway)}
 }
 
 // HasKeys is false for a tunnel that comes from a record.
@@ -65,8 +76,8 @@ type Hosts map[string][]netip.Addr
 // Proposal is a spec as it has just been fetched, with what it takes to decide on it.
 type Proposal struct {
 	Spec *Spec
-	// Server names the one to use, and Hosts has the addresses of its endpoints. Hosts is nil while
-	// there is a choice of servers and none has been made, and for a ticket.
+	// Server names the one to use, and Hosts has the addresses of its endpoints. Hosts is nil until they
+	// have been looked up.
 	Server string
 	Hosts  Hosts
 	// Zones is what the settings ask for. The spec has them only while it protects DNS.

@@ -89,6 +89,12 @@ type Protection struct {
 	ProtectsDNS bool
 }
 
+// Everything is the widest protection.
+var Everything = Protection{Protected: []netip.Prefix{AllIPv4, AllIPv6}, ProtectsDNS: true}
+
+// IsEmpty reports whether nothing is protected.
+func (p Protection) IsEmpty() bool { return len(p.Protected) == 0 && !p.ProtectsDNS }
+
 // Server is what one WireGuard file or ticket says, under the workload's settings.
 type Server struct {
 	// Name is the secret's field.

@@ -21,38 +21,54 @@ func each[From, To any](list []From, convert func(From) To) (out []To) {
 	return out
 }
 
-func encode2(r *Record) (out record2, err error) {
-	out = record2{
-		Format: Format, Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: string(r.Phase), Added: r.Added,
-		NetNS: netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*delegate1)(r.Delegate),
-		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, encodeSetting),
-		Applied: encodeTunnel2(r.Applied), Pending: encodeTunnel2(r.Pending), Installed: digests2(r.Installed), Cut: r.Cut, Rotations: r.Rotations,
-		Moves: r.Moves, Silent: r.Silent, Findings: findings2(r.Findings),
-	}
-	if s := r.Secret; s != nil {
-		out.Secret = &secret2{secret1{identity1(s.Identity), s.Name, s.Version, s.Lookup}, s.Folder}
+func encodeRecord(r *Record) (out record3, err error) {
+	out = record3{Format: Format, Applied: encodeRevision(r.Applied), Pending: encodeRevision(r.Pending), Status: status3(r.Status)}
+	out.Attachment = attachment3{
+		Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: string(r.Phase), Added: r.Added,
+		NetNS:   netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)},
+		CNIPath: r.CNIPath, Delegate: (*delegate1)(r.Delegate), FailedReleases: r.FailedReleases, Masquerade: r.Masquerade,
 	}
 	if r.Result != nil {
-		out.Result, err = json.Marshal(r.Result)
+		out.Attachment.Result, err = json.Marshal(r.Result)
 	}
 	return out, err
 }
 
-func (r record2) decode() (out *Record, err error) {
-	out = &Record{
-		Key: Key{r.Network, r.ContainerID, r.IfName}, Name: r.Name, Phase: Phase(r.Phase), Added: r.Added,
-		NetNS: netns.Ref{Path: r.NetNS.Path, ID: netns.ID(r.NetNS.netnsID1), View: netns.View(r.NetNS.View)}, CNIPath: r.CNIPath, Delegate: (*Delegate)(r.Delegate),
-		FailedReleases: r.FailedReleases, Masquerade: r.Masquerade, Settings: each(r.Settings, setting1.decode),
-		Applied: r.Applied.decode(), Pending: r.Pending.decode(), Installed: Digests(r.Installed), Cut: r.Cut, Rotations: r.Rotations,
-		Moves: r.Moves, Silent: r.Silent, Findings: Findings(r.Findings),
+func (r record3) decode() (out *Record, err error) {
+	a := r.Attachment
+	out = &Record{Applied: r.Applied.decode(), Pending: r.Pending.decode(), Status: Status(r.Status)}
+	out.Attachment = Attachment{
+		Key: Key{a.Network, a.ContainerID, a.IfName}, Name: a.Name, Phase: Phase(a.Phase), Added: a.Added,
+		NetNS:   netns.Ref{Path: a.NetNS.Path, ID: netns.ID(a.NetNS.netnsID1), View: netns.View(a.NetNS.View)},
+		CNIPath: a.CNIPath, Delegate: (*Delegate)(a.Delegate), FailedReleases: a.FailedReleases, Masquerade: a.Masquerade,
 	}
+	if a.Result != nil {
+		err = json.Unmarshal(a.Result, &out.Result)
+	}
+	return out, err
+}
+
+func encodeRevision(r *Revision) *revision3 {
+	if r == nil {
+		return nil
+	}
+	out := &revision3{Settings: each(r.Settings, encodeSetting), Tunnel: encodeTunnel(r.Tunnel), Installed: digests2(r.Installed)}
+	if s := r.Secret; s != nil {
+		out.Secret = &secret2{secret1{identity1(s.Identity), s.Name, s.Version, s.Lookup}, s.Folder}
+	}
+	return out
+}
+
+func (r *revision3) decode() *Revision {
+	if r == nil {
+		return nil
+	}
+	out := &Revision{Tunnel: r.Tunnel.decode(), Installed: Digests(r.Installed)}
+	out.Settings = each(r.Settings, setting1.decode)
 	if s := r.Secret; s != nil {
 		out.Secret = &Secret{store.Ref{Identity: identity.Identity(s.identity1), Name: s.Name}, s.Version, s.Folder, s.Lookup}
 	}
-	if r.Result != nil {
-		err = json.Unmarshal(r.Result, &out.Result)
-	}
-	return out, err
+	return out
 }
 
 func encodeSetting(c settings.Choice) setting1 {
@@ -67,64 +83,73 @@ func (s setting1) decode() settings.Choice {
 	return settings.Choice{Name: settings.Name(s.Name), Origin: decode(s.origin1), Overrode: each(s.Overrode, decode)}
 }
 
-func encodeTunnel2(t *spec.Tunnel) *tunnel2 {
+func encodeTunnel(t *spec.Tunnel) *tunnel3 {
 	if t == nil {
 		return nil
 	}
 	s, c := t.Spec, t.Choices
-	return &tunnel2{
+	return &tunnel3{
 		spec2{
-			Link: s.Link, Servers: each(s.Servers, encodeServer2), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
-			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward), Zones: each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
+			Link: s.Link, Servers: each(s.Servers, encodeServer), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
+			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward),
+			Zones:   each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
 		},
-		choices2{
+		choices3{
 			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
-			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried, Forwarded: mapping2(c.Forwarded),
+			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: mapping2(c.Forwarded),
 		},
 	}
 }
 
-func (t *tunnel2) decode() *spec.Tunnel {
+func (t *tunnel3) decode() *spec.Tunnel {
 	if t == nil {
 		return nil
 	}
 	s, c := t.Spec, t.Choices
+	ranges := each(s.Inbound.Ranges, func(r portRange1) spec.PortRange { return spec.PortRange(r) })
 	return &spec.Tunnel{
 		Spec: &spec.Spec{
-			Link: s.Link, Servers: each(s.Servers, server2.decode), Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
-			Probe: s.Probe, Status: s.Status, Forward: spec.Forward(s.Forward), Zones: each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
-			Inbound: spec.Ports{All: s.Inbound.All, Ranges: each(s.Inbound.Ranges, func(r portRange1) spec.PortRange { return spec.PortRange(r) })},
+			Link: s.Link, Servers: each(s.Servers, server2.decode),
+			Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
+			Probe:      s.Probe, Status: s.Status, Forward: spec.Forward(s.Forward),
+			Zones:   each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
+			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges},
 		},
 		Choices: spec.Choices{
 			Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
-			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Tried: c.Tried, Forwarded: spec.Mapping(c.Forwarded),
+			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: spec.Mapping(c.Forwarded),
 		},
 	}
 }
 
-func encodeServer2(s spec.Server) server2 {
-	var ticket *ticket2
+func encodeServer(s spec.Server) server2 {
+	out := server2{
+		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
+		Peers: each(s.Peers, encodePeer), Routed: s.Routed, DNS: s.DNS, Search: s.Search, Gateway: s.Gateway,
+	}
 	if t := s.Ticket; t.ID != "" {
-		ticket = &ticket2{t.ID, t.KeyMade, t.KeyLifetime, s.Protects.Protected, s.Protects.ProtectsDNS}
+		out.Ticket = &ticket2{t.ID, t.KeyMade, t.KeyLifetime, s.Protects.Protected, s.Protects.ProtectsDNS}
 	}
-	return server2{
-		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
-		Gateway: s.Gateway, Ticket: ticket,
-		Peers: each(s.Peers, func(p spec.Peer) peer2 {
-			return peer2{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
-		}),
-	}
+	return out
 }
 
 func (s server2) decode() spec.Server {
 	t := cmp.Or(s.Ticket, new(ticket2))
 	return spec.Server{
-		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses, Routed: s.Routed, DNS: s.DNS, Search: s.Search,
-		Gateway: s.Gateway, Protects: spec.Protection{Protected: t.Protected, ProtectsDNS: t.ProtectsDNS},
-		Ticket: spec.Ticket{ID: t.ID, KeyMade: t.KeyMade, KeyLifetime: t.KeyLifetime},
-		Peers: each(s.Peers, func(p peer2) spec.Peer {
-			return spec.Peer{PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive}
-		}),
+		Name: s.Name, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
+		Peers: each(s.Peers, peer2.decode), Routed: s.Routed, DNS: s.DNS, Search: s.Search, Gateway: s.Gateway,
+		Protects: spec.Protection{Protected: t.Protected, ProtectsDNS: t.ProtectsDNS},
+		Ticket:   spec.Ticket{ID: t.ID, KeyMade: t.KeyMade, KeyLifetime: t.KeyLifetime},
+	}
+}
+
+func encodePeer(p spec.Peer) peer2 {
+	return peer2{p.PublicKey, p.PresharedID, p.Host, p.Port, p.AllowedIPs, p.Keepalive}
+}
+
+func (p peer2) decode() spec.Peer {
+	return spec.Peer{
+		PublicKey: p.PublicKey, PresharedID: p.PresharedID, Host: p.Host, Port: p.Port, AllowedIPs: p.AllowedIPs, Keepalive: p.Keepalive,
 	}
 }

@@ -11,75 +11,116 @@ import (
 	"syscall"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // Format is the version of the layout in which records are saved. Every later release must read it.
-const Format = 2
+const Format = 3
 
-const recordFile = "record.json"
+// RecordFile is the record's name in an attachment's folder.
+const RecordFile = "record.json"
+
+// ErrUnusable marks a record that is damaged, or of a later format.
+var ErrUnusable = errors.New("the state record")
 
 // Load reads an attachment's record, which needs no lock. It returns nil when there is none.
-func (d Dir) Load(key Key) (*Record, error) {
-	path := filepath.Join(d.Path(key), recordFile)
+func (d Dir) Load(key Key) (*Record, error) { return d.Unlocked(key).Load() }
+
+// Load is [Dir.Load] for a caller that may save the record again.
+func (e *Entry) Load() (*Record, error) {
+	path := filepath.Join(e.Path, RecordFile)
 	data, err := os.ReadFile(path)
 	if absent(err) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fault.New(fault.IO, "cannot read the state record: %w", err)
 	}
-	var stored record2
-	err = json.Unmarshal(data, &stored)
-	if stored.Format == 1 {
-		stored, err = migrate1(data)
-	}
+	stored, err := parse(data)
 	if stored.Format > Format {
-		return nil, fault.New(fault.IO, "the state record %q has format %d, from a later keybridge: upgrade, or DEL the attachment", path, stored.Format)
+		return nil, fault.New(fault.IO,
+			"%w %q has format %d, from a later keybridge: upgrade, or DEL the attachment", ErrUnusable, path, stored.Format)
 	}
 	r, decodeErr := stored.decode()
-	if err != nil || decodeErr != nil || stored.Format != Format || !r.isWhole(key) {
-		return nil, fault.New(fault.IO, "the state record %q is damaged: DEL the attachment, then ADD it again", path)
+	if err != nil || decodeErr != nil || !r.isWhole(e.Key) {
+		return nil, fault.New(fault.IO, "%w %q is damaged: DEL the attachment, then ADD it again", ErrUnusable, path)
 	}
+	e.saved = data
 	return r, nil
 }
 
-// Stamp changes whenever the record does.
-func (d Dir) Stamp(key Key) (stamp [2]int64) {
-	var stat syscall.Stat_t
-	if syscall.Stat(filepath.Join(d.Path(key), recordFile), &stat) == nil {
-		stamp = [2]int64{int64(stat.Ino), stat.Ctim.Nano()}
+// parse reads any format as the current one. Of a later format it returns the number.
+func parse(data []byte) (stored record3, err error) {
+	err = json.Unmarshal(data, &stored)
+	switch stored.Format {
+	case 1:
+		var old record1
+		err = json.Unmarshal(data, &old)
+		return old.migrate().migrate(), err
+	case 2:
+		var old record2
+		err = json.Unmarshal(data, &old)
+		return old.migrate(), err
+	case Format:
+		return stored, err
 	}
-	return stamp
+	return stored, ErrUnusable
 }
 
 func (r *Record) isWhole(key Key) bool {
-	for _, t := range []*spec.Tunnel{r.Applied, r.Pending} {
-		if t != nil && (r.Secret == nil || t.Server() == nil) {
-			return false
-		}
+	if r.Key != key || r.NetNS.Path == "" || r.Delegate != nil && r.Delegate.Config == nil {
+		return false
 	}
-	return r.Key == key && r.NetNS.Path != "" && (r.Delegate == nil || r.Delegate.Config != nil)
+	if r.Applied == nil && (r.Pending == nil || r.Phase == Ready) {
+		return false
+	}
+	return r.Applied.isWhole() && r.Pending.isWhole()
 }
 
-// Save replaces the record in one step. There is no fsync: what a power cut would lose
-// describes namespaces that it has ended.
+func (r *Revision) isWhole() bool {
+	return r == nil || r.Tunnel == nil || r.Secret != nil && r.Tunnel.Server() != nil
+}
+
+// A Stamp changes whenever its record does. It is zero where there is none.
+type Stamp struct {
+	inode         uint64
+	size, changed int64
+}
+
+// Stamp returns that of an attachment's record.
+func (d Dir) Stamp(key Key) Stamp {
+	var stat syscall.Stat_t
+	if err := syscall.Stat(filepath.Join(d.Path(key), RecordFile), &stat); err != nil {
+		return Stamp{}
+	}
+	return Stamp{stat.Ino, stat.Size, stat.Ctim.Nano()}
+}
+
+// Save replaces the record in one step. One that is unchanged is not written, and so needs no room.
+// There is no fsync: what a power cut would lose describes namespaces that it has ended.
 func (e *Entry) Save(r *Record) error {
-	stored, err := encode2(r)
+	stored, err := encodeRecord(r)
 	data, encodeErr := json.Marshal(stored)
-	if err = errors.Join(err, encodeErr); err != nil {
-		return fmt.Errorf("cannot encode the state record: %w", err)
+	if err != nil || encodeErr != nil {
+		return fmt.Errorf("cannot encode the state record: %w", errors.Join(err, encodeErr))
 	}
-	path := filepath.Join(e.Path, recordFile)
-	if err = os.WriteFile(path+".new", data, 0o600); err == nil {
-		err = os.Rename(path+".new", path)
+	if bytes.Equal(data, e.saved) {
+		return nil
 	}
-	return unwritable(err)
+	path := filepath.Join(e.Path, RecordFile)
+	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
+		return unwritable(err)
+	}
+	if err := os.Rename(path+".new", path); err != nil {
+		return unwritable(err)
+	}
+	e.saved = data
+	return nil
 }
 
-// SameTunnel reports whether a record would hold the same of both. Either may be nil.
-func SameTunnel(a, b *spec.Tunnel) bool {
-	first, _ := json.Marshal(encodeTunnel2(a))
-	second, _ := json.Marshal(encodeTunnel2(b))
+// SameRevision reports whether a record would hold the same of both. Either may be nil.
+func SameRevision(a, b *Revision) bool {
+	first, _ := json.Marshal(encodeRevision(a)) // Save reports the same error.
+	second, _ := json.Marshal(encodeRevision(b))
 	return bytes.Equal(first, second)
 }
 

@@ -16,19 +16,34 @@ func (d Dir) Find(names ...string) (found []Key, err error) {
 		return all, err
 	}
 	for _, name := range names {
-		keys := slices.DeleteFunc(slices.Clone(all), func(key Key) bool { return !d.isNamed(key, name) })
-		if len(keys) == 0 && name != "" {
-			keys = slices.DeleteFunc(slices.Clone(all), func(key Key) bool { return !strings.HasPrefix(key.ContainerID, name) })
-			if i := slices.IndexFunc(keys, func(key Key) bool { return key.ContainerID != keys[0].ContainerID }); i >= 0 {
-				return nil, fault.New(fault.Unknown, "%q is the start of both %s and %s: give more of the id", name, keys[0].ContainerID, keys[i].ContainerID)
-			}
+		keys, err := d.findOne(all, name)
+		if err != nil {
+			return nil, err
 		}
-		if len(keys) == 0 {
-			return nil, fault.New(fault.Unknown, "there is no workload %q: keybridgectl list shows their ids and names", name)
-		}
-		found = append(found, slices.DeleteFunc(keys, func(key Key) bool { return slices.Contains(found, key) })...)
+		found = append(found, keep(keys, func(key Key) bool { return !slices.Contains(found, key) })...)
 	}
 	return found, nil
+}
+
+func (d Dir) findOne(all []Key, name string) ([]Key, error) {
+	named := keep(all, func(key Key) bool { return d.isNamed(key, name) })
+	if len(named) > 0 {
+		return named, nil
+	}
+	begun := keep(all, func(key Key) bool { return name != "" && strings.HasPrefix(key.ContainerID, name) })
+	if len(begun) == 0 {
+		return nil, fault.New(fault.Unknown, "there is no workload %q: keybridgectl list shows their ids and names", name)
+	}
+	for _, key := range begun {
+		if first := begun[0].ContainerID; key.ContainerID != first {
+			return nil, fault.New(fault.Unknown, "%q is the start of both %s and %s: give more of the id", name, first, key.ContainerID)
+		}
+	}
+	return begun, nil
+}
+
+func keep(keys []Key, wanted func(Key) bool) []Key {
+	return slices.DeleteFunc(slices.Clone(keys), func(key Key) bool { return !wanted(key) })
 }
 
 func (d Dir) isNamed(key Key, name string) bool {
@@ -38,9 +53,11 @@ func (d Dir) isNamed(key Key, name string) bool {
 	r, _ := d.Load(key) // One that is damaged goes by its id.
 	if r == nil || name == "" {
 		return false
-	} else if r.Name == name || r.Secret == nil {
+	}
+	secret := r.Revision().Secret
+	if r.Name == name || secret == nil {
 		return r.Name == name
 	}
-	workload := cmp.Or(r.Secret.Pod, r.Secret.Workload)
-	return name == workload || name == r.Secret.Namespace+"/"+workload
+	workload := cmp.Or(secret.Pod, secret.Workload)
+	return name == workload || name == secret.Namespace+"/"+workload
 }

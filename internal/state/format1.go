@@ -102,15 +102,13 @@ type portRange1 struct {
 	Last     uint16 `json:"last"`
 }
 
-// migrate1 reads a record of format 1. That has no digests and no view of the namespace's path,
-// which stay zero.
-func migrate1(data []byte) (record2, error) {
-	var old record1
-	err := json.Unmarshal(data, &old)
+// migrate leaves the digests and the view of the namespace's path zero, since format 1 has neither.
+func (old record1) migrate() record2 {
 	r := record2{
 		Format: 2, Network: old.Network, ContainerID: old.ContainerID, IfName: old.IfName, Phase: old.Phase, Added: old.Added,
 		NetNS: netns2{Path: old.NetNS, netnsID1: old.NetNSID}, CNIPath: old.CNIPath, Delegate: old.Delegate, Result: old.Result,
-		FailedReleases: old.FailedReleases, Masquerade: old.Masquerade, Settings: old.Settings, Cut: old.Cut, Rotations: old.Rotations,
+		FailedReleases: old.FailedReleases, Masquerade: old.Masquerade,
+		Settings: old.Settings, Cut: old.Cut, Rotations: old.Rotations,
 	}
 	if old.Secret != nil {
 		r.Secret = &secret2{secret1: *old.Secret}
@@ -122,14 +120,15 @@ func migrate1(data []byte) (record2, error) {
 	default:
 		r.Applied = old.Tunnel.migrate(old.Engine)
 	}
-	return r, err
+	return r
 }
 
 // migrate takes the MTU for a given one, and each endpoint's address for its host, since format 1
 // does not tell. Both then stay as they are until the secret is read again.
 func (t *tunnel1) migrate(engine string) *tunnel2 {
 	server := server2{
-		PublicKey: t.PublicKey, ListenPort: t.ListenPort, MTU: t.MTU, Addresses: t.Addresses, Routed: t.Routed, DNS: t.DNS, Search: t.Search,
+		PublicKey: t.PublicKey, ListenPort: t.ListenPort, MTU: t.MTU,
+		Addresses: t.Addresses, Routed: t.Routed, DNS: t.DNS, Search: t.Search,
 	}
 	choices := choices2{Engine: engine, MTU: t.MTU, Endpoints: map[string]netip.AddrPort{}}
 	for _, old := range t.Peers {

@@ -1,12 +1,14 @@
 package state
 
 import (
+	"cmp"
 	"encoding/json"
 	"net/netip"
 	"time"
 )
 
-// These types are format 2. What has not changed since format 1 keeps its type from there.
+// These types are format 2, which has been released. Never change them. What is the same as in format 1
+// keeps its type from there.
 
 type record2 struct {
 	Format      int        `json:"format"`
@@ -136,4 +138,45 @@ type choices2 struct {
 	PathMTU   int                       `json:"pathMTU,omitempty"`
 	Tried     []netip.Addr              `json:"tried,omitempty"`
 	Forwarded mapping2                  `json:"forwarded,omitzero"`
+}
+
+// migrate gives both revisions the record's one secret and settings.
+func (r record2) migrate() record3 {
+	out := record3{
+		Format: 3,
+		Attachment: attachment3{
+			Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: r.Phase, Added: r.Added,
+			NetNS: r.NetNS, CNIPath: r.CNIPath, Delegate: r.Delegate, Result: r.Result,
+			FailedReleases: r.FailedReleases, Masquerade: r.Masquerade,
+		},
+		Status: status3{
+			Cut: r.Cut, Rotations: r.Rotations, Moves: r.Moves, Silent: r.Silent,
+			Tried:      cmp.Or(r.Applied, r.Pending, new(tunnel2)).Choices.Tried,
+			ProbeFails: r.Findings.ProbeFails, NoStatus: r.Findings.NoStatus, NotEnrolled: r.Findings.NotEnrolled,
+			NoPort: r.Findings.NoPort, LeaseEnds: r.Findings.LeaseEnds,
+		},
+	}
+	plain := r.Applied == nil && r.Pending == nil
+	if r.Pending != nil || plain && r.Phase == "adding" {
+		out.Pending = &revision3{Settings: r.Settings, Secret: r.Secret, Tunnel: r.Pending.migrate()}
+	}
+	if r.Applied != nil || out.Pending == nil {
+		out.Applied = &revision3{Settings: r.Settings, Secret: r.Secret, Tunnel: r.Applied.migrate(), Installed: r.Installed}
+	}
+	// Format 2 kept a first tunnel for a running workload as pending alone. Going back would put that in clear.
+	if out.Applied == nil && r.Phase == "ready" {
+		out.Applied = out.Pending
+	}
+	return out
+}
+
+func (t *tunnel2) migrate() *tunnel3 {
+	if t == nil {
+		return nil
+	}
+	c := t.Choices
+	return &tunnel3{Spec: t.Spec, Choices: choices3{
+		Engine: c.Engine, Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
+		ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: c.Forwarded,
+	}}
 }

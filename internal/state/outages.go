@@ -13,27 +13,30 @@ const (
 	outageLasts = 30 * time.Second
 )
 
-// Outages holds a file for each server that has timed out, with the time of that as its own.
+// Outages holds a file for each server that has timed out in an ADD, with the time of that as its own.
+// It ignores errors: without the file, the next call only waits as long as this one has.
 type Outages struct{ folder string }
 
 // Outages returns the node's.
 func (d Dir) Outages() Outages { return Outages{filepath.Join(string(d), outagesFolder)} }
 
+func (o Outages) path(host string) string { return filepath.Join(o.folder, digest(host)) }
+
 // Recent reports whether host has timed out a short while ago, and not answered since.
 func (o Outages) Recent(host string) bool {
-	info, err := os.Stat(filepath.Join(o.folder, digest(host)))
+	info, err := os.Stat(o.path(host))
 	if err == nil && time.Since(info.ModTime()).Abs() > outageLasts {
-		o.Note(host, false)
+		o.End(host)
 		return false
 	}
 	return err == nil
 }
 
-// Note ignores errors: without the file, the next call only waits as long as this one has.
-func (o Outages) Note(host string, timedOut bool) {
-	if path := filepath.Join(o.folder, digest(host)); !timedOut {
-		_ = os.Remove(path)
-	} else if os.MkdirAll(o.folder, 0o700) == nil {
-		_ = os.WriteFile(path, nil, 0o600)
-	}
+// Begin says that host has timed out.
+func (o Outages) Begin(host string) {
+	_ = os.MkdirAll(o.folder, 0o700)
+	_ = os.WriteFile(o.path(host), nil, 0o600)
 }
+
+// End says that host has answered.
+func (o Outages) End(host string) { _ = os.Remove(o.path(host)) }

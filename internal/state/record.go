@@ -3,10 +3,11 @@
 //	<stateDir>/<network>/                            locked briefly to add or remove an attachment
 //	<stateDir>/<network>/<container id>:<ifname>/    locked for the length of a call
 //	    record.json
-//	    key                                          names the attachment's folder in .keys
+//	    key-<public key's hash>                      one for each of the attachment's folders in .keys
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
 //	    forwarder.lock, forwarder.servers            those of split DNS
+//	<stateDir>/.turns                                orders ADD and DEL, also where there is no folder to lock
 //	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
 //	<stateDir>/.agent                                locked while an agent runs
 //	<stateDir>/.seed                                 makes the ids of leases at a gateway
@@ -50,18 +51,31 @@ func digest(text string) string {
 	return hex.EncodeToString(sum[:12])
 }
 
-// Phase says how far an attachment has come.
-type Phase string
-
-// The phases.
-const (
-	Adding    Phase = "adding"
-	Ready     Phase = "ready"
-	Releasing Phase = "releasing"
-)
-
 // Record holds what it takes to check, repair and remove an attachment. It holds no secret.
 type Record struct {
+	Attachment
+	// Applied is the revision that was last committed. Pending is set from before a change touches the
+	// namespace until it is promoted or rolled back, so the namespace may then hold parts of both.
+	Applied, Pending *Revision
+	Status           Status
+}
+
+// Revision returns the applied revision, else the pending one, else an empty one.
+func (r *Record) Revision() *Revision { return cmp.Or(r.Applied, r.Pending, new(Revision)) }
+
+// Tunnel returns that of [Record.Revision].
+func (r *Record) Tunnel() *spec.Tunnel { return r.Revision().Tunnel }
+
+// AnyTunnel also returns a tunnel that is pending for a workload which has had none.
+func (r *Record) AnyTunnel() *spec.Tunnel {
+	if r.Pending != nil && r.Pending.Tunnel != nil {
+		return r.Pending.Tunnel
+	}
+	return r.Tunnel()
+}
+
+// Attachment is the part of a record that ADD and DEL write.
+type Attachment struct {
 	Key
 	// Name is the pod's or the container's, as the runtime claims it. It is for people, and may be empty.
 	Name  string
@@ -78,48 +92,17 @@ type Record struct {
 	FailedReleases int
 	// Masquerade holds the subnets that the node translates for this attachment.
 	Masquerade []netip.Prefix
-
-	Settings settings.Merged
-	// Secret is nil for a workload without one.
-	Secret *Secret
-
-	// Applied is the tunnel that was last applied in full. Pending is set from before a change
-	// touches the namespace until it is complete, so the namespace may then hold parts of both.
-	Applied, Pending *spec.Tunnel
-	// Installed stands for the rules that came with Applied. It is zero where they are not known.
-	Installed Digests
-	// Cut is set while the secret is gone from its store.
-	Cut bool
-	// Rotations counts the changes of a private or preshared key.
-	Rotations int
-	// Moves counts the changes to the next server or address.
-	Moves int
-	// Silent is when the tunnel was last found unanswered. It stays so, across a move, until it is heard again.
-	Silent   time.Time
-	Findings Findings
 }
 
-// Findings is what the agent or a sync has found, and the namespace cannot tell.
-type Findings struct {
-	ProbeFails bool
-	// NoStatus says why the status port is not served.
-	NoStatus string
-	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
-	NoPort    string
-	LeaseEnds int64
-	// NotEnrolled says why the last enrolment of the ticket in use has failed.
-	NotEnrolled string
-}
+// Phase says how far an attachment has come.
+type Phase string
 
-// Tunnel returns the applied tunnel, else the pending one. It is nil for a workload without one.
-func (r *Record) Tunnel() *spec.Tunnel { return cmp.Or(r.Applied, r.Pending) }
-
-// Digests let CHECK compare a namespace with what was installed, by whichever release.
-type Digests struct {
-	KillSwitch string
-	// Routing has one for IPv4 and one for IPv6.
-	Routing [2]string
-}
+// The phases.
+const (
+	Adding    Phase = "adding"
+	Ready     Phase = "ready"
+	Releasing Phase = "releasing"
+)
 
 // Delegate is all that is needed to run the delegate again.
 type Delegate struct {
@@ -132,11 +115,56 @@ type Delegate struct {
 	Config    map[string]json.RawMessage
 }
 
-// Secret says where an attachment's secret came from.
+// Revision is one version of what a workload has. It changes whole or not at all.
+type Revision struct {
+	Inputs
+	// Tunnel is nil for a workload without one.
+	Tunnel *spec.Tunnel
+	// Installed stands for the rules that came with the tunnel. It is zero where they are not known.
+	Installed Digests
+}
+
+// Inputs is what a revision's spec is made from.
+type Inputs struct {
+	Settings settings.Merged
+	// Secret is nil for a workload without one.
+	Secret *Secret
+}
+
+// Secret says where a revision's secret came from.
 type Secret struct {
 	store.Ref
-	// Version and Folder are those of the [store.Item] that was last applied.
+	// Version and Folder are those of the [store.Item].
 	Version, Folder string
 	// Lookup is the configuration that finds it.
 	Lookup json.RawMessage
+}
+
+// Digests let CHECK compare a namespace with what was installed, by whichever release.
+type Digests struct {
+	KillSwitch string
+	// Routing has one for IPv4 and one for IPv6.
+	Routing [2]string
+}
+
+// Status is what has been observed, and the namespace cannot tell. Whoever observes it writes it.
+type Status struct {
+	// Cut is set while the secret is gone from its store.
+	Cut bool
+	// Rotations counts the changes of a private or preshared key.
+	Rotations int
+	// Moves counts the changes to the next server or address.
+	Moves int
+	// Silent is when the tunnel was last found unanswered. It stays so, across a move, until it shakes hands.
+	Silent time.Time
+	// Tried holds the server's addresses that have been left since it last answered.
+	Tried      []netip.Addr
+	ProbeFails bool
+	// NoStatus says why the status port is not served.
+	NoStatus string
+	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
+	NoPort    string
+	LeaseEnds int64
+	// NotEnrolled says why the last enrolment of the ticket in use has failed.
+	NotEnrolled string
 }

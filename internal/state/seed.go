@@ -10,27 +10,39 @@ import (
 	"path/filepath"
 )
 
-const seedFile = ".seed"
+const (
+	seedFile = ".seed"
+	seedSize = sha256.Size
+)
 
 // LeaseID returns the id of the attachment's lease at one gateway. It is the same until the state folder
 // is emptied, so a repeated or killed ADD takes no second address. Nobody without the folder can guess
 // it, and it opens nothing without a ticket.
 func (e *Entry) LeaseID(ctx context.Context, gateway string) (string, error) {
-	path, size := filepath.Join(string(e.dir), seedFile), sha256.Size
-	seed, _ := os.ReadFile(path)
-	if len(seed) != size {
-		if err := e.dir.WithNetwork(ctx, keysFolder, func() error {
-			if seed, _ = os.ReadFile(path); len(seed) == size {
-				return nil
-			}
-			seed = make([]byte, size)
-			_, _ = rand.Read(seed) // It cannot fail.
-			return unwritable(os.WriteFile(path, seed, 0o600))
-		}); err != nil {
-			return "", err
-		}
+	seed, err := e.dir.seed(ctx)
+	if err != nil {
+		return "", err
 	}
 	mac := hmac.New(sha256.New, seed)
 	mac.Write([]byte(gateway + " " + e.Key.String()))
 	return hex.EncodeToString(mac.Sum(nil)), nil
+}
+
+// seed returns the node's, and makes it first if need be.
+func (d Dir) seed(ctx context.Context) (seed []byte, err error) {
+	path := filepath.Join(string(d), seedFile)
+	seed, _ = os.ReadFile(path)
+	if len(seed) == seedSize {
+		return seed, nil
+	}
+	err = d.WithNetwork(ctx, keysFolder, func() error {
+		seed, _ = os.ReadFile(path) // Another call may have been first.
+		if len(seed) == seedSize {
+			return nil
+		}
+		seed = make([]byte, seedSize)
+		_, _ = rand.Read(seed) // It cannot fail.
+		return unwritable(os.WriteFile(path, seed, 0o600))
+	})
+	return seed, err
 }

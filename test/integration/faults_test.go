@@ -111,7 +111,7 @@ func TestTunnelUndoesEachFailedStep(t *testing.T) {
 	}
 }
 
-// bridge starts up while the kill switch is raised. Had it begun its work, the node would have a bridge.
+// Had the delegate begun its work, the node would have a bridge.
 func TestDelegateWaitsForTheKillSwitch(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
@@ -138,7 +138,7 @@ func TestFailedRepeatKeepsTheKillSwitch(t *testing.T) {
 	w.SetArgs(vpn, "IP=10.88.0.99")
 	_, err := network.Add(w)
 	require.Error(t, err)
-	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4, Source: "10.88.0.99"})
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4, Device: "eth0"})
 	assert.Contains(t, w.Contents(), "table keybridge")
 	require.NoError(t, network.Del(w))
 	l.RequireClean(w)
@@ -254,7 +254,7 @@ func TestDamagedRecord(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
 	network := l.Network()
-	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":3}`: "later keybridge"} {
+	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":4}`: "later keybridge"} {
 		w := network.Attach(vpn)
 		l.WriteFile("state/lab/"+w.ContainerID+":eth0/record.json", content)
 		lab.RequireCode(t, network.Check(w), 5, says)

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -204,6 +205,7 @@ func TestRefusalsChangeNothing(t *testing.T) {
 		cmd.Env = append(cmd.Env, "CNI_ARGS="+tt.args)
 		_, err = l.Call(cmd)
 		require.NoError(t, err, "DEL after %s", tt.name)
+		require.NoError(t, errors.Join(os.Remove(l.Path("state", ".turns")), os.Remove(l.Path("state"))), "all that DEL has made")
 	}
 	l.RequireClean(w)
 }

@@ -91,9 +91,11 @@ func ParseUnder(data, pinned []byte) (*Config, error) {
 		CNIVersion: o.String("cniVersion", ""),
 		Name:       o.String("name", ""),
 		Masquerade: o.Bool("masquerade"),
-		Policy:     resolve.Policy{RequireSecret: o.Bool("requireSecret"), PassSecrets: o.Strings("passSecrets"), Lookup: resolve.ReadLookup(o)},
-		StateDir:   o.Path("stateDir", DefaultStateDir),
-		LogFile:    o.Path("logFile", ""),
+		Policy: resolve.Policy{
+			RequireSecret: o.Bool("requireSecret"), PassSecrets: o.Strings("passSecrets"), Lookup: resolve.ReadLookup(o),
+		},
+		StateDir: o.Path("stateDir", DefaultStateDir),
+		LogFile:  o.Path("logFile", ""),
 	}
 	// OneOf has reported a level that is none of these.
 	if c.LogLevel.UnmarshalText([]byte(o.OneOf("logLevel", "warn", "debug", "info", "warn", "error"))) != nil {

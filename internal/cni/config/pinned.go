@@ -70,7 +70,9 @@ func pin(o *strictjson.Object, data []byte) *strictjson.Object {
 		if value != nil {
 			accepted = []string{string(value)}
 		}
-		if given := o.Raw(key); given != nil && !slices.ContainsFunc(accepted, func(text string) bool { return strictjson.Equal(given, []byte(text)) }) {
+		given := o.Raw(key)
+		isGiven := func(text string) bool { return strictjson.Equal(given, []byte(text)) }
+		if given != nil && !slices.ContainsFunc(accepted, isGiven) {
 			o.Invalid(key, "on this node it comes only from keybridge's %s: remove it from the network's configuration", PinnedFile)
 		}
 		o.Replace(key, value)

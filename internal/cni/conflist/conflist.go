@@ -131,8 +131,10 @@ func (n *Network) checkList() error {
 			top.Invalid(key, "has no effect here: put %s inside keybridge's entry", own)
 		}
 	}
-	if n.Config.Delegate == nil && !slices.ContainsFunc(n.Plugins[:n.Index], func(p *libcni.PluginConfig) bool { return p.Network.Type != "loopback" }) {
-		top.Invalid(fmt.Sprintf("plugins[%d]", n.Index), "nothing makes the interface: add a delegate, or put keybridge after the plugin that does")
+	makesInterface := func(p *libcni.PluginConfig) bool { return p.Network.Type != "loopback" }
+	if n.Config.Delegate == nil && !slices.ContainsFunc(n.Plugins[:n.Index], makesInterface) {
+		top.Invalid(fmt.Sprintf("plugins[%d]", n.Index),
+			"nothing makes the interface: add a delegate, or put keybridge after the plugin that does")
 	}
 	if slices.ContainsFunc(n.Plugins[n.Index+1:], isKeybridge) {
 		top.Invalid("plugins", "keybridge is listed twice, and both entries would share one record: keep one")

@@ -21,7 +21,8 @@ func Folders() []string {
 // PluginFolders returns $CNI_PATH, this program's own folder, and those where distributions keep plugins.
 func PluginFolders() []string {
 	self, _ := os.Executable()
-	return append(filepath.SplitList(os.Getenv("CNI_PATH")), filepath.Dir(self), "/opt/cni/bin", "/usr/local/lib/cni", "/usr/local/libexec/cni", "/usr/lib/cni", "/usr/libexec/cni")
+	usual := []string{filepath.Dir(self), "/opt/cni/bin", "/usr/local/lib/cni", "/usr/local/libexec/cni", "/usr/lib/cni", "/usr/libexec/cni"}
+	return append(filepath.SplitList(os.Getenv("CNI_PATH")), usual...)
 }
 
 // Files lists the networks' files in a folder, in the order in which a runtime reads them.
@@ -34,17 +35,21 @@ func Files(folder string) ([]string, error) {
 // Find returns the file that is named, or else that of the network with this name. Of several it takes
 // the first that calls keybridge.
 func Find(name string) (string, error) {
-	if info, err := os.Stat(name); err == nil && !info.IsDir() || strings.ContainsRune(name, '/') {
+	info, err := os.Stat(name)
+	if err == nil && !info.IsDir() || strings.ContainsRune(name, '/') {
 		return name, nil
 	}
-	err := fmt.Errorf("there is no file or network %.200q: give a conflist's path, or the name of one in $NETCONFPATH, /etc/cni/net.d or /opt/cni/config", name)
+	err = fmt.Errorf("there is no file or network %.200q: "+
+		"give a conflist's path, or the name of one in $NETCONFPATH, /etc/cni/net.d or /opt/cni/config", name)
 	for _, folder := range Folders() {
 		files, _ := Files(folder) // What cannot be read cannot be the one.
 		for _, path := range files {
 			data, _ := ReadFile(path)
-			if list, _ := Plugins(data, folder); list == nil || list.Name != name {
+			list, _ := Plugins(data, folder)
+			if list == nil || list.Name != name {
 				continue
-			} else if slices.ContainsFunc(list.Plugins, isKeybridge) {
+			}
+			if slices.ContainsFunc(list.Plugins, isKeybridge) {
 				return path, nil
 			}
 			err = fmt.Errorf("%s: %w", path, ErrNoEntry)

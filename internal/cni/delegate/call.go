@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 
+	current "github.com/containernetworking/cni/pkg/types/100"
+
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
@@ -72,7 +74,9 @@ func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
 	setObject(args, "cni", overlay(ownArgs.Object("cni").Fields(), shared.ArgsCNI))
 	config := t.call.Config
 	setObject(config, "args", args)
-	config["type"], config["name"], config["cniVersion"] = encode(t.call.Type), encode(shared.Name), encode(shared.CNIVersion)
+	config["type"] = encode(t.call.Type)
+	config["name"] = encode(shared.Name)
+	config["cniVersion"] = encode(shared.CNIVersion)
 	return t
 }
 
@@ -80,7 +84,8 @@ func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
 // host-local would take the union of every place where it finds an address.
 func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 	call := t.call
-	call.Config, call.Args = maps.Clone(call.Config), foreignArgs(args)
+	call.Config = maps.Clone(call.Config)
+	call.Args = foreignArgs(args)
 	runtime := maps.Clone(t.runtime)
 	if len(values.IPs) > 0 {
 		var ips []string
@@ -88,7 +93,8 @@ func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 			ips = append(ips, ip.Text)
 		}
 		// static pairs a gateway only with the addresses in CNI_ARGS.
-		if _, ok := args.Get(gatewayArg); ok && call.IPAM == "static" {
+		_, hasGateway := args.Get(gatewayArg)
+		if hasGateway && call.IPAM == "static" {
 			call.Args += ";" + ipArg + "=" + strings.Join(ips, ",")
 		} else {
 			runtime["ips"] = encode(ips)
@@ -102,6 +108,30 @@ func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 	}
 	setObject(call.Config, "runtimeConfig", runtime)
 	return &call
+}
+
+// withRuntime returns a copy of the call with more in its runtimeConfig.
+func (c *Call) withRuntime(more object) *Call {
+	runtime := object{}
+	_ = json.Unmarshal(c.Config["runtimeConfig"], &runtime) // It is absent, or Template.Call wrote it.
+	call := *c
+	call.Config = overlay(c.Config, object{"runtimeConfig": encode(overlay(runtime, more))})
+	return &call
+}
+
+// Repeating returns a call that asks for the addresses and the MAC of an earlier result, which the runtime still
+// has. Other IPAM plugins than host-local give the same by themselves, or cannot be asked.
+func (c *Call) Repeating(earlier *current.Result, ifName string) *Call {
+	wishes := object{}
+	if c.IPAM == "host-local" {
+		wishes["ips"] = encode(Addresses(earlier))
+	}
+	for _, link := range earlier.Interfaces {
+		if link.Name == ifName && link.Sandbox != "" && link.Mac != "" {
+			wishes["mac"] = encode(link.Mac)
+		}
+	}
+	return c.withRuntime(wishes)
 }
 
 // Bridge returns the name of the node's bridge, or nothing if the delegate is another plugin.

@@ -2,11 +2,9 @@ package delegate
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
 	"os"
 	"os/exec"
 	"runtime"
@@ -28,14 +26,7 @@ type process struct {
 	invoke.DefaultExec
 	Runner
 	secrets map[string]secret.Value
-	// ready, if set, holds back the plugin's configuration until it returns, and for good if it fails.
-	ready gate
 }
-
-// A gate is an empty reader that takes as long as its function.
-type gate func() error
-
-func (g gate) Read([]byte) (int, error) { return 0, cmp.Or(g(), io.EOF) }
 
 // ExecPlugin runs the plugin in a process group of its own, which ends whole at the deadline.
 func (p *process) ExecPlugin(ctx context.Context, path string, stdin []byte, environ []string) ([]byte, error) {
@@ -43,10 +34,9 @@ func (p *process) ExecPlugin(ctx context.Context, path string, stdin []byte, env
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, path)
-	cmd.Env, cmd.Stdin, cmd.Stdout, cmd.Stderr = environ, bytes.NewReader(stdin), &stdout, &stderr
-	if p.ready != nil {
-		cmd.Stdin = io.MultiReader(p.ready, cmd.Stdin)
-	}
+	cmd.Env = environ
+	cmd.Stdin = bytes.NewReader(stdin)
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = time.Second
@@ -84,7 +74,8 @@ func (p *process) scrub(text string) string {
 	for _, value := range p.secrets {
 		// Line by line, since a plugin may quote only the line that it did not like.
 		for line := range strings.Lines(value.Reveal()) {
-			if line = strings.TrimSpace(line); line == "" {
+			line = strings.TrimSpace(line)
+			if line == "" {
 				continue
 			}
 			for _, quoted := range []string{string(encode(line)), strconv.Quote(line), `"` + line + `"`} {

@@ -35,7 +35,8 @@ func Merge(results ...*current.Result) *current.Result {
 			continue
 		}
 		for _, ip := range result.IPs {
-			if ip = ip.Copy(); ip.Interface != nil && *ip.Interface >= 0 {
+			ip = ip.Copy()
+			if ip.Interface != nil && *ip.Interface >= 0 {
 				*ip.Interface += len(merged.Interfaces)
 			}
 			merged.IPs = append(merged.IPs, ip)

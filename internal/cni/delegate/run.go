@@ -2,7 +2,6 @@ package delegate
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -44,42 +43,39 @@ func (r Runner) Find() error {
 	return err
 }
 
-// Add makes the interface, but only once ready has returned nil. secrets go into runtimeConfig,
-// for this one run.
-func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret.Value, ready func() error) (*current.Result, error) {
-	// bridge does nothing before it has read its configuration, so it can start up meanwhile.
-	if r.Type != bridge {
-		if err := ready(); err != nil {
-			return nil, err
-		}
-	}
-	extra := object{}
-	if len(secrets) > 0 {
-		revealed := map[string]string{}
-		for name, value := range secrets {
-			revealed[name] = value.Reveal()
-		}
-		runtime := object{}
-		_ = json.Unmarshal(r.Config["runtimeConfig"], &runtime) // It is absent, or Call wrote it.
-		runtime[secretsKey] = encode(revealed)
-		extra["runtimeConfig"] = encode(runtime)
-	}
+// Add makes the interface. secrets go into runtimeConfig, for this one run.
+func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret.Value) (*current.Result, error) {
 	path, err := r.find(r.Type)
 	if err != nil {
 		return nil, err
 	}
-	result, err := invoke.ExecPluginWithResult(ctx, path, r.stdin(extra), r.env("ADD", netns), &process{Runner: r, secrets: secrets, ready: ready})
-	if older, ok := r.older(ctx, "ADD", err); ok {
-		// If it was the IPAM plugin that refused, the interface has been made.
-		if err := older.Del(ctx, netns, nil); err != nil {
-			return nil, err
-		}
-		return older.Add(ctx, netns, secrets, ready)
-	} else if err != nil {
+	stdin := r.withSecrets(secrets).stdin()
+	result, err := invoke.ExecPluginWithResult(ctx, path, stdin, r.env("ADD", netns), &process{Runner: r, secrets: secrets})
+	if err == nil {
+		upgraded, err := Upgrade(result)
+		return upgraded, r.failed(r.Type, "ADD", err)
+	}
+	older, cures := r.older(ctx, "ADD", err)
+	if !cures {
 		return nil, r.failed(r.Type, "ADD", err)
 	}
-	upgraded, err := Upgrade(result)
-	return upgraded, r.failed(r.Type, "ADD", err)
+	// If it was the IPAM plugin that refused, the interface has been made.
+	if err := older.Del(ctx, netns, nil); err != nil {
+		return nil, err
+	}
+	return older.Add(ctx, netns, secrets)
+}
+
+func (r Runner) withSecrets(secrets map[string]secret.Value) Runner {
+	if len(secrets) == 0 {
+		return r
+	}
+	revealed := map[string]string{}
+	for name, value := range secrets {
+		revealed[name] = value.Reveal()
+	}
+	r.Call = r.withRuntime(object{secretsKey: encode(revealed)})
+	return r
 }
 
 // Del removes the interface and frees its lease. netns and result may be empty.

@@ -38,8 +38,10 @@ func (r Runner) Version(ctx context.Context) (string, error) {
 		if err != nil {
 			return "", r.failed(plugin, "VERSION", err)
 		}
-		if common = slices.DeleteFunc(common, func(v string) bool { return !slices.Contains(info.SupportedVersions(), v) }); len(common) == 0 {
-			return "", fault.New(fault.Code(types.ErrIncompatibleCNIVersion), "the plugin %q speaks only CNI %.80q: raise the network's cniVersion", plugin, info.SupportedVersions())
+		common = slices.DeleteFunc(common, func(v string) bool { return !slices.Contains(info.SupportedVersions(), v) })
+		if len(common) == 0 {
+			return "", fault.New(fault.Code(types.ErrIncompatibleCNIVersion),
+				"the plugin %q speaks only CNI %.80q: raise the network's cniVersion", plugin, info.SupportedVersions())
 		}
 	}
 	return common[len(common)-1], nil

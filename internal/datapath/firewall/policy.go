@@ -44,7 +44,7 @@ func PolicyOf(t *spec.Tunnel) Policy {
 // Replacing returns the policy for the time in which p replaces old. It protects what either
 // does, and lets the tunnel reach the endpoints of both.
 func (p Policy) Replacing(old Policy) Policy {
-	p.Protected, p.ProtectsDNS = cidr.Union(p.Protected, old.Protected), p.ProtectsDNS || old.ProtectsDNS
+	p.Protection = cidr.Either(p.Protection, old.Protection)
 	p.Endpoints = sorted(slices.Concat(p.Endpoints, old.Endpoints))
 	return p
 }

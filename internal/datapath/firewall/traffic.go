@@ -39,18 +39,6 @@ type Traffic struct {
 	Waiting, Calling time.Time
 }
 
-// SilentSince returns when the oldest unanswered datagram left, or zero.
-func (t Traffic) SilentSince() time.Time {
-	times := []time.Time{t.Waiting, t.Calling}
-	if t.Sent.After(t.Heard) {
-		times = append(times, t.Sent)
-	}
-	if times = slices.DeleteFunc(times, time.Time.IsZero); len(times) == 0 {
-		return time.Time{}
-	}
-	return slices.MinFunc(times, time.Time.Compare)
-}
-
 func (f family) trafficKey() nftables.SetDatatype {
 	return nftables.MustConcatSetType(f.addrType, nftables.TypeInetService, nftables.TypeMark)
 }

@@ -86,11 +86,7 @@ func (k *KillSwitch) Verify(digest string) error {
 // VerifyProtection is for a kill switch without a digest: one from a record of format 1, or one
 // that a change was about to replace. It checks that the rules which stop traffic are there.
 func (k *KillSwitch) VerifyProtection(owner string, wanted spec.Protection) error {
-	table := mainTable
-	if !k.hasRules(mainTable) && k.hasRules(standIn) {
-		table = standIn
-	}
-	r, err := k.read(table)
+	r, err := k.readInForce()
 	if err != nil {
 		return err
 	}
@@ -99,10 +95,28 @@ func (k *KillSwitch) VerifyProtection(owner string, wanted spec.Protection) erro
 			return fmt.Errorf("the kill switch lacks its chain %s", name)
 		}
 	}
-	if got := r.protection(); len(cidr.Subtract(wanted.Protected, got.Protected)) > 0 || wanted.ProtectsDNS && !got.ProtectsDNS {
+	lost := cidr.Without(wanted, r.protection())
+	if !lost.IsEmpty() {
 		return errors.New("the kill switch has been changed, and protects less than it did")
 	}
 	return nil
+}
+
+// Protection reads back what the kill switch protects, for an attachment that has lost its record.
+func (k *KillSwitch) Protection() spec.Protection {
+	r, err := k.readInForce()
+	if err != nil || r.chainNamed(egressChain) == nil {
+		return spec.Protection{}
+	}
+	return r.protection()
+}
+
+// readInForce reads the stand-in where a killed call has left nothing else.
+func (k *KillSwitch) readInForce() (*ruleset, error) {
+	if !k.hasRules(mainTable) && k.hasRules(standIn) {
+		return k.read(standIn)
+	}
+	return k.read(mainTable)
 }
 
 func (r *ruleset) chainNamed(name string) *chain {

@@ -36,13 +36,6 @@ func HasKeysOf(d *wgtypes.Device, server *spec.Server) bool {
 		!slices.ContainsFunc(server.Peers, func(p spec.Peer) bool { return present[key(p.PublicKey)] == nil })
 }
 
-// Runs reports whether a device is set up for a server, as far as a record can tell.
-func Runs(d *wgtypes.Device, server *spec.Server) bool {
-	present := peersOf(d)
-	return HasKeysOf(d, server) &&
-		!slices.ContainsFunc(server.Peers, func(p spec.Peer) bool { return !sameAllowedIPs(present[key(p.PublicKey)], p) })
-}
-
 func peersOf(d *wgtypes.Device) map[wgtypes.Key]*wgtypes.Peer {
 	peers := map[wgtypes.Key]*wgtypes.Peer{}
 	for i, peer := range d.Peers {
@@ -51,14 +44,9 @@ func peersOf(d *wgtypes.Device) map[wgtypes.Key]*wgtypes.Peer {
 	return peers
 }
 
-// SetKey gives a new device its key ahead of its peers, to save time later.
-func (l *Link) SetKey() error {
-	return l.engine().configure(wgtypes.Config{PrivateKey: new(key(l.Server().PrivateKey.Reveal()))})
-}
-
 // Configure gives the device the tunnel's socket, key and peers, and returns the parts that it
-// changed. It takes one request, so that no kill leaves a key with the peers of another. Peers are
-// changed in place, since replacing them would drop their sessions.
+// changed. Peers are changed in place, since replacing them would drop their sessions. For the kernel, more
+// than 32 peers or 256 prefixes take several requests; after a kill among them, the next call sets the rest.
 func (l *Link) Configure() (parts []datapath.Part, err error) {
 	d, err := l.engine().device()
 	if err != nil {
@@ -143,21 +131,39 @@ func sameAllowedIPs(have *wgtypes.Peer, want spec.Peer) bool {
 	return slices.Equal(allowedIPsOf(have), slices.SortedFunc(slices.Values(want.AllowedIPs), netip.Prefix.Compare))
 }
 
-// WithKeysOf returns a copy of a server from a record, completed from the device that runs it.
-// The keys then leave the engine only for the length of a call.
-func WithKeysOf(d *wgtypes.Device, server spec.Server) spec.Server {
-	server.PrivateKey, server.Peers = secret.NewValue(d.PrivateKey.String()), slices.Clone(server.Peers)
+// WithKeysOf returns a copy of a server from a record, completed from a device. The keys then leave the
+// engine only for the length of a call. ok is false if the server needs a key that the device lacks.
+func WithKeysOf(d *wgtypes.Device, server spec.Server) (_ spec.Server, ok bool) {
+	if d.PublicKey.String() != server.PublicKey {
+		return server, false
+	}
+	completed := server
+	completed.PrivateKey = secret.NewValue(d.PrivateKey.String())
+	completed.Peers = slices.Clone(server.Peers)
 	present := peersOf(d)
-	for i := range server.Peers {
-		peer := &server.Peers[i]
+	for i := range completed.Peers {
+		peer := &completed.Peers[i]
 		have := present[key(peer.PublicKey)]
+		// A record of format 1 has only a peer's key and endpoint.
+		described := peer.AllowedIPs != nil
+		if have == nil && (!described || peer.PresharedID != 0) {
+			return server, false
+		}
+		if have == nil {
+			continue
+		}
 		peer.PresharedKey = secret.NewValue(have.PresharedKey.String())
-		// A record of format 1 has neither.
-		if peer.AllowedIPs == nil {
-			peer.AllowedIPs, peer.Keepalive = allowedIPsOf(have), uint16(have.PersistentKeepaliveInterval.Seconds())
+		if !described {
+			peer.AllowedIPs = allowedIPsOf(have)
+			peer.Keepalive = uint16(have.PersistentKeepaliveInterval.Seconds())
 		}
 	}
-	return server
+	return completed, true
+}
+
+// SamePresharedKey takes no key and the key of zeros for the same, as WireGuard does.
+func SamePresharedKey(a, b spec.Peer) bool {
+	return key(a.PresharedKey.Reveal()) == key(b.PresharedKey.Reveal())
 }
 
 // ForgetKeys makes the device forget its key and its peers, and reports whether it had any. The

@@ -80,9 +80,9 @@ func (k kernel) configure(config wgtypes.Config) error {
 	return k.with(func(c *wgctrl.Client, name string) error { return c.ConfigureDevice(name, config) })
 }
 
-// endSessions changes a bit that the kernel compares, and then clears again.
+// endSessions sets a bit that is clear in the kernel's copy of any key. The kernel compares it, and clears it again.
 func (k kernel) endSessions(key wgtypes.Key) error {
-	key[0] ^= 1
+	key[0] |= 1
 	return k.configure(wgtypes.Config{PrivateKey: &key})
 }
 

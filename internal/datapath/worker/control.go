@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
@@ -24,10 +25,14 @@ type Worker struct {
 	daemon.Daemon
 	// Timeout bounds the wait for an answer, since a frozen worker still accepts connections. Zero is five seconds.
 	Timeout time.Duration
+	// frozen is set once the worker has let that time pass. The handle and its copies do not wait for it again.
+	frozen *atomic.Bool
 }
 
 // In returns the worker of the attachment with that folder.
-func In(dir string) Worker { return Worker{Daemon: daemon.Daemon{Dir: dir, Kind: kind}} }
+func In(dir string) Worker {
+	return Worker{Daemon: daemon.Daemon{Dir: dir, Kind: kind}, frozen: new(atomic.Bool)}
+}
 
 // Options is what a worker is told at its start.
 type Options struct {
@@ -40,6 +45,7 @@ type Options struct {
 
 // Start runs a worker on a TUN device, as [daemon.Daemon.Start] does.
 func (w Worker) Start(tun *os.File, o Options) error {
+	w.frozen.Store(false)
 	return w.Daemon.Start(daemon.Launch{
 		NetNS: o.NetNS, Label: version, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun, Helpers: o.Helpers,
 		Env: []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -72,6 +73,9 @@ func (w Worker) ChangePort() error {
 	return w.ask("set=1\nlisten_port=0\n", func(string, string) {})
 }
 
+// Ping finds out whether the worker answers, with a request that changes nothing and carries no key.
+func (w Worker) Ping() error { return w.Configure(wgtypes.Config{}) }
+
 // Device reads the device's configuration and counters.
 func (w Worker) Device() (*wgtypes.Device, error) {
 	d := &wgtypes.Device{Type: wgtypes.Userspace}
@@ -134,6 +138,9 @@ func hexKey(text string) (key wgtypes.Key) {
 
 // ask sends one request and hands each line of the answer to read.
 func (w Worker) ask(request string, read func(key, value string)) error {
+	if w.frozen.Load() {
+		return fmt.Errorf("the worker does not answer: %w", os.ErrDeadlineExceeded)
+	}
 	answerTimeout := cmp.Or(w.Timeout, 5*time.Second)
 	err := w.withSocketPath(func(path string) error {
 		conn, err := net.DialTimeout("unix", path, answerTimeout)
@@ -158,6 +165,7 @@ func (w Worker) ask(request string, read func(key, value string)) error {
 		}
 		return errors.Join(io.ErrUnexpectedEOF, lines.Err())
 	})
+	w.frozen.Store(errors.Is(err, os.ErrDeadlineExceeded))
 	if err != nil {
 		return fmt.Errorf("the worker does not answer: %w", err)
 	}

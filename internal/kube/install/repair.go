@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -77,6 +78,7 @@ func (p *podObject) hasController() bool {
 // finishStartUp does what has waited for keybridge to be in the chain, and returns when nothing is left of it.
 func (i *Installer) finishStartUp(ctx context.Context) {
 	r := repair{Installer: i, chained: time.Now(), handled: map[string]bool{}, deletions: rate.NewLimiter(rate.Every(2*time.Second), 5)}
+	later := backoff.ExponentialBackOff{InitialInterval: 2 * repairInterval, Multiplier: 2, MaxInterval: 5 * time.Minute}
 	for pause, tainted := repairInterval, true; ; {
 		var taintErr error
 		if tainted {
@@ -90,7 +92,7 @@ func (i *Installer) finishStartUp(ctx context.Context) {
 			return
 		}
 		if time.Since(r.chained) > 2*time.Minute {
-			pause = min(2*pause, 5*time.Minute)
+			pause = later.NextBackOff()
 		}
 		select {
 		case <-ctx.Done():

@@ -22,9 +22,9 @@ func (n Node) Uninstall(cachesChain bool) error {
 	for _, key := range keys {
 		// A chained attachment without a tunnel has nothing but its record.
 		switch r, err := n.State.Load(key); {
-		case r != nil && r.Secret != nil && r.Secret.Pod != "":
-			needed = append(needed, r.Secret.Namespace+"/"+r.Secret.Pod)
-		case err != nil || r != nil && (cachesChain || r.Delegate != nil || r.Tunnel() != nil || len(r.Masquerade) > 0):
+		case r != nil && r.Revision().Secret != nil && r.Revision().Secret.Pod != "":
+			needed = append(needed, r.Revision().Secret.Namespace+"/"+r.Revision().Secret.Pod)
+		case err != nil || r != nil && (cachesChain || r.Delegate != nil || r.AnyTunnel() != nil || len(r.Masquerade) > 0):
 			needed = append(needed, key.String())
 		}
 	}

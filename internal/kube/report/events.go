@@ -22,7 +22,7 @@ func (s sight) problem() kube.Event {
 	case s.Dead:
 		return kube.Event{Warning: true, Reason: "TunnelDead", Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it."}
 	case s.Unanswered != "":
-		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + s.Unanswered + ". Check that the server runs and knows the key."}
+		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + string(s.Unanswered) + ". Check that the server runs and knows the key."}
 	}
 	return kube.Event{}
 }

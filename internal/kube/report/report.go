@@ -12,6 +12,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
@@ -24,6 +26,8 @@ const (
 	sweepInterval = 10 * time.Second
 	// maxUnsent bounds a pod's Events while the API server is away. The newest are kept.
 	maxUnsent = 8
+	// parallelLooks lets frozen workers be waited for beside the others.
+	parallelLooks = 32
 )
 
 // Reporter follows the tunnels of a node's pods.
@@ -32,6 +36,10 @@ type Reporter struct {
 	Dir state.Dir
 	Log *slog.Logger
 
+	// condition looks at a tunnel, which takes seconds if its worker is frozen.
+	condition func(*state.Record) (reconcile.Condition, error)
+
+	// mu guards pods, and what is yet to be sent for each. It is never held while anything is waited for.
 	mu   sync.Mutex
 	pods map[state.Key]*pod
 	wake chan struct{}
@@ -40,6 +48,10 @@ type Reporter struct {
 // A pod is what has been seen of one tunnel, and what Kubernetes is yet to be told.
 type pod struct {
 	kube.PodRef
+	// looking is held during a look, so that the looks at one pod count in their order.
+	looking sync.Mutex
+	// looked is false until there is something in seen.
+	looked bool
 	seen   sight
 	unsent []kube.Event
 	// gate is the condition's status and reason as it was last written: empty before that, and noGate for a pod without one.
@@ -50,49 +62,84 @@ const noGate = "none"
 
 // New returns a reporter that is ready for [Reporter.Observe].
 func New(api kube.API, dir state.Dir, log *slog.Logger) *Reporter {
-	return &Reporter{API: api, Dir: dir, Log: log, pods: map[state.Key]*pod{}, wake: make(chan struct{}, 1)}
+	r := &Reporter{API: api, Dir: dir, Log: log, pods: map[state.Key]*pod{}, wake: make(chan struct{}, 1)}
+	r.condition = func(record *state.Record) (reconcile.Condition, error) { return reconcile.ConditionOf(dir, record) }
+	return r
 }
 
-// Observe looks at an attachment now. It never waits for the API server.
+// Observe looks at an attachment now. It waits neither for the API server nor for another attachment.
 func (r *Reporter) Observe(key state.Key) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	record, _ := r.Dir.Load(key) // The agent reports one that is damaged.
-	if record == nil || record.Phase != state.Ready || record.Applied == nil || record.Secret.PodUID == "" {
-		delete(r.pods, key)
+	p := r.podOf(key)
+	if p == nil {
 		return
 	}
-	condition, err := reconcile.ConditionOf(r.Dir, key)
+	p.looking.Lock()
+	defer p.looking.Unlock()
+	record, _ := r.Dir.Load(key) // It may have changed during the wait.
+	condition, err := r.condition(record)
 	if err != nil {
 		return
 	}
-	now := sight{condition, record.Moves, r.Dir.SharesKey(key, record.Applied.Server().PublicKey)}
-	p := r.pods[key]
-	if p == nil {
-		p = &pod{PodRef: kube.PodRef{Namespace: record.Secret.Namespace, Name: record.Secret.Pod, UID: record.Secret.PodUID}, seen: sight{moves: now.moves}}
-		r.pods[key] = p
-	}
-	p.unsent = append(p.unsent, events(p.seen, now, record.Applied.Choices.Server)...)
-	p.unsent, p.seen = p.unsent[max(0, len(p.unsent)-maxUnsent):], now
+	t := record.Tunnel()
+	now := sight{condition, record.Status.Moves, r.Dir.SharesKey(key, t.Server().PublicKey)}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server)...)
+	p.unsent = p.unsent[max(0, len(p.unsent)-maxUnsent):]
+	p.seen = now
+	p.looked = true
 	select {
 	case r.wake <- struct{}{}:
 	default:
 	}
 }
 
-// Run talks to the API server until ctx ends.
-func (r *Reporter) Run(ctx context.Context) {
-	for sweep, reported := time.After(0), ""; ctx.Err() == nil; {
+// podOf returns nil for an attachment that is not a pod's with a tunnel.
+func (r *Reporter) podOf(key state.Key) *pod {
+	record, _ := r.Dir.Load(key) // The agent reports one that is damaged.
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if record == nil || record.Phase != state.Ready || record.Tunnel() == nil || record.Applied.Secret.PodUID == "" {
+		delete(r.pods, key)
+		return nil
+	}
+	if r.pods[key] == nil {
+		id := record.Applied.Secret.Identity
+		r.pods[key] = &pod{PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Moves}}
+	}
+	return r.pods[key]
+}
+
+// sweep looks at every attachment, again and again, until ctx ends.
+func (r *Reporter) sweep(ctx context.Context) {
+	for {
+		keys, _ := r.Dir.All()
+		var looks errgroup.Group
+		looks.SetLimit(parallelLooks)
+		for _, key := range slices.AppendSeq(keys, maps.Keys(r.snapshot())) {
+			looks.Go(func() error {
+				r.Observe(key)
+				return nil
+			})
+		}
+		_ = looks.Wait()
 		select {
 		case <-ctx.Done():
+			return
+		case <-time.After(sweepInterval):
+		}
+	}
+}
+
+// Run talks to the API server until ctx ends.
+func (r *Reporter) Run(ctx context.Context) {
+	go r.sweep(ctx)
+	for reported := ""; ; {
+		select {
+		case <-ctx.Done():
+			return
 		case <-r.wake:
-		case <-sweep:
-			keys, _ := r.Dir.All()
-			for _, key := range slices.AppendSeq(keys, maps.Keys(r.snapshot())) {
-				r.Observe(key)
-			}
-			sweep = time.After(sweepInterval)
-			continue
 		}
 		var first error
 		for _, p := range r.snapshot() {
@@ -116,9 +163,12 @@ func (r *Reporter) snapshot() map[state.Key]*pod {
 
 func (r *Reporter) send(ctx context.Context, p *pod) error {
 	r.mu.Lock()
-	seen, unsent := p.seen, p.unsent
+	looked, seen, unsent := p.looked, p.seen, p.unsent
 	p.unsent = nil
 	r.mu.Unlock()
+	if !looked {
+		return nil
+	}
 	gateErr := r.setGate(ctx, p, seen)
 	for i, event := range unsent {
 		if err := r.Post(ctx, p.PodRef, event); err != nil {
@@ -147,7 +197,7 @@ func (r *Reporter) setGate(ctx context.Context, p *pod, seen sight) error {
 	status, why := "True", kube.Event{Reason: "TunnelAnswers"}
 	if problem := seen.problem(); problem.Warning {
 		status, why = "False", problem
-	} else if !seen.Answered {
+	} else if !seen.Look.HasAnswered() {
 		status, why = "False", kube.Event{Reason: "TunnelStarting", Message: "The tunnel has not answered yet."}
 	}
 	if p.gate == noGate || p.gate == status+why.Reason {

@@ -17,7 +17,9 @@ const probeTimeout = 250 * time.Millisecond
 type Outages interface {
 	// Recent reports whether host has timed out a short while ago, and not answered since.
 	Recent(host string) bool
-	Note(host string, timedOut bool)
+	// Begin says that host has timed out, and End that it has answered.
+	Begin(host string)
+	End(host string)
 }
 
 type outagesKey struct{}
@@ -41,7 +43,7 @@ func (b breaker) RoundTrip(req *http.Request) (*http.Response, error) {
 	if !outages.Recent(host) {
 		reply, err := b.next.RoundTrip(req)
 		if fault.CodeOf(err) == fault.TryAgain {
-			outages.Note(host, true)
+			outages.Begin(host)
 		}
 		return reply, err
 	}
@@ -51,6 +53,6 @@ func (b breaker) RoundTrip(req *http.Request) (*http.Response, error) {
 	if fault.CodeOf(err) == fault.TryAgain {
 		return nil, fmt.Errorf("it has just timed out for another workload, and is not waited for again: %w", err)
 	}
-	outages.Note(host, false)
+	outages.End(host)
 	return reply, err
 }

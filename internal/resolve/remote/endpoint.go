@@ -59,9 +59,9 @@ func isLoopback(host string) bool {
 	return host == "localhost" || err == nil && addr.IsLoopback()
 }
 
-// Client reads the TLS files and makes a client.
-func (e Endpoint) Client() (*http.Client, error) {
-	return TLS{CA: PEM{File: e.caFile}, Cert: PEM{File: e.certFile}, Key: PEM{File: e.keyFile}, ServerName: e.serverName}.Client()
+// TLS returns the endpoint's files.
+func (e Endpoint) TLS() TLS {
+	return TLS{CA: PEM{File: e.caFile}, Cert: PEM{File: e.certFile}, Key: PEM{File: e.keyFile}, ServerName: e.serverName}
 }
 
 // ReadCredential reads a token from the file that a key names. It is read for every call, so

@@ -7,11 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"strconv"
 	"time"
+
+	"github.com/cenkalti/backoff/v5"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
@@ -24,40 +25,56 @@ const (
 	maxPause   = 2 * time.Second
 )
 
-// backoff spaces out the tries of one operation.
-type backoff struct {
-	pause time.Duration
+// A schedule spaces out the tries of one operation, and ends before its deadline.
+type schedule struct {
+	backoff.ExponentialBackOff
+	ctx context.Context
+	// atLeast is what the server has asked to be left alone for.
+	atLeast time.Duration
 }
 
-// wait sleeps for a growing, random time, and at least as long as atLeast. It returns false,
-// without waiting, if the next try would come after the deadline.
-func (b *backoff) wait(ctx context.Context, atLeast time.Duration) bool {
-	b.pause = min(max(2*b.pause, firstPause), maxPause)
-	wait := b.pause/2 + rand.N(b.pause)
-	if deadline, ok := ctx.Deadline(); ok {
-		left := time.Until(deadline) - atLeast
-		if left < firstPause {
-			return false
-		}
-		wait = min(wait, left-firstPause/2) // One last try is worth more than a full pause.
-	}
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(atLeast + wait):
-		return true
-	}
+func newSchedule(ctx context.Context) *schedule {
+	return &schedule{ctx: ctx, ExponentialBackOff: backoff.ExponentialBackOff{
+		InitialInterval: firstPause, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: maxPause,
+	}}
 }
+
+func (s *schedule) NextBackOff() time.Duration {
+	pause := s.atLeast + s.ExponentialBackOff.NextBackOff()
+	deadline, ok := s.ctx.Deadline()
+	if !ok {
+		return pause
+	}
+	left := time.Until(deadline)
+	if left < s.atLeast+firstPause {
+		return backoff.Stop
+	}
+	return min(pause, left-firstPause/2) // One last try is worth more than a full pause.
+}
+
+// repeat calls try until that returns false, or the schedule ends. It reports whether try has had the last word.
+func (s *schedule) repeat(try func() (again bool)) (finished bool) {
+	_, gaveUp := backoff.Retry(s.ctx, func() (struct{}, error) {
+		if try() {
+			return struct{}{}, errAgain
+		}
+		return struct{}{}, nil
+	}, backoff.WithBackOff(s), backoff.WithMaxElapsedTime(0))
+	return gaveUp == nil
+}
+
+var errAgain = errors.New("try again")
 
 // Await repeats get while it fails with notYet, and returns that error at the deadline.
-func Await(ctx context.Context, notYet error, get func() error) error {
-	var backoff backoff
-	err := get()
-	for errors.Is(err, notYet) && backoff.wait(ctx, 0) {
-		if err = get(); errors.Is(err, context.DeadlineExceeded) {
-			return notYet
+func Await(ctx context.Context, notYet error, get func() error) (err error) {
+	newSchedule(ctx).repeat(func() bool {
+		before := err
+		err = get()
+		if before != nil && errors.Is(err, context.DeadlineExceeded) {
+			err = notYet
 		}
-	}
+		return errors.Is(err, notYet)
+	})
 	return err
 }
 
@@ -75,25 +92,33 @@ func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 	}
-	var backoff backoff
-	for {
-		reply, err := t.once(req, body)
-		var retryAfter time.Duration
+	var reply *http.Response
+	var err error
+	tries := newSchedule(req.Context())
+	finished := tries.repeat(func() bool {
+		reply, err = t.once(req, body) //nolint:bodyclose // It has been read whole.
+		tries.atLeast = 0
 		switch {
 		case err == nil && !transient(req, reply.StatusCode):
-			return reply, nil
+			return false
 		case err == nil:
-			retryAfter, err = parseRetryAfter(reply.Header.Get("Retry-After")), describe(reply.StatusCode)
+			tries.atLeast = parseRetryAfter(reply.Header.Get("Retry-After"))
+			err = describe(reply.StatusCode)
 		case isTLSRefusal(err) || fault.CodeOf(err) != fault.Internal:
-			return nil, err
+			return false
 		case errors.As(err, new(net.Error)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || req.Context().Err() != nil:
 		default:
 			err = errors.New("the connection broke, or it does not speak HTTP") // Go would quote what it read.
 		}
-		if !backoff.wait(req.Context(), retryAfter) {
-			return nil, noAnswer(err)
-		}
+		return true
+	})
+	if !finished {
+		return nil, noAnswer(err)
 	}
+	if err != nil {
+		return nil, err
+	}
+	return reply, nil
 }
 
 func (t retrying) once(req *http.Request, body []byte) (*http.Response, error) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -30,14 +31,38 @@ type TLS struct {
 	ServerName    string
 }
 
-// Client makes a client with retries and a cap on replies. It uses no proxy of the environment's.
-func (t TLS) Client() (*http.Client, error) {
+// A Client keeps an HTTP client, with its connections, for as long as its TLS files say the same.
+// The zero value is ready.
+type Client struct {
+	mu     sync.Mutex
+	made   [4]string
+	client *http.Client
+}
+
+// For reads the files, and returns a client with retries and a cap on replies. It uses no proxy of the environment's.
+func (c *Client) For(t TLS) (*http.Client, error) {
 	ca, caErr := t.CA.read()
 	cert, certErr := t.Cert.read()
 	key, keyErr := t.Key.read()
 	if err := errors.Join(caErr, certErr, keyErr); err != nil {
 		return nil, fault.Each(fault.BadConfig, "cannot read a TLS file: ", err)
 	}
+	content := [4]string{t.ServerName, string(ca), string(cert), string(key)}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.client != nil && c.made == content {
+		return c.client, nil
+	}
+	config, err := t.config(ca, cert, key)
+	if err != nil {
+		return nil, err
+	}
+	c.client = NewClient(config)
+	c.made = content
+	return c.client, nil
+}
+
+func (t TLS) config(ca, cert, key []byte) (*tls.Config, error) {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.ServerName}
 	if ca != nil {
 		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(ca) {
@@ -51,10 +76,10 @@ func (t TLS) Client() (*http.Client, error) {
 		}
 		config.Certificates = []tls.Certificate{pair}
 	}
-	return NewClient(config), nil
+	return config, nil
 }
 
-// NewClient is [TLS.Client] for a configuration that is at hand.
+// NewClient is [Client.For] for a configuration that is at hand.
 func NewClient(config *tls.Config) *http.Client {
 	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
 	return &http.Client{Transport: breaker{retrying{transport}}, CheckRedirect: sameHostOnly}

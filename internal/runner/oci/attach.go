@@ -79,8 +79,8 @@ func (c *container) checkShared(owner string) error {
 	dir := state.Dir(c.config.StateDir)
 	keys, err := dir.All()
 	if i := slices.IndexFunc(keys, func(key state.Key) bool { return key.Owner() == owner }); i >= 0 {
-		if r, _ := dir.Load(keys[i]); r != nil && r.Phase == state.Ready && r.Secret != nil {
-			if c.ownSecret && c.values.Secret != r.Secret.Name {
+		if r, _ := dir.Load(keys[i]); r != nil && r.Phase == state.Ready && r.Revision().Secret != nil {
+			if c.ownSecret && c.values.Secret != r.Revision().Secret.Name {
 				return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
 			}
 			return nil

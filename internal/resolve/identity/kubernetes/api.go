@@ -14,7 +14,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -32,7 +31,8 @@ var ErrNotFound = errors.New("unknown to the API server")
 // Cluster is the API server, as this node sees it.
 type Cluster struct {
 	kubeconfig, nodeName string
-	connect              func() (*connection, error)
+	// connect reads the credential anew, since it is renewed while an agent runs.
+	connect func() (*connection, error)
 	// pod spares a call the second look-up, after the one for annotations.
 	pod *pod
 }
@@ -41,15 +41,16 @@ type Cluster struct {
 func New(o *strictjson.Object) *Cluster {
 	hostname, _ := os.Hostname()
 	c := &Cluster{kubeconfig: o.Path("kubeconfig", DefaultKubeconfig), nodeName: o.String("nodeName", strings.ToLower(hostname))}
-	c.connect = sync.OnceValues(func() (*connection, error) { return connect(c.kubeconfig) })
+	client := new(remote.Client)
+	c.connect = func() (*connection, error) { return connect(c.kubeconfig, client) }
 	return c
 }
 
 // InPod returns the API server as a pod sees it, through the folder with its service account's token.
 func InPod(server, accountDir string) *Cluster {
-	client := sync.OnceValues(remote.TLS{CA: remote.PEM{File: filepath.Join(accountDir, "ca.crt")}}.Client)
+	client := new(remote.Client)
 	return &Cluster{connect: func() (*connection, error) {
-		c, clientErr := client()
+		c, clientErr := client.For(remote.TLS{CA: remote.PEM{File: filepath.Join(accountDir, "ca.crt")}})
 		// The kubelet renews it.
 		token, err := remote.ReadCredential("the service account's token", filepath.Join(accountDir, "token"))
 		return &connection{c, server, token}, cmp.Or(clientErr, err)

@@ -50,7 +50,7 @@ func named(entries []entry, name string) entry {
 
 // connect reads the current context of a kubeconfig. Nothing else counts: not KUBECONFIG, and
 // not the pod that the agent may run in.
-func connect(path string) (*connection, error) {
+func connect(path string, kept *remote.Client) (*connection, error) {
 	var file struct {
 		CurrentContext            string `json:"current-context"`
 		Contexts, Clusters, Users []entry
@@ -71,10 +71,10 @@ func connect(path string) (*connection, error) {
 		}
 		return filepath.Join(filepath.Dir(path), name)
 	}
-	client, err := remote.TLS{
+	client, err := kept.For(remote.TLS{
 		ServerName: cluster.ServerName, CA: remote.PEM{Data: cluster.CA, File: resolve(cluster.CAFile)},
 		Cert: remote.PEM{Data: user.Cert, File: resolve(user.CertFile)}, Key: remote.PEM{Data: user.Key, File: resolve(user.KeyFile)},
-	}.Client()
+	})
 	c := &connection{client, strings.TrimSuffix(cluster.Server, "/"), secret.NewValue(strings.TrimSpace(user.Token))}
 	if err == nil && user.TokenFile != "" {
 		c.token, err = remote.ReadCredential("tokenFile", resolve(user.TokenFile))

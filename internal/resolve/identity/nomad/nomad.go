@@ -11,7 +11,6 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -27,20 +26,18 @@ var ErrNotFound = errors.New("unknown to Nomad")
 type Agent struct {
 	endpoint  remote.Endpoint
 	tokenFile string
-	client    func() (*http.Client, error)
+	client    remote.Client
 }
 
 // New reads the orchestrator's configuration.
 func New(o *strictjson.Object) *Agent {
-	a := &Agent{endpoint: remote.ReadEndpoint(o, "http://127.0.0.1:4646"), tokenFile: o.Path("tokenFile", "")}
-	a.client = sync.OnceValues(a.endpoint.Client)
-	return a
+	return &Agent{endpoint: remote.ReadEndpoint(o, "http://127.0.0.1:4646"), tokenFile: o.Path("tokenFile", "")}
 }
 
 // Get reads one object. needs names the right that a refused token lacks.
 func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any) error {
 	server := "Nomad at " + a.endpoint.Address
-	client, err := a.client()
+	client, err := a.client.For(a.endpoint.TLS())
 	var token secret.Value
 	if err == nil && a.tokenFile != "" {
 		token, err = remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)

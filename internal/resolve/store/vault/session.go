@@ -5,11 +5,15 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
@@ -17,8 +21,15 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
-// revokeTimeout is granted even after the deadline, since a token would otherwise live for days.
-const revokeTimeout = 500 * time.Millisecond
+const (
+	// revokeTimeout is granted even after the deadline, since a token would otherwise live for days.
+	revokeTimeout = 500 * time.Millisecond
+	// refusalLasts is how long a refused credential is not tried again. Five refusals within a quarter
+	// of an hour lock an AppRole, on every node that shares it.
+	refusalLasts = 5 * time.Minute
+	// A token that is refused within tokenIsNew has not expired, so its policy is the cause.
+	tokenIsNew = 5 * time.Second
+)
 
 // asPod is the method by which each pod logs in for itself.
 const asPod = "kubernetes"
@@ -58,21 +69,29 @@ func readLogin(o *strictjson.Object, endpoint remote.Endpoint, namespace string)
 	return l
 }
 
-// A session logs in at most once. A refusal is remembered and not repeated, because five of
-// them lock an AppRole on every node that shares it.
+// A session keeps one token, and logs in again when that has expired or the credential's files have changed.
 type session struct {
 	login
 	users    int
 	podToken secret.Value
+	client   remote.Client
 
-	once   sync.Once
-	client *http.Client
-	token  secret.Value
-	err    error
-	// revocable is set for a token that this session has made.
-	revocable   bool
-	credentials []secret.Value
+	// turn guards last, and can be waited for within a deadline.
+	turn *semaphore.Weighted
+	last *grant
 }
+
+// A grant is what Vault has said to one credential.
+type grant struct {
+	credential map[string]secret.Value
+	at         time.Time
+	token      secret.Value
+	refusal    error
+	// revocable is set for a token that this session has made.
+	revocable bool
+}
+
+func newSession(l login) *session { return &session{login: l, turn: semaphore.NewWeighted(1)} }
 
 var (
 	sessionsMu sync.Mutex
@@ -83,7 +102,7 @@ func acquire(l login) *session {
 	sessionsMu.Lock()
 	defer sessionsMu.Unlock()
 	if sessions[l] == nil {
-		sessions[l] = &session{login: l}
+		sessions[l] = newSession(l)
 	}
 	sessions[l].users++
 	return sessions[l]
@@ -98,80 +117,133 @@ func (s *session) release(ctx context.Context) {
 	}
 	sessionsMu.Unlock()
 	if last {
-		s.revoke(ctx)
+		s.revoke(ctx, s.last)
 	}
 }
 
-func (s *session) revoke(ctx context.Context) {
-	if !s.revocable {
+// revoke takes nil too.
+func (s *session) revoke(ctx context.Context, g *grant) {
+	if g == nil || !g.revocable {
 		return
 	}
 	deadline, _ := ctx.Deadline()
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), max(time.Until(deadline), revokeTimeout))
 	defer cancel()
-	_, _ = s.send(ctx, http.MethodPut, "auth/token/revoke-self", nil) // At worst it lives out its TTL.
+	_, _ = s.send(ctx, g, http.MethodPut, "auth/token/revoke-self", nil) // At worst it lives out its TTL.
 }
 
-func (s *session) loggedIn() bool { return s.err == nil }
-
-func (s *session) open(ctx context.Context) (err error) {
-	if s.client, err = s.endpoint.Client(); err != nil {
-		return err
-	}
+// credential reads the files of a login, by the names that Vault has for their content.
+func (s *session) credential() (map[string]secret.Value, error) {
 	var problems []error
-	credential := func(key, path string) secret.Value {
+	read := func(key, path string) secret.Value {
 		value, err := remote.ReadCredential("store.auth."+key, path)
-		s.credentials, problems = append(s.credentials, value), append(problems, err)
+		problems = append(problems, err)
 		return value
 	}
-	var request map[string]string
+	var credential map[string]secret.Value
 	switch s.method {
 	case "token":
-		s.token = credential("tokenFile", s.tokenFile)
+		credential = map[string]secret.Value{"token": read("tokenFile", s.tokenFile)}
 	case "approle":
-		request = map[string]string{"role_id": credential("roleIDFile", s.roleIDFile).Reveal(), "secret_id": credential("secretIDFile", s.secretIDFile).Reveal()}
+		credential = map[string]secret.Value{"role_id": read("roleIDFile", s.roleIDFile), "secret_id": read("secretIDFile", s.secretIDFile)}
 	case "jwt":
-		request = map[string]string{"role": s.role, "jwt": credential("jwtFile", s.jwtFile).Reveal()}
+		credential = map[string]secret.Value{"jwt": read("jwtFile", s.jwtFile)}
 	case asPod:
-		request = map[string]string{"role": s.role, "jwt": s.podToken.Reveal()}
+		credential = map[string]secret.Value{"jwt": s.podToken}
 	}
-	if err := errors.Join(problems...); err != nil || request == nil {
-		return err
-	}
+	return credential, errors.Join(problems...)
+}
 
-	granted, err := s.send(ctx, http.MethodPut, "auth/"+s.mount+"/login", request)
+// grant returns the token to use. spent, unless it is nil, is one that Vault no longer takes.
+func (s *session) grant(ctx context.Context, spent *grant) (*grant, error) {
+	credential, err := s.credential()
+	if err != nil || s.method == "token" || s.method == "" {
+		return &grant{credential: credential, token: credential["token"], at: time.Now()}, err
+	}
+	if err := s.turn.Acquire(ctx, 1); err != nil {
+		return nil, remote.Failure(s.server(), err)
+	}
+	defer s.turn.Release(1)
+	if last := s.last; last != spent && last.isFor(credential) {
+		return last, last.refusal
+	}
+	g, err := s.logIn(ctx, credential)
+	if err != nil {
+		return nil, err
+	}
+	s.revoke(ctx, s.last)
+	s.last = g
+	return g, g.refusal
+}
+
+// isFor reports whether the grant, which may be nil, still stands for a credential.
+func (g *grant) isFor(credential map[string]secret.Value) bool {
+	if g == nil || g.refusal != nil && time.Since(g.at) > refusalLasts {
+		return false
+	}
+	return maps.EqualFunc(g.credential, credential, func(a, b secret.Value) bool { return a.Reveal() == b.Reveal() })
+}
+
+// logIn returns an error only if Vault has not answered.
+func (s *session) logIn(ctx context.Context, credential map[string]secret.Value) (*grant, error) {
+	request := map[string]string{}
+	for name, value := range credential {
+		request[name] = value.Reveal()
+	}
+	if s.role != "" {
+		request["role"] = s.role
+	}
+	g := &grant{credential: credential, at: time.Now()}
+	granted, err := s.send(ctx, g, http.MethodPut, "auth/"+s.mount+"/login", request)
 	switch {
 	case err != nil:
-		return err
+		return nil, err
 	case granted.status >= http.StatusMultipleChoices:
-		return s.refusal(granted, "the login was refused: renew the credential, or correct store.auth")
+		g.refusal = loginError{s.refusal(g, granted, "the login was refused: renew the credential, or correct store.auth")}
 	case granted.Auth.Token == "":
-		return fault.New(fault.Denied, "the login at auth/%s gave no token: correct store.auth.mount", s.mount)
+		g.refusal = loginError{fault.New(fault.Denied, "the login at auth/%s gave no token: correct store.auth.mount", s.mount)}
+	default:
+		g.token = secret.NewValue(granted.Auth.Token)
+		g.revocable = !granted.cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
 	}
-	s.token = secret.NewValue(granted.Auth.Token)
-	s.credentials = append(s.credentials, s.token)
-	s.revocable = !granted.cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
-	return nil
+	return g, nil
 }
+
+// A loginError tells a refused login from a refused read.
+type loginError struct{ error }
+
+func (e loginError) Unwrap() error { return e.error }
 
 // read returns a reply for a 200 or a 404, and an error for all else.
 func (s *session) read(ctx context.Context, path string) (*reply, error) {
-	if s.once.Do(func() { s.err = s.open(ctx) }); s.err != nil {
-		return nil, s.err
+	var spent *grant
+	for {
+		g, err := s.grant(ctx, spent)
+		if err != nil {
+			return nil, err
+		}
+		isOld := time.Since(g.at) > tokenIsNew
+		r, err := s.send(ctx, g, http.MethodGet, path, nil)
+		switch {
+		case err != nil || r.status == http.StatusOK || r.status == http.StatusNotFound:
+			return r, err
+		case r.status != http.StatusForbidden || !isOld || spent != nil:
+			return nil, s.refusal(g, r, fmt.Sprintf("the token must be valid, and its policy must allow read on %q", path))
+		}
+		spent = g
 	}
-	r, err := s.send(ctx, http.MethodGet, path, nil)
-	if err == nil && r.status != http.StatusOK && r.status != http.StatusNotFound {
-		return nil, s.refusal(r, fmt.Sprintf("the token must be valid, and its policy must allow read on %q", path))
-	}
-	return r, err
 }
 
 func (s *session) server() string { return "Vault at " + s.endpoint.Address }
 
-func (s *session) send(ctx context.Context, method, path string, object map[string]string) (*reply, error) {
+func (s *session) send(ctx context.Context, g *grant, method, path string, object map[string]string) (*reply, error) {
+	client, err := s.client.For(s.endpoint.TLS())
+	if err != nil {
+		return nil, err
+	}
 	// A Vault Proxy can be set to demand X-Vault-Request.
-	header := http.Header{"X-Vault-Token": {s.token.Reveal()}, "X-Vault-Namespace": {s.namespace}, "X-Vault-Request": {"true"}}
-	raw, err := s.endpoint.Send(ctx, s.client, method, url.URL{Path: "/v1/" + path}, header, object)
+	header := http.Header{"X-Vault-Token": {g.token.Reveal()}, "X-Vault-Namespace": {s.namespace}, "X-Vault-Request": {"true"}}
+	raw, err := s.endpoint.Send(ctx, client, method, url.URL{Path: "/v1/" + path}, header, object)
 	if err != nil {
 		return nil, remote.Failure(s.server(), err)
 	}
@@ -185,6 +257,7 @@ func (s *session) send(ctx context.Context, method, path string, object map[stri
 	return r, nil
 }
 
-func (s *session) refusal(r *reply, cure string) error {
-	return remote.Refusal(s.server(), r.status, strings.Join(r.Errors, ", "), cure, s.credentials...)
+func (s *session) refusal(g *grant, r *reply, cure string) error {
+	secrets := slices.AppendSeq([]secret.Value{g.token}, maps.Values(g.credential))
+	return remote.Refusal(s.server(), r.status, strings.Join(r.Errors, ", "), cure, secrets...)
 }

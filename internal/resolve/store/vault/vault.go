@@ -4,10 +4,13 @@ package vault
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"strconv"
 	"strings"
 	"sync"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -16,7 +19,6 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
-	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
 // Store is one mount of one server.
@@ -26,10 +28,14 @@ type Store struct {
 	// cluster makes the pods' tokens for the kubernetes login.
 	cluster *kubernetes.Cluster
 
-	mu sync.Mutex
-	// kvVersion is zero until it has been found out.
+	// kvVersion is zero unless the operator has given it.
 	kvVersion int
-	session   *session
+	// finding is held while the version is found out, and guards found.
+	finding *semaphore.Weighted
+	found   int
+
+	mu      sync.Mutex
+	session *session
 }
 
 // New reads the store's configuration.
@@ -37,6 +43,7 @@ func New(o *strictjson.Object, orchestrator identity.Orchestrator) *Store {
 	s := &Store{
 		login: readLogin(o.Object("auth"), remote.ReadEndpoint(o, ""), readName(o, "namespace", "")),
 		mount: readName(o, "mount", "secret"), path: store.ReadPath(o, "keybridge/{namespace}/{secret}"), kvVersion: o.Int("kvVersion"),
+		finding: semaphore.NewWeighted(1),
 	}
 	if s.cluster, _ = orchestrator.(*kubernetes.Cluster); s.cluster == nil && s.login.method == asPod {
 		o.Invalid("auth", "the kubernetes login needs a pod: set orchestrator.type to kubernetes")
@@ -74,7 +81,7 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 		if session, err = s.podSession(ctx, ref.Identity); err != nil {
 			return store.Item{}, err
 		}
-		defer session.revoke(ctx)
+		defer func() { session.revoke(ctx, session.last) }()
 	} else {
 		session = s.nodeSession()
 	}
@@ -90,13 +97,17 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	if err != nil {
 		return store.Item{}, err
 	}
+	// The engine may have been upgraded or replaced since its version was found out.
+	if r.status == http.StatusNotFound {
+		s.forgetVersion(ctx)
+	}
 	return r.item(location, version)
 }
 
 // Probe logs in and asks for the mount. Where only pods can log in, it asks for the server's health.
 func (s *Store) Probe(ctx context.Context) error {
 	if s.login.method == asPod {
-		anonymous := &session{login: login{endpoint: s.login.endpoint}}
+		anonymous := newSession(login{endpoint: s.login.endpoint})
 		_, err := anonymous.read(ctx, "sys/leader")
 		return err
 	}
@@ -116,7 +127,9 @@ func (s *Store) Close(ctx context.Context) {
 
 func (s *Store) podSession(ctx context.Context, id identity.Identity) (*session, error) {
 	token, err := s.cluster.PodToken(ctx, id, s.login.audience)
-	return &session{login: s.login, podToken: token, credentials: []secret.Value{token}}, err
+	session := newSession(s.login)
+	session.podToken = token
+	return session, err
 }
 
 func (s *Store) nodeSession() *session {
@@ -129,17 +142,29 @@ func (s *Store) nodeSession() *session {
 }
 
 func (s *Store) version(ctx context.Context, session *session) (_ int, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.kvVersion == 0 {
-		s.kvVersion, err = s.findVersion(ctx, session)
+	if s.kvVersion != 0 {
+		return s.kvVersion, nil
 	}
-	return s.kvVersion, err
+	if err := s.finding.Acquire(ctx, 1); err != nil {
+		return 0, remote.Failure(session.server(), err)
+	}
+	defer s.finding.Release(1)
+	if s.found == 0 {
+		s.found, err = s.findVersion(ctx, session)
+	}
+	return s.found, err
+}
+
+func (s *Store) forgetVersion(ctx context.Context) {
+	if err := s.finding.Acquire(ctx, 1); err == nil {
+		s.found = 0
+		s.finding.Release(1)
+	}
 }
 
 func (s *Store) findVersion(ctx context.Context, session *session) (int, error) {
 	r, err := session.read(ctx, "sys/internal/ui/mounts/"+s.mount)
-	if fault.CodeOf(err) == fault.Denied && session.loggedIn() {
+	if fault.CodeOf(err) == fault.Denied && !errors.As(err, new(loginError)) {
 		return 0, fault.New(fault.Denied, "the mount %q does not exist, or the token has expired or has no right in it: %w", s.mount, err)
 	} else if err != nil {
 		return 0, err

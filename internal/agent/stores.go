@@ -1,0 +1,132 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// A secret is deleted only if it stays away: editors save by renaming, and some tools delete
+// before they create. The pauses between the looks double, and add up to 1.3 s.
+const firstDeletedPause, deletedLooks = 20 * time.Millisecond, 7
+
+// A client is one store's configuration, with its connections and its login.
+type client struct {
+	resolve.Lookup
+	// requests bounds those under way to limit.
+	requests *semaphore.Weighted
+	limit    int
+	// fetched, unless it is nil, hears of every request.
+	fetched func(storeType string, took time.Duration, err error)
+
+	mu sync.Mutex
+	// timeouts counts the latest requests that got no answer, and timedOut is when the last of them ended.
+	timeouts int
+	timedOut time.Time
+	used     time.Time
+}
+
+// client returns the one for a record's configuration, which lasts until [Syncer.Close].
+func (s *Syncer) client(secret *state.Secret) (*client, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.clients[string(secret.Lookup)]
+	if c == nil {
+		lookup, err := resolve.ParseLookup(secret.Lookup)
+		if err != nil {
+			return nil, err
+		}
+		c = &client{Lookup: lookup, requests: semaphore.NewWeighted(int64(s.Concurrency)), limit: s.Concurrency, fetched: s.Fetched}
+		if s.clients == nil {
+			s.clients = map[string]*client{}
+		}
+		s.clients[string(secret.Lookup)] = c
+	}
+	c.used = time.Now()
+	return c, nil
+}
+
+// Close gives up the logins.
+func (s *Syncer) Close(ctx context.Context) { s.closeUnusedSince(ctx, time.Now()) }
+
+func (s *Syncer) closeUnusedSince(ctx context.Context, since time.Time) {
+	var unused []*client
+	s.mu.Lock()
+	for config, c := range s.clients {
+		if c.used.Before(since) {
+			unused = append(unused, c)
+			delete(s.clients, config)
+		}
+	}
+	s.mu.Unlock()
+	for _, c := range unused {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.Timeout)
+		c.Store.Close(ctx)
+		cancel()
+	}
+}
+
+// fetch looks again while a secret seems to have been deleted. deleted is set once err is sure to say so.
+func (c *client) fetch(ctx context.Context, r *state.Record, timeout time.Duration) (item store.Item, deleted bool, err error) {
+	secret := r.Applied.Secret
+	looks := uint(deletedLooks)
+	if r.Status.Cut {
+		looks = 1
+	}
+	pauses := &backoff.ExponentialBackOff{InitialInterval: firstDeletedPause, Multiplier: 2, MaxInterval: time.Second}
+	_, stillGone := backoff.Retry(ctx, func() (struct{}, error) {
+		item, err = c.fetchOnce(ctx, secret.Ref, timeout)
+		if store.IsDeleted(err, secret.Folder) {
+			return struct{}{}, err
+		}
+		return struct{}{}, nil
+	}, backoff.WithBackOff(pauses), backoff.WithMaxTries(looks))
+	return item, errors.Is(stillGone, store.ErrGone), err
+}
+
+func (c *client) fetchOnce(ctx context.Context, ref store.Ref, timeout time.Duration) (store.Item, error) {
+	if err := c.requests.Acquire(ctx, 1); err != nil {
+		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store is busy with other requests", c.StoreType)
+	}
+	defer c.requests.Release(1)
+	// Otherwise a hung store would hold up the repair of every other attachment's kill switch.
+	if c.isHung() {
+		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store has stopped answering", c.StoreType)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	start := time.Now()
+	item, err := c.Store.Fetch(ctx, ref)
+	c.count(err)
+	if c.fetched != nil {
+		c.fetched(c.StoreType, time.Since(start), err)
+	}
+	return item, err
+}
+
+// isHung is true for the length of a timeout, once more requests in a row have timed out than can be under way.
+func (c *client) isHung() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.timeouts > c.limit && time.Since(c.timedOut) < c.Timeout
+}
+
+func (c *client) count(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if fault.CodeOf(err) != fault.TryAgain {
+		c.timeouts = 0
+		return
+	}
+	c.timeouts++
+	c.timedOut = time.Now()
+}

@@ -1,0 +1,119 @@
+package netns
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// groups has the kernel's notifications of links and of nftables, by netlink protocol.
+var groups = map[int]uint32{
+	unix.NETLINK_ROUTE:     unix.RTMGRP_LINK,
+	unix.NETLINK_NETFILTER: 1 << (unix.NFNLGRP_NFTABLES - 1),
+}
+
+// A Notifier hears of changes to the links and the nftables of any number of namespaces, in one goroutine.
+type Notifier struct {
+	epoll *os.File
+	fd    int
+
+	mu sync.Mutex
+	// listeners has what to call for each socket.
+	listeners map[int]func()
+}
+
+// NewNotifier returns one that runs until [Notifier.Close].
+func NewNotifier() (*Notifier, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("epoll_create1", err)
+	}
+	_ = unix.SetNonblock(fd, true) // So Go's poller waits for it, and no thread does.
+	n := &Notifier{epoll: os.NewFile(uintptr(fd), "epoll"), fd: fd, listeners: map[int]func(){}}
+	raw, err := n.epoll.SyscallConn()
+	if err != nil {
+		return nil, errors.Join(err, n.epoll.Close())
+	}
+	go func() { _ = raw.Read(n.deliver) }()
+	return n, nil
+}
+
+// Close ends the notifications.
+func (n *Notifier) Close() { _ = n.epoll.Close() }
+
+// Subscribe has changed called after each change in ns. changed must not wait. The namespace lives at least until stop.
+func (n *Notifier) Subscribe(ns *NS, changed func()) (stop func(), err error) {
+	var sockets []int
+	stop = func() {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		for _, fd := range sockets {
+			delete(n.listeners, fd)
+			_ = unix.EpollCtl(n.fd, unix.EPOLL_CTL_DEL, fd, nil) // A child that is starting may hold the socket a moment longer.
+			_ = unix.Close(fd)
+		}
+	}
+	err = ns.Do(func() error {
+		for protocol, group := range groups {
+			fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
+			if err != nil {
+				return err
+			}
+			sockets = append(sockets, fd)
+			if err := n.listen(fd, group, changed); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		stop()
+		return nil, fmt.Errorf("cannot listen for changes in the namespace: %w", err)
+	}
+	return stop, nil
+}
+
+func (n *Notifier) listen(fd int, group uint32, changed func()) error {
+	// Only that something has changed counts, and an overflow says so too.
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0)
+	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: group}); err != nil {
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.listeners[fd] = changed
+	return unix.EpollCtl(n.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+}
+
+// deliver serves the sockets that have a message, until none has.
+func (n *Notifier) deliver(epoll uintptr) (done bool) {
+	var events [64]unix.EpollEvent
+	for {
+		count, err := unix.EpollWait(int(epoll), events[:], 0)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if count <= 0 {
+			return false
+		}
+		for _, event := range events[:count] {
+			n.take(int(event.Fd))
+		}
+	}
+}
+
+// take drops one message, and tells of it.
+func (n *Notifier) take(fd int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	changed := n.listeners[fd]
+	if changed == nil {
+		return // It has just been closed.
+	}
+	var first [1]byte
+	_, _ = unix.Read(fd, first[:])
+	changed()
+}

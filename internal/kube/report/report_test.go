@@ -1,0 +1,54 @@
+package report
+
+import (
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/internal/kube"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+func savePod(t *testing.T, dir state.Dir, name string) state.Key {
+	t.Helper()
+	r := &state.Record{Attachment: state.Attachment{Key: state.Key{Network: "lab", ContainerID: name, IfName: "eth0"}, Phase: state.Ready}}
+	r.NetNS.Path = "/run/netns/" + name
+	r.Applied = &state.Revision{Tunnel: &spec.Tunnel{Spec: &spec.Spec{Servers: []spec.Server{{}}}}}
+	r.Applied.Secret = new(state.Secret)
+	r.Applied.Secret.PodUID = name
+	entry, err := dir.Create(t.Context(), r.Key)
+	require.NoError(t, err)
+	defer entry.Unlock()
+	require.NoError(t, entry.Save(r))
+	return r.Key
+}
+
+func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
+	dir := state.Dir(t.TempDir())
+	frozen, other := savePod(t, dir, "frozen"), savePod(t, dir, "other")
+	r := New(kube.API{}, dir, slog.New(slog.DiscardHandler))
+	waiting := make(chan struct{})
+	r.condition = func(record *state.Record) (reconcile.Condition, error) {
+		if record.Key == frozen {
+			close(waiting)
+			<-t.Context().Done()
+		}
+		return reconcile.Condition{Cut: true}, nil
+	}
+	go r.Observe(frozen)
+	<-waiting
+
+	go r.Observe(other)
+	select {
+	case <-r.wake:
+	case <-time.After(time.Minute):
+		require.FailNow(t, "the other pod waits too")
+	}
+	assert.Equal(t, "TunnelCut", r.snapshot()[other].unsent[0].Reason)
+	require.NoError(t, r.send(t.Context(), r.snapshot()[frozen]), "nothing is said of a pod before its first look")
+}

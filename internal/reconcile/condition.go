@@ -1,0 +1,132 @@
+package reconcile
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"time"
+
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/health"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+const (
+	// InspectTimeout is how long a look waits for a worker that may be frozen. A scrape has ten seconds.
+	InspectTimeout = 2 * time.Second
+	// connectTimeout lets one connection of a probe send its SYN twice.
+	connectTimeout = 2 * time.Second
+)
+
+// Condition says whether a tunnel works.
+type Condition struct {
+	Cut, Dead  bool
+	Unanswered health.Cause
+	// Look is what that is judged by. It is zero for a tunnel that is cut or dead.
+	Look health.Look
+}
+
+// Works is also true of a tunnel that has not been tried.
+func (c Condition) Works() bool { return !c.Cut && !c.Dead && c.Unanswered == "" }
+
+// ConditionOf is [Attachment.Condition] for a record that has just been read, and may be nil. It takes no lock.
+func ConditionOf(dir state.Dir, r *state.Record) (Condition, error) {
+	if r == nil || r.Tunnel() == nil {
+		return Condition{}, errors.New("the attachment has no tunnel")
+	}
+	a := inspecting(dir, r)
+	defer a.Close()
+	if err := a.Enter(r.NetNS.Open()); err != nil {
+		return Condition{}, err
+	}
+	c, _ := a.Condition()
+	return c, nil
+}
+
+func inspecting(dir state.Dir, r *state.Record) *Attachment {
+	return &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: InspectTimeout}, Record: r}
+}
+
+// Condition looks at the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
+func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
+	t := a.likelyTunnel()
+	look, device, err := a.look(t)
+	cut := a.Record.Status.Cut
+	switch {
+	case err != nil:
+		return Condition{Cut: cut, Dead: true}, nil
+	case cut:
+		return Condition{Cut: true}, device
+	case !wireguard.HasKeysOf(device, t.Server()):
+		return Condition{Dead: true}, device
+	}
+	look.Unrouted = a.unrouted(t).IsValid()
+	look.Added = a.Record.Added
+	look.Silent = a.Record.Status.Silent
+	// Without an agent, nobody would take that back.
+	look.ProbeFails = a.Record.Status.ProbeFails && t.Spec.Probe.IsValid() && a.Dir.HasAgent()
+	return Condition{Unanswered: look.Unanswered(time.Now()), Look: look}, device
+}
+
+// likelyTunnel returns the one of the record's tunnels that the device is likely to have.
+func (a *Attachment) likelyTunnel() *spec.Tunnel {
+	pending := tunnelOf(a.Record.Pending)
+	if pending == nil {
+		return a.Record.Tunnel()
+	}
+	device, err := a.link(pending).Device()
+	if err == nil && wireguard.HasKeysOf(device, pending.Server()) {
+		return pending
+	}
+	return cmp.Or(a.Record.Tunnel(), pending)
+}
+
+// look reads the notes before it asks the engine, which has then seen all that they tell of.
+func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) {
+	endpoints := t.Endpoints()
+	notes, notesErr := a.killSwitch.Traffic(endpoints)
+	device, err := a.link(t).Device()
+	if err != nil {
+		return health.Look{}, nil, err
+	}
+	look := health.Look{NoNotes: notesErr != nil}
+	for _, p := range device.Peers {
+		wanted, _ := findPeer(t.Server(), p.PublicKey.String())
+		peer := health.Peer{
+			HasHost: wanted.Host != "", Handshake: p.LastHandshakeTime,
+			Received: p.ReceiveBytes, Transmitted: p.TransmitBytes, Keepalive: p.PersistentKeepaliveInterval,
+		}
+		if i := slices.Index(endpoints, wireguard.EndpointOf(p)); i >= 0 && notesErr == nil {
+			peer.Notes = health.Notes(notes[i])
+		}
+		look.Peers = append(look.Peers, peer)
+	}
+	// wireguard-go lists them in any order.
+	slices.SortFunc(look.Peers, func(a, b health.Peer) int { return cmp.Compare(a.Received, b.Received) })
+	return look, device, nil
+}
+
+// Probe makes one connection through a tunnel to its spec's probe.
+func Probe(ctx context.Context, tunnel probe.Tunnel, s *spec.Spec) health.Probed {
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
+	defer cancel()
+	return tunnel.Connect(ctx, s.Probe) == nil
+}
+
+// PublicPort returns a record's forwarded port while its lease lasts, and otherwise why there is none.
+func PublicPort(r *state.Record, now time.Time) (port uint16, why string) {
+	port = r.Tunnel().Choices.Forwarded.Public
+	switch {
+	case port == 0:
+		return 0, cmp.Or(r.Status.NoPort, "the gateway has not been asked yet")
+	case now.Unix() > r.Status.LeaseEnds:
+		return 0, "its lease has ended"
+	}
+	return port, ""
+}

@@ -1,0 +1,157 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/health"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file has the change that ADD makes.
+
+// waitPerServer is how long ADD gives a server while there are others. With less than leastTurn left, it tries no more.
+const waitPerServer, leastTurn = 2 * time.Second, 100 * time.Millisecond
+
+// unanswered is the error of a tunnel that has failed its challenge.
+type unanswered health.Cause
+
+func (u unanswered) Error() string { return string(u) }
+
+// Protect begins a change before there is an interface: it saves wanted as pending, and installs the kill switch.
+// A workload that is already running thus never has a moment in clear. [Attachment.Establish] or
+// [Attachment.RollBack] must follow.
+func (a *Attachment) Protect(wanted Wanted) error {
+	draft, err := Choose(a.begin().base, wanted, Observed{})
+	if err != nil {
+		return err
+	}
+	if err := a.stage(draft); err != nil || draft.Tunnel == nil {
+		return err
+	}
+	return a.protect(draft.Tunnel)
+}
+
+// StartWorker gives a first tunnel on the userspace engine its worker, without a key, after [Attachment.Protect].
+// It needs no interface, and may run beside the delegate.
+func (a *Attachment) StartWorker() {
+	t := tunnelOf(a.Record.Pending)
+	if a.tx.base != nil || t == nil || t.Choices.Engine != spec.EngineUserspace {
+		return
+	}
+	if link := a.link(t); !link.IsUp() {
+		_ = link.Create() // Establish tries again, and says what is wrong.
+	}
+}
+
+// Establish commits an offer whose server has been selected, and with that makes the attachment ready.
+// With a wait, the tunnel must answer first, and while time remains it goes on to the next server.
+func (a *Attachment) Establish(ctx context.Context, offer Offer, wait time.Duration) error {
+	if err := a.mend(ctx); err != nil {
+		return err
+	}
+	if wait == 0 || offer.Proposal == nil {
+		next, err := a.plan(offer.Wanted)
+		if err != nil {
+			return err
+		}
+		return a.Commit(ctx, next, a.markReady)
+	}
+	return a.establishAnswered(ctx, step{Offer: offer}, wait)
+}
+
+// markReady leaves the saving to the promotion, so that an ADD ends whole or not at all.
+func (a *Attachment) markReady() error {
+	a.Record.Phase = state.Ready
+	a.Record.Added = time.Now()
+	a.Record.Status.NotEnrolled = ""
+	return nil
+}
+
+func (a *Attachment) establishAnswered(ctx context.Context, try step, wait time.Duration) error {
+	turn := wait
+	if hasAlternative(try.Proposal) {
+		turn = min(waitPerServer, wait/2)
+	}
+	deadline := time.Now().Add(wait)
+	within, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	for {
+		next, err := a.plan(try.Wanted)
+		if err != nil {
+			return err
+		}
+		err = a.Commit(ctx, next, func() error {
+			if err := a.awaitAnswer(ctx, next.Tunnel, min(turn, max(time.Until(deadline), leastTurn))); err != nil {
+				return err
+			}
+			return a.markReady()
+		})
+		if !errors.As(err, new(unanswered)) {
+			return err
+		}
+		if time.Until(deadline) < leastTurn {
+			return fault.New(fault.TryAgain,
+				"the tunnel to %s did not answer within %s (%w): check that the server runs and knows the public key %s",
+				describeServer(next.Tunnel), wait, err, next.Tunnel.Server().PublicKey)
+		}
+		further, err := a.nextStep(within, try.at(next.Tunnel.Choices.Server, nil), next.Tunnel, try.tried)
+		if err == nil {
+			try = further
+			continue
+		}
+		// The last server gets all the time that is left. The rollback may have undone its enrolment.
+		turn = wait
+		try.Offer, err = a.enrol(ctx, try.Offer)
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func hasAlternative(p *spec.Proposal) bool {
+	for _, addrs := range p.Hosts {
+		if len(addrs) > 1 {
+			return true
+		}
+	}
+	return len(p.Spec.Servers) > 1
+}
+
+// awaitAnswer challenges a tunnel that has just been applied.
+func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	link := a.link(t)
+	challenge := health.Challenge{Since: a.tx.configured, HasProbe: t.Spec.Probe.IsValid(), Left: limit}
+	// A handshake may be under way already, and ending it would hold the workload's traffic up for seconds.
+	action := health.Action{Verb: health.TriggerHandshake}
+	for {
+		var event health.Event = health.Initiated{}
+		var err error
+		switch action.Verb {
+		case health.Answered:
+			return nil
+		case health.Unanswered:
+			return unanswered(action.Cause)
+		case health.TriggerHandshake:
+			err = link.TriggerHandshake()
+		case health.ForceHandshake:
+			err = link.ForceHandshake()
+		case health.Probe:
+			event = Probe(ctx, probe.Tunnel{NetNS: a.Record.NetNS, Link: t.Spec.Link}, t.Spec)
+		case health.Wait, health.AskEngine:
+			time.Sleep(action.Pause)
+			event, _, err = a.look(t)
+		}
+		if err != nil {
+			return fmt.Errorf("cannot wait for the tunnel's server: %w", err)
+		}
+		action = challenge.Step(time.Now(), event)
+	}
+}

@@ -1,0 +1,154 @@
+package reconcile
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file has the changes of a running tunnel. Each hands Choose something else.
+
+// change chooses and commits.
+func (a *Attachment) change(ctx context.Context, wanted Wanted) error {
+	next, err := a.plan(wanted)
+	if err != nil {
+		return err
+	}
+	return a.Commit(ctx, next, nil)
+}
+
+// Follow brings the tunnel in line with its secret, on the server that it is on if that is still there.
+func (a *Attachment) Follow(ctx context.Context, offer Offer) error {
+	mendErr := a.mend(ctx)
+	err := a.follow(ctx, offer)
+	if err != nil {
+		a.RollBack(ctx)
+	}
+	return errors.Join(err, mendErr)
+}
+
+// mend restores what the applied revision needs beside its namespace: masquerade and the forwarder.
+// The node must translate before a handshake leaves.
+func (a *Attachment) mend(ctx context.Context) error {
+	err := a.masquerade(ctx)
+	if t := a.begin().tunnel(); t != nil {
+		return errors.Join(err, a.runForwarder(t))
+	}
+	return err
+}
+
+func (a *Attachment) follow(ctx context.Context, offer Offer) error {
+	selected, err := a.Select(ctx, offer)
+	if isNotEnrolled(err) {
+		return a.followWithoutGateway(ctx, selected, err)
+	}
+	if err != nil {
+		return err
+	}
+	if err := a.change(ctx, selected.Wanted); err != nil {
+		return err
+	}
+	if err := a.UpdateStatus(func(s *state.Status) { s.NotEnrolled = "" }); err != nil {
+		return err
+	}
+	if KeyIsDue(a.Record.Tunnel(), time.Now()) {
+		return a.renewKey(ctx, selected)
+	}
+	return nil
+}
+
+// followWithoutGateway does what it can for a tunnel whose ticket's enrolment has failed with cause.
+func (a *Attachment) followWithoutGateway(ctx context.Context, offer Offer, cause error) error {
+	p := offer.Proposal
+	switch {
+	case p.Hosts != nil && p.Spec.Server(p.Server).HasKey():
+		// The secret's other changes need not wait for the gateway.
+		if err := a.change(ctx, offer.Wanted); err != nil {
+			return err
+		}
+	case a.tx.tunnel().HasKeys():
+		return cause // The tunnel runs on another ticket.
+	default:
+		other, err := a.firstFree(ctx, offer, serversAfter(p.Spec, p.Server), a.canPlan)
+		if err != nil {
+			break
+		}
+		if err := a.change(ctx, other.Wanted); err != nil {
+			return err
+		}
+		cause = nil
+	}
+	return errors.Join(cause, a.UpdateStatus(func(s *state.Status) { s.NotEnrolled = fault.Message(cause) }))
+}
+
+// Path returns that of the running tunnel.
+func (a *Attachment) Path() spec.Path { return a.begin().tunnel().Path() }
+
+// Move takes the tunnel one step on from a path, and does nothing if it has left that already. Without a
+// proposal that can be applied, it goes by the record and the device's keys.
+func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path) error {
+	if a.Path() != leaves {
+		return nil
+	}
+	from := a.tx.tunnel()
+	if offer.Proposal != nil {
+		offer.Proposal = recall(offer.Proposal, from)
+	}
+	if offer.Proposal == nil || checkNarrowing(a.tx.base, offer.Wanted) != nil {
+		offer.Wanted = unchanged(a.tx.base)
+	}
+	next, err := a.nextStep(ctx, offer, from, a.Record.Status.Tried)
+	if err == nil {
+		err = a.change(ctx, next.Wanted)
+	}
+	if err != nil {
+		a.RollBack(ctx)
+		return err
+	}
+	a.Changes.Remark("moved to %s", describeServer(a.Record.Tunnel()))
+	return a.UpdateStatus(func(s *state.Status) {
+		s.Moves++
+		s.Tried = next.tried
+		s.NotEnrolled = ""
+	})
+}
+
+// ChangePort gives the tunnel another source port, since a NAT may have lost its flow.
+func (a *Attachment) ChangePort() error {
+	changed, err := a.link(a.begin().tunnel()).ChangePort()
+	if changed {
+		a.Changes.Remark("source port")
+	}
+	return err
+}
+
+// Adopt commits what follows from a probed MTU or a forwarded port.
+func (a *Attachment) Adopt(ctx context.Context, observed Observed) error {
+	applied := a.begin().base
+	next, err := Choose(applied, unchanged(applied), observed)
+	if err != nil {
+		return err
+	}
+	if a.Record.Pending == nil && sameChoices(applied, next) {
+		return nil
+	}
+	if err := a.Commit(ctx, next, nil); err != nil {
+		return err
+	}
+	before, after := applied.Tunnel.Choices, next.Tunnel.Choices
+	if after.Forwarded != before.Forwarded {
+		a.Changes.Remark("forwarded port %d", after.Forwarded.Public)
+	}
+	if after.PathMTU != before.PathMTU {
+		a.Log.Warn("the tunnel's path loses large packets", "largest", after.PathMTU, "mtu", after.MTU)
+	}
+	return nil
+}
+
+func sameChoices(a, b *state.Revision) bool {
+	return state.SameRevision(&state.Revision{Tunnel: a.Tunnel}, &state.Revision{Tunnel: b.Tunnel})
+}

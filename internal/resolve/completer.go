@@ -1,0 +1,29 @@
+package resolve
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+)
+
+// EnrolShare is how long a gateway gets while the tunnel has other servers, or is running.
+const EnrolShare = 2 * time.Second
+
+// A Completer finds what a secret does not say about a server, under a workload's settings.
+type Completer struct {
+	Values settings.Values
+	// The timeouts are for one look-up and one enrolment.
+	LookUpTimeout, EnrolTimeout time.Duration
+	// Log gets the warnings that a grant draws.
+	Log *slog.Logger
+}
+
+// LookUp finds the addresses of a server's endpoints.
+func (c Completer) LookUp(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.LookUpTimeout)
+	defer cancel()
+	return lookUpHosts(ctx, server)
+}

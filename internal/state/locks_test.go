@@ -1,0 +1,57 @@
+package state_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+var neighbour = state.Key{Network: "lab", ContainerID: "workload-2", IfName: "eth0"}
+
+func TestTurnIsOneAttachments(t *testing.T) {
+	dir := state.Dir(t.TempDir())
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	turn, err := dir.TakeTurn(ended, key)
+	require.NoError(t, err)
+	_, err = dir.TakeTurn(ended, key)
+	require.ErrorIs(t, err, state.ErrBusy)
+	other, err := dir.TakeTurn(ended, neighbour)
+	require.NoError(t, err)
+	require.NoError(t, other.Close())
+
+	require.NoError(t, turn.Close())
+	turn, err = dir.TakeTurn(ended, key)
+	require.NoError(t, err)
+	require.NoError(t, turn.Close())
+}
+
+func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
+	dir := state.Dir(t.TempDir())
+	entry, err := dir.Create(t.Context(), key)
+	require.NoError(t, err)
+	defer entry.Unlock()
+	other, err := dir.Create(t.Context(), neighbour)
+	require.NoError(t, err)
+	defer other.Unlock()
+	keys := []string{"a", "b", "c"}
+	claim := func(e *state.Entry, keys ...string) int {
+		i, err := e.ClaimFreeKey(t.Context(), keys, "")
+		require.NoError(t, err)
+		return i
+	}
+	assert.Equal(t, 0, claim(entry, keys...))
+	assert.Equal(t, 0, claim(entry, keys[1:]...))
+	assert.Equal(t, 2, claim(other, keys...))
+	assert.Equal(t, -1, claim(entry, "c"))
+
+	require.NoError(t, entry.KeepKeys("b"))
+	assert.Equal(t, 0, claim(other, keys...))
+	others, err := other.ClaimKey("b")
+	require.NoError(t, err)
+	assert.Equal(t, []string{key.String()}, others)
+}
