@@ -6,9 +6,10 @@ IMAGE       ?= localhost/keybridge:dev
 BUILDER     ?= $(if $(shell command -v podman),podman,docker)
 FUZZTIME    ?= 1m
 STEPS       ?= 20000
+LABS        ?= 4
 SEED        ?= 1
-# The last release, which upgrades and the API of pkg/ are tested against.
-RELEASED    := f3341bc
+# Upgrades are tested from every release, and the API of pkg/ against the last.
+RELEASES    := f3341bc 30fd2be
 
 COMMANDS := keybridgectl keybridge-runc keybridge-gateway
 
@@ -16,6 +17,7 @@ BIN   := bin
 BUILD := $(CURDIR)/.build
 NFPM  := $(BUILD)/nfpm
 OLD   := $(BUILD)/released
+LAST  := $(OLD)/$(lastword $(RELEASES))
 # The reference plugins' variable, so that a runtime reads keybridge's version as it reads theirs.
 STAMP := -s -w -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion
 
@@ -24,7 +26,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test soak fuzz e2e apidiff bench lint manifests install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test race soak fuzz e2e apidiff bench lint manifests install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -52,9 +54,18 @@ demo demo-shell: node tools
 test: node tools
 	go test -count=1 -timeout 20m -parallel 8 ./...
 
-## soak: the model test, with STEPS random calls and faults from SEED
+## race: the unit tests, and the agent and the gateway at work, under the race detector; needs a C compiler and root
+race: node tools
+	CGO_ENABLED=1 go test -race -count=1 ./cmd/... ./internal/... ./pkg/...
+	CGO_ENABLED=1 go build -race -o $(BUILD)/race/ ./cmd/keybridgectl ./cmd/keybridge-gateway
+	cp $(BIN)/keybridge $(BUILD)/race/
+	KEYBRIDGE_TEST_BIN=$(BUILD)/race go test -count=1 -parallel 4 ./test/integration \
+		-run 'TunnelFailsOver|TunnelKeepsAForwardedPort|TunnelHasAStatusPort|AgentRotates|TunnelsShareATicket|TunnelMovesToAStandbyGateway'
+
+## soak: the model test, with STEPS random calls and faults from SEED on, shared among LABS that run side by side
 soak: node tools
-	KEYBRIDGE_MODEL_STEPS=$(STEPS) KEYBRIDGE_MODEL_SEED=$(SEED) go test -count=1 -timeout 0 -v -run TunnelModel ./test/integration
+	KEYBRIDGE_MODEL_STEPS=$(STEPS) KEYBRIDGE_MODEL_SEED=$(SEED) KEYBRIDGE_MODEL_LABS=$(LABS) \
+		go test -count=1 -timeout 0 -parallel $(LABS) -v -run TunnelModel ./test/integration
 
 ## fuzz: each parser for FUZZTIME
 fuzz:
@@ -63,21 +74,22 @@ fuzz:
 	done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
-e2e: build tools dist demo apidiff $(OLD)/bin/keybridge
+e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge)
 	scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Upgrade|Cgroup' ./test/integration
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
 
-$(OLD)/go.mod:
-	rm -rf $(OLD) && mkdir -p $(OLD) && git archive $(RELEASED) | tar -x -C $(OLD)
+.PRECIOUS: $(OLD)/%/go.mod
+$(OLD)/%/go.mod:
+	rm -rf $(@D) && mkdir -p $(@D) && git archive $* | tar -x -C $(@D)
 
-$(OLD)/bin/keybridge: $(OLD)/go.mod
-	$(MAKE) -C $(OLD) build VERSION=v0.0.0-g$(RELEASED)
+$(OLD)/%/bin/keybridge: $(OLD)/%/go.mod
+	$(MAKE) -C $(OLD)/$* build VERSION=v0.0.0-g$*
 
 ## apidiff: fail if pkg/ would break a program that was written against the last release
-apidiff: $(OLD)/go.mod $(BUILD)/apidiff
-	set -e; for package in $$(cd $(OLD) && go list ./pkg/...); do \
-		(cd $(OLD) && $(BUILD)/apidiff -w $(BUILD)/released.api $$package); \
+apidiff: $(LAST)/go.mod $(BUILD)/apidiff
+	set -e; for package in $$(cd $(LAST) && go list ./pkg/...); do \
+		(cd $(LAST) && $(BUILD)/apidiff -w $(BUILD)/released.api $$package); \
 		breaks=$$($(BUILD)/apidiff -incompatible $(BUILD)/released.api $$package); \
 		[ -z "$$breaks" ] || { echo "$$package: $$breaks"; exit 1; }; \
 	done

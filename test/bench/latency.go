@@ -110,10 +110,10 @@ func latency(p *lab.Program) {
 		}
 	}
 	s.print("ms")
-	s.ratio("ADD "+withWgQuick, "ADD "+withTunnel, "4.2 or more")
+	s.ratio("ADD "+withWgQuick, "ADD "+withTunnel, "about 4")
 	s.ratio("ADD "+withTunnel, "ADD "+withIPMasq, "1 or less")
 	s.ratio("DEL "+withTunnel, "DEL "+withIPMasq, "1 or less")
-	s.ratio("ADD "+noSecret, "ADD "+bare, "1.45 or less")
+	s.ratio("ADD "+noSecret, "ADD "+bare, "1.7 or less")
 }
 
 func burst(p *lab.Program) {

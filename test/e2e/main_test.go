@@ -27,8 +27,8 @@ const vpn = "KEYBRIDGE_SECRET=vpn"
 // debian holds the packages that are unpacked and not installed.
 var debian = filepath.Join(lab.Root, ".build", "e2e", "debian")
 
-// released is a checkout of the last release, which make e2e has built.
-var released = filepath.Join(lab.Root, ".build", "released")
+// released is a checkout of the first release, which make e2e has built.
+var released = filepath.Join(lab.Root, ".build", "released", "f3341bc")
 
 func TestMain(m *testing.M) {
 	if name := os.Getenv("LOOK_UP"); name != "" {

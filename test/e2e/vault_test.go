@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -208,6 +209,37 @@ func TestVaultSyncAndOutages(t *testing.T) {
 	assert.Regexp(t, "FAIL .*store .*no answer", l.Ctl(1, "doctor", conflist))
 	require.NoError(t, network.Del(w))
 	l.RequireClean(w)
+}
+
+func TestAgentKeepsItsVaultLogin(t *testing.T) {
+	const path, login = "secret/keybridge/default/vpn", "auth/approle/login"
+	l := lab.New(t)
+	v := startVault(t, l)
+	v.do("write", "auth/approle/role/node-1", "token_ttl=8s")
+	client := v.put(path, l.Gateway.NewClient())
+	w := l.Network(v.store()).Attach(vpn)
+	agent := startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "300ms", "--state-dir", l.Path("state"))
+	metrics := func() string { return l.Node.Get("http://127.0.0.1:9762/metrics") }
+	l.Eventually("the agent's first token has expired", func() bool { return v.requests(login) >= 3 })
+	assert.Greater(t, v.requests("secret/data/keybridge"), 6, "passes on one token")
+	assert.NotContains(t, metrics(), `outcome="denied"`)
+
+	// A credential that is refused is tried once, and the next as soon as it is there.
+	logins := v.requests(login)
+	l.WriteFile("vault.secret-id", "00000000-0000-0000-0000-000000000000")
+	l.Eventually("fetches keep failing", func() bool {
+		return regexp.MustCompile(`outcome="denied",store="vault"} ([5-9]|\d\d)`).MatchString(metrics())
+	})
+	assert.Equal(t, logins+1, v.requests(login))
+	client.Rekey()
+	v.put(path, client)
+	l.WriteFile("vault.secret-id", v.do("write", "-f", "-field=secret_id", "auth/approle/role/node-1/secret-id"))
+	w.AwaitSeenAs(lab.Inside4, client.Addr4)
+
+	revocations := v.requests("auth/token/revoke-self")
+	require.NoError(t, agent.Process.Signal(syscall.SIGTERM))
+	require.NoError(t, agent.Wait())
+	assert.Equal(t, revocations+1, v.requests("auth/token/revoke-self"))
 }
 
 func TestVaultBehindACachingProxy(t *testing.T) {

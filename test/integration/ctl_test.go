@@ -83,6 +83,11 @@ func startAgent(l *lab.Lab, args ...string) (cmd *exec.Cmd, get func(path string
 	return cmd, get
 }
 
+func stopAgent(l *lab.Lab, agent *exec.Cmd) {
+	require.NoError(l, agent.Process.Signal(syscall.SIGTERM))
+	require.NoError(l, agent.Wait())
+}
+
 func TestAgentRotatesAndCounts(t *testing.T) {
 	l := newLab(t)
 	client := l.Secret("vpn")
@@ -129,8 +134,7 @@ func TestAgentRevivesAWorkerThatOutlivesIt(t *testing.T) {
 	revived := l.Workers()
 	assert.NotContains(t, revived, dead)
 
-	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
-	require.NoError(t, cmd.Wait())
+	stopAgent(l, cmd)
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 	assert.Equal(t, revived, l.Workers())
 }

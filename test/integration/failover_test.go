@@ -6,7 +6,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"syscall"
 	"testing"
 	"time"
 
@@ -54,8 +53,7 @@ func TestTunnelFailsOver(t *testing.T) {
 
 	// The first servers come back, and the tunnels stay where they are.
 	dying.Start()
-	require.NoError(t, agent.Process.Signal(syscall.SIGTERM))
-	require.NoError(t, agent.Wait())
+	stopAgent(l, agent)
 	_, get := startAgent(l, "--interval", "1000h")
 	assert.NotContains(t, l.Ctl(0, "sync"), "moved")
 	l.Network(allowAll).MustAdd(w)

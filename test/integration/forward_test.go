@@ -6,7 +6,6 @@ import (
 	"net"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -111,8 +110,7 @@ func TestTunnelKeepsAForwardedPort(t *testing.T) {
 	open(addr, 41235)
 	closed(w, addr, 41234)
 
-	require.NoError(t, agent.Process.Signal(syscall.SIGTERM))
-	require.NoError(t, agent.Wait())
+	stopAgent(l, agent)
 	open(addr, 41235)
 	startAgent(l, "--interval", "1000h")
 	has(41235)

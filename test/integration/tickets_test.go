@@ -14,10 +14,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.zx2c4.com/wireguard/wgctrl"
-	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/test/lab"
@@ -27,20 +24,9 @@ import (
 
 // noteKey adds the key that a workload's engine has to those that must not be found anywhere else.
 func noteKey(l *lab.Lab, w *lab.Workload) {
-	device := worker.In(l.Path("state", "lab", w.ContainerID+":eth0")).Device
-	w.Must(func() error {
-		if lab.Engine == "kernel" {
-			client, err := wgctrl.New()
-			require.NoError(l, err)
-			defer client.Close()
-			device = func() (*wgtypes.Device, error) { return client.Device("wg0") }
-		}
-		d, err := device()
-		if err == nil {
-			l.Issued(d.PrivateKey)
-		}
-		return err
-	})
+	d, err := engineOf(l, w).Device()
+	require.NoError(l, err)
+	l.Issued(d.PrivateKey)
 }
 
 func TestTunnelsShareATicket(t *testing.T) {

@@ -6,6 +6,8 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/nftables"
@@ -16,15 +18,23 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// released holds the binaries of the last release, which make e2e builds.
-var released = filepath.Join(lab.Root, ".build", "released", "bin")
+// released returns the folder with a release's binaries, which make e2e builds.
+func released(commit string) string {
+	return filepath.Join(lab.Root, ".build", "released", commit, "bin")
+}
 
 func TestTunnelOutlastsAnUpgrade(t *testing.T) {
+	t.Run("from f3341bc", func(t *testing.T) { testUpgrade(t, "f3341bc", "1", "protects less") })
+	t.Run("from 30fd2be", func(t *testing.T) { testUpgrade(t, "30fd2be", "2", "has been changed") })
+}
+
+// testUpgrade takes what CHECK says of that release's kill switch once it has lost a rule.
+func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 	l := newLab(t)
 	networks := func() (delegating, chained *lab.Network) {
 		return l.Network(), l.Chain(l.Bridge(), l.Plugin(JSON{"delegate": nil}))
 	}
-	l.Bin = released
+	l.Bin = released(commit)
 	oldDelegating, oldChained := networks()
 	l.Bin = lab.Bin
 	delegating, chained := networks()
@@ -64,7 +74,7 @@ func TestTunnelOutlastsAnUpgrade(t *testing.T) {
 		assert.Equal(t, workers, l.Workers())
 	}
 
-	requireWorking("1")
+	requireWorking(format)
 	reports := list(l, 0)
 	require.Len(t, reports, len(all))
 	assert.Equal(t, all[0].client.Key.PublicKey().String(), reports[0].Tunnel.PublicKey)
@@ -72,25 +82,25 @@ func TestTunnelOutlastsAnUpgrade(t *testing.T) {
 
 	// A kill switch of the old release is still checked, and comes back from its record alone.
 	eachRule(all[1].Workload, func(c *nftables.Conn, name string, rule *nftables.Rule) {
-		if name == "egress: protected destinations" {
+		if strings.HasPrefix(name, "egress: protected destinations") {
 			require.NoError(t, c.DelRule(rule))
 		}
 	})
-	require.ErrorContains(t, delegating.Check(all[1].Workload), "protects less")
+	require.ErrorContains(t, delegating.Check(all[1].Workload), whenChanged)
 	assert.Equal(t, []reconcile.Flag{"no-kill-switch"}, list(l, 1)[1].Flags)
 	restore := takeStoreDown(l)
 	assert.Contains(t, l.Ctl(1, "sync"), "kill switch")
-	requireWorking("2")
+	requireWorking("3")
 	restore()
 
 	assert.NotContains(t, l.Ctl(0, "sync"), "no longer protects")
-	requireWorking("2")
+	requireWorking("3")
 	for i, name := range []string{"full", "split", "chained"} {
 		all[i].client.Rekey()
 		l.Store(name, all[i].client.File())
 	}
 	assert.Contains(t, l.Ctl(0, "sync"), "private key")
-	requireWorking("2")
+	requireWorking("3")
 	assert.Equal(t, 1, list(l, 0)[0].Tunnel.Rotations)
 	assert.Equal(t, 1300, all[1].Link("wg0").Attrs().MTU)
 
@@ -106,4 +116,59 @@ func TestTunnelOutlastsAnUpgrade(t *testing.T) {
 		require.NoError(t, a.network.Del(a.Workload))
 	}
 	l.RequireClean(append(workloads, removed, rotated)...)
+}
+
+// This is the state that only the second release has written.
+func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
+	l := newLab(t)
+	l.Bin = released("30fd2be")
+	g, spare := l.NewTicketGateway().Start(), l.NewGateway()
+	startPortGateway(l, l.Gateway, 41234)
+	l.Store("ticket", g.Ticket("billing"))
+	leased := l.Network(lab.Listed(g)).Attach("KEYBRIDGE_SECRET=ticket")
+	moved := attachTo(l, accountsAt(l.Gateway, spare))
+	l.Ctl(0, "sync", "--next", moved.ContainerID)
+	forwardedAccount := l.Secret("forwarded", withDNS)
+	forwarded := l.Network().Attach("KEYBRIDGE_SECRET=forwarded", "KEYBRIDGE_FORWARD=natpmp")
+	forwarded.Serve(forwardedAccount.Addr4, 41234)
+	agent, _ := startAgent(l, "--interval", "1000h")
+	awaitFlags(l, forwarded)
+	stopAgent(l, agent)
+	l.Secret("vpn", split)
+	pending := l.Network().Attach(vpn)
+	next := l.Secret("vpn")
+	record := syncAndCatchPending(l, pending)
+	require.NoError(t, os.WriteFile(recordPath(l, pending), record, 0o600))
+	all := []*lab.Workload{leased, moved, forwarded, pending}
+	leases, workers := g.List().Leases, l.Workers()
+
+	l.Bin = lab.Bin
+	network := l.Network(lab.Listed(g))
+	requireWorking := func() {
+		t.Helper()
+		for w, seenAs := range map[*lab.Workload]string{leased: g.Source4, moved: spare.Endpoint, pending: next.Addr4} {
+			require.NoError(t, network.Check(w))
+			w.AwaitSeenAs(lab.Inside4, seenAs)
+		}
+		_, err := l.Gateway.Ask(lab.Call{Addr: forwardedAccount.Addr4, Port: 41234})
+		require.NoError(t, err)
+		assert.Equal(t, 1, reportOf(l, moved).Tunnel.Moves)
+		assert.Equal(t, leases[0].PublicKey, g.List().Leases[0].PublicKey)
+		assert.Equal(t, workers, l.Workers())
+	}
+	requireWorking()
+	l.Ctl(0, "sync") // With the earlier gateway.
+	requireWorking()
+	assert.Nil(t, recordOf(l, pending).Pending)
+
+	g.Stop(syscall.SIGTERM)
+	g.Start()
+	startAgent(l, "--interval", "1000h")
+	l.Ctl(0, "sync")
+	requireWorking()
+	awaitFlags(l, forwarded)
+	assert.EqualValues(t, 41234, *reportOf(l, forwarded).Tunnel.ForwardedPort)
+	assert.Zero(t, l.InClear())
+	require.NoError(t, lab.Each(all, network.Del))
+	l.RequireClean(all...)
 }

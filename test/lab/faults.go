@@ -68,6 +68,13 @@ func FromPort(port uint16) []expr.Any {
 	return field(expr.PayloadBaseTransportHeader, 0, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, port))
 }
 
+// Initiations counts the first messages of handshakes that reach this host over IPv4.
+func (h *Host) Initiations() *Arrivals {
+	port := field(expr.PayloadBaseTransportHeader, 2, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, GatewayPort))
+	kind := field(expr.PayloadBaseTransportHeader, 8, expr.CmpOpEq, []byte{1, 0, 0, 0})
+	return h.Count(nftables.ChainHookInput, map[nftables.TableFamily][]expr.Any{nftables.TableFamilyIPv4: slices.Concat(port, kind)})
+}
+
 // BlackHole makes the way to the gateway narrower than it looks: a router fragments what is larger, and
 // a firewall behind it drops fragments.
 func (l *Lab) BlackHole(mtu int) {

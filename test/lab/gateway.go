@@ -110,13 +110,6 @@ func (g *Gateway) newKey() wgtypes.Key {
 	return key
 }
 
-// Issued adds a key to those that must not leak.
-func (l *Lab) Issued(key wgtypes.Key) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.issued = append(l.issued, key)
-}
-
 func (g *Gateway) configure(config wgtypes.Config) {
 	client, err := wgctrl.New()
 	require.NoError(g.t, err)
@@ -137,10 +130,14 @@ func (g *Gateway) NewClient() *Client {
 
 // Rekey gives the account new keys, and ends the old ones.
 func (c *Client) Rekey() {
-	old := c.Key.PublicKey()
+	c.Close()
 	c.Key, c.Preshared = c.gateway.newKey(), c.gateway.newKey()
-	c.gateway.setPeer(wgtypes.PeerConfig{PublicKey: old, Remove: true})
 	c.admit()
+}
+
+// Close ends the account's keys.
+func (c *Client) Close() {
+	c.gateway.setPeer(wgtypes.PeerConfig{PublicKey: c.Key.PublicKey(), Remove: true})
 }
 
 // At opens the same account at another gateway, as the providers do that have one key for all their servers.

@@ -14,11 +14,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/google/nftables"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
 
 // Write collects what keybridge prints.
@@ -57,20 +59,50 @@ func (l *Lab) KeyLeaks() (places []string) {
 	for _, path := range append(files, environs...) {
 		texts[path], _ = os.ReadFile(path) // Processes end, and a namespace's mount cannot be read.
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
 	for place, text := range texts {
-		for _, key := range l.issued {
-			// The middle of a key, so that one with a character missing at either end is found too.
-			if bytes.Contains(text, []byte(key.String()[4:40])) || bytes.Contains(text, []byte(hex.EncodeToString(key[2:30]))) {
-				places = append(places, place)
-			}
+		if l.hasKey(text) {
+			places = append(places, place)
 		}
 	}
 	return places
 }
 
+// hasKey looks for the middle of each key, so that one with a character missing at either end is found too.
+func (l *Lab) hasKey(text []byte) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i := range len(text) - keyPart + 1 {
+		if l.issued[string(text[i:i+keyPart])] {
+			return true
+		}
+	}
+	return false
+}
+
+// keyPart is how many characters of a key are looked for.
+const keyPart = 36
+
+// Issued adds a key to those that must not leak.
+func (l *Lab) Issued(key wgtypes.Key) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.issued[key.String()[4:][:keyPart]] = true
+	l.issued[hex.EncodeToString(key[:])[14:][:keyPart]] = true
+}
+
 func (l *Lab) assertNoKeyLeaked() { assert.Empty(l, l.KeyLeaks(), "a key has leaked") }
+
+// assertNoRace is for make race, whose programs print what they find and go on.
+func (l *Lab) assertNoRace() {
+	printed := l.Printed()
+	logs, _ := filepath.Glob(l.Path("*.log"))
+	for _, path := range logs {
+		text, _ := os.ReadFile(path)
+		printed += string(text)
+	}
+	_, report, found := strings.Cut(printed, "WARNING: DATA RACE")
+	assert.False(l, found, "a data race:%.6000s", report)
+}
 
 // Workers returns the process ids of the lab's workers.
 func (l *Lab) Workers() []int { return l.daemons("worker") }
@@ -111,15 +143,21 @@ func (l *Lab) KillTunnel(h *Host) {
 		h.DeleteLink("wg0")
 		return
 	}
-	for _, pid := range l.Workers() {
-		if args, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); bytes.Contains(args, []byte(h.Path+"\x00")) {
-			require.NoError(l, unix.Kill(pid, unix.SIGKILL))
-		}
-	}
+	l.SignalWorker(h, unix.SIGKILL)
 	l.Eventually("the link has gone with its worker", func() bool {
 		now := h.Link("wg0")
 		return now == nil || now.Attrs().Index != before.Attrs().Index // An agent may have made another already.
 	})
+}
+
+// SignalWorker sends a signal to a workload's, if it has one.
+func (l *Lab) SignalWorker(h *Host, signal unix.Signal) {
+	for _, pid := range l.Workers() {
+		args, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline"))
+		if bytes.Contains(args, []byte(h.Path+"\x00")) {
+			_ = unix.Kill(pid, signal) // It may just have ended.
+		}
+	}
 }
 
 // DeleteLink removes an interface.
@@ -158,7 +196,7 @@ func (h *Host) Contents() (found []string) {
 		found = append(found, rule.String())
 	}
 	h.Must(func() error {
-		links, err := netlink.LinkList()
+		links, err := netlinksafe.LinkList()
 		for _, link := range links {
 			if name := link.Attrs().Name; name != "lo" && name != "uplink" && link.Type() != "bridge" && link.Attrs().EncapType != "sit" {
 				found = append(found, "link "+name)

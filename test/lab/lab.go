@@ -25,7 +25,6 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
-	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
 
 // The lab's addresses.
@@ -74,8 +73,8 @@ type Lab struct {
 	printed   []byte
 	workloads int
 	private   []string
-	// issued holds every private and preshared key of a gateway or a client.
-	issued                 []wgtypes.Key
+	// issued holds a part of every private and preshared key of a gateway or a client.
+	issued                 map[string]bool
 	clients, extraGateways atomic.Int32
 }
 
@@ -85,7 +84,7 @@ func New(t T) *Lab {
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(dir, 0o755))
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	l := &Lab{T: t, Dir: dir, Bin: Bin, private: []string{"secrets", "servers"}}
+	l := &Lab{T: t, Dir: dir, Bin: Bin, issued: map[string]bool{}, private: []string{"secrets", "servers"}}
 	l.Node, l.Internet = NewHost(t, l.Path("node")), NewHost(t, l.Path("internet"))
 	gateway := NewHost(t, l.Path("gateway"))
 
@@ -115,6 +114,7 @@ func New(t T) *Lab {
 	l.countClearPackets()
 	l.Gateway = startGateway(l, gateway, Endpoint4)
 	t.Cleanup(l.assertNoKeyLeaked)
+	t.Cleanup(l.assertNoRace)
 	return l
 }
 

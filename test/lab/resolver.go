@@ -3,17 +3,20 @@ package lab
 import (
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 
 	"golang.org/x/net/dns/dnsmessage"
 )
 
-// Resolver is the node's DNS server. It knows one name, [GatewayName].
+// Resolver is the node's DNS server. It knows [GatewayName], and the names below it.
 type Resolver struct {
 	mu    sync.Mutex
 	addrs []string
 	mute  bool
+	// unanswered holds the names that have been asked while it was mute.
+	unanswered map[string]bool
 	// Queries counts those that have come.
 	Queries atomic.Int32
 }
@@ -43,6 +46,14 @@ func (r *Resolver) Move(addrs ...string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.addrs, r.mute = addrs, len(addrs) == 0
+	r.unanswered = map[string]bool{}
+}
+
+// Unanswered counts the names that have been asked since the server has stopped answering.
+func (r *Resolver) Unanswered() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.unanswered)
 }
 
 func (r *Resolver) answer(query []byte) []byte {
@@ -50,15 +61,19 @@ func (r *Resolver) answer(query []byte) []byte {
 	defer r.mu.Unlock()
 	r.Queries.Add(1)
 	var m dnsmessage.Message
-	if r.mute || m.Unpack(query) != nil || len(m.Questions) != 1 {
+	if m.Unpack(query) != nil || len(m.Questions) != 1 {
 		return nil
 	}
 	question := m.Questions[0]
+	if r.mute {
+		r.unanswered[question.Name.String()] = true
+		return nil
+	}
 	m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
 	header := dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class}
 	for _, text := range r.addrs {
 		switch addr := netip.MustParseAddr(text); {
-		case question.Name.String() != GatewayName+".":
+		case !strings.HasSuffix(question.Name.String(), GatewayName+"."):
 			m.RCode = dnsmessage.RCodeNameError
 		case question.Type == dnsmessage.TypeA && addr.Is4():
 			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AResource{A: addr.As4()}})
