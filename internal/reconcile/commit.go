@@ -98,7 +98,8 @@ func (a *Attachment) promote(next *state.Revision) error {
 	promoted.Pending = nil
 	promoted.Status = statusAfter(r.Status, tx.tunnel(), next.Tunnel)
 	digests := a.digests(next.Tunnel)
-	if next.Tunnel != nil && tx.installed != digests.KillSwitch {
+	narrows := next.Tunnel != nil && tx.installed != digests.KillSwitch
+	if narrows {
 		if err := a.Entry.Save(&promoted); err != nil {
 			return err
 		}
@@ -107,7 +108,8 @@ func (a *Attachment) promote(next *state.Revision) error {
 		}
 	}
 	promoted.Applied.Installed = digests
-	if err := a.Entry.Save(&promoted); err != nil {
+	// After the first save the change stands. Without the digests, the next sync only installs the same rules again.
+	if err := a.Entry.Save(&promoted); err != nil && !narrows {
 		return err
 	}
 	*r = promoted

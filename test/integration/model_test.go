@@ -233,6 +233,7 @@ func (m *model) edit(s *slot) {
 }
 
 func (m *model) storeWhole(s *slot) {
+	m.trace = append(m.trace, "    "+s.name+" has "+s.client.AllowedIPs)
 	s.promiseOnly(s.protectedBy(s.inForce))
 	m.store(s, m.file(s.client))
 }
@@ -313,6 +314,7 @@ func (m *model) recess() {
 			continue
 		}
 		s.locked(func() { s.flushed = false })
+		clear(s.leaving)
 		require.NoError(m, m.network.Check(s.w), s.name)
 		want := []string{s.client.Addr4, m.spare.Endpoint}
 		if s.inForce.secret != s.name {

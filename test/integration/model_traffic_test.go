@@ -2,7 +2,6 @@ package integration
 
 import (
 	"fmt"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -66,6 +65,9 @@ type slot struct {
 	mu sync.Mutex
 	// promised holds the destinations that have been tunnelled, and not given up since.
 	promised map[string]bool
+	// leaving holds those that have been given up, and are still tunnelled. A sync may have fetched the secret
+	// that gave them up, and apply it after the store has one that asks for them again.
+	leaving map[string]bool
 	// flushed is set while the workload's own firewall may be missing. Only its routes hold then, and
 	// only for IPv4: after an unreachable IPv6 route the kernel picks the underlay's source, and looks again.
 	flushed bool
@@ -90,7 +92,12 @@ func (s *slot) protectedBy(j job) []string {
 
 func (s *slot) promiseOnly(addrs []string) {
 	s.locked(func() {
-		maps.DeleteFunc(s.promised, func(addr string, _ bool) bool { return !slices.Contains(addrs, addr) })
+		for addr := range s.promised {
+			if !slices.Contains(addrs, addr) {
+				delete(s.promised, addr)
+				s.leaving[addr] = true
+			}
+		}
 	})
 }
 
@@ -101,12 +108,19 @@ func (s *slot) observe() {
 	}
 	s.w.Must(func() error {
 		link, _ := netlink.LinkByName("wg0")
-		for _, addr := range s.protectedBy(s.inForce) {
-			if s.promised[addr] {
+		wanted := s.protectedBy(s.inForce)
+		for _, addr := range destinations {
+			if s.promised[addr] || link == nil {
 				continue
 			}
 			routes, err := netlink.RouteGet(net.ParseIP(addr))
-			if err == nil && link != nil && routes[0].LinkIndex == link.Attrs().Index {
+			switch {
+			case err != nil:
+			case routes[0].LinkIndex != link.Attrs().Index:
+				delete(s.leaving, addr)
+			case !slices.Contains(wanted, addr):
+				s.leaving[addr] = true
+			case !s.leaving[addr]:
 				s.locked(func() { s.promised[addr] = true })
 			}
 		}
@@ -121,6 +135,7 @@ func (s *slot) start() {
 		if !s.attached {
 			s.attached, s.flushed = true, false
 			s.promised = map[string]bool{}
+			s.leaving = map[string]bool{}
 		}
 		s.w.Must(func() error {
 			link, err := netlink.LinkByName("eth0")
