@@ -180,6 +180,19 @@ func TestChooseBesideAnUnusableFile(t *testing.T) {
 	}
 }
 
+// A killed ADD has left another secret's tunnel under the applied secret's name.
+func TestChooseBesideAnUnusableFileAfterAKilledAdd(t *testing.T) {
+	c := idleSync()
+	left := c.applied.Tunnel
+	left.Spec.Servers = []spec.Server{*left.Server()}
+	left.Spec.Servers[0].Name = "ticket"
+	left.Choices.Server = "ticket"
+	c.wanted.Proposal.Spec.Protection = spec.Protection{}
+	c.wanted.Proposal.Unusable = map[string]error{"c": assert.AnError}
+	_, err := Choose(c.applied, c.wanted, c.observed)
+	require.ErrorContains(t, err, `"c" is unusable`)
+}
+
 func TestStatusAfterAChange(t *testing.T) {
 	before := state.Status{Cut: true, Tried: []netip.Addr{first4}}
 	from := idleSync().applied.Tunnel

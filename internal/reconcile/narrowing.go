@@ -35,8 +35,9 @@ func checkNarrowing(applied *state.Revision, wanted Wanted) error {
 		return nil
 	}
 	sign := signOfCutOff(from, p, lost)
-	// Nothing tells which files of another secret have always been unusable.
-	if sign == "" && len(p.Unusable) > 0 && wanted.Secret.Ref != applied.Secret.Ref {
+	// Nothing tells which files of another secret have always been unusable. A killed ADD can leave the tunnel of one.
+	sharesFile := slices.ContainsFunc(from.Spec.Servers, func(old spec.Server) bool { return p.Spec.Server(old.Name) != nil })
+	if sign == "" && len(p.Unusable) > 0 && (!sharesFile || wanted.Secret.Ref != applied.Secret.Ref) {
 		sign = fmt.Sprintf("its file %q is unusable", slices.Min(slices.Collect(maps.Keys(p.Unusable))))
 	}
 	if sign == "" {
