@@ -21,7 +21,7 @@ linters:
         spec:
           files: ["**/internal/spec/*.go", "!$test"]
           list-mode: strict
-          allow: [net/netip, github.com/keybridge-cni/keybridge/pkg/secret]
+          allow: [fmt, net/netip, time, github.com/keybridge-cni/keybridge/pkg/secret]
         health:
           files: ["**/internal/health/*.go", "!$test"]
           list-mode: strict

@@ -66,7 +66,7 @@ func (d details) table() (rows output.Table) {
 	add("workload", workloadOf(d.Report))
 	add("state", stateOf(d.Report))
 	for _, flag := range d.Flags {
-		advice := reconcile.Flags[flag]
+		advice := d.Advice(flag)
 		add(string(flag), cmp.Or(d.Reasons[flag], d.Error, advice.Meaning))
 		add("  cure", advice.Cure)
 	}
@@ -97,7 +97,13 @@ func (d details) table() (rows output.Table) {
 	add("DNS", cmp.Or(output.Commas(d.DNS), "kept"))
 	add("forwarded port", portOf(t))
 	add("handshake", handshakeOf(t))
+	if t.RoundTrip != 0 {
+		add("round trip", fmt.Sprintf("%.0f ms", 1000*t.RoundTrip))
+	}
 	add("traffic", fmt.Sprintf("%d bytes received, %d sent; %d packets stopped by the kill switch", t.ReceivedBytes, t.SentBytes, t.Stopped))
 	add("changes", fmt.Sprintf("%d new keys, %d moves", t.Rotations, t.Moves))
+	if move := t.LastMove; move != nil {
+		add("last move", fmt.Sprintf("%s, to %s: %s", move.At.Format(time.RFC3339), move.To, move.Why))
+	}
 	return rows
 }

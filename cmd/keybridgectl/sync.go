@@ -104,7 +104,7 @@ func (c *cli) collect(ctx context.Context) (outcomes []agent.Outcome) {
 
 func (c *cli) agent() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "agent", Short: "Run sync on an interval, keep tunnels on servers that answer, and serve metrics",
+		Use: "agent", Short: "Run sync when a secret changes and on an interval, keep tunnels on servers that answer, and serve metrics",
 		Example: "  keybridgectl agent --interval 1m",
 	}
 	syncer := c.syncFlags(cmd)

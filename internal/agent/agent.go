@@ -20,6 +20,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -35,6 +36,12 @@ type Agent struct {
 	Observe func(state.Key)
 	// Collect removes abandoned namespaces before each pass.
 	Collect func(context.Context) []Outcome
+
+	announcement  state.Announcement
+	subscriptions subscriptions
+	reserved      reconcile.Reservations
+	// cannotRest is set once the kernel has refused to tell of packets.
+	cannotRest atomic.Bool
 
 	queue    *queue
 	folders  *folders
@@ -82,12 +89,12 @@ func (k *keyed[V]) take(key state.Key) V {
 
 // Run works until ctx ends. It then finishes the changes that are under way, and leaves every
 // tunnel as it is.
-func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
-	announcement, err := a.Dir.AnnounceAgent()
+func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
+	a.announcement, err = a.Dir.AnnounceAgent()
 	if err != nil {
 		return err
 	}
-	defer announcement.Close()
+	defer a.announcement.Close()
 	defer a.Close(ctx)
 	a.notifier, err = netns.NewNotifier()
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -24,10 +25,7 @@ type fetched struct {
 	deleted bool
 }
 
-// A fetcher asks the store for a record with a tunnel. It runs without the lock, so that a slow store never holds up a DEL.
-type fetcher func(context.Context, *state.Record) fetched
-
-// fetchWhole also looks up the server that is in use.
+// fetchWhole also looks up the server that is in use. It runs without the lock, so that a slow store never holds up a DEL.
 func (s *Syncer) fetchWhole(ctx context.Context, r *state.Record) fetched {
 	f := s.fetch(ctx, r, 0)
 	if f.err != nil {
@@ -52,11 +50,15 @@ func (s *Syncer) fetchHurried(ctx context.Context, r *state.Record) fetched {
 	return s.fetch(ctx, r, hurriedTimeout)
 }
 
+func hurriedCompleter() *resolve.Completer {
+	return &resolve.Completer{LookUpTimeout: hurriedTimeout, EnrolTimeout: resolve.EnrolShare, Log: slog.New(slog.DiscardHandler)}
+}
+
 // fetch makes an offer of the applied revision's secret and settings. limit, unless it is zero, shortens the network's timeout.
 func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration) (f fetched) {
 	applied := r.Applied
-	completer := resolve.Completer{LookUpTimeout: hurriedTimeout, EnrolTimeout: resolve.EnrolShare, Log: slog.New(slog.DiscardHandler)}
-	f.offer.Completer = &completer
+	completer := hurriedCompleter()
+	f.offer.Completer = completer
 	c, clientErr := s.client(applied.Secret)
 	values, valuesErr := applied.Settings.Values()
 	f.err = errors.Join(clientErr, valuesErr)
@@ -72,6 +74,9 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 	completer.EnrolTimeout = min(timeout, resolve.EnrolShare)
 
 	item, deleted, err := c.fetch(ctx, r, timeout)
+	if item.Unfinished != "" && !s.Force {
+		err = fault.New(fault.TryAgain, "%q is still being written: close it, or run keybridgectl sync --force", item.Unfinished)
+	}
 	var proposal *spec.Proposal
 	if err == nil {
 		proposal, _, err = c.Propose(applied.Tunnel.Spec.Link, item.Secret, values)

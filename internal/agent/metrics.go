@@ -19,6 +19,7 @@ import (
 type metrics struct {
 	registry           *prometheus.Registry
 	fetches, failures  *prometheus.CounterVec
+	watchFailures      *prometheus.CounterVec
 	durations          *prometheus.HistogramVec
 	lastPass, problems prometheus.Gauge
 }
@@ -35,6 +36,9 @@ func newMetrics(dir state.Dir, q *queue) *metrics {
 		failures: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "keybridge_agent_failures_total", Help: "Tasks of the agent that have failed.",
 		}, []string{"task"}),
+		watchFailures: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "keybridge_store_watch_failures_total", Help: "Watches of a store that have been refused, or have broken off.",
+		}, []string{"store"}),
 		durations: with.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "keybridge_store_fetch_duration_seconds", Help: "How long a fetch took, with its retries.",
 		}, []string{"store"}),

@@ -23,7 +23,7 @@ const settleTime = 200 * time.Millisecond
 // errUnwatched marks a failure of the agent's own, after which a tunnel has no failover.
 var errUnwatched = errors.New("the tunnel is not watched")
 
-// A monitor is what the watch task keeps of one attachment's tunnel. It holds no lock and no key, and nothing
+// A monitor is what the watch task keeps of one attachment's tunnel. It holds no lock, and nothing
 // that a runtime could trip over: only sockets, which it closes when the namespace's path goes.
 type monitor struct {
 	*Agent
@@ -38,9 +38,16 @@ type monitor struct {
 
 	namespace   os.FileInfo
 	killSwitch  *firewall.KillSwitch
-	unsubscribe func()
+	stopNotices func()
 
 	health health.Machine
+	// verdict is the machine's, as it was last announced.
+	verdict health.Cause
+	// wasUnanswered is set from a verdict until an answer, on whichever path.
+	wasUnanswered bool
+	outage        outage
+	// rest is nil unless the tunnel is idle.
+	rest *rest
 	// wasDead is what the last look has found.
 	wasDead bool
 	status  statusPort
@@ -57,8 +64,10 @@ type trip struct {
 	ended context.Context
 	end   context.CancelFunc
 
-	mtu   mtuSearch
-	lease *lease
+	// probed has the outcome of a probe, until the watch task takes it.
+	probed chan health.Probed
+	mtu    mtuSearch
+	lease  *lease
 }
 
 // bound returns a context that also ends with the trip.
@@ -84,7 +93,7 @@ func (a *Agent) trip(key state.Key) *trip {
 }
 
 // monitorOf follows the record and the namespace. It returns nil while there is no tunnel to watch.
-func (a *Agent) monitorOf(key state.Key) (*monitor, error) {
+func (a *Agent) monitorOf(ctx context.Context, key state.Key) (*monitor, error) {
 	m := a.monitors.get(key)
 	if m != nil && !m.hasNamespace() {
 		a.dropMonitor(key)
@@ -121,6 +130,7 @@ func (a *Agent) monitorOf(key state.Key) (*monitor, error) {
 		return nil, unwatched(err)
 	}
 	m.stamp = stamp
+	a.subscribe(ctx, key, r.Applied.Secret)
 	m.take(r)
 	return m, nil
 }
@@ -159,12 +169,16 @@ func (a *Agent) openMonitor(r *state.Record) (*monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.unsubscribe, err = a.notifier.Subscribe(ns, func() { a.queue.AddAfter(item{m.key, taskRepair}, settleTime) })
+	m.stopNotices, err = a.notifier.Subscribe(ns, func() { a.queue.AddAfter(item{m.key, taskRepair}, settleTime) })
 	if err != nil {
 		m.killSwitch.Close()
 		return nil, err
 	}
 	a.monitors.put(r.Key, m)
+	// The rules may be an earlier release's, or have been changed while no agent ran.
+	if r.Added.Before(started) {
+		a.queue.AddAfter(item{r.Key, taskRepair}, settleTime)
+	}
 	return m, nil
 }
 
@@ -173,9 +187,13 @@ func (a *Agent) dropMonitor(key state.Key) {
 	if m == nil {
 		return
 	}
-	m.unsubscribe()
+	a.unsubscribe(key)
+	m.stopNotices()
 	m.killSwitch.Close()
 	m.status.stop()
+	m.endRest()
+	m.outage.end()
+	_ = a.announcement.SetVerdict(key, 0) // An unlock fails only for want of memory.
 	m.trip.Load().end()
 }
 
@@ -185,13 +203,17 @@ func (m *monitor) take(r *state.Record) {
 	if former := m.trip.Load(); former == nil || !former.isOn(r) {
 		next := &trip{path: t.Path(), netns: r.NetNS.ID, tunnel: probe.Tunnel{NetNS: r.NetNS, Link: t.Spec.Link}}
 		next.ended, next.end = context.WithCancel(context.Background())
+		next.probed = make(chan health.Probed, 1)
 		m.trip.Store(next)
 		m.health.Moved()
+		m.outage.end()
 		if former != nil {
 			former.end()
 		}
 	}
-	m.health.HasProbe = t.Spec.Probe.IsValid()
+	m.health.Settings = health.Settings{
+		Failover: t.Spec.Failover.Limit(), HasProbe: t.Spec.Probe.IsValid(), Listens: t.Spec.Listens(), Servers: len(t.Spec.Servers),
+	}
 	m.chained = r.Delegate == nil
 	m.unseen = true
 	if t.Spec.Forward.Wanted {

@@ -21,34 +21,46 @@ const (
 	parallelMTUProbes = 32
 	// mtuRetry is the first pause after a probe that has learnt nothing. It doubles, since some tunnels never answer a ping.
 	mtuRetry = 30 * time.Second
+	// mtuRecheck is how often the path of a tunnel in use is probed again. That takes two pings while it is as wide as before.
+	mtuRecheck = 30 * time.Second
+	// ownPings is how long after a probe the tunnel's traffic may be that probe's.
+	ownPings = time.Second
 )
 
 // An mtuSearch spaces out the probes of one path.
 type mtuSearch struct {
-	// due is in Unix seconds.
-	due    atomic.Int64
-	pauses *backoff.ExponentialBackOff
+	// due and ended, which is the last probe's, are in Unix milliseconds.
+	due, ended atomic.Int64
+	pauses     *backoff.ExponentialBackOff
 }
 
-func (s *mtuSearch) isDue() bool { return time.Now().Unix() >= s.due.Load() }
+// isDue reports whether a tunnel, whose last packet has passed at busy, is to be probed now.
+func (s *mtuSearch) isDue(t *spec.Tunnel, busy time.Time) bool {
+	neverProbed := t.Choices.ProbedMTU < t.Choices.MTU && t.Choices.PathMTU == 0
+	inUse := time.Since(busy) < mtuRecheck && busy.After(time.UnixMilli(s.ended.Load()).Add(ownPings))
+	return len(t.Endpoints()) > 0 && !s.isPostponed() && (neverProbed || inUse)
+}
+
+func (s *mtuSearch) isPostponed() bool { return time.Now().UnixMilli() < s.due.Load() }
+
+// learnt follows a probe that has had an answer.
+func (s *mtuSearch) learnt() {
+	s.pauses = nil
+	s.due.Store(time.Now().Add(mtuRecheck).UnixMilli())
+}
 
 func (s *mtuSearch) postpone() {
 	if s.pauses == nil {
 		s.pauses = &backoff.ExponentialBackOff{InitialInterval: mtuRetry, Multiplier: 2, MaxInterval: 24 * time.Hour}
 	}
-	s.due.Store(time.Now().Add(s.pauses.NextBackOff()).Unix())
-}
-
-// needsMTUProbe reports whether the path has not been searched for a black hole at this MTU.
-func needsMTUProbe(t *spec.Tunnel) bool {
-	return t.Choices.ProbedMTU < t.Choices.MTU && t.Choices.PathMTU == 0 && len(t.Endpoints()) > 0
+	s.due.Store(time.Now().Add(s.pauses.NextBackOff()).UnixMilli())
 }
 
 // probeMTU searches a tunnel's path for a black hole, and commits what it finds.
 func (a *Agent) probeMTU(ctx context.Context, key state.Key) error {
 	t := a.trip(key)
 	r, err := a.Dir.Load(key)
-	if t == nil || !t.isOn(r) || !needsMTUProbe(r.Tunnel()) || !t.mtu.isDue() {
+	if t == nil || !t.isOn(r) || t.mtu.isPostponed() {
 		return err
 	}
 	t.mtu.postpone()
@@ -60,7 +72,9 @@ func (a *Agent) probeMTU(ctx context.Context, key state.Key) error {
 	found := reconcile.ProbedMTU{Path: t.path, Probed: r.Tunnel().Choices.MTU}
 	found.Passed, err = t.tunnel.PathMTU(onTrip, found.Probed, pingTargets(r.Tunnel()))
 	a.mtuProbes.Release(1)
+	t.mtu.ended.Store(time.Now().UnixMilli())
 	if err == nil {
+		t.mtu.learnt()
 		err = a.change(ctx, key, t, func(a *reconcile.Attachment) error { return a.Adopt(ctx, reconcile.Observed{MTU: &found}) })
 	}
 	if onTrip.Err() != nil || errors.Is(err, probe.ErrNoEcho) || errors.Is(err, errNoEvent) {

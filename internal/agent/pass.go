@@ -77,7 +77,7 @@ func (a *Agent) syncAll(ctx context.Context, keys []state.Key) ([]Outcome, error
 // sync has one attachment follow its secret. It moves no tunnel: that is for the health machine to decide.
 func (a *Agent) sync(ctx context.Context, key state.Key) error {
 	pass := a.awaited.take(key)
-	outcome := a.visit(ctx, key, a.fetchWhole, (*visit).follow)
+	outcome := a.visit(ctx, key, (*visit).follow)
 	err := a.conclude(outcome)
 	if pass != nil {
 		pass <- outcome

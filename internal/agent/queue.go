@@ -58,7 +58,7 @@ type queue struct {
 // newQueue retries a sync at least once in the interval.
 func newQueue(interval time.Duration) *queue {
 	return &queue{
-		TypedDelayingInterface: workqueue.TypedNewDelayingQueue[item](),
+		TypedDelayingInterface: workqueue.NewTypedDelayingQueue[item](),
 		retries:                workqueue.NewTypedItemExponentialFailureRateLimiter[item](firstRetry, max(interval, firstRetry)),
 		failures:               map[item]error{},
 	}

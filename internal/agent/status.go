@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,11 +24,12 @@ import (
 
 // What one workload can take of the agent through its status port.
 const (
-	statusConnections = 8
-	statusPerSecond   = 50
-	statusTimeout     = 2 * time.Second
+	// Of these connections, at most statusWaiting have not sent their request yet.
+	statusConnections, statusWaiting = 64, 32
+	statusPerSecond                  = 500
+	statusTimeout                    = 2 * time.Second
 	// statusCache is how long one look at the tunnel serves for an answer.
-	statusCache = time.Second
+	statusCache = 250 * time.Millisecond
 )
 
 // A statusPort is the HTTP server in one workload's namespace. It knows of no other attachment.
@@ -108,6 +110,25 @@ func (l pacedListener) Accept() (net.Conn, error) {
 	return l.Listener.Accept()
 }
 
+// A waitingRoom hangs up on the slowest clients, so that they cannot keep others out.
+type waitingRoom struct {
+	mu    sync.Mutex
+	conns []net.Conn
+}
+
+func (w *waitingRoom) follow(conn net.Conn, now http.ConnState) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.conns = slices.DeleteFunc(w.conns, func(c net.Conn) bool { return c == conn })
+	if now == http.StateNew {
+		w.conns = append(w.conns, conn)
+	}
+	if len(w.conns) > statusWaiting {
+		_ = w.conns[0].Close()
+		w.conns = slices.Delete(w.conns, 0, 1)
+	}
+}
+
 // cached runs look once at a time, and at most once in statusCache.
 func cached[T any](look func() T) func() T {
 	var (
@@ -162,7 +183,7 @@ func (m *monitor) statusServer() *http.Server {
 	})
 	server := &http.Server{
 		Handler: http.MaxBytesHandler(mux, 0), ReadTimeout: statusTimeout, WriteTimeout: 2 * statusTimeout, MaxHeaderBytes: 4 << 10,
-		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+		ConnState: new(waitingRoom).follow, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 	}
 	server.SetKeepAlivesEnabled(false)
 	return server
@@ -175,8 +196,10 @@ func problemOf(c reconcile.Condition, err error) string {
 		return "dead"
 	case c.Cut:
 		return "cut: its secret has been deleted"
-	case c.Unanswered != "":
-		return "unanswered: " + string(c.Unanswered)
+	case c.Unanswered != 0:
+		return "unanswered: " + c.Unanswered.String()
+	case !c.Look.HasAnswered():
+		return "unanswered: its server has not answered yet"
 	}
 	return ""
 }

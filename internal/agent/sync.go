@@ -79,7 +79,7 @@ func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, work work) []Ou
 	group.SetLimit(s.Concurrency)
 	for i, key := range keys {
 		group.Go(func() error {
-			outcomes[i] = s.visit(ctx, key, s.fetchWhole, work)
+			outcomes[i] = s.visit(ctx, key, work)
 			return nil
 		})
 	}
@@ -96,11 +96,11 @@ func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
 }
 
 // visit fetches an attachment's secret, and works on it. It starts again if another call has got in between.
-func (s *Syncer) visit(ctx context.Context, key state.Key, fetch fetcher, work work) Outcome {
+func (s *Syncer) visit(ctx context.Context, key state.Key, work work) Outcome {
 	v := new(visit)
 	for fetches := 1; ; fetches++ {
 		v.Attachment = s.attachment(key)
-		skipped, err := s.try(ctx, v, key, fetch, work)
+		skipped, err := s.try(ctx, v, key, work)
 		outcome := Outcome{Key: key, Changed: v.Changes.Words(), Skipped: skipped, Problem: fault.Message(err)}
 		if v.Record != nil && v.NS != nil && len(v.Record.Masquerade) > 0 {
 			outcome.masquerade = v.Record.Masquerade
@@ -113,7 +113,7 @@ func (s *Syncer) visit(ctx context.Context, key state.Key, fetch fetcher, work w
 	}
 }
 
-func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, fetch fetcher, work work) (skipped string, err error) {
+func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, work work) (skipped string, err error) {
 	before, err := s.Dir.Load(key)
 	if err != nil {
 		return "", err
@@ -127,7 +127,7 @@ func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, fetch fetcher
 	}
 	if before.Phase == state.Ready && before.Tunnel() != nil && v.NS != nil {
 		v.remember(before)
-		v.fetched = fetch(ctx, before)
+		v.fetched = s.fetchWhole(ctx, before)
 	}
 	if err := v.LockAndLoad(ctx, key); err != nil {
 		return "", err

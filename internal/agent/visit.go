@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -58,8 +59,8 @@ func (v *visit) followOffer(ctx context.Context, offer reconcile.Offer) error {
 func (v *visit) followOrHeal(ctx context.Context) error {
 	condition, _ := v.Condition()
 	switch {
-	case condition.Unanswered != "":
-		return v.heal(ctx)
+	case condition.Unanswered != 0:
+		return v.heal(ctx, condition.Unanswered)
 	case condition.Works():
 		statusErr := v.UpdateStatus(forgetSilence)
 		return errors.Join(statusErr, v.follow(ctx))
@@ -76,7 +77,7 @@ func forgetSilence(s *state.Status) {
 }
 
 // heal gives an unanswered tunnel one step: whatever has changed in its secret, or else its next server.
-func (v *visit) heal(ctx context.Context) error {
+func (v *visit) heal(ctx context.Context, cause health.Cause) error {
 	statusErr := v.UpdateStatus(func(s *state.Status) { s.Silent = time.Now() })
 	followErr := v.followInPlace(ctx)
 	if v.Record.Status.Cut {
@@ -85,7 +86,10 @@ func (v *visit) heal(ctx context.Context) error {
 	if v.Changes.MayCure() {
 		return errors.Join(statusErr, followErr, v.shakeHands())
 	}
-	moveErr := v.Move(ctx, v.offer, v.Path())
+	var moveErr error
+	if v.Record.Tunnel().Spec.Failover != spec.FailoverOff {
+		moveErr = v.Move(ctx, v.offer, v.Path(), "keybridgectl sync has found that "+cause.String())
+	}
 	if errors.Is(moveErr, reconcile.ErrNoOtherServer) {
 		moveErr = nil
 	}
@@ -114,5 +118,5 @@ func (v *visit) moveOn(ctx context.Context) error {
 	if v.Record.Status.Cut {
 		return followErr
 	}
-	return errors.Join(followErr, v.Move(ctx, v.offer, v.Path()))
+	return errors.Join(followErr, v.Move(ctx, v.offer, v.Path(), "keybridgectl sync --next has asked for it"))
 }

@@ -3,11 +3,11 @@ package agent
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
@@ -16,7 +16,7 @@ import (
 )
 
 // shortestPause keeps many challenges at once from taking the whole machine.
-const shortestPause = 50 * time.Millisecond
+const shortestPause = 10 * time.Millisecond
 
 // errNoEvent says that there is nothing for the health machine now: the tunnel is dead, or another call has changed it.
 var errNoEvent = errors.New("the tunnel's health cannot be followed now")
@@ -25,7 +25,7 @@ var started = time.Now()
 
 // watch shows a tunnel to its health machine, and does what that asks for.
 func (a *Agent) watch(ctx context.Context, key state.Key) (again time.Duration, err error) {
-	m, err := a.monitorOf(key)
+	m, err := a.monitorOf(ctx, key)
 	if m == nil {
 		return 0, err
 	}
@@ -35,19 +35,36 @@ func (a *Agent) watch(ctx context.Context, key state.Key) (again time.Duration, 
 		err = nil
 	}
 	m.status.probePassed.Store(m.health.ProbePassed())
+	announceErr := m.announce()
 	m.askForWork()
-	return m.nextWatch(pause), errors.Join(statusErr, err)
+	return m.nextWatch(pause), errors.Join(statusErr, err, announceErr)
 }
 
-// nextWatch puts the longer pauses of all tunnels on one beat, so that an idle agent wakes once for all of them.
+// announce shows the machine's verdict to list, the status port and the metrics.
+func (m *monitor) announce() error {
+	verdict := m.health.Verdict()
+	if verdict == m.verdict {
+		return nil
+	}
+	if err := m.announcement.SetVerdict(m.key, uint8(verdict)); err != nil {
+		return unwatched(err)
+	}
+	m.verdict = verdict
+	if verdict != 0 {
+		m.wasUnanswered = true
+		m.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
+	}
+	m.observe(m.key)
+	return nil
+}
+
+// nextWatch puts the resting tunnels on one beat, so that an idle agent wakes once for all of them.
 func (m *monitor) nextWatch(pause time.Duration) time.Duration {
-	if pause < health.GlanceInterval {
-		return max(pause, shortestPause)
+	beat := restingPause
+	if len(m.record.Tunnel().Spec.Zones) > 0 || m.record.Status.NoStatus != "" {
+		beat = pollPause
 	}
-	if m.record.Tunnel().Spec.Status != 0 {
-		pause = health.GlanceInterval
-	}
-	return pause - time.Since(started)%pause
+	return max(min(pause, beat-time.Since(started)%beat), shortestPause)
 }
 
 // askForWork queues what a tunnel needs from other tasks. It does not hurry one that is being retried.
@@ -63,9 +80,9 @@ func (m *monitor) askForWork() {
 	}
 	switch {
 	case m.record.Status.Cut:
-	case m.wasDead || m.health.Failures() == 0 && reconcile.KeyIsDue(t, time.Now()):
+	case m.wasDead || m.health.Verdict() == 0 && reconcile.KeyIsDue(t, time.Now()):
 		ask(taskSync)
-	case m.health.IsCalm() && needsMTUProbe(t) && m.trip.Load().mtu.isDue():
+	case m.health.IsCalm() && m.trip.Load().mtu.isDue(t, m.health.Busy()):
 		ask(taskMTU)
 	}
 }
@@ -73,29 +90,73 @@ func (m *monitor) askForWork() {
 // followHealth steps the machine until that wants to wait.
 func (m *monitor) followHealth(ctx context.Context) (pause time.Duration, err error) {
 	if m.record.Pending != nil || m.record.Status.Cut {
-		return health.GlanceInterval, nil
+		return pollPause, nil
 	}
-	event, err := m.glance()
+	if m.rest.goesOn() && !m.unseen {
+		return time.Until(m.rest.until), nil
+	}
+	event, err := m.firstEvent()
 	for err == nil {
 		action := m.health.Step(time.Now(), event)
+		if action.Verb != health.Rest {
+			m.endRest()
+		}
 		switch action.Verb {
-		case health.Wait:
+		case health.Wait, health.Unanswered:
 			return action.Pause, nil
+		case health.Rest:
+			if m.rest != nil {
+				m.rest.until = time.Now().Add(action.Pause)
+				return action.Pause, nil
+			}
+			if !m.beginRest() {
+				return min(action.Pause, pollPause), nil
+			}
+			event, err = m.glance() // A packet may have passed just before.
 		case health.Answered:
+			m.observe(m.key)
 			return action.Pause, m.answered(ctx)
-		case health.Unanswered:
-			return action.Pause, m.unanswered(ctx, action.Cause)
+		case health.Move:
+			return action.Pause, m.move(ctx, action)
 		case health.AskEngine:
 			event, err = m.look()
 		case health.TriggerHandshake:
 			event, err = m.shakeHands(ctx, (*reconcile.Attachment).TriggerHandshake)
 		case health.ForceHandshake:
 			event, err = m.shakeHands(ctx, (*reconcile.Attachment).ForceHandshake)
+		case health.Renew, health.Search:
+			event, err = m.renew(ctx, action.Verb == health.Search, action.Cause)
 		case health.Probe:
-			event = reconcile.Probe(ctx, m.trip.Load().tunnel, m.record.Tunnel().Spec)
+			go m.probe(ctx, m.trip.Load(), m.record.Tunnel().Spec.Probe)
+			return action.Pause, nil
 		}
 	}
-	return health.GlanceInterval, err
+	m.endRest()
+	return pollPause, err
+}
+
+func (m *monitor) firstEvent() (health.Event, error) {
+	if m.endRest() {
+		return health.Woken{}, nil
+	}
+	select {
+	case probed := <-m.trip.Load().probed:
+		return probed, nil
+	default:
+		return m.glance()
+	}
+}
+
+// probe runs beside the watch task, so that a server's death is not missed while it waits.
+func (m *monitor) probe(ctx context.Context, on *trip, to netip.AddrPort) {
+	ctx, cancel := on.bound(ctx)
+	defer cancel()
+	passed := on.tunnel.Reaches(ctx, to)
+	select {
+	case on.probed <- health.Probed(passed):
+		m.queue.Add(item{m.key, taskWatch})
+	case <-ctx.Done():
+	}
 }
 
 // glance reads the kill switch's notes, unless there is a reason to look closer.
@@ -151,50 +212,8 @@ func (m *monitor) foundDead() error {
 	}
 	m.wasDead = true
 	m.health.Moved()
+	m.outage.end()
 	return errNoEvent
-}
-
-// shakeHands takes the lock, since the device is given its own key again.
-func (m *monitor) shakeHands(ctx context.Context, how func(*reconcile.Attachment) error) (health.Event, error) {
-	err := m.change(ctx, m.key, m.trip.Load(), how)
-	if errors.Is(err, wireguard.ErrOtherKeys) {
-		return nil, m.foundDead()
-	}
-	return health.Initiated{}, err
-}
-
-func (m *monitor) answered(ctx context.Context) error {
-	defer m.observe(m.key)
-	status := m.record.Status
-	if status.Silent.IsZero() && !status.ProbeFails {
-		return nil
-	}
-	m.Log.Info("the tunnel answers again", "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
-	return m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error {
-		return a.UpdateStatus(func(s *state.Status) {
-			forgetSilence(s)
-			s.ProbeFails = false
-		})
-	})
-}
-
-// unanswered heals the tunnel, unless that has left the path which the verdict is about.
-func (m *monitor) unanswered(ctx context.Context, cause health.Cause) error {
-	if m.health.Failures() == 1 {
-		m.Log.Warn("the tunnel is unanswered: "+string(cause), "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
-	}
-	silent := m.trip.Load()
-	outcome := m.visit(ctx, m.key, m.fetchHurried, func(v *visit, ctx context.Context) error {
-		if !silent.isOn(v.Record) {
-			return nil
-		}
-		// A new server that only shakes hands must not pass for an answer.
-		v.Record.Status.ProbeFails = m.health.HasProbe
-		return v.heal(ctx)
-	})
-	err := m.conclude(outcome)
-	m.reviveFlows(outcome)
-	return err
 }
 
 // change runs f on an attachment under its lock, if its tunnel is still on a trip.

@@ -17,44 +17,51 @@ const (
 	// A tunnel is unanswered after silenceLimit. WireGuard starts a handshake after 15 s of unanswered
 	// data, and repeats it every 5 s, so by then three have failed, and it has been calling for callingLimit.
 	silenceLimit, callingLimit = 27 * time.Second, 10 * time.Second
-	// slack covers the kernel's clock tick in a note, and engineLag the engine's work on a datagram that has been noted.
-	slack, engineLag = 50 * time.Millisecond, 250 * time.Millisecond
-	// WireGuard gives up a session after sessionLife.
-	sessionLife = 180 * time.Second
-	// initiationSize is that of a handshake's first message.
-	initiationSize = 148
+	// slack covers the kernel's clock tick in a note.
+	slack = 30 * time.Millisecond
+	// WireGuard gives up a handshake after handshakeLife, and a session after sessionLife.
+	handshakeLife, sessionLife = 5 * time.Second, 180 * time.Second
 )
 
-// A Cause says why a tunnel is unanswered. It is empty for one that is not.
-type Cause string
+// A Cause says why a tunnel is unanswered. It is zero for one that is not. Its number is shown to other processes.
+type Cause uint8
 
 // The causes.
 const (
-	NoRoute    Cause = "there is no route to its endpoint"
-	Silence    Cause = "its server does not answer"
-	Rejected   Cause = "its server's answers are not authentic, as with a wrong PresharedKey"
-	ProbeFails Cause = "its probe fails"
+	NoRoute Cause = iota + 1
+	Silence
+	Rejected
+	ProbeFails
 )
 
-// Notes is what the kill switch has seen pass between the tunnel and one endpoint. Each time may be zero.
-type Notes struct {
-	// Sent is when data last left, and Heard when anything last came back.
-	Sent, Heard time.Time
-	// Waiting and Calling are when the first data and the first handshake left after which nothing came back.
-	Waiting, Calling time.Time
+func (c Cause) String() string {
+	return map[Cause]string{
+		NoRoute:    "there is no route to its endpoint",
+		Silence:    "its server does not answer",
+		Rejected:   "its server's answers are not authentic, as with a wrong PresharedKey",
+		ProbeFails: "its probe fails",
+	}[c]
 }
 
-// silentSince returns when the oldest datagram left after which nothing came back, or zero.
-func (n Notes) silentSince() time.Time {
-	times := []time.Time{n.Waiting, n.Calling}
-	if n.Sent.After(n.Heard) {
-		times = append(times, n.Sent)
+// Notes is when the kill switch has last seen each kind of datagram pass between the tunnel and one endpoint.
+// Each time may be zero.
+type Notes struct {
+	// Sent and Heard are for data, and Kept for a keepalive of the peer's.
+	Sent, Heard, Kept time.Time
+	// Called is for a handshake of the tunnel's, and Calling for the first of a run of them.
+	Called, Calling time.Time
+	// Replied is for the peer's reply to one, and Asked for a handshake that the peer begins.
+	Replied, Asked time.Time
+}
+
+func latest(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
+
+// callingSince returns when the handshakes began that have failed since the last completed one, or zero.
+func (n Notes) callingSince(completed time.Time) time.Time {
+	if latest(n.Called, n.Calling).After(completed.Add(slack)) {
+		return latest(n.Calling, completed)
 	}
-	times = slices.DeleteFunc(times, time.Time.IsZero)
-	if len(times) == 0 {
-		return time.Time{}
-	}
-	return slices.MinFunc(times, time.Time.Compare)
+	return time.Time{}
 }
 
 // Peer is one of a tunnel's, as the engine and the kill switch know it.
@@ -74,26 +81,40 @@ type Look struct {
 	Peers []Peer
 	// NoNotes is set for a kill switch that takes none, and Unrouted for an endpoint without a route.
 	NoNotes, Unrouted bool
-	// Added, Silent and ProbeFails are the record's.
+	// Added and Silent are the record's.
 	Added, Silent time.Time
-	ProbeFails    bool
+	// Verdict is what a running agent has found.
+	Verdict Cause
 }
 
-// Unanswered is empty for a tunnel that is idle, and for one whose peer only acknowledges a one-way flow.
+// Unanswered is zero for a tunnel that is idle, and for one whose peer only acknowledges a one-way flow.
 func (l Look) Unanswered(now time.Time) Cause {
-	switch {
-	case l.Unrouted:
+	if l.Unrouted {
 		return NoRoute
-	case slices.ContainsFunc(l.Peers, func(p Peer) bool { return p.isRejected(now) }):
-		return Rejected
-	case slices.ContainsFunc(l.Peers, func(p Peer) bool { return l.isSilent(p, now) }):
-		return Silence
-	case l.handshake().Before(l.Silent):
-		return Silence
-	case l.ProbeFails:
-		return ProbeFails
 	}
-	return ""
+	if l.Verdict != 0 {
+		return l.Verdict
+	}
+	for _, p := range l.Peers {
+		if l.isSilent(p, now) {
+			return p.cause()
+		}
+	}
+	if l.handshake().Before(l.Silent) {
+		return Silence
+	}
+	return 0
+}
+
+// RoundTrip returns how long the latest handshake took, to within a tick of the kernel's clock. It is zero if that is not known.
+func (l Look) RoundTrip() (longest time.Duration) {
+	for _, p := range l.Peers {
+		took := p.Handshake.Sub(p.Notes.Called)
+		if !p.Handshake.IsZero() && took > -slack && took < handshakeLife {
+			longest = max(longest, took, time.Millisecond)
+		}
+	}
+	return longest
 }
 
 // HasAnswered reports whether the tunnel has had a handshake, or has nobody to ask for one.
@@ -104,13 +125,21 @@ func (l Look) canShakeHands() bool {
 }
 
 // handshake returns the latest with any peer.
-func (l Look) handshake() (latest time.Time) {
+func (l Look) handshake() (at time.Time) {
 	for _, p := range l.Peers {
-		if p.Handshake.After(latest) {
-			latest = p.Handshake
+		at = latest(at, p.Handshake)
+	}
+	return at
+}
+
+// notes returns those of the peers that have a host.
+func (l Look) notes() (notes Glance) {
+	for _, p := range l.Peers {
+		if p.HasHost {
+			notes = append(notes, p.Notes)
 		}
 	}
-	return latest
+	return notes
 }
 
 func (l Look) isSilent(p Peer, now time.Time) bool {
@@ -118,9 +147,24 @@ func (l Look) isSilent(p Peer, now time.Time) bool {
 		return p.triesInVain(now, l.Added)
 	}
 	n := p.Notes
-	// An answer that arrives while the kill switch is being replaced leaves no note.
-	calling := !n.Calling.IsZero() && p.Handshake.Add(slack).Before(n.Calling)
-	return calling && now.Sub(n.Calling) >= callingLimit && now.Sub(n.silentSince()) >= silenceLimit
+	calling := n.callingSince(p.Handshake)
+	// A session outlasts the first failures to renew it.
+	inSession := now.Sub(p.Handshake) < sessionLife
+	if calling.IsZero() || now.Sub(calling) < callingLimit || inSession && now.Sub(n.Heard) < callingLimit {
+		return false
+	}
+	answered := latest(n.Heard, n.Kept, p.Handshake)
+	lostData := inSession && n.Sent.After(answered) && now.Sub(answered) >= silenceLimit
+	return lostData || now.Sub(calling) >= silenceLimit || p.cause() == Rejected
+}
+
+// cause is that of a peer whose handshakes fail.
+func (p Peer) cause() Cause {
+	n := p.Notes
+	if n.Replied.After(p.Handshake.Add(slack)) && n.Called.Sub(n.Replied) < slack {
+		return Rejected
+	}
+	return Silence
 }
 
 // triesInVain goes by the engine alone. An idle tunnel has old handshakes too, so only one that is known to be trying counts.
@@ -129,17 +173,4 @@ func (p Peer) triesInVain(now, added time.Time) bool {
 		return p.Transmitted > 0 && now.Sub(added) > silenceLimit
 	}
 	return p.Keepalive > 0 && now.Sub(p.Handshake) > sessionLife+p.Keepalive
-}
-
-// isRejected reports whether the last datagram from the peer came while no session could have taken it.
-func (p Peer) isRejected(now time.Time) bool {
-	n := p.Notes
-	if n.Heard.IsZero() || !n.Calling.IsZero() || now.Sub(n.Heard) < engineLag {
-		return false
-	}
-	if p.Handshake.IsZero() {
-		// The notes outlast a link, so one initiation may be a new link's, with an answer to the old one.
-		return p.Transmitted > initiationSize
-	}
-	return n.Heard.Sub(p.Handshake) > sessionLife
 }

@@ -24,25 +24,30 @@ func TestUnanswered(t *testing.T) {
 		look Look
 		want Cause
 	}{
-		"never used":                    {one(Peer{}), ""},
-		"in use":                        {well, ""},
-		"idle for long":                 {one(Peer{Handshake: ago(900), Notes: Notes{Sent: ago(901), Heard: ago(900)}}), ""},
-		"a one-way flow":                {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Waiting: ago(9), Heard: ago(9)}}), ""},
-		"calling, not for long":         {one(Peer{Handshake: ago(60), Notes: Notes{Waiting: ago(24), Calling: ago(9)}}), ""},
-		"calling for long":              {one(Peer{Handshake: ago(60), Notes: Notes{Waiting: ago(28), Calling: ago(13)}}), Silence},
-		"an answer that left no note":   {one(Peer{Handshake: ago(40), Notes: Notes{Calling: ago(40)}}), ""},
-		"a first answer is rejected":    {one(Peer{Transmitted: 296, Notes: Notes{Heard: ago(1)}}), Rejected},
-		"a new link with old notes":     {one(Peer{Transmitted: 148, Notes: Notes{Heard: ago(1)}}), ""},
-		"a later answer is rejected":    {one(Peer{Handshake: ago(200), Notes: Notes{Heard: ago(1)}}), Rejected},
-		"the engine is still at work":   {one(Peer{Handshake: ago(200), Notes: Notes{Heard: ago(0.01)}}), ""},
+		"never used":                    {one(Peer{}), 0},
+		"in use":                        {well, 0},
+		"idle for long":                 {one(Peer{Handshake: ago(900), Notes: Notes{Sent: ago(901), Heard: ago(900)}}), 0},
+		"a one-way flow":                {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Kept: ago(9)}}), 0},
+		"calling, not for long":         {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Heard: ago(24), Calling: ago(9)}}), 0},
+		"calling for long":              {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Heard: ago(28), Calling: ago(13)}}), Silence},
+		"a handshake that has ended":    {one(Peer{Handshake: ago(40), Notes: Notes{Calling: ago(40), Called: ago(40)}}), 0},
+		"its answers are rejected":      {one(Peer{Notes: Notes{Calling: ago(11), Called: ago(1), Replied: ago(1)}}), Rejected},
+		"a new link with old notes":     {one(Peer{Transmitted: 148, Notes: Notes{Heard: ago(1)}}), 0},
+		"the engine is still at work":   {one(Peer{Handshake: ago(200), Notes: Notes{Calling: now, Called: now, Replied: now}}), 0},
 		"no route":                      {with(well, func(l *Look) { l.Unrouted = true }), NoRoute},
 		"found silent, and only heard":  {with(well, func(l *Look) { l.Silent = ago(30) }), Silence},
-		"found silent, and has shaken":  {with(well, func(l *Look) { l.Silent = ago(90) }), ""},
-		"its probe fails":               {with(well, func(l *Look) { l.ProbeFails = true }), ProbeFails},
-		"no notes, and idle":            {with(one(Peer{Handshake: ago(900)}), noNotes), ""},
+		"found silent, and has shaken":  {with(well, func(l *Look) { l.Silent = ago(90) }), 0},
+		"its probe fails":               {with(well, func(l *Look) { l.Verdict = ProbeFails }), ProbeFails},
+		"no notes, and idle":            {with(one(Peer{Handshake: ago(900)}), noNotes), 0},
 		"no notes, and never answered":  {with(one(Peer{Transmitted: 148}), noNotes), Silence},
 		"no notes, and keepalives fail": {with(one(Peer{Handshake: ago(900), Keepalive: 25 * time.Second}), noNotes), Silence},
 	} {
 		assert.Equal(t, tt.want, tt.look.Unanswered(now), name)
 	}
+}
+
+func TestRoundTrip(t *testing.T) {
+	assert.Equal(t, 250*time.Millisecond, one(Peer{Handshake: ago(1), Notes: Notes{Called: ago(1.25)}}).RoundTrip())
+	assert.Zero(t, one(Peer{Handshake: ago(60), Notes: Notes{Called: ago(1)}}).RoundTrip(), "it has not been answered")
+	assert.Zero(t, one(Peer{Handshake: ago(1), Notes: Notes{Called: ago(60)}}).RoundTrip(), "the peer has begun it")
 }

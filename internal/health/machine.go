@@ -6,61 +6,61 @@ import (
 )
 
 const (
-	// GlanceInterval is how often a machine wants the notes, and lookInterval how often the engine's word.
-	GlanceInterval, lookInterval = 2 * time.Second, time.Minute
-	// A tunnel that has sent no data for restAfter has nothing to lose, and gets a glance every restInterval.
-	restAfter, restInterval = 20 * time.Second, 8 * time.Second
-	// A tunnel is challenged when a handshake, or data that keeps coming, has gone unanswered for
-	// suspectAfter. A server acknowledges a one-way flow, or a last packet, only after ten seconds, so
-	// that gets overdueAfter.
-	suspectAfter, overdueAfter = 3 * time.Second, 11 * time.Second
-	// oneWayFor is how long a tunnel that has passed an early challenge is spared the next.
-	oneWayFor = 10 * time.Minute
-	// challengeTime is how long a server has to answer, and probeTime what a probe gets on top.
-	challengeTime, probeTime = 5 * time.Second, 3 * time.Second
-	// The time doubles after every failuresPerRound challenges that have failed, up to longestChallenge.
-	failuresPerRound, longestChallenge = 4, time.Minute
-	probeInterval                      = 5 * time.Second
+	// A tunnel is unanswered after verdictAfter at the latest, however long it may then stay. It is
+	// challenged half way there.
+	verdictAfter = 4 * time.Second
+	// lookInterval is how often a tunnel in use has its engine asked.
+	lookInterval = time.Minute
+	// A tunnel rests once nothing has passed for restAfter.
+	restAfter, restPause = 12 * time.Second, time.Hour
+	// Data that leaves within ackTime of an answer may only acknowledge that. A server confirms it, or a
+	// one-way flow, by a keepalive after ten seconds, so those get keptWithin.
+	ackTime, keptWithin = 400 * time.Millisecond, 11 * time.Second
+	// proofLasts is how long a handshake vouches for a tunnel that hears no data: a one-way flow, or a listener.
+	proofLasts    = 25 * time.Second
+	probeInterval = 5 * time.Second
 	// otherPeerCounts is how long an answer from one peer keeps a tunnel from leaving for another's silence.
 	otherPeerCounts = 3 * time.Minute
-	// verdictPause lets the handshake that follows a move finish.
-	verdictPause = 100 * time.Millisecond
 )
 
-// A Machine follows one tunnel. Its zero value is ready, and is for a tunnel without a probe.
-type Machine struct {
-	HasProbe bool
-
-	// challenge is nil while none runs. suspected is what has led to the last one.
-	challenge *Challenge
-	suspected suspicion
-	// failures counts the challenges in a row that have failed.
-	failures int
-	// last is the latest look, which was taken at looked.
-	last   Look
-	looked time.Time
-	// busy is when there was last a reason to glance often.
-	busy                   time.Time
-	oneWayUntil, nextProbe time.Time
-	// probePassed is set once the probe has succeeded.
-	probePassed bool
+// Settings is what a machine knows of its tunnel.
+type Settings struct {
+	// Failover is zero for a tunnel that never moves.
+	Failover          time.Duration
+	HasProbe, Listens bool
+	Servers           int
 }
 
-// A suspicion is a reason for a challenge.
-type suspicion int
+// A Machine follows one tunnel. Its zero value is ready once it has its settings.
+type Machine struct {
+	Settings
 
-const (
-	none suspicion = iota
-	// soon is not one yet.
-	soon
-	// early may be a one-way flow.
-	early
-	overdue
-)
+	// last is the latest look, which was taken at looked.
+	last      Look
+	looked    time.Time
+	roundTrip time.Duration
+	// glanced is when the notes were last read, and busy when they last told of a packet.
+	glanced, busy time.Time
+	// waiting is when data began to go unanswered, or zero. firstSeen is when a glance first showed that.
+	waiting, firstSeen time.Time
+	// unconfirmed is when data is known to have left that not even a keepalive has followed.
+	unconfirmed time.Time
+	// oneWay is set from a challenge for such data that has passed, until data comes back.
+	oneWay bool
+
+	outage
+	probing
+}
 
 // Step takes what has been seen or done, and says what to do next.
 func (m *Machine) Step(now time.Time, event Event) Action {
-	if m.challenge != nil {
+	if look, ok := event.(Look); ok && look.RoundTrip() != 0 {
+		m.roundTrip = look.RoundTrip()
+	}
+	if passed, ok := event.(Probed); ok {
+		return m.probed(now, bool(passed))
+	}
+	if m.stage != watching {
 		return m.pursue(now, event)
 	}
 	switch event := event.(type) {
@@ -68,145 +68,167 @@ func (m *Machine) Step(now time.Time, event Event) Action {
 		return m.glance(now, event)
 	case Look:
 		return m.look(now, event)
-	case Probed:
-		if event {
-			m.probePassed = true
-			return Action{Verb: Wait, Pause: GlanceInterval}
-		}
-		m.begin(overdue)
+	case Woken:
+		m.glanced = now
+		m.busy = now
+		return Action{Verb: Wait, Pause: slack}
 	}
 	return Action{Verb: AskEngine}
 }
 
-// Moved says that the tunnel is on another path. A challenge of the former one then ends without a verdict.
+// Moved says that the tunnel is on another path, or has another engine. What was found of the former then does not count.
 func (m *Machine) Moved() {
-	m.challenge = nil
-	m.looked = time.Time{}
+	*m = Machine{Settings: m.Settings, probing: m.afterMove()}
 }
 
+// Verdict is zero unless the last one was against the tunnel.
+func (m *Machine) Verdict() Cause { return m.verdict }
+
 // IsCalm reports whether nothing speaks against the tunnel.
-func (m *Machine) IsCalm() bool { return m.challenge == nil && m.failures == 0 && m.suspected == none }
+func (m *Machine) IsCalm() bool { return m.stage == watching && m.verdict == 0 && !m.probeFailed }
 
-// Failures counts the challenges in a row that have failed.
-func (m *Machine) Failures() int { return m.failures }
+// Busy returns when a packet was last seen to pass.
+func (m *Machine) Busy() time.Time { return m.busy }
 
-// ProbePassed reports whether the probe has ever succeeded, or there is none.
-func (m *Machine) ProbePassed() bool { return m.probePassed || !m.HasProbe }
+// limit is how long data may go unanswered before the verdict.
+func (m *Machine) limit() time.Duration {
+	if m.Failover == 0 {
+		return verdictAfter
+	}
+	return min(m.Failover, verdictAfter)
+}
 
 func (m *Machine) glance(now time.Time, notes Glance) Action {
-	// Only the engine can vouch for what is heard after the end of the session that is known.
-	sessionEnd := m.last.handshake().Add(sessionLife)
-	unvouched := slices.ContainsFunc(notes, func(n Notes) bool { return n.Heard.After(sessionEnd) && n.Heard.After(m.looked) })
-	s := m.suspect(now, notes)
-	if s >= early || unvouched || m.failures > 0 || now.Sub(m.looked) >= lookInterval {
+	since, due := m.suspect(now, notes)
+	inUse := m.busy.After(m.looked)
+	// Only the engine can tell whether a handshake has been completed.
+	shook := slices.ContainsFunc(notes, func(n Notes) bool { return latest(n.Called, n.Asked).After(m.looked.Add(-slack)) })
+	if !since.IsZero() && !now.Before(due) || shook || m.looked.IsZero() || inUse && now.Sub(m.looked) >= lookInterval {
 		return Action{Verb: AskEngine}
 	}
-	return m.keepWatch(now, notes, s)
+	return m.keepWatch(now, due)
 }
 
 func (m *Machine) look(now time.Time, l Look) Action {
-	var notes Glance
-	for _, p := range l.Peers {
-		if p.HasHost {
-			notes = append(notes, p.Notes)
-		}
-	}
-	s := m.suspect(now, notes)
-	switch {
-	case m.failures > 0 || !l.Silent.IsZero() || l.ProbeFails:
-		s = overdue // Only a challenge takes a verdict back.
-	case !l.HasAnswered():
-		s = overdue // A new tunnel is not left to find out at its first packet that its key is unknown.
-	case len(notes) == 1 && l.Unanswered(now) != "":
-		s = overdue
-	case m.heardOnlyNoise(now, l, notes):
-		s = overdue
-	}
+	noise := m.heardOnlyNoise(now, l)
 	m.last = l
 	m.looked = now
-	if s < early {
-		return m.keepWatch(now, notes, s)
+	since, due := m.suspect(now, l.notes())
+	l.Verdict = 0 // It is this machine's own.
+	switch {
+	case !since.IsZero() && !now.Before(due):
+	case m.verdict != 0 && m.verdict != ProbeFails:
+		since = m.since
+	case !l.HasAnswered():
+		since = now // A new tunnel is not left to find out at its first packet that its key is unknown.
+	case noise || len(l.notes()) == 1 && l.Unanswered(now) != 0:
+		since = now
+	default:
+		return m.keepWatch(now, due)
 	}
-	m.begin(s)
+	m.begin(now, since)
 	return m.pursue(now, l)
 }
 
 // heardOnlyNoise reports whether datagrams have come since the last look, of which the engine has taken none.
-func (m *Machine) heardOnlyNoise(now time.Time, l Look, notes Glance) bool {
-	heard := slices.ContainsFunc(notes, func(n Notes) bool { return n.Heard.After(m.looked.Add(slack)) })
+func (m *Machine) heardOnlyNoise(now time.Time, l Look) bool {
+	heard := slices.ContainsFunc(l.notes(), func(n Notes) bool { return n.Heard.After(m.looked.Add(slack)) })
 	sameCount := func(a, b Peer) bool { return a.Received == b.Received }
-	return heard && !m.looked.IsZero() && now.Sub(m.looked) >= GlanceInterval && slices.EqualFunc(l.Peers, m.last.Peers, sameCount)
+	return heard && now.Sub(m.looked) >= time.Second && slices.EqualFunc(l.Peers, m.last.Peers, sameCount)
 }
 
-// suspect reads the notes on each endpoint.
-func (m *Machine) suspect(now time.Time, notes Glance) (worst suspicion) {
+// suspect reads the notes. It returns since when an answer is missing, or zero, and when that calls for a challenge.
+func (m *Machine) suspect(now time.Time, notes Glance) (since, due time.Time) {
+	before := m.glanced
+	m.glanced = now
 	for _, n := range notes {
-		since := n.silentSince()
-		others := slices.ContainsFunc(notes, func(other Notes) bool { return other != n && now.Sub(other.Heard) < otherPeerCounts })
-		keepsComing := now.After(m.oneWayUntil) && n.Sent.Sub(since) > 500*time.Millisecond
-		switch {
-		case since.IsZero() || others:
-		case now.Sub(since) >= overdueAfter || !n.Calling.IsZero() && now.Sub(n.Calling) >= suspectAfter:
-			worst = overdue
-		// A request that has only just left, after a pause, looks the same for one round trip. So it takes two glances.
-		case keepsComing && now.Sub(since) >= suspectAfter && m.suspected == soon:
-			worst = max(worst, early)
-		case keepsComing || !n.Calling.IsZero():
-			worst = max(worst, soon)
+		m.busy = latest(m.busy, n.Sent, n.Heard)
+	}
+	// Where some peer answers, another's silence is no reason to leave.
+	notes = slices.Clone(notes)
+	slices.SortFunc(notes, func(a, b Notes) int { return latest(b.Heard, b.Kept).Compare(latest(a.Heard, a.Kept)) })
+	if len(notes) > 1 && now.Sub(latest(notes[0].Heard, notes[0].Kept)) < otherPeerCounts {
+		notes = notes[:1]
+	}
+	expects := false
+	for _, n := range notes {
+		s, d := m.missing(now, before, n)
+		expects = expects || m.expectsData(n)
+		if !s.IsZero() && (since.IsZero() || d.Before(due)) {
+			since, due = s, d
 		}
 	}
-	return worst
+	if !expects {
+		m.waiting = time.Time{}
+	}
+	return since, due
 }
 
-// keepWatch is for a tunnel that needs no challenge.
-func (m *Machine) keepWatch(now time.Time, notes Glance, s suspicion) Action {
-	m.suspected = s
-	sends := slices.ContainsFunc(notes, func(n Notes) bool { return n.Sent.After(m.busy) })
-	if sends || s == soon || m.busy.IsZero() {
-		m.busy = now
-	}
-	switch {
-	case m.HasProbe && now.After(m.nextProbe):
-		m.nextProbe = now.Add(probeInterval - GlanceInterval/2)
-		return Action{Verb: Probe}
-	case s == soon:
-		return Action{Verb: Wait, Pause: GlanceInterval / 4}
-	case m.HasProbe || now.Sub(m.busy) <= restAfter:
-		return Action{Verb: Wait, Pause: GlanceInterval}
-	}
-	return Action{Verb: Wait, Pause: restInterval}
+func (m *Machine) expectsData(n Notes) bool {
+	return n.Sent.After(latest(n.Heard.Add(ackTime), m.last.handshake().Add(slack)))
 }
 
-func (m *Machine) begin(s suspicion) {
-	limit := challengeTime
-	if m.HasProbe {
-		limit += probeTime
-	}
-	rounds := min(m.failures/failuresPerRound, 8)
-	m.challenge = &Challenge{Since: m.last.handshake(), HasProbe: m.HasProbe, Left: min(limit<<rounds, longestChallenge)}
-	m.suspected = s
-}
-
-// pursue takes the challenge one step on, and learns from its verdict.
-func (m *Machine) pursue(now time.Time, event Event) Action {
-	action := m.challenge.Step(now, event)
-	switch action.Verb {
-	case Answered:
-		if m.suspected == early {
-			m.oneWayUntil = now.Add(oneWayFor)
+// missing is [Machine.suspect] for one endpoint. The glance before was at before.
+func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time) {
+	consider := func(s, d time.Time) {
+		if since.IsZero() || d.Before(due) {
+			since, due = s, d
 		}
-		m.failures = 0
-		m.probePassed = true
-		m.nextProbe = now.Add(probeInterval)
-	case Unanswered:
-		m.failures++
-	default:
-		return action
 	}
-	m.challenge = nil
-	m.suspected = none
-	m.looked = time.Time{}
-	m.busy = now
-	action.Pause = verdictPause
+	half := m.limit() / 2
+	patience := max(half, 2*m.roundTrip)
+	shook := m.last.handshake()
+	answered := latest(n.Heard, shook)
+	m.oneWay = m.oneWay && !n.Heard.After(shook)
+
+	if m.expectsData(n) {
+		// Nothing tells when the first of that data left. It gets a round trip from now, in case it has only just.
+		if m.waiting.Before(answered) || m.waiting.IsZero() {
+			m.waiting = latest(answered, before.Add(-ackTime))
+			m.firstSeen = now
+		}
+		grace := m.firstSeen.Add(m.roundTrip * 3 / 2)
+		if m.oneWay {
+			consider(now.Add(-half), shook.Add(proofLasts))
+		} else {
+			consider(m.waiting, latest(m.waiting.Add(half), grace))
+		}
+	}
+	if confirmed := latest(answered.Add(slack), n.Kept); n.Sent.After(confirmed) {
+		if m.unconfirmed.Before(confirmed) {
+			m.unconfirmed = n.Sent
+		}
+		consider(m.unconfirmed, m.unconfirmed.Add(keptWithin))
+	}
+	if calling := n.callingSince(shook); !calling.IsZero() {
+		consider(calling, calling.Add(patience))
+	}
+	// A server begins a handshake when it hears nothing, so the way to it may be lost.
+	if n.Asked.After(shook.Add(slack)) {
+		consider(n.Asked, n.Asked.Add(patience))
+	}
+	if m.Listens {
+		consider(now.Add(-half), answered.Add(proofLasts))
+	}
+	return since, due
+}
+
+// keepWatch is for a tunnel that needs no challenge before due, which may be zero.
+func (m *Machine) keepWatch(now, due time.Time) Action {
+	action := Action{Verb: Rest, Pause: restPause}
+	if now.Sub(m.busy) < restAfter || m.HasProbe {
+		// Data can have gone unanswered for no longer than since the last of it was heard.
+		half := m.limit() / 2
+		action = Action{Verb: Wait, Pause: half}
+		if untilLate := m.busy.Add(half).Sub(now); untilLate > 0 {
+			action.Pause = untilLate
+		}
+	}
+	if !due.IsZero() {
+		action.Pause = min(action.Pause, due.Sub(now))
+	}
+	if m.startsProbe(now) {
+		action.Verb = Probe
+	}
 	return action
 }

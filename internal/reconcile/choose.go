@@ -80,8 +80,11 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 	}
 	if probe := observed.MTU; probe != nil && probe.Path == to.Path() {
 		to.Choices.ProbedMTU = probe.Probed
-		if probe.Passed < probe.Probed {
+		switch {
+		case probe.Passed < probe.Probed:
 			to.Choices.PathMTU = probe.Passed
+		case probe.Passed > to.Choices.PathMTU:
+			to.Choices.PathMTU = 0
 		}
 	}
 	if port := observed.Port; port != nil && port.Path == to.Path() {

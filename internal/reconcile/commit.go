@@ -84,7 +84,7 @@ func (a *Attachment) claimKeyOf(next *state.Revision) error {
 	others, err := a.Entry.ClaimKey(next.Tunnel.Server().PublicKey)
 	if len(others) > 0 && !a.tx.staged {
 		a.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: "+
-			"give each replica its own secret, as in vpn-{index}, or use a ticket", "secret", next.Secret.Name, "other", others[0])
+			"give each replica its own secret, as in vpn-{index}, or use a ticket", "secret", next.Secret.Name, "other", others[0].String())
 	}
 	return err
 }

@@ -2,7 +2,6 @@ package reconcile
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"log/slog"
 	"slices"
@@ -10,19 +9,14 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-const (
-	// InspectTimeout is how long a look waits for a worker that may be frozen. A scrape has ten seconds.
-	InspectTimeout = 2 * time.Second
-	// connectTimeout lets one connection of a probe send its SYN twice.
-	connectTimeout = 2 * time.Second
-)
+// InspectTimeout is how long a look waits for a worker that may be frozen. A scrape has ten seconds.
+const InspectTimeout = 2 * time.Second
 
 // Condition says whether a tunnel works.
 type Condition struct {
@@ -33,7 +27,7 @@ type Condition struct {
 }
 
 // Works is also true of a tunnel that has not been tried.
-func (c Condition) Works() bool { return !c.Cut && !c.Dead && c.Unanswered == "" }
+func (c Condition) Works() bool { return !c.Cut && !c.Dead && c.Unanswered == 0 }
 
 // ConditionOf is [Attachment.Condition] for a record that has just been read, and may be nil. It takes no lock.
 func ConditionOf(dir state.Dir, r *state.Record) (Condition, error) {
@@ -69,8 +63,7 @@ func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 	look.Unrouted = a.unrouted(t).IsValid()
 	look.Added = a.Record.Added
 	look.Silent = a.Record.Status.Silent
-	// Without an agent, nobody would take that back.
-	look.ProbeFails = a.Record.Status.ProbeFails && t.Spec.Probe.IsValid() && a.Dir.HasAgent()
+	look.Verdict = health.Cause(a.Dir.Verdict(a.Record.Key))
 	return Condition{Unanswered: look.Unanswered(time.Now()), Look: look}, device
 }
 
@@ -110,13 +103,6 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) 
 	// wireguard-go lists them in any order.
 	slices.SortFunc(look.Peers, func(a, b health.Peer) int { return cmp.Compare(a.Received, b.Received) })
 	return look, device, nil
-}
-
-// Probe makes one connection through a tunnel to its spec's probe.
-func Probe(ctx context.Context, tunnel probe.Tunnel, s *spec.Spec) health.Probed {
-	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
-	defer cancel()
-	return tunnel.Connect(ctx, s.Probe) == nil
 }
 
 // PublicPort returns a record's forwarded port while its lease lasts, and otherwise why there is none.

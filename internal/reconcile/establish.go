@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,10 +19,13 @@ import (
 // waitPerServer is how long ADD gives a server while there are others. With less than leastTurn left, it tries no more.
 const waitPerServer, leastTurn = 2 * time.Second, 100 * time.Millisecond
 
+// longestPoll bounds the pauses between the looks of a wait, which double.
+const longestPoll = 20 * time.Millisecond
+
 // unanswered is the error of a tunnel that has failed its challenge.
 type unanswered health.Cause
 
-func (u unanswered) Error() string { return string(u) }
+func (u unanswered) Error() string { return health.Cause(u).String() }
 
 // Protect begins a change before there is an interface: it saves wanted as pending, and installs the kill switch.
 // A workload that is already running thus never has a moment in clear. [Attachment.Establish] or
@@ -123,15 +127,30 @@ func hasAlternative(p *spec.Proposal) bool {
 	return len(p.Spec.Servers) > 1
 }
 
-// awaitAnswer challenges a tunnel that has just been applied.
+// awaitAnswer challenges a tunnel that has just been applied, and then makes its probe.
 func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	deadline := time.Now().Add(limit)
+	if err := a.awaitHandshake(t, deadline); err != nil || !t.Spec.Probe.IsValid() {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, max(time.Until(deadline), leastTurn))
 	defer cancel()
+	tunnel := probe.Tunnel{NetNS: a.Record.NetNS, Link: t.Spec.Link}
+	for !tunnel.Reaches(ctx, t.Spec.Probe) {
+		if ctx.Err() != nil {
+			return unanswered(health.ProbeFails)
+		}
+	}
+	return nil
+}
+
+func (a *Attachment) awaitHandshake(t *spec.Tunnel, deadline time.Time) error {
 	link := a.link(t)
-	challenge := health.Challenge{Since: a.tx.configured, HasProbe: t.Spec.Probe.IsValid(), Left: limit}
-	// A handshake may be under way already, and ending it would hold the workload's traffic up for seconds.
-	action := health.Action{Verb: health.TriggerHandshake}
-	for {
+	// A device that has not been touched must show that its server is still there.
+	since := cmp.Or(a.tx.configured, time.Now())
+	challenge := health.Challenge{Since: since, Deadline: deadline, Tries: 1}
+	action := health.Action{Verb: health.AskEngine}
+	for poll := time.Millisecond; ; {
 		var event health.Event = health.Initiated{}
 		var err error
 		switch action.Verb {
@@ -143,10 +162,9 @@ func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time
 			err = link.TriggerHandshake()
 		case health.ForceHandshake:
 			err = link.ForceHandshake()
-		case health.Probe:
-			event = Probe(ctx, probe.Tunnel{NetNS: a.Record.NetNS, Link: t.Spec.Link}, t.Spec)
-		case health.Wait, health.AskEngine:
-			time.Sleep(action.Pause)
+		default:
+			time.Sleep(min(action.Pause, poll))
+			poll = min(2*poll, longestPoll)
 			event, _, err = a.look(t)
 		}
 		if err != nil {

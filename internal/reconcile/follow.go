@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -85,38 +84,6 @@ func (a *Attachment) followWithoutGateway(ctx context.Context, offer Offer, caus
 	return errors.Join(cause, a.UpdateStatus(func(s *state.Status) { s.NotEnrolled = fault.Message(cause) }))
 }
 
-// Path returns that of the running tunnel.
-func (a *Attachment) Path() spec.Path { return a.begin().tunnel().Path() }
-
-// Move takes the tunnel one step on from a path, and does nothing if it has left that already. Without a
-// proposal that can be applied, it goes by the record and the device's keys.
-func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path) error {
-	if a.Path() != leaves {
-		return nil
-	}
-	from := a.tx.tunnel()
-	if offer.Proposal != nil {
-		offer.Proposal = recall(offer.Proposal, from)
-	}
-	if offer.Proposal == nil || checkNarrowing(a.tx.base, offer.Wanted) != nil {
-		offer.Wanted = unchanged(a.tx.base)
-	}
-	next, err := a.nextStep(ctx, offer, from, a.Record.Status.Tried)
-	if err == nil {
-		err = a.change(ctx, next.Wanted)
-	}
-	if err != nil {
-		a.RollBack(ctx)
-		return err
-	}
-	a.Changes.Remark("moved to %s", describeServer(a.Record.Tunnel()))
-	return a.UpdateStatus(func(s *state.Status) {
-		s.Moves++
-		s.Tried = next.tried
-		s.NotEnrolled = ""
-	})
-}
-
 // ChangePort gives the tunnel another source port, since a NAT may have lost its flow.
 func (a *Attachment) ChangePort() error {
 	changed, err := a.link(a.begin().tunnel()).ChangePort()
@@ -143,7 +110,7 @@ func (a *Attachment) Adopt(ctx context.Context, observed Observed) error {
 	if after.Forwarded != before.Forwarded {
 		a.Changes.Remark("forwarded port %d", after.Forwarded.Public)
 	}
-	if after.PathMTU != before.PathMTU {
+	if after.PathMTU != before.PathMTU && after.PathMTU != 0 {
 		a.Log.Warn("the tunnel's path loses large packets", "largest", after.PathMTU, "mtu", after.MTU)
 	}
 	return nil

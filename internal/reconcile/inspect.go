@@ -37,6 +37,17 @@ type Report struct {
 	Reasons map[Flag]string `json:"reasons,omitempty"`
 	// Error says why a record or a namespace could not be opened.
 	Error string `json:"error,omitempty"`
+
+	lacksRoom bool
+}
+
+// Advice returns what one of the report's flags means, and its cure.
+func (r *Report) Advice(flag Flag) Advice {
+	advice := Flags[flag]
+	if flag == FlagNoPort && r.lacksRoom {
+		advice.Cure = "the agent publishes one as soon as it can write the state folder"
+	}
+	return advice
 }
 
 // TunnelReport sums a tunnel's peers up. The endpoint is that of the latest handshake.
@@ -58,10 +69,22 @@ type TunnelReport struct {
 	Servers int    `json:"servers"`
 	Moves   int    `json:"moves"`
 	MTU     int    `json:"mtu"`
+	// LastMove is nil before the first.
+	LastMove *MoveReport `json:"lastMove,omitempty"`
+	// RoundTrip is how long the latest handshake took, in seconds, where that is known.
+	RoundTrip float64 `json:"roundTripSeconds,omitempty"`
 	// Ticket is the id of the server's, if it is one.
 	Ticket string `json:"ticket,omitempty"`
 	// ForwardedPort is nil unless one is wanted, and zero while there is none.
 	ForwardedPort *uint16 `json:"forwardedPort,omitempty"`
+}
+
+// MoveReport is a [state.Move].
+type MoveReport struct {
+	At   time.Time `json:"at"`
+	From string    `json:"from"`
+	To   string    `json:"to"`
+	Why  string    `json:"why"`
 }
 
 // Inspect reports on every attachment. It takes no lock and changes nothing.
@@ -160,6 +183,9 @@ func reportOf(r *state.Record) *Report {
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
 			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: r.Status.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
 		}
+		if move := r.Status.LastMove; !move.At.IsZero() {
+			report.Tunnel.LastMove = new(MoveReport(move))
+		}
 	}
 	return report
 }
@@ -191,7 +217,8 @@ func (a *Attachment) inspectNamespace(report *Report) {
 	condition, device := a.Condition()
 	report.flag(condition.Cut, FlagCut)
 	report.flag(condition.Dead, FlagDead)
-	report.flagFor(string(condition.Unanswered), FlagUnanswered)
+	report.flagFor(condition.Unanswered.String(), FlagUnanswered)
+	report.Tunnel.RoundTrip = condition.Look.RoundTrip().Seconds()
 	a.inspectStatus(report)
 	if device != nil {
 		report.Tunnel.addPeers(device.Peers)
@@ -208,6 +235,11 @@ func (a *Attachment) inspectStatus(report *Report) {
 	if t.Spec.Forward.Wanted {
 		port, why := PublicPort(a.Record, time.Now())
 		report.Tunnel.ForwardedPort = &port
+		// The agent may have a lease that it cannot write down.
+		if unwritable := a.Dir.Writable(); port == 0 && unwritable != nil {
+			why = fault.Message(unwritable)
+			report.lacksRoom = true
+		}
 		report.flagFor(why, FlagNoPort)
 	}
 	report.flag(a.lacksForwarder(t), FlagNoForwarder)

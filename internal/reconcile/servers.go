@@ -164,10 +164,7 @@ type step struct {
 
 // nextStep leads from a tunnel to an address of its server that has not been tried, or else to the next server.
 func (a *Attachment) nextStep(ctx context.Context, offer Offer, from *spec.Tunnel, tried []netip.Addr) (step, error) {
-	var inUse []netip.Addr
-	for _, endpoint := range from.Endpoints() {
-		inUse = append(inUse, endpoint.Addr())
-	}
+	inUse := addressesOf(from)
 	var hosts spec.Hosts
 	name := from.Choices.Server
 	if current := offer.Proposal.Spec.Server(name); current != nil && current.HasKey() {

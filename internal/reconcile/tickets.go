@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -97,7 +98,33 @@ func (a *Attachment) enrol(ctx context.Context, offer Offer) (Offer, error) {
 func (a *Attachment) leaseID(ctx context.Context, server *spec.Server) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	return a.Entry.LeaseID(ctx, server.Ticket.Fingerprint)
+	return a.Dir.LeaseID(ctx, a.Record.Key, server.Ticket.Fingerprint)
+}
+
+// grant enrols a ticket whose gateway is not the running tunnel's, so that there is nothing to undo.
+func (a *Attachment) grant(ctx context.Context, offer Offer, ticket spec.Server) (spec.Server, error) {
+	lease, err := a.leaseID(ctx, &ticket)
+	if err != nil {
+		return spec.Server{}, err
+	}
+	return offer.Enrol(ctx, ticket, lease)
+}
+
+// EnrolAgain shows the running tunnel's key to its gateway once more. It needs no lock, and reports whether
+// the gateway has said something that the record must follow: a refusal, or another grant.
+func (a *Attachment) EnrolAgain(ctx context.Context, offer Offer) (needsSync bool) {
+	offer = a.usable(offer)
+	running := a.tx.tunnel().Server()
+	ticket := offer.Proposal.Spec.Server(running.Name)
+	if ticket == nil || !ticket.CanEnrol() || !ticket.HasKey() {
+		return false
+	}
+	granted, err := a.grant(ctx, offer, *ticket)
+	if err != nil {
+		return fault.CodeOf(err) != fault.TryAgain && ctx.Err() == nil
+	}
+	samePeer := granted.Peers[0].PublicKey == running.Peers[0].PublicKey && wireguard.SamePresharedKey(granted.Peers[0], running.Peers[0])
+	return !samePeer || !slices.Equal(granted.Addresses, running.Addresses) || a.Record.Status.NotEnrolled != ""
 }
 
 // prepareUndo is for an enrolment that may take the running tunnel's lease from its key, even if no reply arrives.

@@ -75,8 +75,9 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 func (l *layout) takeInbound(file *wgconf.Config, values settings.Values) error {
 	// Nothing gets in unless the server knows where the tunnel is, and every NAT remembers it.
 	const keepalive = 25
+	inbound := spec.Spec{Forward: values.Forward, Inbound: values.Inbound}
 	for i, peer := range l.Peers {
-		if peer.Keepalive == 0 && peer.Host != "" && (values.Forward.Wanted || values.Inbound.All || len(values.Inbound.Ranges) > 0) {
+		if peer.Keepalive == 0 && peer.Host != "" && inbound.Listens() {
 			l.Peers[i].Keepalive = keepalive
 		}
 	}

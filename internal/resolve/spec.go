@@ -25,7 +25,9 @@ func (l *Lookup) Propose(link string, s secret.Secret, values settings.Values) (
 		return nil, nil, err
 	}
 	p = &spec.Proposal{
-		Spec:   &spec.Spec{Link: link, Inbound: values.Inbound, Probe: values.Probe, Status: uint16(values.Status), Forward: values.Forward},
+		Spec: &spec.Spec{
+			Link: link, Inbound: values.Inbound, Probe: values.Probe, Failover: values.Failover, Status: uint16(values.Status), Forward: values.Forward,
+		},
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{},
 	}

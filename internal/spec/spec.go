@@ -7,6 +7,7 @@ package spec
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
@@ -54,12 +55,27 @@ type Spec struct {
 	Protection
 	Inbound Ports
 	// Probe is where a TCP connection must succeed for the tunnel to count as answering. It may be zero.
-	Probe netip.AddrPort
+	Probe    netip.AddrPort
+	Failover Failover
 	// Status is the port at which the agent says how the tunnel is, or zero.
 	Status uint16
 	// Zones is empty unless DNS is protected.
 	Zones   []Zone
 	Forward Forward
+}
+
+// Failover is how long a server may leave traffic unanswered before the tunnel leaves it. Zero is the default.
+type Failover time.Duration
+
+// FailoverOff keeps a tunnel on its server.
+const FailoverOff Failover = -1
+
+// Limit returns that time, or zero for [FailoverOff].
+func (f Failover) Limit() time.Duration {
+	if f == 0 {
+		return 4 * time.Second
+	}
+	return max(time.Duration(f), 0)
 }
 
 // Zone is a domain whose names a local resolver answers.
@@ -78,8 +94,11 @@ type Forward struct {
 
 // NeedsAgent reports whether something of the spec works only where the agent runs.
 func (s *Spec) NeedsAgent() bool {
-	return s.Probe.IsValid() || s.Status != 0 || s.Forward.Wanted || len(s.Servers) > 1
+	return s.Probe.IsValid() || s.Status != 0 || s.Forward.Wanted || len(s.Servers) > 1 && s.Failover != FailoverOff
 }
+
+// Listens reports whether connections may come in from the tunnel's side.
+func (s *Spec) Listens() bool { return s.Forward.Wanted || s.Inbound.All || len(s.Inbound.Ranges) > 0 }
 
 // Protection is what must never leave in clear.
 type Protection struct {

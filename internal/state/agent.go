@@ -1,7 +1,6 @@
 package state
 
 import (
-	"io"
 	"os"
 	"path/filepath"
 
@@ -10,26 +9,63 @@ import (
 
 const agentFile = ".agent"
 
-// AnnounceAgent makes [Dir.HasAgent] true until the file is closed, or this process ends.
-func (d Dir) AnnounceAgent() (io.Closer, error) {
+// An Announcement says that an agent runs, and what it has found. It consists of locks on an empty
+// file, so it needs no room in the state folder, and ends with its agent.
+type Announcement struct{ file *os.File }
+
+// AnnounceAgent makes [Dir.HasAgent] true until the announcement is closed, or this process ends.
+func (d Dir) AnnounceAgent() (Announcement, error) {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
-		return nil, unwritable(err)
+		return Announcement{}, unwritable(err)
 	}
 	f, err := os.OpenFile(filepath.Join(string(d), agentFile), os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
-		return nil, unwritable(err)
+		return Announcement{}, unwritable(err)
 	}
-	return f, unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK})
+	a := Announcement{f}
+	return a, a.lock(unix.F_RDLCK, 0, 1)
+}
+
+// Close takes all of it back.
+func (a Announcement) Close() { _ = a.file.Close() }
+
+func (a Announcement) lock(kind int16, start, length int64) error {
+	err := unix.FcntlFlock(a.file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Start: start, Len: length})
+	return os.NewSyscallError("lock", err)
+}
+
+// SetVerdict says what the agent has found of an attachment's tunnel: a number below 16, or zero for no fault.
+func (a Announcement) SetVerdict(key Key, verdict uint8) error {
+	length := int64(verdict)
+	if verdict != 0 {
+		if err := a.lock(unix.F_RDLCK, key.offset(), length); err != nil {
+			return err
+		}
+	}
+	return a.lock(unix.F_UNLCK, key.offset()+length, bytesPerKey-length)
+}
+
+// Verdict returns what a running agent has set for an attachment, or zero.
+func (d Dir) Verdict(key Key) uint8 {
+	lock := d.agentLock(key.offset())
+	if lock.Type == unix.F_UNLCK {
+		return 0
+	}
+	return uint8(lock.Len)
 }
 
 // HasAgent reports whether an agent watches this state folder.
-func (d Dir) HasAgent() bool {
+func (d Dir) HasAgent() bool { return d.agentLock(0).Type != unix.F_UNLCK }
+
+func (d Dir) agentLock(offset int64) unix.Flock_t {
 	f, err := os.Open(filepath.Join(string(d), agentFile))
 	if err != nil {
-		return false
+		return unix.Flock_t{Type: unix.F_UNLCK}
 	}
 	defer f.Close()
-	lock := unix.Flock_t{Type: unix.F_WRLCK}
-	err = unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock)
-	return err == nil && lock.Type != unix.F_UNLCK
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1}
+	if err := unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock); err != nil {
+		return unix.Flock_t{Type: unix.F_UNLCK}
+	}
+	return lock
 }

@@ -22,7 +22,7 @@ func each[From, To any](list []From, convert func(From) To) (out []To) {
 }
 
 func encodeRecord(r *Record) (out record3, err error) {
-	out = record3{Format: Format, Applied: encodeRevision(r.Applied), Pending: encodeRevision(r.Pending), Status: status3(r.Status)}
+	out = record3{Format: Format, Applied: encodeRevision(r.Applied), Pending: encodeRevision(r.Pending), Status: encodeStatus(r.Status)}
 	out.Attachment = attachment3{
 		Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: string(r.Phase), Added: r.Added,
 		NetNS:   netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)},
@@ -36,7 +36,7 @@ func encodeRecord(r *Record) (out record3, err error) {
 
 func (r record3) decode() (out *Record, err error) {
 	a := r.Attachment
-	out = &Record{Applied: r.Applied.decode(), Pending: r.Pending.decode(), Status: Status(r.Status)}
+	out = &Record{Applied: r.Applied.decode(), Pending: r.Pending.decode(), Status: r.Status.decode()}
 	out.Attachment = Attachment{
 		Key: Key{a.Network, a.ContainerID, a.IfName}, Name: a.Name, Phase: Phase(a.Phase), Added: a.Added,
 		NetNS:   netns.Ref{Path: a.NetNS.Path, ID: netns.ID(a.NetNS.netnsID1), View: netns.View(a.NetNS.View)},
@@ -46,6 +46,18 @@ func (r record3) decode() (out *Record, err error) {
 		err = json.Unmarshal(a.Result, &out.Result)
 	}
 	return out, err
+}
+
+func encodeStatus(s Status) status3 {
+	return status3{
+		Cut: s.Cut, Rotations: s.Rotations, Moves: s.Moves, LastMove: move3(s.LastMove), Mute: s.Mute, Silent: s.Silent, Tried: s.Tried,
+		NoStatus: s.NoStatus, NoPort: s.NoPort, LeaseEnds: s.LeaseEnds, NotEnrolled: s.NotEnrolled,
+	}
+}
+
+func (s status3) decode() Status {
+	// Without the names, a new field fails to compile here.
+	return Status{s.Cut, s.Rotations, s.Moves, Move(s.LastMove), s.Mute, s.Silent, s.Tried, s.NoStatus, s.NoPort, s.LeaseEnds, s.NotEnrolled}
 }
 
 func encodeRevision(r *Revision) *revision3 {
@@ -89,12 +101,12 @@ func encodeTunnel(t *spec.Tunnel) *tunnel3 {
 	}
 	s, c := t.Spec, t.Choices
 	return &tunnel3{
-		spec2{
+		spec3{spec2{
 			Link: s.Link, Servers: each(s.Servers, encodeServer), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
 			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward),
 			Zones:   each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
-		},
+		}, int64(s.Failover)},
 		choices3{
 			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
 			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: mapping2(c.Forwarded),
@@ -112,7 +124,7 @@ func (t *tunnel3) decode() *spec.Tunnel {
 		Spec: &spec.Spec{
 			Link: s.Link, Servers: each(s.Servers, server2.decode),
 			Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
-			Probe:      s.Probe, Status: s.Status, Forward: spec.Forward(s.Forward),
+			Probe:      s.Probe, Failover: spec.Failover(s.Failover), Status: s.Status, Forward: spec.Forward(s.Forward),
 			Zones:   each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
 			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges},
 		},

@@ -140,7 +140,8 @@ type choices2 struct {
 	Forwarded mapping2                  `json:"forwarded,omitzero"`
 }
 
-// migrate gives both revisions the record's one secret and settings.
+// migrate gives both revisions the record's one secret and settings. A probe that fails was saved as a silence too,
+// and the agent finds it again at its start.
 func (r record2) migrate() record3 {
 	out := record3{
 		Format: 3,
@@ -151,8 +152,8 @@ func (r record2) migrate() record3 {
 		},
 		Status: status3{
 			Cut: r.Cut, Rotations: r.Rotations, Moves: r.Moves, Silent: r.Silent,
-			Tried:      cmp.Or(r.Applied, r.Pending, new(tunnel2)).Choices.Tried,
-			ProbeFails: r.Findings.ProbeFails, NoStatus: r.Findings.NoStatus, NotEnrolled: r.Findings.NotEnrolled,
+			Tried:    cmp.Or(r.Applied, r.Pending, new(tunnel2)).Choices.Tried,
+			NoStatus: r.Findings.NoStatus, NotEnrolled: r.Findings.NotEnrolled,
 			NoPort: r.Findings.NoPort, LeaseEnds: r.Findings.LeaseEnds,
 		},
 	}
@@ -175,7 +176,7 @@ func (t *tunnel2) migrate() *tunnel3 {
 		return nil
 	}
 	c := t.Choices
-	return &tunnel3{Spec: t.Spec, Choices: choices3{
+	return &tunnel3{Spec: spec3{spec2: t.Spec}, Choices: choices3{
 		Engine: c.Engine, Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
 		ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: c.Forwarded,
 	}}

@@ -40,8 +40,21 @@ type revision3 struct {
 }
 
 type tunnel3 struct {
-	Spec    spec2    `json:"spec"`
+	Spec    spec3    `json:"spec"`
 	Choices choices3 `json:"choices"`
+}
+
+type spec3 struct {
+	spec2
+	// Failover is in nanoseconds.
+	Failover int64 `json:"failover,omitempty"`
+}
+
+type move3 struct {
+	At   time.Time `json:"at"`
+	From string    `json:"from"`
+	To   string    `json:"to"`
+	Why  string    `json:"why"`
 }
 
 type choices3 struct {
@@ -60,7 +73,8 @@ type status3 struct {
 	Moves       int          `json:"moves,omitempty"`
 	Silent      time.Time    `json:"silent,omitzero"`
 	Tried       []netip.Addr `json:"tried,omitempty"`
-	ProbeFails  bool         `json:"probeFails,omitempty"`
+	Mute        []string     `json:"mute,omitempty"`
+	LastMove    move3        `json:"lastMove,omitzero"`
 	NoStatus    string       `json:"noStatus,omitempty"`
 	NoPort      string       `json:"noPort,omitempty"`
 	LeaseEnds   int64        `json:"leaseEnds,omitempty"`

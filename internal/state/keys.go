@@ -21,7 +21,7 @@ const (
 
 // ClaimKey adds publicKey to the attachment's, and returns the other attachments that have it.
 // Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
-func (e *Entry) ClaimKey(publicKey string) (others []string, err error) {
+func (e *Entry) ClaimKey(publicKey string) (others []Key, err error) {
 	name := digest(publicKey)
 	err = os.Symlink(name, filepath.Join(e.Path, claimPrefix+"-"+name))
 	if err != nil && !errors.Is(err, fs.ErrExist) {
@@ -31,14 +31,7 @@ func (e *Entry) ClaimKey(publicKey string) (others []string, err error) {
 	if err := e.joinUsers(folder); err != nil {
 		return nil, unwritable(err)
 	}
-	users, err := readDir(folder)
-	for _, user := range users {
-		target, err := os.Readlink(filepath.Join(folder, user.Name()))
-		if err == nil && user.Name() != e.Key.Owner() {
-			others = append(others, strings.TrimPrefix(target, "../../"))
-		}
-	}
-	return others, err
+	return e.dir.OtherUsers(e.Key, publicKey), nil
 }
 
 func (e *Entry) joinUsers(folder string) error {
@@ -102,8 +95,19 @@ func (e *Entry) giveUp(claim, name string) error {
 	return os.Remove(claim)
 }
 
-// SharesKey reports whether another attachment than this one has publicKey.
-func (d Dir) SharesKey(key Key, publicKey string) bool {
-	users, _ := os.ReadDir(filepath.Join(string(d), keysFolder, digest(publicKey))) // A key without users has no folder.
-	return slices.ContainsFunc(users, func(user fs.DirEntry) bool { return user.Name() != key.Owner() })
+// OtherUsers returns the attachments beside this one that have publicKey.
+func (d Dir) OtherUsers(key Key, publicKey string) (others []Key) {
+	folder := filepath.Join(string(d), keysFolder, digest(publicKey))
+	users, _ := os.ReadDir(folder) // A key without users has no folder.
+	for _, user := range users {
+		target, err := os.Readlink(filepath.Join(folder, user.Name()))
+		other, _ := KeyOf(target)
+		if err == nil && other != key {
+			others = append(others, other)
+		}
+	}
+	return others
 }
+
+// SharesKey reports whether there is any.
+func (d Dir) SharesKey(key Key, publicKey string) bool { return len(d.OtherUsers(key, publicKey)) > 0 }

@@ -31,14 +31,22 @@ func (d Dir) TakeTurn(ctx context.Context, key Key) (turn io.Closer, err error) 
 	if err != nil {
 		return nil, unwritable(err)
 	}
-	hash := fnv.New64a()
-	_, _ = io.WriteString(hash, key.String())
-	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: key.offset(), Len: 1}
 	err = awaitLock(ctx, d.Path(key), func() error { return unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &lock) })
 	if err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
+}
+
+// bytesPerKey is how many bytes of a file stand for one attachment, for locks on them.
+const bytesPerKey = 16
+
+// offset returns the first of them, which is never the file's first.
+func (k Key) offset() int64 {
+	hash := fnv.New64a()
+	_, _ = io.WriteString(hash, k.String())
+	return int64(hash.Sum64()>>6+1) * bytesPerKey
 }
 
 // WithNetwork runs f while no attachment of the network can appear or go.

@@ -53,5 +53,21 @@ func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
 	assert.Equal(t, 0, claim(other, keys...))
 	others, err := other.ClaimKey("b")
 	require.NoError(t, err)
-	assert.Equal(t, []string{key.String()}, others)
+	assert.Equal(t, []state.Key{key}, others)
+}
+
+func TestVerdictLastsAsLongAsItsAgent(t *testing.T) {
+	dir := state.Dir(t.TempDir())
+	assert.Zero(t, dir.Verdict(key))
+	announcement, err := dir.AnnounceAgent()
+	require.NoError(t, err)
+	for _, verdict := range []uint8{2, 15, 1, 0, 3} {
+		require.NoError(t, announcement.SetVerdict(key, verdict))
+		assert.Equal(t, verdict, dir.Verdict(key))
+		assert.Zero(t, dir.Verdict(neighbour))
+		assert.True(t, dir.HasAgent())
+	}
+	announcement.Close()
+	assert.Zero(t, dir.Verdict(key))
+	assert.False(t, dir.HasAgent())
 }

@@ -155,11 +155,14 @@ type Status struct {
 	Rotations int
 	// Moves counts the changes to the next server or address.
 	Moves int
-	// Silent is when the tunnel was last found unanswered. It stays so, across a move, until it shakes hands.
+	// LastMove is zero before the first.
+	LastMove Move
+	// Mute names the servers that were left because the probe failed, the earliest first.
+	Mute []string
+	// Silent is when a sync last found the tunnel unanswered. It stays so, across a move, until it shakes hands.
 	Silent time.Time
 	// Tried holds the server's addresses that have been left since it last answered.
-	Tried      []netip.Addr
-	ProbeFails bool
+	Tried []netip.Addr
 	// NoStatus says why the status port is not served.
 	NoStatus string
 	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
@@ -167,4 +170,13 @@ type Status struct {
 	LeaseEnds int64
 	// NotEnrolled says why the last enrolment of the ticket in use has failed.
 	NotEnrolled string
+}
+
+// Move tells of one change of server.
+type Move struct {
+	At time.Time
+	// From and To each name a server, with its endpoint.
+	From, To string
+	// Why is for people.
+	Why string
 }

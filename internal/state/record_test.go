@@ -108,7 +108,7 @@ func TestFormat2IsMigrated(t *testing.T) {
 	assert.Equal(t, "001.conf", r.Tunnel().Server().Name)
 	assert.Equal(t, state.Status{
 		Cut: true, Moves: 1, Silent: time.Date(2026, 12, 26, 1, 47, 1, 0, time.UTC), Tried: []netip.Addr{netip.MustParseAddr("192.0.2.9")},
-		ProbeFails: true, NoStatus: "taken",
+		NoStatus: "taken",
 	}, r.Status)
 
 	r = open("2-forwarded")

@@ -15,16 +15,16 @@ const (
 	seedSize = sha256.Size
 )
 
-// LeaseID returns the id of the attachment's lease at one gateway. It is the same until the state folder
+// LeaseID returns the id of an attachment's lease at one gateway. It is the same until the state folder
 // is emptied, so a repeated or killed ADD takes no second address. Nobody without the folder can guess
 // it, and it opens nothing without a ticket.
-func (e *Entry) LeaseID(ctx context.Context, gateway string) (string, error) {
-	seed, err := e.dir.seed(ctx)
+func (d Dir) LeaseID(ctx context.Context, key Key, gateway string) (string, error) {
+	seed, err := d.seed(ctx)
 	if err != nil {
 		return "", err
 	}
 	mac := hmac.New(sha256.New, seed)
-	mac.Write([]byte(gateway + " " + e.Key.String()))
+	mac.Write([]byte(gateway + " " + key.String()))
 	return hex.EncodeToString(mac.Sum(nil)), nil
 }
 

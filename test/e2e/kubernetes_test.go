@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -243,15 +244,16 @@ func (d *deployed) tunnels(t *testing.T) {
 	require.NoError(t, err)
 	d.client.Rekey()
 	d.putSecret("vpn", d.client)
-	assert.Contains(t, d.sync(), "private key")
+	awaitChange(t, l, web.host(), "a new key", true)
 	lab.RequireEcho(t, conn, 1000)
 	require.NoError(t, conn.Close())
 	assert.Contains(t, l.Node.Get("http://127.0.0.1:9762/metrics"), `workload="web",workload_namespace="team"} 1`)
 	d.kubectl.do("delete", "-n", "team", "secret/vpn")
-	assert.Contains(t, d.sync(), "cut the tunnel")
+	awaitChange(t, l, web.host(), "a deletion", false)
+	assert.Contains(t, d.sync(), "there is no such Secret")
 	d.awaitEvent("web", "TunnelCut")
 	d.putSecret("vpn", d.client)
-	d.sync()
+	awaitChange(t, l, web.host(), "its return", true)
 	d.awaitEvent("web", "TunnelRecovered")
 	twin := d.start(d.create(newPod("team", "twin", "keybridge/secret", "vpn")), false)
 	d.awaitEvent("twin", "TunnelKeyShared")
@@ -261,6 +263,22 @@ func (d *deployed) tunnels(t *testing.T) {
 	require.NoError(t, unix.Kill(l.Workers()[0], unix.SIGKILL))
 	d.awaitEvent("web", "TunnelDead")
 	web.remove()
+
+	// An earlier release's role cannot watch.
+	setVerbs := func(verbs string) {
+		d.kubectl.do("patch", "clusterrole/keybridge-secret-reader", "--type=json", "-p", `[{"op":"replace","path":"/rules/0/verbs","value":`+verbs+`}]`)
+	}
+	setVerbs(`["get"]`)
+	d.putSecret("polled", l.Gateway.NewClient())
+	polled := d.start(d.create(newPod("team", "polled", "keybridge/secret", "polled")), false)
+	l.Eventually("the agent says so", func() bool {
+		return strings.Contains(run(t, l.Node, "sh", "-c", `cat "$0"/*/*`, l.Path("pod-logs")), "the verbs list and watch")
+	})
+	next := d.putSecret("polled", l.Gateway.NewClient())
+	d.sync()
+	polled.host().AwaitSeenAs(lab.Inside4, next.Addr4)
+	polled.remove()
+	setVerbs(`["get","list","watch"]`)
 
 	second := d.putSecret("vpn-1", l.Gateway.NewClient())
 	pod = newPod("team", "batch-1-x7k2p", "keybridge/secret", "vpn-{index}", "batch.kubernetes.io/job-completion-index", "1")
@@ -408,6 +426,17 @@ func (d *deployed) outages(t *testing.T) {
 	ordinary("beside-an-old-token")
 	require.NoError(t, os.Rename("/etc/keybridge/kubeconfig.good", "/etc/keybridge/kubeconfig"))
 	d.start(late, false).remove()
+
+	// The key in use stays good, so that only the watch can bring the new one.
+	commandLine, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", d.apiServer.Pid))
+	require.NoError(t, err)
+	require.NoError(t, d.apiServer.Kill())
+	_, _ = d.apiServer.Wait()
+	args := strings.Split(strings.TrimSuffix(string(commandLine), "\x00"), "\x00")
+	d.apiServer = startServer(t, l, args[0], args[1:]...).Process
+	d.kubectl.await("get", "-n", "team", "secret/vpn")
+	d.client = d.putSecret("vpn", l.Gateway.NewClient())
+	running.host().AwaitSeenAs(lab.Inside4, d.client.Addr4)
 
 	require.NoError(t, d.apiServer.Kill())
 	ordinary("without-an-api-server")

@@ -214,7 +214,7 @@ func TestNomadWithVariables(t *testing.T) {
 	clients[1].Rekey()
 	n.put("keybridge/web/vpn-1", clients[1])
 	n.do("var", "purge", "keybridge/web/vpn-2")
-	assert.Contains(t, l.Ctl(1, "sync"), "cut the tunnel")
+	assert.Contains(t, l.Ctl(1, "sync"), "there is no Variable")
 	assert.Equal(t, clients[1].Addr4, n.host(allocs[1]).SeenAs(lab.Inside4))
 	l.InClear()
 	l.RequireUnreached(n.host(allocs[2]), lab.Call{Addr: lab.Inside4})

@@ -32,6 +32,8 @@ func TestKillSwitchAsNftShowsIt(t *testing.T) {
 		w := l.Network(JSON{"allow": JSON{"secret": true, "inbound": true, "zones": true, "status": true}}).Attach(tt.args...)
 		// The digest that ends each comment would only bury a change.
 		listed := regexp.MustCompile(` #\w+"`).ReplaceAllString(run(t, w.Host, "nft", "--stateless", "list", "ruleset"), `"`)
+		// A keepalive may have left its notes by now.
+		listed = regexp.MustCompile(`(\t\ttimeout \w+\n)\t\telements = \{[^}]*\}\n`).ReplaceAllString(listed, "$1")
 		path := filepath.Join(lab.Root, "internal", "datapath", "firewall", "testdata", name+".nft")
 		if *update {
 			require.NoError(t, os.WriteFile(path, []byte(listed), 0o644))

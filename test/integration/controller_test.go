@@ -90,7 +90,6 @@ func TestTunnelIsWatchedOnceTheAgentHasDescriptorsAgain(t *testing.T) {
 	w.AwaitSeenAs(lab.Inside4, spare.Endpoint)
 }
 
-// How long the failover then takes is for make bench to say.
 func TestTunnelsThatWaitForTheResolverDelayNoOther(t *testing.T) {
 	const waiting = 5
 	l := newLab(t)
@@ -106,8 +105,8 @@ func TestTunnelsThatWaitForTheResolverDelayNoOther(t *testing.T) {
 	dying.Stop()
 	startAgent(l, "--interval", "1000h", "--concurrency", "1")
 
-	// A tunnel changes its source port once its look-up has given up.
-	l.Eventually("a look-up has given up", func() bool { return strings.Count(l.Printed(), `parts="[source port`) > 0 })
+	// One after the other, the first would be found unanswered before the others have asked.
+	l.Eventually("a look-up has given up", func() bool { return strings.Contains(l.Printed(), "the tunnel is unanswered") })
 	assert.Greater(t, resolver.Unanswered(), waiting/2, "they have waited side by side")
 	other.AwaitSeenAs(lab.Inside4, spare.Endpoint)
 }

@@ -7,13 +7,11 @@ import (
 	"regexp"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
-	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -80,17 +78,17 @@ func TestTunnelReturnsAfterAllItsServersWereDead(t *testing.T) {
 	w.SeenAs(lab.Inside4)
 	first.Stop()
 	second.Stop()
-	l.Eventually("it has gone round", func() bool { time.Sleep(time.Second); return reportOf(l, w).Tunnel.Moves >= 2 })
-	assert.Equal(t, []reconcile.Flag{"unanswered"}, reportOf(l, w).Flags, "right after a move")
+	awaitFlags(l, w, "unanswered")
+	assert.Zero(t, reportOf(l, w).Tunnel.Moves)
 	assert.Regexp(t, `keybridge_tunnel_answering.* 0\n(?s:.*)keybridge_tunnel_up.* 1\n`, get("/metrics"))
 	w.RequireBlocked(lab.Call{Addr: lab.Inside4}, l.Internet, func() { l.Gateway.SeenAs(lab.Inside4) })
 
 	second.Start()
 	w.AwaitSeenAs(lab.Inside4, second.Endpoint)
 	awaitFlags(l, w)
-	moves := reportOf(l, w).Tunnel.Moves
-	assert.Contains(t, get("/metrics"), fmt.Sprintf(`keybridge_store_fetches_total{outcome="ok",store="file"} %d`+"\n", moves))
-	assert.LessOrEqual(t, int(resolver.Queries.Load()), 2*(moves+1), "one look-up for each move, in two families")
+	assert.Equal(t, 1, reportOf(l, w).Tunnel.Moves)
+	assert.Contains(t, get("/metrics"), `keybridge_store_fetches_total{outcome="ok",store="file"} 1`+"\n", "one for the whole outage")
+	assert.LessOrEqual(t, int(resolver.Queries.Load()), 2*8, "one look-up for each search, in two families")
 	assert.Zero(t, l.InClear())
 }
 

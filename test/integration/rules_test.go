@@ -19,6 +19,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -49,6 +50,25 @@ func attempt(from, at *lab.Host, call lab.Call) (*lab.Arrivals, func()) {
 
 func outward(call lab.Call) func(*ruleLab) (*lab.Arrivals, func()) {
 	return func(l *ruleLab) (*lab.Arrivals, func()) { return attempt(l.w.Host, l.Internet, call) }
+}
+
+// trial admits one endpoint. Neither another port of it nor a packet without the mark gets there in clear.
+func trial(addr string) func(*ruleLab) (*lab.Arrivals, func()) {
+	return func(l *ruleLab) (*lab.Arrivals, func()) {
+		ns, err := recordOf(l.Lab, l.w).NetNS.Open()
+		require.NoError(l, err)
+		defer ns.Close()
+		killSwitch, err := firewall.Open(ns.Fd())
+		require.NoError(l, err)
+		defer killSwitch.Close()
+		require.NoError(l, killSwitch.AdmitTrial(netip.AddrPortFrom(netip.MustParseAddr(addr), lab.GatewayPort)))
+		source := map[string]string{lab.Outside4: underlay4, lab.Outside6: underlay6}[addr]
+		for _, call := range []lab.Call{{Port: lab.GatewayPort + 1, Mark: datapath.Mark}, {Port: lab.GatewayPort, Source: source}} {
+			call.Network, call.Addr = "udp", addr
+			l.w.RequireBlocked(call, l.Internet, func() { l.w.SeenAs(lab.Gateway4) })
+		}
+		return outward(lab.Call{Network: "udp", Addr: addr, Port: lab.GatewayPort, Mark: datapath.Mark})(l)
+	}
 }
 
 func toGateway(call lab.Call) func(*ruleLab) (*lab.Arrivals, func()) {
@@ -160,6 +180,8 @@ var ruleCases = []ruleCase{
 	{rule: "egress: loopback", admits: true, arrange: pingBack(workload, "127.0.0.1")},
 	{rule: "egress: the tunnel's own datagrams, IPv4", admits: true, arrange: outward(lab.Call{Addr: lab.Inside4})},
 	{rule: "egress: the tunnel's own datagrams, IPv6", admits: true, secret: endpointAt(lab.Endpoint6), arrange: outward(lab.Call{Addr: lab.Inside4})},
+	{rule: "egress: a trial handshake, IPv4", admits: true, arrange: trial(lab.Outside4)},
+	{rule: "egress: a trial handshake, IPv6", admits: true, arrange: trial(lab.Outside6)},
 	{rule: "egress: to a former endpoint", secret: split, arrange: func(l *ruleLab) (*lab.Arrivals, func()) {
 		near, _, _ := formerEndpoint(l)
 		return l.Internet.Arrivals(), func() { _, _ = near.Write([]byte("?")) }

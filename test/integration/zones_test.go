@@ -195,6 +195,28 @@ func TestTunnelKeepsItsZonesApartUnderFaults(t *testing.T) {
 	l.Eventually("the agent has revived it", func() bool { return l.answeredBy(inside) == cluster && !slices.Equal(forwarder, l.Forwarders()) })
 }
 
+func TestTunnelResolvesBesideASilentZone(t *testing.T) {
+	l := newZonesLab(t)
+	l.local[0].Mute(true)
+	query := new(dns.Msg).SetQuestion(inside, dns.TypeA)
+	for range 10 {
+		for _, network := range slices.Repeat([]string{"udp", "tcp"}, 20) {
+			l.w.Must(func() error {
+				conn, err := dns.Dial(network, cluster+":53")
+				if err != nil {
+					return err
+				}
+				t.Cleanup(func() { _ = conn.Close() })
+				time.AfterFunc(5*time.Second, func() { _ = conn.Close() })
+				return conn.WriteMsg(query)
+			})
+		}
+		for _, network := range []string{"udp", "tcp"} {
+			assert.Equal(t, provider4, l.w.AnsweredBy(lab.Call{Network: network, Addr: cluster, Timeout: 3 * time.Second}, outside), network)
+		}
+	}
+}
+
 func TestTunnelHasAForwarderOnlyForZones(t *testing.T) {
 	l := newZonesLab(t)
 	for _, args := range [][]string{{vpn}, {vpn, zones, "KEYBRIDGE_DNS=keep"}} {

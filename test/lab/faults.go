@@ -13,6 +13,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
@@ -43,8 +44,8 @@ func (h *Host) DropForwarded(matches ...[]expr.Any) (remove func()) {
 	return h.AddRule(nftables.ChainHookForward, append(slices.Concat(matches...), &expr.Verdict{Kind: expr.VerdictDrop})...)
 }
 
-func field(base expr.PayloadBase, offset uint32, op expr.CmpOp, value []byte) []expr.Any {
-	return []expr.Any{&expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: uint32(len(value))}, &expr.Cmp{Op: op, Register: 1, Data: value}}
+func field(base expr.PayloadBase, offset uint32, value []byte) []expr.Any {
+	return []expr.Any{&expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: uint32(len(value))}, &expr.Cmp{Register: 1, Data: value}}
 }
 
 // Redirect sends what comes for one IPv4 address on to another, as publishing a container's port does.
@@ -55,23 +56,23 @@ func (h *Host) Redirect(from, to string) {
 
 // From matches a source address.
 func From(addr string) []expr.Any {
-	return field(expr.PayloadBaseNetworkHeader, 12, expr.CmpOpEq, netip.MustParseAddr(addr).AsSlice())
+	return field(expr.PayloadBaseNetworkHeader, 12, netip.MustParseAddr(addr).AsSlice())
 }
 
 // To matches a destination address.
 func To(addr string) []expr.Any {
-	return field(expr.PayloadBaseNetworkHeader, 16, expr.CmpOpEq, netip.MustParseAddr(addr).AsSlice())
+	return field(expr.PayloadBaseNetworkHeader, 16, netip.MustParseAddr(addr).AsSlice())
 }
 
 // FromPort matches a source port.
 func FromPort(port uint16) []expr.Any {
-	return field(expr.PayloadBaseTransportHeader, 0, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, port))
+	return field(expr.PayloadBaseTransportHeader, 0, binary.BigEndian.AppendUint16(nil, port))
 }
 
 // Initiations counts the first messages of handshakes that reach this host over IPv4.
 func (h *Host) Initiations() *Arrivals {
-	port := field(expr.PayloadBaseTransportHeader, 2, expr.CmpOpEq, binary.BigEndian.AppendUint16(nil, GatewayPort))
-	kind := field(expr.PayloadBaseTransportHeader, 8, expr.CmpOpEq, []byte{1, 0, 0, 0})
+	port := field(expr.PayloadBaseTransportHeader, 2, binary.BigEndian.AppendUint16(nil, GatewayPort))
+	kind := field(expr.PayloadBaseTransportHeader, 8, []byte{1, 0, 0, 0})
 	return h.Count(nftables.ChainHookInput, map[nftables.TableFamily][]expr.Any{nftables.TableFamilyIPv4: slices.Concat(port, kind)})
 }
 
@@ -119,4 +120,9 @@ func (h *Host) AwaitSeenAs(addr, want string) {
 		}
 		require.True(h.t, time.Now().Before(deadline), "%s sees %q and not %s: %v", addr, answer.Caller, want, err)
 	}
+}
+
+// ForgetFlows empties the host's conntrack table, as a NAT does that restarts.
+func (h *Host) ForgetFlows() {
+	h.Must(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) })
 }

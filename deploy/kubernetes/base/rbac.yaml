@@ -32,7 +32,7 @@ kind: ClusterRole
 metadata:
   name: keybridge-secret-reader
 rules:
-  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 ---
 # The same, for Vault's kubernetes login.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -230,7 +230,7 @@ func (d *doctor) attachments(dir state.Dir) {
 	problems := []error{err}
 	for _, r := range reports {
 		for _, flag := range r.Flags {
-			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+reconcile.Flags[flag].String(), ": ")))
+			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+r.Advice(flag).String(), ": ")))
 		}
 	}
 	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))

@@ -20,6 +20,8 @@ const (
 	// A server that has not answered within answerTime is passed over until silentTime has gone by.
 	// That outlasts the retries of a resolver library.
 	answerTime, silentTime = time.Second, 15 * time.Second
+	// instant is the timeout of an element that is to go, and moment that of one which a query makes for itself.
+	instant, moment = time.Millisecond, 50 * time.Millisecond
 )
 
 // redirectDNS sends every query to the tunnel's first server of its family that is not silent.
@@ -81,21 +83,29 @@ func (r *ruleset) failOver(p Policy, f family, servers []netip.Addr, nat *chain)
 
 	// silent[i] matches while the servers up to i are all silent. Each set has one element at most.
 	key, fromServer := meta(expr.MetaKeyNFPROTO), equal(sourcePort(), be16(dnsPort)...)
+	firstPackets := []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)}
 	silent := make([]clause, len(servers))
 	for i, server := range servers {
 		name := fmt.Sprint("dns", f.suffix, "-", i+1)
-		waiting, fresh := r.dynamicSet(name+"-waiting", nftables.TypeNFProto, silentTime), r.dynamicSet(name+"-fresh", nftables.TypeNFProto, answerTime)
-		silent[i] = slices.Concat(silent[max(i-1, 0)], in(waiting, key), negate(in(fresh, key)))
-		// Only one query a second is followed, since the kernel frees a deleted element no sooner.
-		for _, first := range []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)} {
-			queries.add(why, to(server), first, ports(dnsPort, dnsPort), negate(in(waiting, key)), negate(in(fresh, key)), addTo(fresh, key), addTo(waiting, key))
-		}
-		for _, answer := range []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)} {
-			answers.add(why, from(p.Link), fromAddress(server), answer, fromServer, deleteFrom(waiting, key))
+		waiting := r.dynamicSet(name+"-waiting", nftables.TypeNFProto, silentTime)
+		fresh := r.dynamicSet(name+"-fresh", nftables.TypeNFProto, answerTime)
+		failed := r.dynamicSet(name+"-failed", nftables.TypeNFProto, silentTime)
+		silent[i] = slices.Concat(silent[max(i-1, 0)], in(failed, key))
+		sentBy := slices.Concat(from(p.Link), fromAddress(server))
+		for _, first := range firstPackets {
+			// Only one query a second is followed, since the kernel frees an element no sooner.
+			queries.add(why, to(server), first, ports(dnsPort, dnsPort), negate(in(waiting, key)), negate(in(fresh, key)),
+				addTo(fresh, key), addTo(waiting, key))
+			answers.add(why, sentBy, first, fromServer, in(waiting, key), renew(fresh, 0, key), renew(waiting, instant, key),
+				in(failed, key), renew(failed, instant, key))
+			zonesOut.add(why, f.is(), via(p.Link), first, ports(dnsPort, dnsPort), in(waiting, key), negate(in(fresh, key)),
+				change(unix.NFT_DYNSET_OP_ADD, failed, moment, clause{key}))
 		}
 		for _, refusal := range []clause{icmpTypes(f, f.unreachable, f.unreachable), append(tcpFlags(rst, rst), fromServer...)} {
-			answers.add(why, from(p.Link), fromAddress(server), refusal, in(waiting, key), deleteFrom(fresh, key))
+			answers.add(why, sentBy, refusal, in(waiting, key), addTo(failed, key))
 		}
+	}
+	for i, server := range servers {
 		zonesOut.add(why, to(server), query("udp"), zone(i))
 		zonesIn.add(why, from(p.Link), fromAddress(server), protocol(unix.IPPROTO_UDP), fromServer, zone(i))
 	}

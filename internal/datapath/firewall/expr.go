@@ -3,6 +3,7 @@ package firewall
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
@@ -145,18 +146,20 @@ func negate(c clause) clause {
 	return c
 }
 
-// addTo puts what key loads into a dynamic set, where it is not there yet. deleteFrom takes it out.
+// addTo puts what key loads into a dynamic set, where it is not there yet.
 func addTo(set *nftables.Set, key ...expr.Any) clause {
-	return change(unix.NFT_DYNSET_OP_ADD, set, key)
+	return change(unix.NFT_DYNSET_OP_ADD, set, 0, key)
 }
 
-func deleteFrom(set *nftables.Set, key ...expr.Any) clause {
-	const opDelete = 2
-	return change(opDelete, set, key)
+// renew also restarts the timeout of an element that is there. Zero is the set's timeout.
+//
+// No rule deletes an element, since kernels before 6.1.56 and 6.5 never free that one. It is made to expire instead.
+func renew(set *nftables.Set, timeout time.Duration, key ...expr.Any) clause {
+	return change(unix.NFT_DYNSET_OP_UPDATE, set, timeout, key)
 }
 
-func change(operation uint32, set *nftables.Set, key clause) clause {
-	return append(slices.Clone(key), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: operation})
+func change(operation uint32, set *nftables.Set, timeout time.Duration, key clause) clause {
+	return append(slices.Clone(key), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: operation, Timeout: timeout})
 }
 
 func (f family) fromEndpoint(set *nftables.Set) clause { return f.endpoint(f.saddr, 0, set) }

@@ -98,17 +98,17 @@ func (r *ruleset) egress(p Policy) {
 	c.add("through the tunnel", via(p.Link), accept)
 	c.add("loopback", via("lo"), accept)
 	for _, f := range families {
-		// The mark alone is not enough: a workload with NET_RAW can set it.
-		if set := r.endpoints[f]; set != nil {
-			own := slices.Concat(marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set))
-			r.noteSending(c, f, own)
-			c.add(f.tag("the tunnel's own datagrams"), own, setBit(endpointBit), accept)
+		if r.endpoints[f] != nil {
+			r.admitSending(c, f)
 		}
 	}
 	for _, f := range families {
 		if set := r.resolvers[f]; set != nil {
 			c.add(f.tag("the forwarder's queries for a zone"), marked(datapath.Mark), f.toEndpoint(set), accept)
 		}
+	}
+	for _, f := range families {
+		r.admitTrials(c, f)
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
 	inbound := slices.Concat(equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit))
@@ -179,10 +179,8 @@ func (r *ruleset) ingress(p Policy) {
 		c.add(familyOf(address.Addr()).tag("the tunnel's address, from outside it"), to(address.Addr()), drop)
 	}
 	for _, f := range families {
-		if set := r.endpoints[f]; set != nil {
-			fromEndpoint := slices.Concat(hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(set))
-			r.noteHearing(c, f, fromEndpoint)
-			c.add(f.tag("from an endpoint"), fromEndpoint, accept)
+		if r.endpoints[f] != nil {
+			r.admitHearing(c, f)
 		}
 	}
 	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.

@@ -61,11 +61,18 @@ func (r *ruleset) endpointSet(name string, f family, endpoints []netip.AddrPort)
 	var elements []nftables.SetElement
 	for _, at := range endpoints {
 		if f.all().Contains(at.Addr()) {
-			elements = append(elements, nftables.SetElement{Key: slices.Concat(at.Addr().AsSlice(), be16(at.Port()), []byte{0, 0})})
+			elements = append(elements, endpointElement(at))
 		}
 	}
-	keyType := nftables.MustConcatSetType(f.addrType, nftables.TypeInetService)
-	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: keyType}, elements)
+	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: f.endpointType()}, elements)
+}
+
+func (f family) endpointType() nftables.SetDatatype {
+	return nftables.MustConcatSetType(f.addrType, nftables.TypeInetService)
+}
+
+func endpointElement(at netip.AddrPort) nftables.SetElement {
+	return nftables.SetElement{Key: slices.Concat(at.Addr().AsSlice(), be16(at.Port()), []byte{0, 0})}
 }
 
 func (r *ruleset) intervals(name string, f family, prefixes []netip.Prefix) *nftables.Set {

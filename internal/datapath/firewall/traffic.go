@@ -11,32 +11,37 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 )
 
 // The kill switch notes when the tunnel's datagrams pass, so that silence can be measured without a
 // process. Each note is an element of a set, keyed by an endpoint and a kind, and its age is told by
 // how much of its timeout is left.
 const (
-	// noteSent is renewed by each datagram with data, and noteHeard by each answer of any kind.
-	noteSent uint32 = iota + 1
-	noteHeard
-	// noteWaiting and noteCalling are made by the first data and the first handshake that leave, and
-	// deleted by the next answer.
-	noteWaiting
-	noteCalling
+	// Each of these is renewed by a datagram of its kind: data that leaves, and data that comes.
+	noteSent  uint32 = 1
+	noteHeard uint32 = 2
+	// noteCalled is renewed by each handshake that leaves, and noteCalling by the first of a run.
+	noteCalling uint32 = 4
+	noteCalled  uint32 = 5
+	// These are for a keepalive that comes, a handshake's reply, and a handshake that the peer begins.
+	noteKept    uint32 = 7
+	noteReplied uint32 = 8
+	noteAsked   uint32 = 9
 
 	noteLasts = 365 * 24 * time.Hour
-	// freshLasts spaces noteWaiting out, since the kernel frees deleted elements only once a second.
-	freshLasts = 200 * time.Millisecond
+	// An endpoint is in runsSet for as long as a run of handshakes lasts. runLasts is longer than WireGuard's pause between them.
+	runsSet    = "runs"
+	runLasts   = 7 * time.Second
 	trafficSet = "traffic"
 )
 
-// Traffic is what has passed between the tunnel and one endpoint. Each time may be zero.
+// Traffic is when each kind of datagram has last passed between the tunnel and one endpoint. Each time may be zero.
 type Traffic struct {
-	// Sent is when data last left, and Heard when anything last came back.
-	Sent, Heard time.Time
-	// Waiting and Calling are when the first data and the first handshake left that are still unanswered.
-	Waiting, Calling time.Time
+	Sent, Heard, Kept time.Time
+	Called, Calling   time.Time
+	Replied, Asked    time.Time
 }
 
 func (f family) trafficKey() nftables.SetDatatype {
@@ -48,26 +53,44 @@ func (f family) note(addrOffset, portOffset, kind uint32) clause {
 	return append(f.endpointKey(addrOffset, portOffset), &expr.Immediate{Register: unix.NFT_REG32_01 + f.size/4, Data: u32(kind)})
 }
 
-// A WireGuard message starts with its type: 1 calls, 2 answers, 3 is a cookie and 4 carries data or nothing.
-func messageType(mask, want byte) clause {
-	return masked(transport(8, 1), []byte{mask}, expr.CmpOpEq, []byte{want})
-}
+// A WireGuard message starts with its type.
+const initiation, response, transportData = 1, 2, 4
 
-// noteSending adds the rules for the datagrams that own matches.
-func (r *ruleset) noteSending(c *chain, f family, own clause) {
+func messageType(want byte) clause { return equal(transport(8, 1), want) }
+
+// carriesData is false for a keepalive, which is a transport message with nothing in it.
+func carriesData() clause {
 	const keepalive = 8 + 32
-	set, key := r.traffic[f], func(kind uint32) clause { return f.note(f.daddr, 2, kind) }
-	fresh, endpoint := r.dynamicSet("fresh"+f.suffix, r.endpoints[f].KeyType, freshLasts), f.endpointKey(f.daddr, 2)
-	c.add(f.tag("note a handshake that is sent"), own, messageType(0xff, 1), addTo(set, key(noteCalling)...))
-	c.add(f.tag("note data that is sent"), own, messageType(0xff, 4), between(transport(4, 2), be16(keepalive+1), be16(math.MaxUint16)),
-		change(unix.NFT_DYNSET_OP_UPDATE, set, key(noteSent)), negate(in(fresh, endpoint...)), addTo(fresh, endpoint...), addTo(set, key(noteWaiting)...))
+	return append(messageType(transportData), between(transport(4, 2), be16(keepalive+1), be16(math.MaxUint16))...)
 }
 
-// noteHearing adds the rule for the datagrams that fromEndpoint matches.
-func (r *ruleset) noteHearing(c *chain, f family, fromEndpoint clause) {
-	set, key := r.traffic[f], func(kind uint32) clause { return f.note(f.saddr, 0, kind) }
-	c.add(f.tag("note an answer"), fromEndpoint, messageType(1, 0),
-		change(unix.NFT_DYNSET_OP_UPDATE, set, key(noteHeard)), deleteFrom(set, key(noteWaiting)...), deleteFrom(set, key(noteCalling)...))
+// admitSending adds the rules for the tunnel's own datagrams. One with data meets only the first.
+func (r *ruleset) admitSending(c *chain, f family) {
+	// The mark alone is not enough: a workload with NET_RAW can set it.
+	own := slices.Concat(marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(r.endpoints[f]))
+	set := r.traffic[f]
+	key := func(kind uint32) clause { return f.note(f.daddr, 2, kind) }
+	runs := r.dynamicSet(runsSet+f.suffix, f.endpointType(), runLasts)
+	endpoint := f.endpointKey(f.daddr, 2)
+	why := f.tag("the tunnel's own datagrams")
+	c.add(why, own, carriesData(), renew(set, 0, key(noteSent)...), setBit(endpointBit), accept)
+	c.add(f.tag("note the first of a run of handshakes"), own, messageType(initiation),
+		negate(in(runs, endpoint...)), renew(set, 0, key(noteCalling)...))
+	c.add(f.tag("note a handshake that is sent"), own, messageType(initiation),
+		renew(runs, 0, endpoint...), renew(set, 0, key(noteCalled)...))
+	c.add(why, own, setBit(endpointBit), accept)
+}
+
+// admitHearing is the same for the datagrams from an endpoint.
+func (r *ruleset) admitHearing(c *chain, f family) {
+	fromEndpoint := slices.Concat(hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(r.endpoints[f]))
+	note := func(kind uint32) clause { return renew(r.traffic[f], 0, f.note(f.saddr, 0, kind)...) }
+	why := f.tag("from an endpoint")
+	c.add(why, fromEndpoint, carriesData(), note(noteHeard), accept)
+	c.add(f.tag("note a keepalive"), fromEndpoint, messageType(transportData), note(noteKept))
+	c.add(f.tag("note a handshake's reply"), fromEndpoint, messageType(response), note(noteReplied))
+	c.add(f.tag("note a handshake that the peer begins"), fromEndpoint, messageType(initiation), note(noteAsked))
+	c.add(why, fromEndpoint, accept)
 }
 
 // endpointOf reads the start of a key in a set of endpoints, or of notes on them.
@@ -107,8 +130,14 @@ func (t *Traffic) set(kind uint32, at time.Time) {
 		t.Sent = at
 	case noteHeard:
 		t.Heard = at
-	case noteWaiting:
-		t.Waiting = at
+	case noteKept:
+		t.Kept = at
+	case noteCalled:
+		t.Called = at
+	case noteReplied:
+		t.Replied = at
+	case noteAsked:
+		t.Asked = at
 	case noteCalling:
 		t.Calling = at
 	}

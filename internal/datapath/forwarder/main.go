@@ -18,11 +18,10 @@ import (
 )
 
 const (
-	// maxQueries bounds those that are read and not yet answered. It is more than both ways admit, so
-	// that one way's silence does not stop the other.
-	maxQueries     = 2*maxWaiting + 64
-	maxConnections = 64
-	idleTimeout    = 10 * time.Second
+	// maxQueries bounds those that are read and not yet answered, and the connections. It is more than
+	// both ways admit, so that one way's silence does not stop the other.
+	maxQueries  = 2*maxWaiting + 64
+	idleTimeout = 10 * time.Second
 	// udpSize is the largest message over UDP, in either direction.
 	udpSize = 4096
 )
@@ -47,7 +46,7 @@ func setUp(_ string, args []string) (serve func(), err error) {
 		if err = cmp.Or(err, streamErr); err != nil {
 			return nil, err
 		}
-		loops = append(loops, func() { r.serveUDP(datagrams) }, func() { r.serveTCP(netutil.LimitListener(streams, maxConnections)) })
+		loops = append(loops, func() { r.serveUDP(datagrams) }, func() { r.serveTCP(netutil.LimitListener(streams, maxQueries)) })
 	}
 	return func() {
 		// A forwarder that has lost one of its sockets should be seen as dead.

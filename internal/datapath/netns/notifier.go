@@ -1,6 +1,7 @@
 package netns
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -15,7 +16,7 @@ var groups = map[int]uint32{
 	unix.NETLINK_NETFILTER: 1 << (unix.NFNLGRP_NFTABLES - 1),
 }
 
-// A Notifier hears of changes to the links and the nftables of any number of namespaces, in one goroutine.
+// A Notifier hears of changes to the links and the nftables, and of packets, in any number of namespaces, in one goroutine.
 type Notifier struct {
 	epoll *os.File
 	fd    int
@@ -48,12 +49,8 @@ func (n *Notifier) Close() { _ = n.epoll.Close() }
 func (n *Notifier) Subscribe(ns *NS, changed func()) (stop func(), err error) {
 	var sockets []int
 	stop = func() {
-		n.mu.Lock()
-		defer n.mu.Unlock()
 		for _, fd := range sockets {
-			delete(n.listeners, fd)
-			_ = unix.EpollCtl(n.fd, unix.EPOLL_CTL_DEL, fd, nil) // A child that is starting may hold the socket a moment longer.
-			_ = unix.Close(fd)
+			n.drop(fd)
 		}
 	}
 	err = ns.Do(func() error {
@@ -63,7 +60,10 @@ func (n *Notifier) Subscribe(ns *NS, changed func()) (stop func(), err error) {
 				return err
 			}
 			sockets = append(sockets, fd)
-			if err := n.listen(fd, group, changed); err != nil {
+			if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: group}); err != nil {
+				return err
+			}
+			if err := n.listen(fd, unix.EPOLLIN, changed); err != nil {
 				return err
 			}
 		}
@@ -76,16 +76,52 @@ func (n *Notifier) Subscribe(ns *NS, changed func()) (stop func(), err error) {
 	return stop, nil
 }
 
-func (n *Notifier) listen(fd int, group uint32, changed func()) error {
-	// Only that something has changed counts, and an overflow says so too.
-	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0)
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: group}); err != nil {
-		return err
+// firstByte is a socket filter that keeps nothing else of a packet.
+var firstByte = []unix.SockFilter{{Code: unix.BPF_RET | unix.BPF_K, K: 1}}
+
+// Tripwire has passed called once, at the next packet through a link or when that goes. Until stop, each packet costs a copy.
+func (n *Notifier) Tripwire(ns *NS, linkName string, passed func()) (stop func(), err error) {
+	link, err := ns.Netlink.LinkByName(linkName)
+	if err != nil {
+		return nil, err
 	}
+	var fd int
+	err = ns.Do(func() (err error) {
+		fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("cannot listen for packets, which takes the capability NET_RAW: %w", err)
+	}
+	all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
+	err = errors.Join(
+		unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: 1, Filter: &firstByte[0]}),
+		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: all, Ifindex: link.Attrs().Index}),
+		n.listen(fd, unix.EPOLLIN|unix.EPOLLONESHOT, passed),
+	)
+	if err != nil {
+		n.drop(fd)
+		return nil, fmt.Errorf("cannot listen for packets: %w", err)
+	}
+	return func() { n.drop(fd) }, nil
+}
+
+func (n *Notifier) listen(fd int, events uint32, listener func()) error {
+	// Only that something has come counts, and an overflow says so too.
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0)
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.listeners[fd] = changed
-	return unix.EpollCtl(n.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+	n.listeners[fd] = listener
+	return unix.EpollCtl(n.fd, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: events, Fd: int32(fd)})
+}
+
+// drop does not wait for the kernel, which takes milliseconds to close a packet socket.
+func (n *Notifier) drop(fd int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.listeners, fd)
+	_ = unix.EpollCtl(n.fd, unix.EPOLL_CTL_DEL, fd, nil)
+	go func() { _ = unix.Close(fd) }()
 }
 
 // deliver serves the sockets that have a message, until none has.

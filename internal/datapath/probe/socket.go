@@ -1,6 +1,5 @@
-// Package probe sends through a tunnel, for what its counters cannot tell, and for a forwarded port.
-// Every socket is
-// bound to the tunnel's link, so nothing that it sends can leave another way.
+// Package probe sends from a workload's namespace, for what a tunnel's counters cannot tell, and for a forwarded
+// port. Every socket but a trial handshake's is bound to the tunnel's link, so nothing that it sends can leave another way.
 package probe
 
 import (
@@ -8,6 +7,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,20 +21,25 @@ type Tunnel struct {
 	Link  string
 }
 
-// A socket is connected to one address through the tunnel.
+// A socket is connected to one address.
 type socket struct {
 	*os.File
 	// stop detaches it from its context.
 	stop func() bool
 }
 
-// dial returns before a TCP connection is made. The socket's calls fail once ctx has ended.
+// dial connects through the tunnel.
 func (t Tunnel) dial(ctx context.Context, kind, protocol int, to netip.AddrPort) (*socket, error) {
 	ns, err := t.NetNS.Open()
 	if err != nil {
 		return nil, err
 	}
 	defer ns.Close()
+	return dial(ctx, ns, kind, protocol, to, func(fd int) error { return unix.BindToDevice(fd, t.Link) })
+}
+
+// dial returns before a TCP connection is made. steer says which way the socket takes. Its calls fail once ctx has ended.
+func dial(ctx context.Context, ns *netns.NS, kind, protocol int, to netip.AddrPort, steer func(fd int) error) (*socket, error) {
 	family := unix.AF_INET6
 	if to.Addr().Is4() {
 		family = unix.AF_INET
@@ -46,7 +51,8 @@ func (t Tunnel) dial(ctx context.Context, kind, protocol int, to netip.AddrPort)
 	}); err != nil {
 		return nil, err
 	}
-	if err = unix.BindToDevice(fd, t.Link); err == nil {
+	err := steer(fd)
+	if err == nil {
 		err = datapath.Ignore(unix.Connect(fd, datapath.Sockaddr(to)), unix.EINPROGRESS)
 	}
 	if err != nil {
@@ -61,8 +67,33 @@ func (s *socket) close() {
 	_ = s.Close()
 }
 
-// Connect makes a TCP connection, and hangs up.
-func (t Tunnel) Connect(ctx context.Context, to netip.AddrPort) error {
+// Reaches reports whether a TCP connection can be made. It starts another every quarter of a second for three
+// seconds, so that loss alone does not fail it.
+func (t Tunnel) Reaches(ctx context.Context, to netip.AddrPort) bool {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	connected := make(chan struct{}, 1)
+	for ticks := time.Tick(250 * time.Millisecond); ; {
+		go func() {
+			if err := t.connect(ctx, to); err == nil {
+				select {
+				case connected <- struct{}{}:
+				default:
+				}
+			}
+		}()
+		select {
+		case <-connected:
+			return true
+		case <-ctx.Done():
+			return false
+		case <-ticks:
+		}
+	}
+}
+
+// connect makes a TCP connection, and hangs up.
+func (t Tunnel) connect(ctx context.Context, to netip.AddrPort) error {
 	s, err := t.dial(ctx, unix.SOCK_STREAM, 0, to)
 	if err != nil {
 		return err

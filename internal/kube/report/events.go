@@ -21,20 +21,21 @@ func (s sight) problem() kube.Event {
 		return kube.Event{Warning: true, Reason: "TunnelCut", Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back."}
 	case s.Dead:
 		return kube.Event{Warning: true, Reason: "TunnelDead", Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it."}
-	case s.Unanswered != "":
-		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + string(s.Unanswered) + ". Check that the server runs and knows the key."}
+	case s.Unanswered != 0:
+		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + s.Unanswered.String() + ". Check that the server runs and knows the key."}
 	}
 	return kube.Event{}
 }
 
 // events returns what there is to say between two looks.
-func events(before, now sight, server string) (all []kube.Event) {
+func events(before, now sight, server, whyMoved string) (all []kube.Event) {
 	was, is := before.problem(), now.problem()
 	if is.Warning && is.Reason != was.Reason {
 		all = append(all, is)
 	}
 	if now.moves > before.moves {
-		all = append(all, kube.Event{Reason: "TunnelMoved", Message: fmt.Sprintf("The tunnel has moved on, and is now at the server %q.", server)})
+		message := fmt.Sprintf("The tunnel has moved on, and is now at the server %q: %s.", server, whyMoved)
+		all = append(all, kube.Event{Reason: "TunnelMoved", Message: message})
 	}
 	if was.Warning && !is.Warning {
 		all = append(all, kube.Event{Reason: "TunnelRecovered", Message: "The tunnel works again."})

@@ -85,7 +85,7 @@ func (r *Reporter) Observe(key state.Key) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server)...)
+	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, record.Status.LastMove.Why)...)
 	p.unsent = p.unsent[max(0, len(p.unsent)-maxUnsent):]
 	p.seen = now
 	p.looked = true

@@ -82,7 +82,7 @@ func (t TLS) config(ca, cert, key []byte) (*tls.Config, error) {
 // NewClient is [Client.For] for a configuration that is at hand.
 func NewClient(config *tls.Config) *http.Client {
 	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
-	return &http.Client{Transport: breaker{retrying{transport}}, CheckRedirect: sameHostOnly}
+	return &http.Client{Transport: newStreams(config, breaker{retrying{transport}}), CheckRedirect: sameHostOnly}
 }
 
 // sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.

@@ -30,7 +30,7 @@ type within func(v *Values, who placeholder.Values) bool
 
 // DefaultAllow is the policy of a network that states none.
 func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
-	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Status: {}, Forward: {}}
+	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Failover: {}, Status: {}, Forward: {}}
 	if !forcedTunnel {
 		allow[Secret], allow[DNS] = bound{}, bound{}
 	}

@@ -18,33 +18,35 @@ type Name string
 
 // The settings.
 const (
-	Secret  Name = "secret"
-	MTU     Name = "mtu"
-	Bypass  Name = "bypass"
-	DNS     Name = "dns"
-	Inbound Name = "inbound"
-	Wait    Name = "wait"
-	Probe   Name = "probe"
-	Status  Name = "status"
-	Forward Name = "forward"
-	Zones   Name = "zones"
-	VLAN    Name = "vlan"
-	IPs     Name = "ips"
-	MAC     Name = "mac"
+	Secret   Name = "secret"
+	MTU      Name = "mtu"
+	Bypass   Name = "bypass"
+	DNS      Name = "dns"
+	Inbound  Name = "inbound"
+	Wait     Name = "wait"
+	Probe    Name = "probe"
+	Failover Name = "failover"
+	Status   Name = "status"
+	Forward  Name = "forward"
+	Zones    Name = "zones"
+	VLAN     Name = "vlan"
+	IPs      Name = "ips"
+	MAC      Name = "mac"
 )
 
 // Values are the parsed settings. A zero value means unset.
 type Values struct {
 	// Secret may still hold placeholders.
-	Secret  string
-	MTU     int
-	Bypass  []netip.Prefix
-	DNS     DNSMode
-	Inbound spec.Ports
-	Wait    time.Duration
-	Probe   netip.AddrPort
-	Status  int
-	Forward spec.Forward
+	Secret   string
+	MTU      int
+	Bypass   []netip.Prefix
+	DNS      DNSMode
+	Inbound  spec.Ports
+	Wait     time.Duration
+	Probe    netip.AddrPort
+	Failover spec.Failover
+	Status   int
+	Forward  spec.Forward
 	// Gateway is the address that forward names, or zero.
 	Gateway netip.Addr
 	Zones   []spec.Zone
@@ -88,6 +90,8 @@ var table = []row{
 		parse: func(v *Values, s string) (err error) { v.Wait, err = parseDuration(s); return }},
 	{name: Probe, arg: "KEYBRIDGE_PROBE", tunnel: true, help: "an `address:port` that must take connections through the tunnel",
 		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
+	{name: Failover, arg: "KEYBRIDGE_FAILOVER", tunnel: true, help: "leave a server that is silent for this `duration`: 1s to 10m, or off",
+		parse: func(v *Values, s string) (err error) { v.Failover, err = parseFailover(s); return }},
 	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true, help: "a `port` for /healthz and /v1/portforward",
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
 	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true, help: "`natpmp` asks the provider for a public port",

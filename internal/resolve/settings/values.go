@@ -110,6 +110,17 @@ func parseDuration(text string) (time.Duration, error) {
 	return d, nil
 }
 
+func parseFailover(text string) (spec.Failover, error) {
+	if text == "off" {
+		return spec.FailoverOff, nil
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d < time.Second || d > 10*time.Minute {
+		return 0, errors.New("must be a duration from 1s to 10m, with its unit, or off")
+	}
+	return spec.Failover(d), nil
+}
+
 func parseAddressAndPort(text string) (netip.AddrPort, error) {
 	at, err := netip.ParseAddrPort(text)
 	if addr := at.Addr(); err != nil || at.Port() == 0 || addr.Zone() != "" || addr.Is4In6() || !addr.IsGlobalUnicast() {

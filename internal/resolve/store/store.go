@@ -37,6 +37,8 @@ type Item struct {
 	Version string
 	// Folder identifies the folder that holds the secret, in a store that has folders.
 	Folder string
+	// Unfinished names a file of the secret that is open for writing, if there is one.
+	Unfinished string
 	// Warnings are for the operator's log.
 	Warnings []string
 }

@@ -68,6 +68,25 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 	if object != nil {
 		body, _ = json.Marshal(object) // It is made of maps and strings.
 	}
+	header := http.Header{"Content-Type": {"application/json"}}
+	if method == http.MethodPatch {
+		header.Set("Content-Type", "application/strategic-merge-patch+json")
+	}
+	return c.request(ctx, method, path, cure, header, body, func(d *json.Decoder) error {
+		if out == nil {
+			return nil
+		}
+		return d.Decode(out)
+	})
+}
+
+// Stream gets objects without their content, as that kind of meta.k8s.io, and has read decode them as they come.
+func (c *Cluster) Stream(ctx context.Context, path, kind, cure string, read func(*json.Decoder) error) error {
+	header := http.Header{"Accept": {"application/json;g=meta.k8s.io;v=v1;as=" + kind}}
+	return c.request(ctx, http.MethodGet, path, cure, header, nil, read)
+}
+
+func (c *Cluster) request(ctx context.Context, method, path, cure string, header http.Header, body []byte, read func(*json.Decoder) error) error {
 	conn, err := c.connect()
 	if err != nil {
 		return err
@@ -77,9 +96,7 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 	if err != nil {
 		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
 	}
-	if req.Header.Set("Content-Type", "application/json"); method == http.MethodPatch {
-		req.Header.Set("Content-Type", "application/strategic-merge-patch+json")
-	}
+	req.Header = header
 	if token := conn.token.Reveal(); token != "" {
 		req.Header.Set("Authorization", "Bearer "+token)
 	}
@@ -89,10 +106,7 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode < http.StatusMultipleChoices {
-		if out == nil {
-			return nil
-		}
-		if err := json.NewDecoder(reply.Body).Decode(out); err != nil {
+		if err := read(json.NewDecoder(reply.Body)); err != nil {
 			return remote.Failure(server, err)
 		}
 		return nil

@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -36,6 +37,16 @@ func New(o *strictjson.Object) *Agent {
 
 // Get reads one object. needs names the right that a refused token lacks.
 func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any) error {
+	query := url.Values{}
+	if namespace != "" {
+		query.Set("namespace", namespace)
+	}
+	_, err := a.Query(ctx, path, query, needs, out)
+	return err
+}
+
+// Query is [Agent.Get] with any parameters. It returns the index for a blocking query that follows.
+func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs string, out any) (index uint64, err error) {
 	server := "Nomad at " + a.endpoint.Address
 	client, err := a.client.For(a.endpoint.TLS())
 	var token secret.Value
@@ -43,26 +54,25 @@ func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any)
 		token, err = remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
 	}
 	if err != nil {
-		return err
+		return 0, err
 	}
-	at := url.URL{Path: path}
-	if namespace != "" {
-		at.RawQuery = url.Values{"namespace": {namespace}}.Encode()
-	}
+	at := url.URL{Path: path, RawQuery: query.Encode()}
 	reply, err := a.endpoint.Send(ctx, client, http.MethodGet, at, http.Header{"X-Nomad-Token": {token.Reveal()}}, nil)
 	if err == nil && reply.Status == http.StatusOK {
-		if err = json.Unmarshal(reply.Body, out); err == nil {
-			return nil
-		}
+		err = json.Unmarshal(reply.Body, out)
 	}
 	if err != nil {
-		return remote.Failure(server, err)
+		return 0, remote.Failure(server, err)
+	}
+	if reply.Status == http.StatusOK {
+		index, _ = strconv.ParseUint(reply.Header.Get("X-Nomad-Index"), 10, 64) // Not every reply has one.
+		return index, nil
 	}
 	said := strings.TrimSpace(string(reply.Body))
 	if reply.Status == http.StatusNotFound && (said == "alloc not found" || said == "variable not found") {
-		return ErrNotFound
+		return 0, ErrNotFound
 	}
-	return remote.Refusal(server, reply.Status, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
+	return 0, remote.Refusal(server, reply.Status, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
 }
 
 // Probe checks that the address is a client agent's, and that it takes the token.

@@ -140,9 +140,11 @@ func (s *Store) fetch(ref store.Ref) (store.Item, error) {
 		return store.Item{}, err
 	}
 	return store.Item{
-		Secret: secret.New(r.fields), Version: r.newest.UTC().Format(time.RFC3339Nano), Folder: r.folderOf(path), Warnings: r.warnings,
+		Secret: secret.New(r.fields), Version: versionAt(r.newest), Folder: r.folderOf(path), Unfinished: r.unfinished, Warnings: r.warnings,
 	}, nil
 }
+
+func versionAt(modified time.Time) string { return modified.UTC().Format(time.RFC3339Nano) }
 
 // A reader collects the fields of one secret.
 type reader struct {
@@ -151,6 +153,8 @@ type reader struct {
 	size     int
 	newest   time.Time
 	warnings []string
+	// unfinished is a file that has been written to while it was read.
+	unfinished string
 }
 
 func (r *reader) full(path string) string { return filepath.Join(r.root.Name(), path) }
@@ -225,6 +229,9 @@ func (r *reader) readFile(path, field string) error {
 	data, err := io.ReadAll(io.LimitReader(f, store.MaxSize+1))
 	if err != nil {
 		return r.unreadable(path, err)
+	}
+	if after, err := f.Stat(); isBeingWritten(f) || err == nil && after.Size() != int64(len(data)) {
+		r.unfinished = r.full(path)
 	}
 	r.fields[field] = string(data)
 	r.size += len(data)

@@ -1,0 +1,112 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/health"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file takes a running tunnel to another server or address.
+
+// maxMute bounds the record. A secret rarely has more servers.
+const maxMute = 32
+
+// Path returns that of the running tunnel.
+func (a *Attachment) Path() spec.Path { return a.begin().tunnel().Path() }
+
+// usable returns an offer that a move can start from. Without a proposal that can be applied, that is the record with the device's keys.
+func (a *Attachment) usable(offer Offer) Offer {
+	base := a.begin().base
+	if offer.Proposal != nil {
+		offer.Proposal = recall(offer.Proposal, base.Tunnel)
+	}
+	if offer.Proposal == nil || checkNarrowing(base, offer.Wanted) != nil {
+		offer.Wanted = unchanged(base)
+	}
+	return offer
+}
+
+// Move takes the tunnel one step on from a path, whether or not the next server answers. It does nothing if the tunnel has left that path.
+func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path, why string) error {
+	if a.Path() != leaves {
+		return nil
+	}
+	next, err := a.nextStep(ctx, a.usable(offer), a.tx.tunnel(), a.Record.Status.Tried)
+	if err != nil {
+		a.RollBack(ctx)
+		return err
+	}
+	return a.arrive(ctx, next.Wanted, next.tried, why)
+}
+
+// MoveTo takes the tunnel to what a search has found, after its own server has failed for so long.
+func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause, silence time.Duration) error {
+	from := a.begin().tunnel()
+	server := find.Proposal.Spec.Server(find.Proposal.Server)
+	free, err := a.claimFreeKey(ctx, []spec.Server{*server})
+	if err != nil {
+		return err
+	}
+	if free < 0 {
+		return ErrNoOtherServer
+	}
+	var tried []netip.Addr
+	if server.Name == from.Choices.Server {
+		tried = lastOf(append(slices.Clone(a.Record.Status.Tried), addressesOf(from)...), maxTried)
+	}
+	failed := "has been silent"
+	switch cause {
+	case health.ProbeFails:
+		failed = "has failed the probe"
+	case health.Rejected:
+		failed = "has sent no authentic answer"
+	}
+	why := fmt.Sprintf("%s %s for %s, and %s has answered in %s",
+		describeServer(from), failed, silence.Round(100*time.Millisecond), server.Name, max(find.RoundTrip.Round(time.Millisecond), time.Millisecond))
+	if err := a.arrive(ctx, find.Wanted, tried, why); err != nil {
+		return err
+	}
+	// The engine would wait five seconds after its last handshake with that peer.
+	if server.PublicKey == from.Server().PublicKey && sharesPeer(from, *server) {
+		if err := a.ForceHandshake(); err != nil {
+			return err
+		}
+	}
+	return a.UpdateStatus(func(s *state.Status) {
+		s.Mute = slices.DeleteFunc(slices.Clone(s.Mute), func(name string) bool { return name == server.Name || name == from.Choices.Server })
+		if cause == health.ProbeFails && server.Name != from.Choices.Server {
+			s.Mute = lastOf(append(s.Mute, from.Choices.Server), maxMute)
+		}
+	})
+}
+
+func (a *Attachment) arrive(ctx context.Context, wanted Wanted, tried []netip.Addr, why string) error {
+	from := describeServer(a.tx.tunnel())
+	if err := a.change(ctx, wanted); err != nil {
+		a.RollBack(ctx)
+		return err
+	}
+	to := describeServer(a.Record.Tunnel())
+	a.Changes.Remark("moved to %s", to)
+	return a.UpdateStatus(func(s *state.Status) {
+		s.Moves++
+		s.LastMove = state.Move{At: time.Now(), From: from, To: to, Why: why}
+		s.Tried = tried
+		s.NotEnrolled = ""
+	})
+}
+
+func addressesOf(t *spec.Tunnel) (addrs []netip.Addr) {
+	for _, endpoint := range t.Endpoints() {
+		addrs = append(addrs, endpoint.Addr())
+	}
+	return addrs
+}
+
+func lastOf[T any](list []T, n int) []T { return list[max(0, len(list)-n):] }

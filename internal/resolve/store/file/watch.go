@@ -1,0 +1,175 @@
+package file
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+)
+
+const (
+	// A change is told once the folders have been quiet for quietTime, or else at the next tick.
+	quietTime = 200 * time.Millisecond
+	// tick is also how often a watch looks for what inotify does not tell of: a mount, and a new folder in the store's place.
+	tick = time.Second
+)
+
+// Scope is the whole store, so that it takes one inotify instance.
+func (*Store) Scope(store.Ref) string { return "" }
+
+// Watch follows the folders of each secret whose stamp has been asked for.
+func (s *Store) Watch(ctx context.Context, _ store.Ref, seen func(store.State)) error {
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		return fmt.Errorf("raise the sysctl fs.inotify.max_user_instances: %w", err)
+	}
+	defer watcher.Close()
+	// Go's poller would take the events of an os.File.
+	mounts, err := unix.Open("/proc/self/mountinfo", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("open /proc/self/mountinfo", err)
+	}
+	defer unix.Close(mounts)
+
+	failed := make(chan error, 1)
+	ticks := time.Tick(tick)
+	for {
+		root := inodeOf(s.dir)
+		round := &round{Store: s, watcher: watcher, added: map[string]bool{}, failed: failed}
+		seen(round.stamp)
+		var quiet <-chan time.Time
+		var changed time.Time
+		for due := false; !due; {
+			select {
+			case <-ctx.Done():
+				return ctx.Err()
+			case err := <-failed:
+				return err
+			case <-watcher.Events:
+				changed = cmp.Or(changed, time.Now())
+				quiet = time.After(quietTime)
+			case <-watcher.Errors: // Events have been lost.
+				due = true
+			case <-quiet:
+				due = true
+			case <-ticks:
+				remounted, _ := unix.Poll([]unix.PollFd{{Fd: int32(mounts), Events: unix.POLLPRI}}, 0)
+				due = remounted > 0 || inodeOf(s.dir) != root || !changed.IsZero() && time.Since(changed) > tick
+			}
+		}
+	}
+}
+
+// inodeOf is zero for what is not there.
+func inodeOf(path string) [2]uint64 {
+	var stat unix.Stat_t
+	_ = unix.Stat(path, &stat)
+	return [2]uint64{stat.Dev, stat.Ino}
+}
+
+// A round is the store's state after one change.
+type round struct {
+	*Store
+	watcher *fsnotify.Watcher
+	added   map[string]bool
+	failed  chan<- error
+}
+
+// stamp watches each folder before it looks into that, so that no later change is missed.
+func (r *round) stamp(ref store.Ref) store.Stamp {
+	path, _ := ref.Expand(r.path, ref.Name) // It has been fetched from there.
+	folder := filepath.Join(r.dir, cmp.Or(r.only, path))
+	r.watchDownTo(folder)
+	files := []string{filepath.Join(r.dir, cmp.Or(r.only, path+suffix))}
+	entries, _ := os.ReadDir(folder) // Most secrets are a single file.
+	for _, entry := range entries[:min(len(entries), 2*store.MaxFields)] {
+		if !strings.HasPrefix(entry.Name(), ".") {
+			files = append(files, filepath.Join(folder, entry.Name()))
+		}
+	}
+	var newest time.Time
+	marks := fnv.New64a()
+	for _, file := range files {
+		info := r.follow(file)
+		if info == nil || info.IsDir() {
+			continue
+		}
+		stat := info.Sys().(*syscall.Stat_t)
+		fmt.Fprintln(marks, file, stat.Dev, stat.Ino, stat.Size, stat.Ctim)
+		if info.ModTime().After(newest) {
+			newest = info.ModTime()
+		}
+	}
+	if newest.IsZero() {
+		return store.Stamp{}
+	}
+	return store.Stamp{Version: versionAt(newest), More: string(marks.Sum(nil))}
+}
+
+// follow returns what a name leads to, or nil. It watches the folders on a link's way.
+func (r *round) follow(file string) os.FileInfo {
+	info, err := os.Lstat(file)
+	if err == nil && info.Mode()&os.ModeSymlink != 0 {
+		next, _ := os.Readlink(file)
+		r.watchDownTo(filepath.Dir(filepath.Join(filepath.Dir(file), next)))
+		if target, err := filepath.EvalSymlinks(file); err == nil {
+			r.add(filepath.Dir(target))
+		}
+		info, err = os.Stat(file)
+	}
+	if err != nil {
+		return nil
+	}
+	return info
+}
+
+// watchDownTo watches the store's folder, and each that exists from there to path.
+func (r *round) watchDownTo(path string) {
+	inside, err := filepath.Rel(r.dir, path)
+	if err != nil || !filepath.IsLocal(inside) {
+		return
+	}
+	if inside != "." {
+		r.watchDownTo(filepath.Dir(path))
+	}
+	r.add(path)
+}
+
+func (r *round) add(path string) {
+	if r.added[path] {
+		return
+	}
+	r.added[path] = true
+	// What else may fail, a fetch reports.
+	if err := r.watcher.Add(path); errors.Is(err, unix.ENOSPC) {
+		select {
+		case r.failed <- fmt.Errorf("raise the sysctl fs.inotify.max_user_watches: %w", err):
+		default:
+		}
+	}
+}
+
+// isBeingWritten reports whether a process has a file open for writing, where the kernel can tell.
+func isBeingWritten(f *os.File) bool {
+	_, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
+	if err == nil {
+		_, _ = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_UNLCK) // Closing it does that too.
+	}
+	// A network file system refuses leases in the same words.
+	var fs unix.Statfs_t
+	return errors.Is(err, unix.EAGAIN) && unix.Fstatfs(int(f.Fd()), &fs) == nil && !slices.Contains(networkFileSystems, uint32(fs.Type))
+}
+
+var networkFileSystems = []uint32{unix.NFS_SUPER_MAGIC, unix.CIFS_SUPER_MAGIC, unix.SMB2_SUPER_MAGIC}

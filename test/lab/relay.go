@@ -1,0 +1,57 @@
+package lab
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"sync/atomic"
+	"time"
+)
+
+// A Relay is a long and lossy way to a gateway.
+type Relay struct {
+	// Endpoint takes the gateway's place in a WireGuard file.
+	Endpoint string
+	// Loss is the share of the datagrams that each way loses, in percent.
+	Loss atomic.Int32
+
+	host  *Host
+	delay time.Duration
+}
+
+// Relay passes datagrams on from a port of [Outside4], so that they come back after roundTrip.
+func (l *Lab) Relay(port uint16, to *Gateway, roundTrip time.Duration) *Relay {
+	at := netip.AddrPortFrom(netip.MustParseAddr(Outside4), port)
+	r := &Relay{Endpoint: at.String(), host: l.Internet, delay: roundTrip / 2}
+	front := r.listen(net.UDPAddrFromAddrPort(at))
+	behind := netip.AddrPortFrom(netip.MustParseAddr(to.Endpoint), GatewayPort)
+	// Like a NAT, it has a socket for each caller.
+	sockets := map[netip.AddrPort]*net.UDPConn{}
+	go r.pass(front, func(caller netip.AddrPort) (*net.UDPConn, netip.AddrPort) {
+		if sockets[caller] == nil {
+			sockets[caller] = r.listen(nil)
+			go r.pass(sockets[caller], func(netip.AddrPort) (*net.UDPConn, netip.AddrPort) { return front, caller })
+		}
+		return sockets[caller], behind
+	})
+	return r
+}
+
+func (r *Relay) listen(at *net.UDPAddr) (conn *net.UDPConn) {
+	r.host.Must(func() (err error) { conn, err = net.ListenUDP("udp4", at); return err })
+	r.host.t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+func (r *Relay) pass(in *net.UDPConn, route func(from netip.AddrPort) (*net.UDPConn, netip.AddrPort)) {
+	buffer := make([]byte, 2048)
+	for n, from, err := in.ReadFromUDPAddrPort(buffer); err == nil; n, from, err = in.ReadFromUDPAddrPort(buffer) {
+		if rand.Int32N(100) < r.Loss.Load() {
+			continue
+		}
+		out, to := route(from)
+		datagram := bytes.Clone(buffer[:n])
+		time.AfterFunc(r.delay, func() { _, _ = out.WriteToUDPAddrPort(datagram, to) })
+	}
+}
