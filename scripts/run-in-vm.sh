@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command as root in an emulated machine whose kernel has WireGuard and VLANs.
 # The machine has no network card, and sees this one's files read-only.
+# With COUNT_INSTRUCTIONS=1 it has one core, and each instruction takes a nanosecond of its clock.
 set -euo pipefail
 kernel=$(cd "$(dirname "$0")/.." && pwd)/.build/e2e/kernel
 [ -d "$kernel" ] || {
@@ -43,7 +44,9 @@ INIT
 chmod +x "$work/root/init"
 (cd "$work/root" && find . | cpio --quiet -o -H newc) >"$work/initramfs"
 
-qemu-system-x86_64 -accel tcg -smp 2 -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
+cores=(-smp 2)
+[ -z "${COUNT_INSTRUCTIONS:-}" ] || cores=(-smp 1 -icount shift=0)
+qemu-system-x86_64 -accel tcg "${cores[@]}" -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" -append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null | tee "$work/console"
 grep -q '^exit status: 0' "$work/console"

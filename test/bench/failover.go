@@ -1,12 +1,9 @@
 package main
 
 import (
-	"bytes"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"path/filepath"
-	"slices"
+	"net"
 	"strings"
 	"sync"
 	"time"
@@ -16,81 +13,168 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// startAgent returns its process id.
-func startAgent(l *lab.Lab) int {
-	cmd := l.CtlCommand("agent")
-	l.Node.Start(cmd)
-	l.Eventually("the agent runs", func() bool { return l.Node.Get("http://127.0.0.1:9762/healthz") != "" })
-	return cmd.Process.Pid
+// A death is one way for a tunnel to lose its server.
+type death struct {
+	name, goal string
+	args       []string
+	// dead counts the servers before the live one that have never been there.
+	dead int
+	// idle is set for a workload that sends nothing until its server has been dead for a while.
+	idle bool
 }
 
-// failover ends each tunnel's first server at a moment of its own, under ten datagrams a second.
-func failover(p *lab.Program) {
+// failover ends each tunnel's first server at a moment of its own.
+func failover(*lab.Program) {
+	var all sync.WaitGroup
+	for _, limit := range []struct{ setting, goal string }{{"4s", "5"}, {"1s", "2"}} {
+		for _, d := range []death{{name: "under traffic"}, {name: "with ten dead servers", dead: 10}, {name: "after a pause", idle: true}} {
+			d.name = "failover=" + limit.setting + ", " + d.name
+			d.args = []string{"KEYBRIDGE_SECRET={workload}", "KEYBRIDGE_FAILOVER=" + limit.setting}
+			d.goal = limit.goal
+			own := new(lab.Program)
+			measure := d.prepare(own)
+			all.Go(func() { measure(); own.Close() })
+		}
+		all.Wait()
+	}
+}
+
+func (d death) prepare(p *lab.Program) (measure func()) {
 	const tunnels = 20
 	r := newRival(p, withTunnel)
-	spare := r.NewGateway()
+	spare, gone := r.NewGateway(), r.NewGateway()
 	startAgent(r.Lab)
-	var s samples
-	var mu sync.Mutex
-	var all sync.WaitGroup
+	firsts := map[*lab.Workload]*lab.Gateway{}
 	for range tunnels {
-		first, w := r.NewGateway(), r.Workload("KEYBRIDGE_SECRET={workload}")
+		first, w := r.NewGateway(), r.Workload(d.args...)
+		accounts := []*lab.Client{first.NewClient()}
+		for range d.dead {
+			accounts = append(accounts, gone.NewClient())
+		}
+		r.StoreServers(w.ContainerID, append(accounts, spare.NewClient())...)
+		r.add(w)
+		require.Equal(p, first.Endpoint, w.SeenAs(lab.Inside4))
+		if !d.idle {
+			w.Trickle(lab.Inside4, lab.Port)
+		}
+		firsts[w] = first
+	}
+	gone.Stop()
+	return func() {
+		var s samples
+		var mu sync.Mutex
+		var all sync.WaitGroup
+		for w, first := range firsts {
+			all.Go(func() {
+				time.Sleep(25*time.Second + rand.N(15*time.Second))
+				first.Stop()
+				if d.idle {
+					time.Sleep(5 * time.Second)
+				}
+				took := milliseconds(func() { awaitCaller(w, spare.Endpoint) })
+				mu.Lock()
+				defer mu.Unlock()
+				s.add(d.name, took/1000)
+			})
+		}
+		all.Wait()
+		fmt.Printf("%.1f s median, %.1f s worst of %d until a call gets through (goal: %s at most): %s\n",
+			s.quantile(d.name, 0.5), s.quantile(d.name, 1), tunnels, d.goal, d.name)
+	}
+}
+
+func awaitCaller(w *lab.Workload, want string) {
+	for answer := (lab.Answer{}); answer.Caller != want; time.Sleep(10 * time.Millisecond) {
+		answer, _ = w.Ask(lab.Call{Addr: lab.Inside4, Timeout: 100 * time.Millisecond})
+	}
+}
+
+// staying counts the moves of tunnels that have no reason for one. Each has a second server that answers at once.
+func staying(p *lab.Program) {
+	const each, length, discard = 5, 10 * time.Minute, 9
+	r := newRival(p, withTunnel)
+	far, spare := r.NewGateway(), r.NewGateway()
+	relay := r.Relay(lab.GatewayPort, far, 300*time.Millisecond)
+	r.Internet.Discard(discard)
+	startAgent(r.Lab)
+	kinds := []struct {
+		name, probe string
+		lossy       bool
+		port        uint16
+	}{
+		{"300 ms and 20% loss each way", "", true, lab.Port},
+		{"the same, with a probe", lab.Inside4 + ":7", true, lab.Port},
+		{"the same, under a one-way flow", "", true, discard},
+		{"a one-way flow", "", false, discard},
+	}
+	workloads := map[string][]*lab.Workload{}
+	for _, kind := range kinds {
+		for range each {
+			args := []string{"KEYBRIDGE_SECRET={workload}"}
+			if kind.probe != "" {
+				args = append(args, "KEYBRIDGE_PROBE="+kind.probe)
+			}
+			w, first := r.Workload(args...), far.NewClient()
+			if kind.lossy {
+				first.Endpoint = relay.Endpoint
+			}
+			r.StoreServers(w.ContainerID, first, spare.NewClient())
+			r.add(w)
+			require.Equal(p, far.Endpoint, w.SeenAs(lab.Inside4))
+			w.Trickle(lab.Inside4, kind.port)
+			workloads[kind.name] = append(workloads[kind.name], w)
+		}
+	}
+	relay.Loss.Store(20)
+	began := time.Now()
+	uplinkOutage(p)
+	time.Sleep(length - time.Since(began))
+	for _, kind := range kinds {
+		fmt.Printf("%.0f moves of %d tunnels in %s (goal: 0): %s\n", movesOf(r.Lab, workloads[kind.name]...), each, length, kind.name)
+	}
+}
+
+func uplinkOutage(p *lab.Program) {
+	const tunnels, length = 5, 90 * time.Second
+	r := newRival(p, withTunnel)
+	first, spare := r.NewGateway(), r.NewGateway()
+	startAgent(r.Lab)
+	var workloads []*lab.Workload
+	var conns []net.Conn
+	for range tunnels {
+		w := r.Workload("KEYBRIDGE_SECRET={workload}")
 		r.StoreServers(w.ContainerID, first.NewClient(), spare.NewClient())
 		r.add(w)
+		conn, _, err := w.Dial(lab.Call{Addr: lab.Inside4})
+		require.NoError(p, err)
 		w.Trickle(lab.Inside4, lab.Port)
-		require.Equal(p, first.Endpoint, w.SeenAs(lab.Inside4))
-		all.Go(func() {
-			time.Sleep(10*time.Second + rand.N(20*time.Second))
-			first.Stop()
-			took := milliseconds(func() {
-				for answer := (lab.Answer{}); answer.Caller != spare.Endpoint; time.Sleep(10 * time.Millisecond) {
-					answer, _ = w.Ask(lab.Call{Addr: lab.Inside4, Timeout: 100 * time.Millisecond})
-				}
-			})
-			mu.Lock()
-			defer mu.Unlock()
-			s.add("failover", took/1000)
-		})
+		workloads = append(workloads, w)
+		conns = append(conns, conn)
 	}
-	all.Wait()
-	fmt.Printf("%.1f s median, %.1f s worst of %d, from a server's death until a call gets through the next (goal: 20 at most)\n",
-		s.quantile("failover", 0.5), s.quantile("failover", 1), tunnels)
-}
-
-// idleAgent measures a quarter of an hour, which holds three passes of sync on average, after every tunnel's first probe.
-func idleAgent(p *lab.Program) {
-	const length = 15 * time.Minute
-	r := newRival(p, withTunnel)
-	r.crowd(*crowd)
-	pid := startAgent(r.Lab)
-	for probed := 0; probed < *crowd; time.Sleep(5 * time.Second) {
-		records, _ := filepath.Glob(r.Path("state", "lab", "*", "record.json"))
-		probed = len(slices.DeleteFunc(records, func(path string) bool {
-			text, _ := os.ReadFile(path)
-			return !bytes.Contains(text, []byte("probedMTU"))
-		}))
-	}
-	time.Sleep(20 * time.Second)
-	earlier := fetches(r.Lab)
-	before := cpuTime(pid)
+	restore := r.Node.DropForwarded()
 	time.Sleep(length)
-	share, peak := (cpuTime(pid)-before).Seconds()/length.Seconds(), lab.Memory(pid, "VmHWM")
-	fmt.Printf("%.1f%% of a core (goal: under 5) and %.0f MiB at its peak (goal: under 100) for the agent with %d idle tunnels, over %.1f passes\n",
-		100*share, peak, *crowd, (fetches(r.Lab)-earlier)/float64(*crowd))
+	restore()
+	took := milliseconds(func() {
+		for _, w := range workloads {
+			w.AwaitAnswer(lab.Call{Addr: lab.Inside4, Timeout: 100 * time.Millisecond})
+		}
+	})
+	for _, conn := range conns {
+		lab.RequireEcho(p, conn, 1000)
+	}
+	fmt.Printf("%.0f moves of %d tunnels in %s without an uplink (goal: 0); all answer %.1f s after it, and their connections go on\n",
+		movesOf(r.Lab, workloads...), tunnels, length, took/1000)
 }
 
-// fetches returns how many secrets the agent has fetched.
-func fetches(l *lab.Lab) (n float64) {
-	_, count, _ := strings.Cut(l.Node.Get("http://127.0.0.1:9762/metrics"), `keybridge_store_fetches_total{outcome="ok",store="file"}`)
-	_, _ = fmt.Sscan(count, &n)
-	return n
-}
-
-// cpuTime is a process's own, in user and kernel mode.
-func cpuTime(pid int) time.Duration {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	fields := strings.Fields(string(text))
-	var user, kernel time.Duration
-	_, _ = fmt.Sscan(fields[13]+" "+fields[14], &user, &kernel)
-	return (user + kernel) * 10 * time.Millisecond
+func movesOf(l *lab.Lab, workloads ...*lab.Workload) (moves float64) {
+	for line := range strings.Lines(l.Node.Get(metricsPage)) {
+		for _, w := range workloads {
+			if strings.HasPrefix(line, `keybridge_tunnel_moves_total{container_id="`+w.ContainerID+`"`) {
+				var n float64
+				_, _ = fmt.Sscan(line[strings.LastIndex(line, " "):], &n)
+				moves += n
+			}
+		}
+	}
+	return moves
 }

@@ -20,9 +20,10 @@ type JSON = lab.JSON
 const vpn = "KEYBRIDGE_SECRET=vpn"
 
 var (
-	rounds = flag.Int("rounds", 100, "rounds of each latency measure")
-	crowd  = flag.Int("crowd", 1000, "attachments on the crowded node")
-	only   = flag.String("run", "", "a regular expression for the sections to run")
+	rounds  = flag.Int("rounds", 100, "rounds of each latency measure")
+	crowd   = flag.Int("crowd", 1000, "attachments on the crowded node")
+	idleFor = flag.Duration("idle", 15*time.Minute, "how long the idle agent is measured; a pass comes every 5 minutes on average")
+	only    = flag.String("run", "", "a regular expression for the sections to run")
 )
 
 func main() {
@@ -33,8 +34,9 @@ func main() {
 		name string
 		run  func(*lab.Program)
 	}{
-		{"latency", latency}, {"throughput", throughput}, {"burst", burst}, {"crowd", crowded}, {"failover", failover}, {"agent", idleAgent}, {"dns", forwarding},
-		{"gateway", tickets},
+		{"latency", latency}, {"throughput", throughput}, {"packets", packets}, {"burst", burst}, {"crowd", crowded},
+		{"failover", failover}, {"staying", staying}, {"secrets", secretChanges}, {"agent", idleAgent},
+		{"dns", forwarding}, {"gateway", tickets},
 	} {
 		if regexp.MustCompile(*only).MatchString(section.name) {
 			fmt.Printf("\n== %s\n", section.name)
