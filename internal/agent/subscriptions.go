@@ -14,8 +14,12 @@ import (
 
 // This file starts a secret's sync when its store tells of a change. The passes remain for a store that cannot.
 
-// steadyAfter is how long a watch must have lasted for its end to count as a first failure.
-const steadyAfter = time.Minute
+const (
+	// steadyAfter is how long a watch must have lasted for its end to count as a first failure.
+	steadyAfter = time.Minute
+	// A refusal counts once it has come so many times in a row, since an API server that is starting refuses everybody.
+	lastingRefusals = 3
+)
 
 // newRewatchPauses draws each pause from zero to twice its mean, so that the nodes which a store has dropped together return apart.
 func newRewatchPauses() *backoff.ExponentialBackOff {
@@ -139,7 +143,7 @@ func (a *Agent) keepWatching(ctx context.Context, s *subscription, c *client, wa
 		s.signal()
 	}
 	pauses := newRewatchPauses()
-	for {
+	for refusals := 0; ; {
 		began := time.Now()
 		err := watcher.Watch(ctx, all.anyRef(s), seen)
 		if ctx.Err() != nil {
@@ -147,14 +151,17 @@ func (a *Agent) keepWatching(ctx context.Context, s *subscription, c *client, wa
 		}
 		if time.Since(began) > steadyAfter {
 			pauses.Reset()
+			refusals = 0
 		}
 		pause := pauses.NextBackOff()
 		a.metrics.watchFailures.WithLabelValues(c.StoreType).Inc()
+		refusals++
 		// A store that is away is reported by the passes.
-		if fault.CodeOf(err) != fault.TryAgain {
-			a.warnOnce(c, err)
+		if fault.CodeOf(err) == fault.TryAgain {
+			refusals = 0
 		}
-		if fault.CodeOf(err) == fault.Denied {
+		if refusals >= lastingRefusals {
+			a.warnOnce(c, err)
 			pause += a.Interval
 		}
 		select {

@@ -272,6 +272,7 @@ func (d *deployed) tunnels(t *testing.T) {
 	d.putSecret("polled", l.Gateway.NewClient())
 	polled := d.start(d.create(newPod("team", "polled", "keybridge/secret", "polled")), false)
 	l.Eventually("the agent says so", func() bool {
+		time.Sleep(time.Second)
 		return strings.Contains(run(t, l.Node, "sh", "-c", `cat "$0"/*/*`, l.Path("pod-logs")), "the verbs list and watch")
 	})
 	next := d.putSecret("polled", l.Gateway.NewClient())
