@@ -50,7 +50,8 @@ func planAdd(f addFacts) (addPlan, error) {
 	ownsTunnel := f.tunnel == ours || f.tunnel == absent && f.hadTunnel
 	switch {
 	case !f.wantsTunnel && (f.tunnel == ours || f.hadTunnel && f.phase == state.Ready):
-		return plan, fault.New(fault.Denied, "this attachment has a tunnel, and a repeated ADD without a secret would put its traffic in clear: DEL it first")
+		return plan, fault.New(fault.Denied,
+			"this attachment has a tunnel, and a repeated ADD without a secret would put its traffic in clear: DEL it first")
 	case !f.wantsTunnel:
 	case f.tunnel == foreign:
 		return plan, firewall.ErrTaken

@@ -67,8 +67,9 @@ func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause,
 	case health.Rejected:
 		failed = "has sent no authentic answer"
 	}
+	roundTrip := max(find.RoundTrip.Round(time.Millisecond), time.Millisecond)
 	why := fmt.Sprintf("%s %s for %s, and %s has answered in %s",
-		describeServer(from), failed, silence.Round(100*time.Millisecond), server.Name, max(find.RoundTrip.Round(time.Millisecond), time.Millisecond))
+		describeServer(from), failed, silence.Round(100*time.Millisecond), server.Name, roundTrip)
 	if err := a.arrive(ctx, find.Wanted, tried, why); err != nil {
 		return err
 	}
