@@ -12,6 +12,8 @@ SEED        ?= 1
 RELEASES    := f3341bc 30fd2be
 
 COMMANDS := keybridgectl keybridge-runc keybridge-gateway
+# podman looks for hooks only here, whatever the prefix.
+HOOK     := /usr/share/containers/oci/hooks.d/keybridge.json
 
 BIN   := bin
 BUILD := $(CURDIR)/.build
@@ -74,7 +76,7 @@ fuzz:
 	done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
-e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge)
+e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/keybridge.deb
 	scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Upgrade|Cgroup' ./test/integration
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
@@ -85,6 +87,10 @@ $(OLD)/%/go.mod:
 
 $(OLD)/%/bin/keybridge: $(OLD)/%/go.mod
 	$(MAKE) -C $(OLD)/$* build VERSION=v0.0.0-g$*
+
+$(LAST)/keybridge.deb: $(LAST)/bin/keybridge $(NFPM)
+	mkdir -p $(LAST)/.build && ln -sfn ../bin $(LAST)/.build/package
+	cd $(LAST) && ARCH=amd64 VERSION=v0.0.0-0 $(NFPM) package -f deploy/nfpm.yaml -p deb -t $@
 
 ## apidiff: fail if pkg/ would break a program that was written against the last release
 apidiff: $(LAST)/go.mod $(BUILD)/apidiff
@@ -127,10 +133,14 @@ install: node
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" deploy/systemd/*.service
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
 	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
+	sed 's|/usr/bin/|$(PREFIX)/bin/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
 
 ## uninstall: all of that but the secrets
 uninstall:
+	[ -n "$(DESTDIR)" ] || [ ! -x "$(PREFIX)/bin/keybridgectl" ] || "$(PREFIX)/bin/keybridgectl" check-unused
+	rm -f "$(DESTDIR)$(HOOK)"
 	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" $(addprefix "$(DESTDIR)$(PREFIX)"/,$(COMMANDS:%=bin/%) $(patsubst deploy/systemd/%,lib/systemd/system/%,$(wildcard deploy/systemd/*.service)))
 	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge" "$(DESTDIR)/etc/containers/containers.conf.d/50-keybridge.conf"
 

@@ -14,8 +14,13 @@ contents:
   - {src: deploy/systemd/keybridge-agent.service, dst: /usr/lib/systemd/system/keybridge-agent.service, file_info: {mode: 0644}}
   - {src: conflist/*.conflist, dst: /usr/share/keybridge/conflist/, file_info: {mode: 0644}}
   - {src: deploy/podman/50-keybridge.conf, dst: /etc/containers/containers.conf.d/50-keybridge.conf, type: config, file_info: {mode: 0644}}
+  - {src: deploy/podman/keybridge-hook.json, dst: /usr/share/containers/oci/hooks.d/keybridge.json, file_info: {mode: 0644}}
+  - {src: deploy/systemd/examples/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
+  - {src: deploy/podman/web.container, dst: /usr/share/keybridge/examples/web.container, file_info: {mode: 0644}}
+  - {src: deploy/compose/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
   - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}
 
 scripts:
   postinstall: deploy/packages/postinstall.sh
+  preremove: deploy/packages/preremove.sh
   postremove: deploy/packages/postremove.sh

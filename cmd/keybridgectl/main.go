@@ -66,7 +66,8 @@ func run() int {
 	}
 	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
-	root.AddCommand(c.run(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(), c.sync(), c.agent(), c.guard(), c.install(), c.uninstall())
+	root.AddCommand(c.run(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(),
+		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse())
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

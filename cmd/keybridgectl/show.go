@@ -32,6 +32,7 @@ func (c *cli) show() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			reconcile.Diagnose(c.dir(), reports)
 			all, flagged := []details{}, false
 			var tables []output.Table
 			for _, r := range reports {

@@ -61,6 +61,7 @@ func (c *cli) sync() *cobra.Command {
 		return nil
 	})
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		restored := c.restoreNode(cmd.Context())
 		var collected []agent.Outcome
 		if len(names) == 0 {
 			collected = c.collect(cmd.Context())
@@ -76,7 +77,7 @@ func (c *cli) sync() *cobra.Command {
 		if *next {
 			run = s.Next
 		}
-		outcomes := append(run(cmd.Context(), keys), collected...)
+		outcomes := append(agent.Merge(run(cmd.Context(), keys), restored), collected...)
 		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
@@ -102,6 +103,21 @@ func (c *cli) collect(ctx context.Context) (outcomes []agent.Outcome) {
 	return outcomes
 }
 
+// restoreNode puts back the node's rules for the namespaces of run and up.
+func (c *cli) restoreNode(ctx context.Context) (outcomes []agent.Outcome) {
+	if podServer() != "" {
+		return nil
+	}
+	for _, lack := range runner.Restore(ctx, c.dir()) {
+		outcome := agent.Outcome{Key: lack.Key, Changed: []string{}, Problem: fault.Message(lack.Err)}
+		for _, part := range lack.Parts {
+			outcome.Changed = append(outcome.Changed, string(part))
+		}
+		outcomes = append(outcomes, outcome)
+	}
+	return outcomes
+}
+
 func (c *cli) agent() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "agent", Short: "Run sync when a secret changes and on an interval, keep tunnels on servers that answer, and serve metrics",
@@ -122,7 +138,7 @@ func (c *cli) agent() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		a := &agent.Agent{Syncer: syncer(), Interval: *interval, Collect: c.collect}
+		a := &agent.Agent{Syncer: syncer(), Interval: *interval, Collect: c.collect, RestoreNode: c.restoreNode}
 		if *node != "" {
 			reporter := report.New(kube.API{Cluster: kubernetes.InPod(podServer(), serviceAccountDir), NodeName: *node}, a.Dir, a.Log)
 			a.Observe = reporter.Observe

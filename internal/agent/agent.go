@@ -34,8 +34,8 @@ type Agent struct {
 	Interval time.Duration
 	// Observe, if set, is told of an attachment whose tunnel may have changed.
 	Observe func(state.Key)
-	// Collect removes abandoned namespaces before each pass.
-	Collect func(context.Context) []Outcome
+	// Collect removes abandoned namespaces before each pass, and RestoreNode puts back the node's rules for those that last.
+	Collect, RestoreNode func(context.Context) []Outcome
 
 	announcement  state.Announcement
 	subscriptions subscriptions
@@ -109,6 +109,12 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
 		return err
 	}
 	defer a.folders.close()
+	stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, settleTime) })
+	if err != nil {
+		return err
+	}
+	defer stopNotices()
+	a.queue.Add(item{task: taskNode})
 	a.metrics = newMetrics(a.Dir, a.queue)
 	a.Fetched = a.metrics.fetched
 	a.mtuProbes = semaphore.NewWeighted(parallelMTUProbes)
@@ -139,6 +145,8 @@ func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error
 	switch it.task {
 	case taskScan:
 		return a.folders.scan()
+	case taskNode:
+		return 0, a.restoreNode(ctx)
 	case taskWatch:
 		return a.watch(ctx, it.key)
 	case taskRepair:

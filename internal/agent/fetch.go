@@ -86,6 +86,9 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 		f.deleted = deleted
 		return f
 	}
+	if applied.Tunnel.Spec.ShutsDockerResolver {
+		proposal.ShutDockerResolver()
+	}
 	if s.Force {
 		proposal.Waived = spec.Everything
 	}

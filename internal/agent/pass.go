@@ -39,6 +39,7 @@ func (a *Agent) pass(ctx context.Context) {
 			a.Log.Warn(collected.Problem)
 		}
 	}
+	a.queue.Add(item{task: taskNode})
 	keys, err := a.Dir.All()
 	if err != nil {
 		a.Log.Error("cannot list the attachments", "error", err)

@@ -26,7 +26,9 @@ type task string
 // The tasks, as the metrics name them.
 const (
 	// taskScan has no attachment: it finds them.
-	taskScan   task = "scan"
+	taskScan task = "scan"
+	// taskNode has none either: it finds those whose rules the node has lost.
+	taskNode   task = "node"
 	taskWatch  task = "watch"
 	taskRepair task = "repair"
 	taskSync   task = "sync"

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -37,5 +39,39 @@ func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err
 	interrupted := r.Pending != nil
 	err = attachment.Restore(context.WithoutCancel(ctx))
 	a.logChanges(key, attachment.Changes.Words())
+	if attachment.Changes.Has(datapath.PartMasquerade) {
+		a.reviveFlows(Outcome{Key: key, masquerade: r.Masquerade, addresses: attachment.UnderlayAddresses()})
+	}
 	return interrupted || attachment.NeedsKeys(), err
+}
+
+// restoreNode follows a change of the node's nftables, which on some nodes comes every second. So one
+// attachment stands for its whole network, whose masquerade rules share a table.
+func (a *Agent) restoreNode(ctx context.Context) error {
+	networks, _ := a.Dir.Networks() // The scan reports it.
+	for _, network := range networks {
+		keys, _ := a.Dir.List(network)
+		if !a.lacksMasquerade(keys) {
+			continue
+		}
+		for _, key := range keys {
+			a.queue.Add(item{key, taskRepair})
+		}
+	}
+	var problems []error
+	for _, outcome := range a.RestoreNode(ctx) {
+		problems = append(problems, a.conclude(outcome))
+	}
+	return errors.Join(problems...)
+}
+
+// lacksMasquerade asks the first of these attachments that runs.
+func (a *Agent) lacksMasquerade(keys []state.Key) bool {
+	for _, key := range keys {
+		r, _ := a.Dir.Load(key) // Its own tasks report one that is damaged.
+		if r != nil && r.Phase == state.Ready {
+			return (&reconcile.Attachment{Record: r}).LacksMasquerade()
+		}
+	}
+	return false
 }

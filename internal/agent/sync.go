@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -61,6 +62,20 @@ type Outcome struct {
 
 	// masquerade and addresses are the attachment's, for [Syncer.forgetUntranslated].
 	masquerade, addresses []netip.Prefix
+}
+
+// Merge adds more outcomes to those of the same attachments.
+func Merge(outcomes, more []Outcome) []Outcome {
+	for _, other := range more {
+		i := slices.IndexFunc(outcomes, func(o Outcome) bool { return o.Key == other.Key })
+		if i < 0 {
+			outcomes = append(outcomes, other)
+			continue
+		}
+		outcomes[i].Changed = append(outcomes[i].Changed, other.Changed...)
+		outcomes[i].Problem = cmp.Or(outcomes[i].Problem, other.Problem)
+	}
+	return outcomes
 }
 
 // Sync has these attachments follow their secrets, and takes each unanswered tunnel one step on.

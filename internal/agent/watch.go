@@ -52,6 +52,7 @@ func (m *monitor) announce() error {
 	m.verdict = verdict
 	if verdict != 0 {
 		m.wasUnanswered = true
+		m.queue.Add(item{task: taskNode}) // iptables-legacy tells of no change.
 		m.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
 	}
 	m.observe(m.key)

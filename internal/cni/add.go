@@ -106,7 +106,7 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 	if w.Proposal == nil {
 		return offer, nil
 	}
-	completer := resolve.Completer{Values: w.Values, LookUpTimeout: c.Timeout, EnrolTimeout: c.Timeout, Log: a.Log}
+	completer := resolve.Completer{Values: w.Values, LookUpTimeout: c.Timeout, EnrolTimeout: c.Timeout, Patient: true, Log: a.Log}
 	if len(w.Proposal.Spec.Servers) > 1 {
 		completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
 	}

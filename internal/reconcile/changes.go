@@ -26,6 +26,9 @@ func (c *Changes) Remark(format string, args ...any) {
 	c.remarks = append(c.remarks, fmt.Sprintf(format, args...))
 }
 
+// Has reports whether a part has been changed.
+func (c Changes) Has(part datapath.Part) bool { return slices.Contains(c.parts, part) }
+
 // MayCure reports whether a change could have made an unanswered tunnel answer.
 func (c Changes) MayCure() bool {
 	return slices.ContainsFunc(c.parts, func(part datapath.Part) bool { return part != datapath.PartKillSwitch })

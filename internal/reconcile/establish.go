@@ -86,23 +86,26 @@ func (a *Attachment) establishAnswered(ctx context.Context, try step, wait time.
 	within, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	for {
+		var trace Trace
 		next, err := a.plan(try.Wanted)
 		if err != nil {
 			return err
 		}
 		err = a.Commit(ctx, next, func() error {
-			if err := a.awaitAnswer(ctx, next.Tunnel, min(turn, max(time.Until(deadline), leastTurn))); err != nil {
-				return err
+			err := a.awaitAnswer(ctx, next.Tunnel, min(turn, max(time.Until(deadline), leastTurn)))
+			if err == nil {
+				return a.markReady()
 			}
-			return a.markReady()
+			if time.Until(deadline) < leastTurn {
+				trace = a.traceOnce(next.Tunnel) // The rollback takes the endpoint out of the kill switch.
+			}
+			return err
 		})
 		if !errors.As(err, new(unanswered)) {
 			return err
 		}
-		if time.Until(deadline) < leastTurn {
-			return fault.New(fault.TryAgain,
-				"the tunnel to %s did not answer within %s (%w): check that the server runs and knows the public key %s",
-				describeServer(next.Tunnel), wait, err, next.Tunnel.Server().PublicKey)
+		if trace != (Trace{}) {
+			return fault.New(fault.TryAgain, "the tunnel to %s did not answer within %s (%w): %s", describeServer(next.Tunnel), wait, err, trace)
 		}
 		further, err := a.nextStep(within, try.at(next.Tunnel.Choices.Server, nil), next.Tunnel, try.tried)
 		if err == nil {

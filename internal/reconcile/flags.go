@@ -11,6 +11,7 @@ const (
 	FlagDead         Flag = "dead"
 	FlagCut          Flag = "cut"
 	FlagUnanswered   Flag = "unanswered"
+	FlagBlocked      Flag = "blocked"
 	FlagKeyReused    Flag = "key-reused"
 	FlagNoKillSwitch Flag = "no-kill-switch"
 	FlagNoMasquerade Flag = "no-masquerade"
@@ -43,6 +44,7 @@ var Flags = map[Flag]Advice{
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
 	},
+	FlagBlocked:      {"its datagrams do not leave the node; only show and doctor look for that", "keybridgectl doctor names the place"},
 	FlagKeyReused:    {"its key is used twice", "give each replica its own secret, as in vpn-{index}, or use a ticket"},
 	FlagNoKillSwitch: {"its kill switch is missing or changed", "run keybridgectl sync"},
 	FlagNoMasquerade: {"the masquerade rule is missing, as after a firewall's restart", "run keybridgectl sync"},

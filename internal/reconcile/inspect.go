@@ -38,15 +38,14 @@ type Report struct {
 	// Error says why a record or a namespace could not be opened.
 	Error string `json:"error,omitempty"`
 
-	lacksRoom bool
+	// cures has those that differ from the flag's usual one.
+	cures map[Flag]string
 }
 
 // Advice returns what one of the report's flags means, and its cure.
 func (r *Report) Advice(flag Flag) Advice {
 	advice := Flags[flag]
-	if flag == FlagNoPort && r.lacksRoom {
-		advice.Cure = "the agent publishes one as soon as it can write the state folder"
-	}
+	advice.Cure = cmp.Or(r.cures[flag], advice.Cure)
 	return advice
 }
 
@@ -138,6 +137,13 @@ func (r *Report) flagFor(reason string, flag Flag) {
 	}
 	r.Flags = append(r.Flags, flag)
 	r.Reasons[flag] = reason
+}
+
+func (r *Report) prescribe(flag Flag, cure string) {
+	if r.cures == nil {
+		r.cures = map[Flag]string{}
+	}
+	r.cures[flag] = cure
 }
 
 // inspect returns nil for an attachment without a record.
@@ -238,7 +244,7 @@ func (a *Attachment) inspectStatus(report *Report) {
 		// The agent may have a lease that it cannot write down.
 		if unwritable := a.Dir.Writable(); port == 0 && unwritable != nil {
 			why = fault.Message(unwritable)
-			report.lacksRoom = true
+			report.prescribe(FlagNoPort, "the agent publishes one as soon as it can write the state folder")
 		}
 		report.flagFor(why, FlagNoPort)
 	}

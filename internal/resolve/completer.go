@@ -17,6 +17,8 @@ type Completer struct {
 	Values settings.Values
 	// The timeouts are for one look-up and one enrolment.
 	LookUpTimeout, EnrolTimeout time.Duration
+	// Patient has a look-up repeated until its timeout.
+	Patient bool
 	// Log gets the warnings that a grant draws.
 	Log *slog.Logger
 }
@@ -25,5 +27,8 @@ type Completer struct {
 func (c Completer) LookUp(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.LookUpTimeout)
 	defer cancel()
+	if c.Patient {
+		return awaitHosts(ctx, server)
+	}
 	return lookUpHosts(ctx, server)
 }

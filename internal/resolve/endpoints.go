@@ -6,14 +6,33 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-const parallelQueries = 16
+const (
+	parallelQueries = 16
+	// lookUpPause follows a resolver's failure.
+	lookUpPause = 250 * time.Millisecond
+)
+
+// awaitHosts is lookUpHosts for ADD, which may come before the node's resolver works. It tries again until ctx ends.
+func awaitHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
+	var failure error
+	hosts, _ := backoff.Retry(ctx, func() (hosts spec.Hosts, _ error) {
+		hosts, failure = lookUpHosts(ctx, server)
+		if failure != nil && fault.CodeOf(failure) != fault.TryAgain {
+			return nil, backoff.Permanent(failure)
+		}
+		return hosts, failure
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(lookUpPause)))
+	return hosts, failure
+}
 
 // lookUpHosts asks on the node, because the workload cannot reach a resolver yet.
 func lookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
@@ -40,7 +59,7 @@ func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {
 	if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
 		return nil, fault.New(fault.Unusable, "Endpoint: the name %q has no address: correct it", host)
 	} else if err != nil {
-		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer: check it, or raise timeout: %w", err)
+		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer in time: check it, and try again: %w", err)
 	}
 	for i := range addrs {
 		addrs[i] = addrs[i].Unmap()

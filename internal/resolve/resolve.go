@@ -31,6 +31,8 @@ type Policy struct {
 
 	TunnelName string
 	Engine     spec.Engine
+	// ShutDockerResolver is for a container whose names Docker would look up from the node.
+	ShutDockerResolver bool
 	// Chained is set when an earlier plugin makes the interface, and Gateway when the delegate
 	// gives the node an address on the workload's link.
 	Chained, Gateway bool
@@ -201,9 +203,12 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	if p.ShutDockerResolver {
+		proposal.ShutDockerResolver()
+	}
 	w.Proposal = proposal
 	if servers := proposal.Spec.Servers; len(servers) == 1 && !servers[0].CanEnrol() {
-		proposal.Hosts, err = lookUpHosts(ctx, &servers[0])
+		proposal.Hosts, err = awaitHosts(ctx, &servers[0])
 	}
 	return err
 }

@@ -1,11 +1,8 @@
 package runner
 
 import (
-	"bytes"
-	"context"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"path/filepath"
 
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
@@ -24,7 +21,7 @@ import (
 // ranges are tried in order. The last is set aside for benchmarks, and serves where a VPN routes all private ones.
 var ranges = []string{"10.58.0.0/16", "172.30.224.0/20", "192.168.224.0/21", "198.19.224.0/20"}
 
-func (n *Namespace) planBridge(ctx context.Context, dir state.Dir) error {
+func (n *Namespace) planBridge(dir state.Dir) error {
 	routes, err := netlinksafe.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{}, netlink.RT_FILTER_TABLE)
 	if err != nil {
 		return err
@@ -43,33 +40,15 @@ func (n *Namespace) planBridge(ctx context.Context, dir state.Dir) error {
 	}
 	for _, text := range ranges {
 		if subnet, _, ok := cidr.Set(cidr.Subtract([]netip.Prefix{netip.MustParsePrefix(text)}, used)).RemoveFreePrefix(30); ok {
-			policy, _ := iptables(ctx, "--list-rules", "FORWARD") // Without iptables nobody has set one.
-			n.Bridge, n.Subnet, n.Accepts = "kb"+datapath.Digest([]string{n.Name})[:10], subnet, bytes.Contains(policy, []byte("-P FORWARD DROP\n"))
+			n.Bridge = "kb" + datapath.Digest([]string{n.Name})[:10]
+			n.Subnet = subnet
 			return nil
 		}
 	}
 	return fmt.Errorf("this node routes all of %v: name a network of your own with --network", ranges)
 }
 
-func iptables(ctx context.Context, args ...string) ([]byte, error) {
-	return exec.CommandContext(ctx, "iptables", append([]string{"--wait", "10"}, args...)...).CombinedOutput()
-}
-
-// accept inserts or deletes the rules that let the bridge's traffic past a FORWARD policy of DROP, as
-// Docker sets it. No nftables table of keybridge's could overrule that.
-func (n *Namespace) accept(ctx context.Context, verb string) (err error) {
-	for _, match := range [][]string{{"-i", n.Bridge}, {"-o", n.Bridge, "-m", "conntrack", "--ctstate", "ESTABLISHED,RELATED,DNAT"}} {
-		if output, failure := iptables(ctx, append(append([]string{verb, "FORWARD"}, match...), "-j", "ACCEPT")...); failure != nil {
-			err = fmt.Errorf("iptables: %w: %s", failure, bytes.TrimSpace(output))
-		}
-	}
-	return err
-}
-
-func (n *Namespace) removeBridge(ctx context.Context) error {
-	if n.Accepts {
-		_ = n.accept(ctx, "--delete") // A firewall's restart may have taken them.
-	}
+func (n *Namespace) removeBridge() error {
 	if n.Bridge == "" {
 		return nil
 	}

@@ -3,6 +3,8 @@ package runner
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
@@ -64,10 +66,65 @@ func (c Call) Add(ctx context.Context) (types.DNS, error) {
 	return result.DNS, nil
 }
 
-// Del needs no arguments.
+// Del needs no arguments. libcni stops at the first plugin that fails, so each is then called alone: the tunnel goes in any case.
+// Another plugin's failure counts only after an ADD that has succeeded. Otherwise it has refused the ADD too, and has nothing to remove.
 func (c Call) Del(ctx context.Context) error {
 	cni, runtime := c.cni()
-	return unwrap(cni.DelNetworkList(ctx, c.List, runtime))
+	wasAdded := c.wasAdded()
+	err := cni.DelNetworkList(ctx, c.List, runtime)
+	if err == nil || len(c.List.Plugins) == 1 {
+		return unwrap(err)
+	}
+	var problems []error
+	for _, plugin := range slices.Backward(c.List.Plugins) {
+		err := c.callAlone(ctx, "DEL", plugin)
+		if wasAdded || plugin.Network.Type == config.PluginType {
+			problems = append(problems, err)
+		}
+	}
+	return errors.Join(problems...)
+}
+
+// result is that of the ADD, from then until a DEL has succeeded, and otherwise nil.
+func (c Call) result() types.Result {
+	cni, runtime := c.cni()
+	result, _ := cni.GetNetworkListCachedResult(c.List, runtime)
+	return result
+}
+
+func (c Call) wasAdded() bool { return c.result() != nil }
+
+// addAgain repeats the ADD of the plugins of one type.
+func (c Call) addAgain(ctx context.Context, pluginType string) (err error) {
+	for _, plugin := range c.List.Plugins {
+		if plugin.Network.Type == pluginType {
+			err = errors.Join(err, c.callAlone(ctx, "ADD", plugin))
+		}
+	}
+	return err
+}
+
+// callAlone calls one plugin of the list as libcni would, and leaves libcni's cache as it is.
+func (c Call) callAlone(ctx context.Context, verb string, plugin *libcni.PluginConfig) error {
+	path, err := invoke.FindInPath(plugin.Network.Type, conflist.PluginFolders())
+	if err != nil {
+		return err
+	}
+	more := object{"name": c.List.Name, "cniVersion": c.List.CNIVersion}
+	if result := c.result(); result != nil {
+		more["prevResult"] = result
+	}
+	if plugin.Network.Capabilities["portMappings"] && c.CapabilityArgs != nil {
+		more["runtimeConfig"] = c.CapabilityArgs
+	}
+	plugin, err = libcni.InjectConf(plugin, more)
+	if err != nil {
+		return err
+	}
+	args := &invoke.Args{
+		Command: verb, ContainerID: c.ContainerID, NetNS: c.NetNS, IfName: c.IfName, Path: strings.Join(conflist.PluginFolders(), ":"),
+	}
+	return unwrap(invoke.ExecPluginWithoutResult(ctx, path, plugin.Bytes, args, nil))
 }
 
 // unwrap leaves a plugin's own words and code.

@@ -1,7 +1,6 @@
 package runner
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -26,14 +25,14 @@ import (
 type object = map[string]any
 
 // planNetwork fills in the plan's network, and returns the arguments of its ADD.
-func (n *Namespace) planNetwork(ctx context.Context, dir state.Dir, folder string, o Options) (cniargs.Args, error) {
+func (n *Namespace) planNetwork(dir state.Dir, o Options) (cniargs.Args, error) {
 	name, store, err := locate(o.Secret)
 	if err != nil {
 		return nil, err
 	}
 	var list object
 	if o.Network == "" {
-		list, err = n.builtIn(ctx, dir, folder, store, o)
+		list, err = n.builtIn(dir, store, o)
 	} else {
 		list, err = named(store, o)
 	}
@@ -59,10 +58,10 @@ func locate(secret string) (name string, store object, err error) {
 	return name, object{"type": "file", "file": path}, nil
 }
 
-func (n *Namespace) builtIn(ctx context.Context, dir state.Dir, folder string, store object, o Options) (object, error) {
+func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, error) {
 	if err := FindPlugins(config.PluginType, "bridge", "host-local"); err != nil {
 		return nil, err
-	} else if err := n.planBridge(ctx, dir); err != nil {
+	} else if err := n.planBridge(dir); err != nil {
 		return nil, err
 	}
 	allow := object{}
@@ -76,14 +75,10 @@ func (n *Namespace) builtIn(ctx context.Context, dir state.Dir, folder string, s
 		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(),
 		"delegate": object{
 			"type": "bridge", "bridge": n.Bridge, "isDefaultGateway": true,
-			"ipam": object{"type": "host-local", "dataDir": filepath.Join(folder, "leases"), "subnet": n.Subnet},
+			"ipam": object{"type": "host-local", "dataDir": n.file("leases"), "subnet": n.Subnet},
 		},
 	}}
-	var err error
-	if len(o.Publish) > 0 {
-		plugins, err = append(plugins, object{"type": "portmap", "capabilities": object{"portMappings": true}}), FindPlugins("portmap")
-	}
-	return object{"cniVersion": "1.0.0", "name": Key(n.Name).Network, "plugins": plugins}, err
+	return object{"cniVersion": "1.0.0", "name": builtInNetwork, "plugins": plugins}, nil
 }
 
 // named returns an operator's network, which must call keybridge.

@@ -34,3 +34,12 @@ func ParsePort(text string) (Port, error) {
 	}
 	return Port{address, uint16(from), uint16(to), protocol}, nil
 }
+
+// onNode has 0.0.0.0 for a port of every address.
+func (p Port) onNode() netip.AddrPort {
+	addr, err := netip.ParseAddr(p.HostIP)
+	if err != nil {
+		addr = netip.IPv4Unspecified()
+	}
+	return netip.AddrPortFrom(addr.Unmap(), p.HostPort)
+}

@@ -81,7 +81,12 @@ func (n *Namespace) run(cmd *exec.Cmd, signals <-chan os.Signal, warn func(strin
 	code = ExitFailed
 	// The program inherits this thread's namespaces and capabilities, and is killed when the thread ends.
 	err = ns.DoAndDiscard(func() error {
-		if err := errors.Join(n.mountResolver(files), dropNetworkCapabilities()); err != nil {
+		covers, err := n.cover(files)
+		if err != nil {
+			return fmt.Errorf("cannot confine the program: %w", err)
+		}
+		defer covers.changes.Close()
+		if err := dropNetworkCapabilities(); err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
 		if err := cmd.Start(); err != nil {
@@ -89,7 +94,14 @@ func (n *Namespace) run(cmd *exec.Cmd, signals <-chan os.Signal, warn func(strin
 			return explainStart(err)
 		}
 		go forward(signals, cmd.Process)
-		_ = cmd.Wait() // The status tells.
+		ended := make(chan struct{})
+		go func() {
+			_ = cmd.Wait() // The status tells.
+			close(ended)
+		}()
+		if err := covers.keep(ended); err != nil {
+			return fmt.Errorf("the program is ended, since its names could go around the tunnel: %w", err)
+		}
 		status := cmd.ProcessState.Sys().(syscall.WaitStatus)
 		if code = status.ExitStatus(); status.Signaled() {
 			code = exitSignal + int(status.Signal())

@@ -11,8 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/google/renameio/v2"
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
 // This file keeps a namespace's look-ups in the namespace. A resolver that is asked over a socket in
@@ -58,37 +61,9 @@ func nodeResolvers() (servers, search []string) {
 	return servers, search
 }
 
-// mountResolver gives the calling thread a mount namespace with the namespace's own resolver files, and
-// without the node's resolver sockets. The thread must end afterwards.
-func (n *Namespace) mountResolver(files map[string][]byte) error {
-	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
-		return err
-	} else if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
-		return err
-	}
-	for name, content := range files {
-		if err := errors.Join(os.WriteFile(n.file(name), content, 0o644), os.Chmod(n.file(name), 0o644)); err != nil {
-			return err
-		}
-		// Unlike a bind mount, this covers a symbolic link itself, wherever that leads.
-		tree, err := unix.OpenTree(unix.AT_FDCWD, n.file(name), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-		if err == nil {
-			err = errors.Join(unix.MoveMount(tree, "", unix.AT_FDCWD, "/etc/"+name, unix.MOVE_MOUNT_F_EMPTY_PATH), unix.Close(tree))
-		}
-		if err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("/etc/%s: %w", name, err)
-		}
-	}
-	hidden := []string{"/var/run/nscd", "/run/avahi-daemon", "/run/systemd/resolve"}
-	if _, err := os.Stat("/run/systemd/resolve"); err == nil {
-		hidden = append(hidden, "/run/dbus") // systemd-resolved answers on the system bus too.
-	}
-	for _, folder := range hidden {
-		if err := unix.Mount("tmpfs", folder, "tmpfs", unix.MS_RDONLY, "mode=755"); err != nil && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("%s: %w", folder, err)
-		}
-	}
-	return nil
+// writeReadable makes a file that any user can read, whatever the umask.
+func writeReadable(path string, content []byte) error {
+	return renameio.WriteFile(path, content, 0o644, renameio.WithStaticPermissions(0o644), renameio.WithTempDir(filepath.Dir(path)))
 }
 
 // etc is where ip netns exec looks for a namespace's own files.
@@ -102,8 +77,10 @@ func (n *Namespace) publishResolver() (warnings []string, err error) {
 	}
 	for name, content := range files {
 		path := filepath.Join(n.etc(), name)
-		if old, missing := os.ReadFile(path); missing != nil || bytes.HasPrefix(old, []byte(marker)) {
-			err = errors.Join(err, os.WriteFile(path, content, 0o644), os.Chmod(path, 0o644))
+		// A power cut can leave an earlier release's file empty.
+		old, _ := os.ReadFile(path)
+		if len(old) == 0 || bytes.HasPrefix(old, []byte(marker)) {
+			err = errors.Join(err, writeReadable(path, content))
 		}
 	}
 	return warnings, err
@@ -118,4 +95,27 @@ func (n *Namespace) removeResolver() (err error) {
 		}
 	}
 	return err
+}
+
+// Exposed returns the processes in the namespace that can ask a resolver of the node's, and the socket by which.
+func (n *Namespace) Exposed() map[int]string {
+	ns, err := netns.Open(n.Path())
+	if err != nil {
+		return nil
+	}
+	defer ns.Close()
+	exposed := map[int]string{}
+	for _, socket := range []string{"/run/nscd/socket", resolvedFolder + "/io.systemd.Resolve"} {
+		onNode, err := os.Stat(socket)
+		if err != nil {
+			continue
+		}
+		for _, pid := range ns.Processes() {
+			inside, _ := os.Stat(fmt.Sprint("/proc/", pid, "/root", socket))
+			if os.SameFile(onNode, inside) {
+				exposed[pid] = socket
+			}
+		}
+	}
+	return exposed
 }

@@ -1,6 +1,6 @@
 // Package runner is a runtime for those who have none. It makes a namespace, and calls the plugin on it through libcni.
 //
-//	<stateDir>/.runs/            locked briefly to add a namespace, or to look for abandoned ones
+//	<stateDir>/.runs/            locked briefly to add or remove a namespace, to look for abandoned ones, or to restore the node's rules
 //	<stateDir>/.runs/<name>/     locked while a command works on the namespace, or a program runs in it
 //	    plan.json                all that it takes to remove the namespace; written before anything is made
 package runner
@@ -20,12 +20,16 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
-const planFile = "plan.json"
+const (
+	planFile       = "plan.json"
+	builtInNetwork = "keybridge-run"
+)
 
 // Options is what a namespace is to get.
 type Options struct {
@@ -43,19 +47,20 @@ type Options struct {
 type plan struct {
 	Conflist json.RawMessage `json:"conflist"`
 	Publish  []Port          `json:"publish,omitempty"`
-	// Bridge and Subnet are the built-in network's. Accepts is set where iptables has rules for it.
-	Bridge  string       `json:"bridge,omitempty"`
-	Subnet  netip.Prefix `json:"subnet,omitzero"`
-	Accepts bool         `json:"accepts,omitempty"`
+	// Bridge and Subnet are the built-in network's.
+	Bridge string       `json:"bridge,omitempty"`
+	Subnet netip.Prefix `json:"subnet,omitzero"`
 	// OwnsProcesses is set for run, and Lasting once up has finished.
 	OwnsProcesses bool `json:"ownsProcesses,omitempty"`
 	Lasting       bool `json:"lasting,omitempty"`
 }
 
-// Namespace is one of the runner's, locked.
+// Namespace is one of the runner's.
 type Namespace struct {
 	Name string
 	plan
+	folder string
+	// lock is nil for one that is only looked at.
 	lock *os.File
 	// dns is what the plugin has answered.
 	dns types.DNS
@@ -63,17 +68,26 @@ type Namespace struct {
 
 // Key names the attachment of a namespace on the built-in network.
 func Key(name string) state.Key {
-	return state.Key{Network: "keybridge-run", ContainerID: name, IfName: "eth0"}
+	return state.Key{Network: builtInNetwork, ContainerID: name, IfName: "eth0"}
+}
+
+// Key names the namespace's attachment, on whichever network.
+func (n *Namespace) Key() state.Key {
+	key := Key(n.Name)
+	if c, err := n.call(nil); err == nil {
+		key.Network = c.List.Name
+	}
+	return key
 }
 
 // Path is where ip netns finds the namespace too.
 func (n *Namespace) Path() string { return filepath.Join(netnsFolder, n.Name) }
 
-func (n *Namespace) file(name string) string { return filepath.Join(n.lock.Name(), name) }
+func (n *Namespace) file(name string) string { return filepath.Join(n.folder, name) }
 
 func (n *Namespace) save() error {
 	data, _ := json.Marshal(n.plan) // It always has a JSON form.
-	return renameio.WriteFile(n.file(planFile), data, 0o600, renameio.WithTempDir(n.lock.Name()))
+	return renameio.WriteFile(n.file(planFile), data, 0o600, renameio.WithTempDir(n.folder))
 }
 
 func readPlan(folder string) (p plan, err error) {
@@ -105,8 +119,8 @@ func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProc
 		return nil, errors.New("making a namespace takes root: put sudo before the command")
 	}
 	_, _ = Collect(ctx, dir) // What stays is for sync to report.
-	n := &Namespace{Name: name, plan: plan{Publish: o.Publish, OwnsProcesses: ownsProcesses}}
-	args, err := n.reserve(ctx, dir, o)
+	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name), plan: plan{Publish: o.Publish, OwnsProcesses: ownsProcesses}}
+	args, err := n.reserve(dir, o)
 	if err == nil {
 		err = n.attach(ctx, args)
 	}
@@ -117,7 +131,7 @@ func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProc
 }
 
 // reserve takes the name and a subnet, and saves the plan.
-func (n *Namespace) reserve(ctx context.Context, dir state.Dir, o Options) (cniargs.Args, error) {
+func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 	if err := os.MkdirAll(runsIn(dir), 0o700); err != nil {
 		return nil, err
 	}
@@ -126,18 +140,17 @@ func (n *Namespace) reserve(ctx context.Context, dir state.Dir, o Options) (cnia
 		return nil, err
 	}
 	defer all.Close()
-	folder := filepath.Join(runsIn(dir), n.Name)
-	if _, err := os.Stat(folder); err == nil {
+	if _, err := os.Stat(n.folder); err == nil {
 		return nil, fmt.Errorf("%s is up already: run keybridgectl down %[1]s first", n.Name)
 	} else if _, err := os.Lstat(n.Path()); err == nil {
 		return nil, fmt.Errorf("%s exists, and is not keybridge's: choose another name", n.Path())
 	}
-	args, err := n.planNetwork(ctx, dir, folder, o)
+	args, err := n.planNetwork(dir, o)
 	if err == nil {
-		err = os.Mkdir(folder, 0o700)
+		err = os.Mkdir(n.folder, 0o700)
 	}
 	if err == nil {
-		n.lock, err = lock(folder, unix.LOCK_EX)
+		n.lock, err = lock(n.folder, unix.LOCK_EX)
 	}
 	if err != nil {
 		return nil, err
@@ -157,50 +170,71 @@ func (n *Namespace) call(args cniargs.Args) (Call, error) {
 
 func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
 	c, err := n.call(args)
-	if err == nil {
-		err = mountNamespace(n.Path())
+	if err != nil {
+		return err
 	}
-	// The rules come first, so that wait can see an answer.
-	if err == nil && n.Accepts {
-		err = n.accept(ctx, "--insert")
+	if err := mountNamespace(n.Path()); err != nil {
+		return err
 	}
-	if err == nil {
-		n.dns, err = c.Add(ctx)
+	// The admission comes first, so that wait can see an answer.
+	if _, err := datapath.Apply(n.compareAdmission(ctx)); err != nil {
+		return err
 	}
-	return err
+	n.dns, err = c.Add(ctx)
+	if err != nil {
+		return err
+	}
+	return n.publish()
 }
 
 // remove takes away all that the plan names, and unlocks. The plan stays until all else is gone.
 func (n *Namespace) remove(ctx context.Context) error {
 	defer n.lock.Close()
-	ctx = context.WithoutCancel(ctx)
 	if n.Lasting {
 		n.Lasting = false
 		_ = n.save() // Then sync finishes this if it is killed. A full folder must not stop it.
 	}
-	if n.Conflist != nil {
-		c, err := n.call(nil)
-		if err = errors.Join(err, n.isolate()); err == nil {
-			err = c.Del(ctx)
-		}
-		if err == nil {
-			err = errors.Join(n.removeBridge(ctx), n.removeResolver(), unmountNamespace(n.Path()))
-		}
-		if err != nil {
-			return fmt.Errorf("%s is not wholly removed, and keybridgectl sync will try again: %w", n.Name, err)
-		}
+	if err := n.detach(context.WithoutCancel(ctx)); err != nil {
+		return fmt.Errorf("%s is not wholly removed, and keybridgectl sync will try again: %w", n.Name, err)
 	}
-	return os.RemoveAll(n.lock.Name())
+	return os.RemoveAll(n.folder)
+}
+
+func (n *Namespace) detach(ctx context.Context) error {
+	if n.Conflist == nil {
+		return nil
+	}
+	c, err := n.call(nil)
+	if err != nil {
+		return err
+	}
+	if err := n.isolate(); err != nil {
+		return err
+	}
+	if err := n.del(ctx, c); err != nil {
+		return err
+	}
+	return errors.Join(n.withdraw(ctx), n.removeBridge(), n.removeResolver(), unmountNamespace(n.Path()))
+}
+
+// del keeps [Restore] from repeating a chained plugin's ADD after its DEL.
+func (n *Namespace) del(ctx context.Context, c Call) error {
+	all, err := lock(filepath.Dir(n.folder), unix.LOCK_SH)
+	if err != nil {
+		return err
+	}
+	defer all.Close()
+	return c.Del(ctx)
 }
 
 // open locks a namespace that exists.
 func open(dir state.Dir, name string, how int) (n *Namespace, err error) {
-	n = &Namespace{Name: name}
-	if n.lock, err = lock(filepath.Join(runsIn(dir), name), how); err != nil {
+	n = &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
+	if n.lock, err = lock(n.folder, how); err != nil {
 		return nil, err
 	}
 	// Without a plan nothing has been made.
-	if n.plan, err = readPlan(n.lock.Name()); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if n.plan, err = readPlan(n.folder); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, errors.Join(fmt.Errorf("%s is damaged: %w", n.file(planFile), err), n.lock.Close())
 	}
 	return n, nil

@@ -89,3 +89,12 @@ type Proposal struct {
 	// Unusable says why each of the secret's other files is no server.
 	Unusable map[string]error
 }
+
+// ShutDockerResolver leaves that resolver only the names of the container's neighbours.
+func (p *Proposal) ShutDockerResolver() {
+	p.Spec.ShutsDockerResolver = true
+	p.Zones = append([]Zone{DockerZone}, p.Zones...)
+	if p.Spec.ProtectsDNS {
+		p.Spec.Zones = p.Zones
+	}
+}

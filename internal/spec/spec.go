@@ -62,6 +62,8 @@ type Spec struct {
 	// Zones is empty unless DNS is protected.
 	Zones   []Zone
 	Forward Forward
+	// ShutsDockerResolver is set where that would ask from the node. Only the forwarder can then reach it.
+	ShutsDockerResolver bool
 }
 
 // Failover is how long a server may leave traffic unanswered before the tunnel leaves it. Zero is the default.
@@ -84,6 +86,9 @@ type Zone struct {
 	Domain   string
 	Resolver netip.AddrPort
 }
+
+// DockerZone stands for the names of one label, which Docker's resolver in the workload's namespace may know.
+var DockerZone = Zone{Domain: "*.", Resolver: netip.MustParseAddrPort("127.0.0.11:53")}
 
 // Forward asks the provider for a public port.
 type Forward struct {

@@ -106,7 +106,7 @@ func encodeTunnel(t *spec.Tunnel) *tunnel3 {
 			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward),
 			Zones:   each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
-		}, int64(s.Failover)},
+		}, int64(s.Failover), s.ShutsDockerResolver},
 		choices3{
 			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
 			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: mapping2(c.Forwarded),
@@ -126,7 +126,7 @@ func (t *tunnel3) decode() *spec.Tunnel {
 			Protection: spec.Protection{Protected: s.Protected, ProtectsDNS: s.ProtectsDNS},
 			Probe:      s.Probe, Failover: spec.Failover(s.Failover), Status: s.Status, Forward: spec.Forward(s.Forward),
 			Zones:   each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
-			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges},
+			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges}, ShutsDockerResolver: s.ShutsDockerResolver,
 		},
 		Choices: spec.Choices{
 			Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,

@@ -47,7 +47,8 @@ type tunnel3 struct {
 type spec3 struct {
 	spec2
 	// Failover is in nanoseconds.
-	Failover int64 `json:"failover,omitempty"`
+	Failover            int64 `json:"failover,omitempty"`
+	ShutsDockerResolver bool  `json:"shutsDockerResolver,omitempty"`
 }
 
 type move3 struct {

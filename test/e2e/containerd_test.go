@@ -25,7 +25,7 @@ const busyboxImage = "example.test/busybox:latest"
 // busyboxRoot makes a root file system, and returns its path.
 func busyboxRoot(l *lab.Lab) string {
 	root := l.Path("servers", "rootfs")
-	run(l, l.Node, "sh", "-ec", `rm -rf "$0"; mkdir -p "$0/bin"; cp "$1" "$0/bin/"; chroot "$0" /bin/busybox --install -s /bin`, root, command(l, "busybox").Path)
+	run(l, l.Node, "sh", "-ec", `rm -rf "$0"; mkdir -p "$0/bin" "$0/var/www"; cp "$1" "$0/bin/"; chroot "$0" /bin/busybox --install -s /bin`, root, command(l, "busybox").Path)
 	return root
 }
 

@@ -16,11 +16,14 @@ type NameServer struct {
 	mu   sync.Mutex
 	log  []string
 	mute bool
+	// addresses has the IPv4 addresses of some names.
+	addresses map[string]string
 }
 
 // NameServer starts one at an address, over UDP and TCP.
 func (h *Host) NameServer(addr string, port uint16) *NameServer {
-	n, at := new(NameServer), netip.AddrPortFrom(netip.MustParseAddr(addr), port).String()
+	n := &NameServer{addresses: map[string]string{}}
+	at := netip.AddrPortFrom(netip.MustParseAddr(addr), port).String()
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) { n.answer(w, query, addr) })
 	all := func(dns.Header) dns.MsgAcceptAction { return dns.MsgAccept }
 	udp, tcp := &dns.Server{Handler: handler, MsgAcceptFunc: all}, &dns.Server{Handler: handler, MsgAcceptFunc: all}
@@ -53,6 +56,13 @@ func (n *NameServer) answer(w dns.ResponseWriter, query *dns.Msg, addr string) {
 	if strings.HasPrefix(name, "big.") {
 		records = 60
 	}
+	reply.RecursionAvailable = true
+	if known := n.addressOf(name); known != nil {
+		records = 0
+		if query.Question[0].Qtype == dns.TypeA {
+			reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: known}}
+		}
+	}
 	for range records {
 		reply.Answer = append(reply.Answer, &dns.TXT{Hdr: dns.RR_Header{Name: name, Rrtype: dns.TypeTXT, Class: dns.ClassINET}, Txt: []string{addr}})
 	}
@@ -65,6 +75,24 @@ func (n *NameServer) answer(w dns.ResponseWriter, query *dns.Msg, addr string) {
 		reply.Truncate(size)
 	}
 	_ = w.WriteMsg(reply)
+}
+
+// Know gives a domain, and the names below it, an IPv4 address and nothing else.
+func (n *NameServer) Know(domain, addr string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.addresses[dns.Fqdn(domain)] = addr
+}
+
+func (n *NameServer) addressOf(name string) net.IP {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for domain, addr := range n.addresses {
+		if dns.IsSubDomain(domain, name) {
+			return net.ParseIP(addr)
+		}
+	}
+	return nil
 }
 
 // Log returns every message so far, as text in lower case.

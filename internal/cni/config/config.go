@@ -127,6 +127,7 @@ func (c *Config) readTunnel(o *strictjson.Object) {
 		o.Invalid("name", "must be an interface name of at most 15 letters, digits, '.', '_' and '-', other than lo")
 	}
 	c.Engine = spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace", "none"))
+	c.ShutDockerResolver = o.Bool("shutDockerResolver")
 	o.RefuseUnknown()
 }
 

@@ -99,6 +99,9 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 	for _, dir := range slices.Compact(dirs) {
 		d.attachments(dir)
 	}
+	if !inPod() {
+		d.host(ctx, dir)
+	}
 	return d.results
 }
 
@@ -227,13 +230,22 @@ func (d *doctor) attachments(dir state.Dir) {
 		return
 	}
 	reports, err := reconcile.Inspect(dir)
+	reconcile.Diagnose(dir, reports)
 	problems := []error{err}
 	for _, r := range reports {
 		for _, flag := range r.Flags {
-			problems = append(problems, fmt.Errorf("%s: %s", r.Key, strings.TrimPrefix(r.Reasons[flag]+": "+r.Advice(flag).String(), ": ")))
+			problems = append(problems, fmt.Errorf("%s: %s", r.Key, describe(r, flag)))
 		}
 	}
 	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))
+}
+
+func describe(r *reconcile.Report, flag reconcile.Flag) string {
+	advice := r.Advice(flag)
+	if flag == reconcile.FlagBlocked {
+		return r.Reasons[flag] + ": " + advice.Cure
+	}
+	return strings.TrimPrefix(r.Reasons[flag]+": "+advice.String(), ": ")
 }
 
 // reachGateway enrols nothing.

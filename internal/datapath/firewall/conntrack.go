@@ -72,3 +72,18 @@ func (u *untranslated) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
 	u.matched = append(u.matched, source)
 	return true
 }
+
+// TranslatedSources returns those of the node's UDP flows whose source NAT has changed.
+func TranslatedSources() map[netip.Addr]bool {
+	sources := map[netip.Addr]bool{}
+	for _, family := range []netlink.InetFamily{unix.AF_INET, unix.AF_INET6} {
+		flows, _ := netlink.ConntrackTableList(netlink.ConntrackTable, family) // What cannot be listed proves nothing.
+		for _, flow := range flows {
+			if flow.Forward.Protocol == unix.IPPROTO_UDP && !flow.Forward.SrcIP.Equal(flow.Reverse.DstIP) {
+				source, _ := netipx.FromStdIP(flow.Forward.SrcIP)
+				sources[source] = true
+			}
+		}
+	}
+	return sources
+}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 const (
@@ -46,12 +47,20 @@ func (r *ruleset) redirectDNS(p Policy) {
 }
 
 // redirectToForwarder sends every query there, whichever resolver it is meant for.
-func (r *ruleset) redirectToForwarder() {
+func (r *ruleset) redirectToForwarder(p Policy) {
 	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
 	c.add("an endpoint, or the forwarder's query for a zone", marked(datapath.Mark), accept)
 	c.add("the forwarder's query through the tunnel", marked(datapath.ForwardedMark), accept)
+	toForwarder := clause{
+		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED},
+	}
+	if p.ShutsDockerResolver {
+		c.Priority = new(*c.Priority - 1) // Docker's own chain leads that address to its resolver's port.
+		for _, name := range transports {
+			c.add("in the place of Docker's resolver, "+name, to(spec.DockerZone.Resolver.Addr()), query(name), toForwarder)
+		}
+	}
 	c.add("a resolver inside the workload", via("lo"), accept)
-	toForwarder := clause{&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED}}
 	for _, name := range transports {
 		c.add("to the forwarder, "+name, query(name), toForwarder)
 		for _, f := range families {

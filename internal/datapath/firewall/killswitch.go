@@ -195,12 +195,7 @@ func (k *KillSwitch) send(r *ruleset, kept memory) error {
 			return err
 		}
 	}
-	for _, c := range r.chains[1:] {
-		k.conn.AddChain(c.Chain)
-		for _, rule := range c.rules {
-			k.conn.AddRule(rule)
-		}
-	}
+	r.queueChains(k.conn)
 	return k.conn.Flush()
 }
 

@@ -22,6 +22,8 @@ type Policy struct {
 	Status    uint16
 	// Resolvers is those of the zones. With any, every query goes to the forwarder.
 	Resolvers []netip.AddrPort
+	// ShutsDockerResolver leaves that to the forwarder.
+	ShutsDockerResolver bool
 	// Forwarded is the provider's port, which arrives at ForwardTo.
 	Forwarded spec.Mapping
 	ForwardTo uint16
@@ -38,6 +40,7 @@ func PolicyOf(t *spec.Tunnel) Policy {
 		Resolvers: sorted(resolvers), Forwarded: t.Choices.Forwarded, ForwardTo: cmp.Or(t.Spec.Forward.Port, t.Choices.Forwarded.Public),
 		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
 		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound, Status: t.Spec.Status,
+		ShutsDockerResolver: t.Spec.ShutsDockerResolver,
 	}
 }
 

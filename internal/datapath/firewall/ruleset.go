@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 const (
@@ -78,7 +79,7 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	r.ingress(p)
 	r.reset(p)
 	if len(p.Resolvers) > 0 {
-		r.redirectToForwarder()
+		r.redirectToForwarder(p)
 	} else if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
@@ -96,6 +97,11 @@ func (r *ruleset) egress(p Policy) {
 	stop := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counterName}, drop[0]}
 	c := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
 	c.add("through the tunnel", via(p.Link), accept)
+	if p.ShutsDockerResolver {
+		resolver := to(spec.DockerZone.Resolver.Addr())
+		c.add("the forwarder's queries to Docker's resolver", resolver, marked(datapath.Mark), accept)
+		c.add("Docker's resolver, which asks from the node", resolver, stop)
+	}
 	c.add("loopback", via("lo"), accept)
 	for _, f := range families {
 		if r.endpoints[f] != nil {

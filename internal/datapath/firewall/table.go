@@ -40,6 +40,16 @@ func (c *chain) add(why string, clauses ...clause) {
 	})
 }
 
+// queueChains adds the chains and their rules to the connection's next batch.
+func (r *ruleset) queueChains(conn *nftables.Conn) {
+	for _, c := range r.chains {
+		conn.AddChain(c.Chain)
+		for _, rule := range c.rules {
+			conn.AddRule(rule)
+		}
+	}
+}
+
 // addSet returns nil for a set that would be empty.
 func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftables.Set {
 	if len(elements) == 0 {

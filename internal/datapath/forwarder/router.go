@@ -9,6 +9,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // A router decides by its name where a query goes.
@@ -35,7 +36,7 @@ func newRouter(zones []string, serversFile *os.File) (r *router, err error) {
 func (r *router) zoneOf(name string) []netip.AddrPort {
 	name = dns.CanonicalName(name)
 	for _, start := range dns.Split(name) {
-		if resolvers := r.zones[name[start:]]; resolvers != nil {
+		if resolvers := r.zones[name[start:]]; resolvers != nil && name[start:] != spec.DockerZone.Domain {
 			return resolvers
 		}
 	}
@@ -69,11 +70,7 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 	case query.Opcode != dns.OpcodeQuery || query.Question[0].Qtype == dns.TypeAXFR || query.Question[0].Qtype == dns.TypeIXFR:
 		code = dns.RcodeNotImplemented
 	default:
-		if resolvers := r.zoneOf(query.Question[0].Name); resolvers != nil {
-			reply = r.underlay.ask(bare(&query), resolvers, overTCP)
-		} else {
-			reply = r.tunnel.ask(bare(&query), r.tunnelServers(), overTCP)
-		}
+		reply = r.route(&query, overTCP)
 	}
 	if reply == nil {
 		reply = new(dns.Msg).SetRcode(&query, code)
@@ -90,6 +87,37 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 	reply.Compress = true
 	data, _ = reply.Pack() // What cannot be packed is not answered.
 	return data
+}
+
+// route returns nil where nobody has answered.
+func (r *router) route(query *dns.Msg, overTCP bool) *dns.Msg {
+	if resolvers := r.zoneOf(query.Question[0].Name); resolvers != nil {
+		return r.underlay.ask(bare(query), resolvers, overTCP)
+	}
+	if reply := r.askDocker(query); reply != nil {
+		return reply
+	}
+	return r.tunnel.ask(bare(query), r.tunnelServers(), overTCP)
+}
+
+// askDocker returns nil unless Docker's resolver knows the name as a neighbour's.
+//
+// That resolver passes every other query on, from the node. It cannot pass on one with a transaction
+// signature, since it lacks the key to sign it again. So it answers this one from its own table, or fails.
+func (r *router) askDocker(query *dns.Msg) *dns.Msg {
+	resolvers, question := r.zones[spec.DockerZone.Domain], query.Question[0]
+	isAddress := question.Qtype == dns.TypeA || question.Qtype == dns.TypeAAAA
+	if resolvers == nil || !isAddress || dns.CountLabel(question.Name) != 1 {
+		return nil
+	}
+	signed := new(dns.Msg).SetQuestion(question.Name, question.Qtype)
+	signed.SetEdns0(udpSize, false)
+	signed.SetTsig("keybridge.", dns.HmacSHA256, 0, 0)
+	reply := r.underlay.ask(signed, resolvers, false)
+	if reply == nil || reply.Rcode != dns.RcodeSuccess || len(reply.Answer) == 0 && question.Qtype == dns.TypeA {
+		return nil
+	}
+	return reply
 }
 
 // bare returns a query with only the question and the flags of another. Its other records and options

@@ -10,11 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// groups has the kernel's notifications of links and of nftables, by netlink protocol.
-var groups = map[int]uint32{
-	unix.NETLINK_ROUTE:     unix.RTMGRP_LINK,
-	unix.NETLINK_NETFILTER: 1 << (unix.NFNLGRP_NFTABLES - 1),
-}
+// The kernel's notifications of nftables and of links, by netlink protocol.
+var (
+	nftablesGroup = map[int]uint32{unix.NETLINK_NETFILTER: 1 << (unix.NFNLGRP_NFTABLES - 1)}
+	bothGroups    = map[int]uint32{unix.NETLINK_NETFILTER: nftablesGroup[unix.NETLINK_NETFILTER], unix.NETLINK_ROUTE: unix.RTMGRP_LINK}
+)
 
 // A Notifier hears of changes to the links and the nftables, and of packets, in any number of namespaces, in one goroutine.
 type Notifier struct {
@@ -47,6 +47,15 @@ func (n *Notifier) Close() { _ = n.epoll.Close() }
 
 // Subscribe has changed called after each change in ns. changed must not wait. The namespace lives at least until stop.
 func (n *Notifier) Subscribe(ns *NS, changed func()) (stop func(), err error) {
+	return n.subscribe(ns, bothGroups, changed)
+}
+
+// SubscribeNode is [Notifier.Subscribe] for the node's own nftables.
+func (n *Notifier) SubscribeNode(changed func()) (stop func(), err error) {
+	return n.subscribe(Own(), nftablesGroup, changed)
+}
+
+func (n *Notifier) subscribe(ns *NS, groups map[int]uint32, changed func()) (stop func(), err error) {
 	var sockets []int
 	stop = func() {
 		for _, fd := range sockets {

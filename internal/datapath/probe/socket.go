@@ -1,5 +1,5 @@
 // Package probe sends from a workload's namespace, for what a tunnel's counters cannot tell, and for a forwarded
-// port. Every socket but a trial handshake's is bound to the tunnel's link, so nothing that it sends can leave another way.
+// port. Every socket but those to an endpoint is bound to the tunnel's link, so nothing that it sends can leave another way.
 package probe
 
 import (

@@ -27,8 +27,7 @@ func Trial(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) (tim
 	if err != nil {
 		return 0, err
 	}
-	mark := func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, datapath.Mark) }
-	s, err := dial(ctx, ns, unix.SOCK_DGRAM, 0, to, mark)
+	s, err := dial(ctx, ns, unix.SOCK_DGRAM, 0, to, markAsTunnels)
 	if err != nil {
 		return 0, err
 	}
@@ -68,4 +67,19 @@ func (s *socket) awaitReply(i *initiator, begun map[*handshake]time.Time, pause 
 			}
 		}
 	}
+}
+
+func markAsTunnels(fd int) error {
+	return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, datapath.Mark)
+}
+
+// SendBeside sends one datagram to an endpoint as the tunnel would, but from a port of its own.
+func SendBeside(ns *netns.NS, to netip.AddrPort, payload []byte) error {
+	s, err := dial(context.Background(), ns, unix.SOCK_DGRAM, 0, to, markAsTunnels)
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	_, err = s.Write(payload)
+	return err
 }

@@ -3,8 +3,11 @@ package routing
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -45,4 +48,36 @@ func routeMTU(h *netlink.Handle, addr netip.Addr, mark uint32) int {
 		}
 	}
 	return link.Attrs().MTU
+}
+
+// NextHop is where the tunnel's own datagrams go first.
+type NextHop struct {
+	Link string
+	Addr netip.Addr
+	// Source is the datagrams' address.
+	Source netip.Addr
+	// Unreachable is set where the link has no carrier, or the hop has not told its link address.
+	Unreachable bool
+}
+
+// NextHopTo returns zero where the workload has no route to addr.
+func NextHopTo(ns *netns.NS, addr netip.Addr) (hop NextHop) {
+	routes, _ := ns.Netlink.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: datapath.Mark})
+	if len(routes) == 0 {
+		return hop
+	}
+	link, err := ns.Netlink.LinkByIndex(routes[0].LinkIndex)
+	if err != nil {
+		return hop
+	}
+	gateway, _ := netipx.FromStdIP(routes[0].Gw)
+	hop.Link = link.Attrs().Name
+	hop.Addr = cmp.Or(gateway, addr)
+	hop.Source, _ = netipx.FromStdIP(routes[0].Src)
+	neighbours, _ := ns.Netlink.NeighList(routes[0].LinkIndex, netlink.FAMILY_ALL) // Then nothing is known of the hop.
+	isSilent := slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
+		return n.IP.Equal(hop.Addr.AsSlice()) && n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) != 0
+	})
+	hop.Unreachable = isSilent || link.Attrs().RawFlags&unix.IFF_LOWER_UP == 0
+	return hop
 }

@@ -12,6 +12,8 @@ type sight struct {
 	reconcile.Condition
 	moves     int
 	sharesKey bool
+	// trace is made once in each outage.
+	trace reconcile.Trace
 }
 
 // problem is the zero Event for a tunnel that works.
@@ -22,7 +24,7 @@ func (s sight) problem() kube.Event {
 	case s.Dead:
 		return kube.Event{Warning: true, Reason: "TunnelDead", Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it."}
 	case s.Unanswered != 0:
-		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: "The tunnel is unanswered: " + s.Unanswered.String() + ". Check that the server runs and knows the key."}
+		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: fmt.Sprintf("The tunnel is unanswered (%s): %s.", s.Unanswered, s.trace)}
 	}
 	return kube.Event{}
 }

@@ -81,7 +81,13 @@ func (r *Reporter) Observe(key state.Key) {
 		return
 	}
 	t := record.Tunnel()
-	now := sight{condition, record.Status.Moves, r.Dir.SharesKey(key, t.Server().PublicKey)}
+	now := sight{Condition: condition, moves: record.Status.Moves, sharesKey: r.Dir.SharesKey(key, t.Server().PublicKey)}
+	if condition.Unanswered != 0 {
+		now.trace = p.seen.trace
+		if p.seen.Unanswered == 0 {
+			now.trace = reconcile.TraceOf(r.Dir, record)
+		}
+	}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()

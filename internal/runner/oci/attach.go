@@ -14,6 +14,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
@@ -31,6 +32,8 @@ import (
 // podmanDomain is the one under which podman's resolver has the neighbours' names.
 const podmanDomain = "dns.podman"
 
+var errNoInterface = errors.New("the container has no interface for a tunnel to run over: give it a network other than none")
+
 // protect returns nil once a container that has been created may run.
 func (w *wrapper) protect(ctx context.Context, c *container, s status) error {
 	if needed, err := c.needsTunnel(); !needed || err != nil {
@@ -41,37 +44,57 @@ func (w *wrapper) protect(ctx context.Context, c *container, s status) error {
 		return err
 	}
 	defer ns.Close()
+	// The members of a pod can start side by side.
+	if err := unix.Flock(ns.Fd(), unix.LOCK_EX); err != nil {
+		return err
+	}
 	owner, err := tunnelOwner(ns.Path)
 	if err != nil {
 		return err
 	}
+	holder := s
+	if infra, isMember := c.infra(s); isMember && owner == "" {
+		holder = infra
+	}
 	u, noInterface := findUnderlay(ns)
-	switch own := (state.Key{Network: network, ContainerID: s.ID, IfName: u.name}).Owner(); {
+	switch own := (state.Key{Network: network, ContainerID: holder.ID, IfName: u.name}).Owner(); {
 	case owner != "" && owner != own:
 		return c.checkShared(owner)
 	case c.values.Secret == "":
 		return errNoSecret
-	case owner == "" && len(ns.Processes()) > 1:
-		return errors.New("it joins a container that has no tunnel: give that one the secret and this runtime")
+	case owner == "" && isInUse(ns, holder):
+		return c.errJoinsPlain()
 	case noInterface != nil:
 		return noInterface
 	}
-	keepsDNS := c.values.DNS == settings.DNSKeep
-	if !keepsDNS {
-		if err := c.checkDockersResolver(s.Pid); err != nil {
-			return err
-		}
+	return w.attach(ctx, c, holder, u)
+}
+
+func (c *container) errJoinsPlain() error {
+	if c.sandboxID() != "" {
+		return errors.New("another member of its pod runs without a tunnel: give every member the secret and this runtime, and restart the pod")
 	}
-	call, err := w.call(c, s, u)
+	return errors.New("it joins a container that has no tunnel: give that one the secret and this runtime")
+}
+
+// attach calls ADD for the container that holds the namespace.
+func (w *wrapper) attach(ctx context.Context, c *container, holder status, u underlay) error {
+	keepsDNS := c.values.DNS == settings.DNSKeep
+	shutsResolver := !keepsDNS && c.dockerAsksFromNode(holder.Pid)
+	call, err := w.call(c, holder, u, shutsResolver)
 	if err != nil {
 		return err
 	}
 	dns, err := call.Add(ctx)
-	if servers, _ := resolvers(c.source("/etc/resolv.conf")); err == nil && !keepsDNS && len(dns.Nameservers) == 0 && slices.ContainsFunc(servers, u.isNeighbour) {
+	if err != nil || keepsDNS || len(dns.Nameservers) > 0 {
+		return err
+	}
+	servers, _ := resolvers(c.source("/etc/resolv.conf"))
+	if slices.ContainsFunc(servers, u.isNeighbour) || shutsResolver && hasDockersResolver(holder.Pid) {
 		return errors.New("the secret names no DNS server, so the engine's resolver would look every name up around the tunnel: " +
 			"add DNS to the WireGuard file, or accept that with --annotation keybridge/dns=keep")
 	}
-	return err
+	return nil
 }
 
 // checkShared lets a container use the tunnel of one whose namespace it joins.
@@ -125,13 +148,13 @@ func findUnderlay(ns *netns.NS) (u underlay, err error) {
 		}
 	}
 	if u.name == "" {
-		return u, errors.New("the container has no interface for a tunnel to run over: give it a network other than none")
+		return u, errNoInterface
 	}
 	return u, nil
 }
 
 // call returns the ADD of a container, with the result that a plugin before keybridge would have given.
-func (w *wrapper) call(c *container, s status, u underlay) (call runner.Call, err error) {
+func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (call runner.Call, err error) {
 	result := current.Result{CNIVersion: "1.0.0", Interfaces: []*current.Interface{{Name: u.name, Sandbox: s.netns()}}}
 	for _, address := range u.addresses {
 		result.IPs = append(result.IPs, &current.IPConfig{Interface: new(0), Address: *netipx.PrefixIPNet(address)})
@@ -158,6 +181,10 @@ func (w *wrapper) call(c *container, s status, u underlay) (call runner.Call, er
 	if name := c.name(); placeholder.IsName(name) {
 		call.Args = append(call.Args, cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
 	}
-	call.List, err = w.policy.list(map[string]any{"prevResult": &result, "defaults": defaults})
+	tunnel := strictjson.Parse(w.policy.entry["tunnel"], "").Fields()
+	if shutsResolver {
+		tunnel["shutDockerResolver"] = []byte("true")
+	}
+	call.List, err = w.policy.list(map[string]any{"prevResult": &result, "defaults": defaults, "tunnel": tunnel})
 	return call, cmp.Or(err, runner.FindPlugins(config.PluginType))
 }

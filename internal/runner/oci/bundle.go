@@ -2,7 +2,6 @@ package oci
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -15,7 +14,7 @@ type bundle struct {
 	dir  string
 	spec struct {
 		Annotations map[string]string
-		Process     struct{ Env []string }
+		Process     struct{ Args, Env []string }
 		Mounts      []struct{ Destination, Source string }
 		Linux       struct {
 			Namespaces []struct{ Type, Path string }
@@ -62,40 +61,54 @@ func (b *bundle) source(destination string) (source string) {
 	return source
 }
 
-// dropNetRaw takes the capability out of the object at a path of keys in a JSON file, and keeps all else as it is.
-func dropNetRaw(file string, keys ...string) error {
+// A change makes one JSON value of another.
+type change func(json.RawMessage) (json.RawMessage, error)
+
+func rewrite(file string, change change) error {
 	var data json.RawMessage
-	err := readJSON(file, &data)
-	if err == nil {
-		data, err = withoutNetRaw(data, keys)
+	if err := readJSON(file, &data); err != nil {
+		return err
 	}
-	if err == nil {
-		err = os.WriteFile(file, data, 0o600)
+	data, err := change(data)
+	if err != nil {
+		return err
 	}
+	return os.WriteFile(file, data, 0o600)
+}
+
+// edit changes the value at a path of keys, if there is one, and keeps all else as it is.
+func edit(data json.RawMessage, keys []string, change change) (json.RawMessage, error) {
+	if len(keys) == 0 {
+		return change(data)
+	}
+	var object map[string]json.RawMessage
+	if err := json.Unmarshal(data, &object); err != nil || object[keys[0]] == nil {
+		return data, err
+	}
+	inner, err := edit(object[keys[0]], keys[1:], change)
+	if err != nil {
+		return nil, err
+	}
+	object[keys[0]] = inner
+	return json.Marshal(object)
+}
+
+// dropNetRaw takes the capability out of the sets at a path of keys in a JSON file.
+func dropNetRaw(file string, keys ...string) error {
+	err := rewrite(file, func(data json.RawMessage) (json.RawMessage, error) { return edit(data, keys, withoutNetRaw) })
 	if err != nil {
 		return fmt.Errorf("cannot drop NET_RAW, with which the container could send around its tunnel: %w", err)
 	}
 	return nil
 }
 
-func withoutNetRaw(data json.RawMessage, keys []string) (_ json.RawMessage, err error) {
-	var object map[string]json.RawMessage
-	if err := json.Unmarshal(data, &object); err != nil {
+func withoutNetRaw(data json.RawMessage) (json.RawMessage, error) {
+	var sets map[string][]string
+	if err := json.Unmarshal(data, &sets); err != nil {
 		return nil, err
 	}
-	if len(keys) > 0 {
-		if inner := object[keys[0]]; inner != nil {
-			object[keys[0]], err = withoutNetRaw(inner, keys[1:])
-		}
-	} else {
-		for set, list := range object {
-			var names []string
-			err = errors.Join(err, json.Unmarshal(list, &names))
-			object[set], _ = json.Marshal(slices.DeleteFunc(names, func(name string) bool { return strings.HasSuffix(strings.ToUpper(name), "NET_RAW") }))
-		}
+	for set, names := range sets {
+		sets[set] = slices.DeleteFunc(names, func(name string) bool { return strings.HasSuffix(strings.ToUpper(name), "NET_RAW") })
 	}
-	if err != nil {
-		return nil, err
-	}
-	return json.Marshal(object)
+	return json.Marshal(sets)
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // This file holds what the OCI specification does not tell, and has to be read from an engine's own files.
@@ -31,7 +32,6 @@ func (b *bundle) dockerFile(name string) string {
 // A stored is a container in podman's storage.
 type stored struct {
 	ID, Image string
-	Names     []string
 }
 
 // inStorage finds the container of a bundle, which is <driver>-containers/<id>/userdata.
@@ -49,15 +49,15 @@ func (b *bundle) inStorage() (c stored, folder string) {
 
 // name returns the engine's for the container, or nothing.
 func (b *bundle) name() string {
-	if c, _ := b.inStorage(); len(c.Names) > 0 {
-		return c.Names[0]
+	if b.isPodmans() {
+		return monitorOf(b.dir).name
 	}
 	var docker struct{ Name string }
 	_ = readJSON(b.dockerFile("config.v2.json"), &docker) // It is another engine's.
 	return cmp.Or(strings.TrimPrefix(docker.Name, "/"), b.spec.Annotations["nerdctl/name"])
 }
 
-// checkImage refuses settings that may be an image's. podman passes the annotations of an image's
+// checkImage refuses settings that may be an image's. podman before 4.6 passes the annotations of an image's
 // manifest on, and nothing then tells them from the operator's.
 func (b *bundle) checkImage() error {
 	if !b.isPodmans() || !slices.ContainsFunc(slices.Collect(maps.Keys(b.spec.Annotations)), settings.IsAnnotation) {
@@ -71,7 +71,10 @@ func (b *bundle) checkImage() error {
 	// An image in another store, or one that has lost its manifest, cannot be checked.
 	var manifest struct{ Annotations map[string]string }
 	if folder == "" || readJSON(filepath.Join(strings.TrimSuffix(folder, "-containers")+"-images", c.Image, "manifest"), &manifest) != nil {
-		return errors.New("the image is not in podman's own storage, so the annotations may be the image's; " + cure)
+		if monitorOf(b.dir).engineIsAtLeast(4, 6) {
+			return nil
+		}
+		return errors.New("the image is not in podman's own storage, so the annotations may be the image's: use podman 4.6 or later; or " + cure)
 	}
 	for key := range manifest.Annotations {
 		if _, passed := b.spec.Annotations[key]; passed && settings.IsAnnotation(key) {
@@ -95,24 +98,47 @@ func resolvers(path string) (servers []netip.Addr, search []string) {
 	return servers, c.Search
 }
 
-// checkDockersResolver refuses a container whose names dockerd would look up from the node. Its resolver
-// listens at 127.0.0.11 inside the container, where the kill switch takes it for the container's own.
-func (b *bundle) checkDockersResolver(pid int) error {
-	sockets, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid))
-	if err != nil || !bytes.Contains(sockets, fmt.Appendf(nil, " %08X:", binary.NativeEndian.Uint32([]byte{127, 0, 0, 11}))) {
-		return err
+// hasDockersResolver reports whether that listens in a container, as it does on a user-defined network.
+func hasDockersResolver(pid int) bool {
+	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid)) // The container has ended.
+	return bytes.Contains(sockets, fmt.Appendf(nil, " %08X:", binary.NativeEndian.Uint32(spec.DockerZone.Resolver.Addr().AsSlice())))
+}
+
+// A hostConfig is what the user has told Docker about a container.
+type hostConfig struct {
+	DNS           []string
+	RestartPolicy struct{ Name string }
+}
+
+// hostConfig fails for another engine's container.
+func (b *bundle) hostConfig() (host hostConfig, err error) {
+	return host, readJSON(b.dockerFile("hostconfig.json"), &host)
+}
+
+// dockerAsksFromNode reports whether Docker's resolver would look the container's names up there, around the
+// tunnel. One on the default bridge has no such resolver yet, and gets it from docker network connect.
+func (b *bundle) dockerAsksFromNode(pid int) bool {
+	host, err := b.hostConfig()
+	if err != nil {
+		return hasDockersResolver(pid)
 	}
-	// With --dns it asks from inside. Without, Docker 26 and later say in this file whom they ask from
-	// the node, and earlier ones do so for the node's resolvers on loopback.
-	var host struct{ DNS []string }
-	text, err := os.ReadFile(b.dockerFile("resolv.conf"))
-	if err = errors.Join(err, readJSON(b.dockerFile("hostconfig.json"), &host)); err == nil {
-		onNode, _ := resolvers("/etc/resolv.conf")
-		if stated := regexp.MustCompile(`(?m)^# ExtServers: .*`).Find(text); stated != nil && !bytes.Contains(stated, []byte("host(")) ||
-			stated == nil && (len(host.DNS) > 0 || !slices.ContainsFunc(onNode, netip.Addr.IsLoopback)) {
-			return nil
-		}
+	// Docker 26 and later say in this file whom they ask from the node.
+	text, _ := os.ReadFile(b.dockerFile("resolv.conf"))
+	if stated := regexp.MustCompile(`(?m)^# ExtServers: .*`).Find(text); stated != nil {
+		return bytes.Contains(stated, []byte("host("))
 	}
-	return errors.New("Docker would look this container's names up from the node, around the tunnel: " + //nolint:staticcheck // It is a name.
-		"add --dns 192.0.2.53, or dns: in a compose file. The tunnel's DNS server answers in that address's place")
+	if len(host.DNS) > 0 {
+		return false
+	}
+	// Earlier ones do so only for the node's resolvers on loopback.
+	onNode, _ := resolvers("/etc/resolv.conf")
+	return !hasDockersResolver(pid) || slices.ContainsFunc(onNode, netip.Addr.IsLoopback)
+}
+
+// dockerRestartsIt reports whether Docker is starting a container again, and will once more if it ends.
+func (b *bundle) dockerRestartsIt() bool {
+	host, _ := b.hostConfig()
+	var docker struct{ HasBeenStartedBefore bool }
+	_ = readJSON(b.dockerFile("config.v2.json"), &docker) // It is another engine's.
+	return docker.HasBeenStartedBefore && slices.Contains([]string{"always", "unless-stopped", "on-failure"}, host.RestartPolicy.Name)
 }

@@ -26,10 +26,12 @@ const (
 	PolicyFile = "/etc/keybridge/runtime.json"
 	// network is the name under which the plugin keeps the containers' records.
 	network = "keybridge-runc"
+	ownName = "keybridge-runc"
 )
 
 // A policy is the operator's file.
 type policy struct {
+	// runtime is empty unless the operator has chosen one.
 	runtime     string
 	environment bool
 	// entry is the plugin's, before a container's part is put in.
@@ -54,7 +56,7 @@ func CheckPolicy(data []byte) error { return parsePolicy(data).problems }
 func parsePolicy(data []byte) *policy {
 	data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	o := strictjson.Parse(data, "")
-	p := &policy{runtime: o.String("runtime", "runc"), environment: o.Bool("environment"), entry: map[string]json.RawMessage{"requireSecret": []byte("true")}}
+	p := &policy{runtime: o.String("runtime", ""), environment: o.Bool("environment"), entry: map[string]json.RawMessage{"requireSecret": []byte("true")}}
 	for _, key := range []string{"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel"} {
 		if o.Has(key) {
 			p.entry[key] = o.Raw(key)
@@ -83,17 +85,32 @@ func (p *policy) config() (*config.Config, error) {
 	return config.Parse(data)
 }
 
-// findRuntime looks beyond PATH, which an engine may have emptied.
-func (p *policy) findRuntime() (string, error) {
-	path, err := exec.LookPath(p.runtime)
-	for _, folder := range []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"} {
-		if err != nil {
-			path, err = exec.LookPath(filepath.Join(folder, p.runtime))
+// findRuntime returns the operator's, or else runc, or else crun. A container that crun has made stays with it.
+func (p *policy) findRuntime(id string) (string, error) {
+	names := []string{"runc", "crun"}
+	if _, err := os.Stat(filepath.Join("/run/crun", filepath.Base(id), "status")); err == nil {
+		names = []string{"crun"}
+	}
+	if p.runtime != "" {
+		names = []string{p.runtime}
+	}
+	self, _ := os.Stat("/proc/self/exe")
+	for _, name := range names {
+		path := lookPath(name)
+		if found, err := os.Stat(path); err == nil && !os.SameFile(found, self) {
+			return path, nil
 		}
 	}
-	found, _ := os.Stat(path)
-	if self, _ := os.Stat("/proc/self/exe"); err != nil || os.SameFile(found, self) {
-		return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc, or set runtime to crun in %s", p.runtime, PolicyFile)
+	return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc or crun, or correct runtime in %s",
+		names[0], PolicyFile)
+}
+
+// lookPath looks beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.
+func lookPath(name string) string {
+	for _, folder := range []string{"", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"} {
+		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
+			return path
+		}
 	}
-	return path, nil
+	return ""
 }

@@ -82,9 +82,12 @@ func Main(args []string) int {
 }
 
 func (w *wrapper) run(args []string) (err error) {
+	if w.verb == hookVerb {
+		return runHook()
+	}
 	// A broken policy starts no container, but must not keep one from being stopped.
 	w.policy = readPolicy()
-	if w.runtime, err = w.policy.findRuntime(); err != nil {
+	if w.runtime, err = w.policy.findRuntime(w.id()); err != nil {
 		return err
 	}
 	switch {
@@ -145,8 +148,21 @@ func (w *wrapper) status(id string) (s status, err error) {
 func (w *wrapper) report(err error) {
 	message := "keybridge: " + fault.Message(err)
 	fmt.Fprintln(os.Stderr, message)
+	if w.verb == hookVerb {
+		reportFromHook(message)
+	}
 	if log, err := os.OpenFile(option(w.global, "log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
 		defer log.Close()
 		_ = json.NewEncoder(log).Encode(map[string]string{"level": "error", "msg": message, "time": time.Now().Format(time.RFC3339)})
 	}
+}
+
+// tell writes a line to another process's standard error.
+func tell(pid int, message string) {
+	stderr, err := os.OpenFile(fmt.Sprintf("/proc/%d/fd/2", pid), os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return
+	}
+	defer stderr.Close()
+	fmt.Fprintln(stderr, message)
 }

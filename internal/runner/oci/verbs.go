@@ -11,6 +11,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
@@ -64,8 +65,12 @@ func (w *wrapper) container(dir string) (*container, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.values, c.ownSecret = merged.Values, merged.Settings.FromJob(settings.Secret); c.values.Secret == "" && !w.policy.environment && len(variables) > 0 {
-		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: set that, or use --annotation keybridge/secret=NAME`, PolicyFile)
+	c.values = merged.Values
+	c.ownSecret = merged.Settings.FromJob(settings.Secret)
+	_, isNamed := variables.Get("KEYBRIDGE_SECRET")
+	if c.values.Secret == "" && !w.policy.environment && isNamed {
+		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: set that, or use --annotation keybridge/secret=NAME`,
+			PolicyFile)
 	}
 	return c, nil
 }
@@ -82,21 +87,28 @@ func tunnelOwner(path string) (string, error) {
 	return a.TunnelOwner()
 }
 
-// needsTunnel is false only for a container that asks for none, need not, and joins none.
+// needsTunnel is false only for a container that asks for none, need not, and joins none. A pod's infra container need not.
 func (c *container) needsTunnel() (bool, error) {
-	if c.values.Secret != "" || c.config.RequireSecret {
+	if c.values.Secret != "" || c.config.RequireSecret && !c.isInfra() {
 		return true, nil
-	} else if path, _ := c.netns(); path != "" {
-		owner, err := tunnelOwner(path)
-		return owner != "", err
 	}
-	return false, nil
+	path, _ := c.netns()
+	if path == "" {
+		return false, nil
+	}
+	owner, err := tunnelOwner(path)
+	return owner != "", err
 }
 
 func (w *wrapper) create() error {
 	c, err := w.container(cmp.Or(option(w.rest, "bundle", "b"), "."))
 	if err != nil {
 		return err
+	}
+	if len(c.annotations) > 0 {
+		if err := rewrite(c.file(), withoutHook); err != nil {
+			return err
+		}
 	}
 	needed, err := c.needsTunnel()
 	if !needed || err != nil {
@@ -122,7 +134,8 @@ func isNodes(path string) bool {
 	return os.SameFile(joined, own)
 }
 
-var errNoSecret = errors.New("this container names no secret: add --annotation keybridge/secret=NAME, or use another runtime")
+var errNoSecret = errors.New("this container names no secret: add --annotation keybridge/secret=NAME, or use another runtime. " +
+	"Compose before 2.26 drops annotations: upgrade it")
 
 func (w *wrapper) start() error {
 	s, err := w.status(w.id())
@@ -135,11 +148,21 @@ func (w *wrapper) start() error {
 	if err == nil {
 		err = w.protect(context.Background(), c, s)
 	}
-	if err != nil {
-		// It must not be left for another runtime to start.
-		return errors.Join(err, w.real("kill", s.ID, "KILL").Run(), w.detach(s.ID))
+	if err == nil {
+		return w.pass()
 	}
-	return w.pass()
+	// Docker gives up on a container whose start fails, as at a boot before the network is there. It restarts one that ends.
+	isRetried := c != nil && fault.CodeOf(err) == fault.TryAgain && c.dockerRestartsIt()
+	if isRetried {
+		tell(s.Pid, "keybridge: "+fault.Message(err))
+	}
+	// It must not be left for another runtime to start.
+	killErr := w.real("kill", s.ID, "KILL").Run()
+	detachErr := w.detach(s.ID)
+	if isRetried && killErr == nil {
+		return nil
+	}
+	return errors.Join(err, killErr, detachErr)
 }
 
 // enter is for the verbs that work on a container that is there.
@@ -157,13 +180,25 @@ func (w *wrapper) enter() error {
 	case err != nil:
 		return err
 	case owner == "" && s.Status == "created":
-		return errors.New("the container has not been started, and so has no tunnel yet: start it first")
+		return w.checkUnstarted(s)
 	case owner == "":
 		return nil
 	case w.verb == "checkpoint":
 		return errors.New("a checkpoint would be restored without its tunnel: stop the container instead")
 	}
 	return dropNetRaw(process, "capabilities")
+}
+
+func (w *wrapper) checkUnstarted(s status) error {
+	c, err := w.container(s.Bundle)
+	if err != nil {
+		return err
+	}
+	needed, err := c.needsTunnel()
+	if !needed || err != nil {
+		return err
+	}
+	return errors.New("the container has not been started, and so has no tunnel yet: start it first")
 }
 
 // netns ends with the container's first process. The kill switch stays in the namespace even so, for

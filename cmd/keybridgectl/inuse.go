@@ -1,0 +1,40 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/runner/oci"
+)
+
+// inUse is for the packages' scripts.
+func (c *cli) inUse() *cobra.Command {
+	return &cobra.Command{
+		Use: "check-unused", Short: "Fail while a workload needs keybridge in order to stop", Hidden: true, Args: cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			reports, _ := reconcile.Inspect(c.dir()) // A folder that cannot be read is no reason to keep the package.
+			var names []string
+			for _, r := range reports {
+				if !r.Has(reconcile.FlagGone) && !r.Has(reconcile.FlagDamaged) {
+					names = append(names, cmp.Or(workloadOf(r), r.ContainerID))
+				}
+			}
+			for _, container := range oci.AllRunning() {
+				if container.Wrapped {
+					names = append(names, container.Name)
+				}
+			}
+			if len(names) == 0 {
+				return nil
+			}
+			slices.Sort(names)
+			return fmt.Errorf("these workloads run, and could not be stopped without keybridge: %s. Stop them first",
+				strings.Join(slices.Compact(names), ", "))
+		},
+	}
+}

@@ -1,0 +1,129 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+)
+
+var loopback4 = netip.MustParsePrefix("127.0.0.0/8")
+
+// A Port of the node's leads to one of a namespace's.
+type Port struct {
+	// Protocol is "tcp" or "udp".
+	Protocol string
+	// From has an IPv4 address of the node's, or 0.0.0.0 for all of them.
+	From, To netip.AddrPort
+}
+
+// Ports is the node's table for the ports that one namespace publishes.
+type Ports struct {
+	Name string
+	// Bridge is the namespace's own.
+	Bridge string
+	Ports  []Port
+}
+
+func (p Ports) table() *nftables.Table {
+	return &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge-ports-" + p.Name}
+}
+
+func (p Ports) ruleset() *ruleset {
+	r := &ruleset{table: p.table()}
+	if len(p.Ports) == 0 {
+		return r
+	}
+	inbound := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
+	local := r.chain("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	for _, port := range p.Ports {
+		local.add("a published port", port.match(), port.translate())
+		inbound.add("a published port", port.match(), inPrefix(ipv4.daddr, expr.CmpOpNeq, loopback4), port.translate())
+	}
+	// The bridge has route_localnet for these callers, which would also open the node's loopback to the namespace.
+	source := r.chain("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
+	source.add("callers on loopback", via(p.Bridge), ipv4.is(), inPrefix(ipv4.saddr, expr.CmpOpEq, loopback4), clause{&expr.Masq{}})
+	source.add("the namespace's calls to itself", via(p.Bridge), fromAddress(p.Ports[0].To.Addr()), clause{&expr.Masq{}})
+	guard := r.chain("loopback", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	guard.add("the node's loopback", from(p.Bridge), ipv4.is(), inPrefix(ipv4.daddr, expr.CmpOpEq, loopback4), drop)
+	return r
+}
+
+func (p Port) match() clause {
+	destination := to(p.From.Addr())
+	if p.From.Addr().IsUnspecified() {
+		destination = append(ipv4.is(), equal(&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, u32(unix.RTN_LOCAL)...)...)
+	}
+	return slices.Concat(protocol(protocols[p.Protocol]), ports(p.From.Port(), p.From.Port()), destination)
+}
+
+func (p Port) translate() clause {
+	return clause{
+		&expr.Immediate{Register: 1, Data: p.To.Addr().AsSlice()},
+		&expr.Immediate{Register: 2, Data: be16(p.To.Port())},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2, Specified: true},
+	}
+}
+
+// IsInstalled reports whether the node has just this table.
+func (p Ports) IsInstalled() bool {
+	conn, err := dial()
+	if err != nil {
+		return false
+	}
+	defer func() { _ = conn.CloseLasting() }()
+	present, err := read(conn, p.table(), false)
+	return err == nil && present.digest() == p.ruleset().digest()
+}
+
+// Install replaces the table.
+func (p Ports) Install() error {
+	conn, err := dial()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.CloseLasting() }()
+	r := p.ruleset()
+	conn.AddTable(r.table)
+	conn.DelTable(r.table)
+	conn.AddTable(r.table)
+	r.queueChains(conn)
+	if err := conn.Flush(); err != nil {
+		return fmt.Errorf("cannot publish the ports: %w", err)
+	}
+	if !slices.ContainsFunc(p.Ports, func(port Port) bool { return port.Protocol == "udp" }) {
+		return nil
+	}
+	return forget([]netip.Prefix{ipv4.all()}, p)
+}
+
+// MatchConntrackFlow picks the UDP flows that have come to one of the ports and lead elsewhere. They would
+// do so for as long as their callers keep sending.
+func (p Ports) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
+	destination, _ := netipx.FromStdIP(flow.Forward.DstIP)
+	replier, _ := netipx.FromStdIP(flow.Reverse.SrcIP)
+	return flow.Forward.Protocol == unix.IPPROTO_UDP && slices.ContainsFunc(p.Ports, func(port Port) bool {
+		return port.Protocol == "udp" && flow.Forward.DstPort == port.From.Port() && replier != port.To.Addr() && isLocal(destination)
+	})
+}
+
+func isLocal(addr netip.Addr) bool {
+	routes, _ := netlink.RouteGet(addr.AsSlice())
+	return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
+}
+
+// Remove takes the table away.
+func (p Ports) Remove() error {
+	conn := new(nftables.Conn)
+	conn.DelTable(p.table())
+	if err := conn.Flush(); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("cannot withdraw the published ports: %w", err)
+	}
+	return nil
+}

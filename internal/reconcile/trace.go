@@ -1,0 +1,169 @@
+package reconcile
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
+	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file sends a datagram to a tunnel's endpoint, and sees how far it gets. It is a new flow, since one that
+// conntrack knows outlives a new firewall. It is no WireGuard message, so it disturbs no session.
+
+// A tracer follows datagrams through the node.
+type tracer struct {
+	// node is nil where this process may not change the node's nftables.
+	node       *firewall.Tracer
+	translated func() map[netip.Addr]bool
+}
+
+func openTracer() *tracer {
+	node, _ := firewall.OpenTracer(0) // Each trace says so.
+	return &tracer{node, sync.OnceValue(firewall.TranslatedSources)}
+}
+
+func (t *tracer) close() {
+	if t.node != nil {
+		t.node.Close()
+	}
+}
+
+// Diagnose traces the reports' tunnels. It flags those that are blocked, and gives the unanswered ones their cure.
+func Diagnose(dir state.Dir, reports []*Report) {
+	running := slices.DeleteFunc(slices.Clone(reports), func(r *Report) bool {
+		return r.Tunnel == nil || r.Phase != state.Ready || r.Has(FlagGone) || r.Has(FlagHidden)
+	})
+	if len(running) == 0 {
+		return
+	}
+	t := openTracer()
+	defer t.close()
+	var group errgroup.Group
+	group.SetLimit(parallelInspections)
+	for _, report := range running {
+		group.Go(func() error {
+			record, _ := dir.Load(report.Key) // It may have gone since.
+			report.addTrace(t.traceRecord(dir, record))
+			return nil
+		})
+	}
+	_ = group.Wait()
+}
+
+func (r *Report) addTrace(trace Trace) {
+	if !trace.Blocked {
+		r.prescribe(FlagUnanswered, trace.String())
+		return
+	}
+	r.flagFor(trace.Finding, FlagBlocked)
+	r.prescribe(FlagBlocked, trace.Cure)
+	r.prescribe(FlagUnanswered, "see to what blocks it on this node")
+}
+
+// TraceOf traces the tunnel of a record that has just been read.
+func TraceOf(dir state.Dir, r *state.Record) Trace {
+	t := openTracer()
+	defer t.close()
+	return t.traceRecord(dir, r)
+}
+
+func (t *tracer) traceRecord(dir state.Dir, r *state.Record) Trace {
+	if r == nil || r.Tunnel() == nil {
+		return untraced
+	}
+	a := inspecting(dir, r)
+	defer a.Close()
+	if err := a.Enter(r.NetNS.Open()); err != nil {
+		return untraced
+	}
+	return t.trace(a, a.likelyTunnel())
+}
+
+// traceOnce is for a tunnel that is installed, and not yet in the record. It never returns zero.
+func (a *Attachment) traceOnce(tunnel *spec.Tunnel) Trace {
+	t := openTracer()
+	defer t.close()
+	return t.trace(a, tunnel)
+}
+
+// trace returns that of the first endpoint that is blocked, or else of the last.
+func (t *tracer) trace(a *Attachment, tunnel *spec.Tunnel) Trace {
+	if t.node == nil {
+		return untraced
+	}
+	trace := Trace{Finding: "it has no endpoint", Cure: "have a peer call it"}
+	for _, endpoint := range tunnel.Endpoints() {
+		j := t.follow(a, endpoint)
+		j.publicKey = tunnel.Server().PublicKey
+		trace = j.judge()
+		if trace.Blocked {
+			break
+		}
+	}
+	return trace
+}
+
+func (t *tracer) follow(a *Attachment, endpoint netip.AddrPort) journey {
+	j := journey{endpoint: endpoint, masquerades: len(a.Record.Masquerade) > 0}
+	send := func(payload []byte) error { return probe.SendBeside(a.NS, endpoint, payload) }
+	var err error
+	j.onNode, err = t.node.Follow(send)
+	if errors.Is(err, unix.EPERM) {
+		j.refused = true
+		j.inWorkload = followRefused(a, send)
+	}
+	j.hop = routing.NextHopTo(a.NS, endpoint.Addr())
+	j.nodeRoutes = routing.RoutedOnNode(endpoint.Addr())
+	j.nodeForwards = isForwarding(endpoint.Addr())
+	if j.onNode.Reached == firewall.Left && j.onNode.Source == j.hop.Source {
+		j.wasTranslated = t.translated()[j.hop.Source]
+	}
+	return j
+}
+
+// followRefused finds the chain of the workload's own that has dropped a datagram.
+func followRefused(a *Attachment, send func([]byte) error) firewall.Trail {
+	inside, err := firewall.OpenTracer(a.NS.Fd())
+	if err != nil {
+		return firewall.Trail{}
+	}
+	defer inside.Close()
+	trail, _ := inside.Follow(func(payload []byte) error {
+		_ = send(payload) // It is refused again.
+		return nil
+	})
+	return trail
+}
+
+func forwardingSysctl(to netip.Addr) string {
+	if to.Is4() {
+		return "ipv4/ip_forward"
+	}
+	return "ipv6/conf/all/forwarding"
+}
+
+func isForwarding(to netip.Addr) bool {
+	value, _ := os.ReadFile("/proc/sys/net/" + forwardingSysctl(to))
+	return string(value) != "0\n"
+}
+
+// A Trace says where a tunnel's datagrams end, and what to do about it.
+type Trace struct {
+	// Blocked is set where they do not get out of the node.
+	Blocked       bool
+	Finding, Cure string
+}
+
+func (t Trace) String() string { return t.Finding + ": " + t.Cure }
+
+var untraced = Trace{Finding: "its datagrams cannot be traced from here", Cure: "run keybridgectl doctor as root on the node"}

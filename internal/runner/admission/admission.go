@@ -1,0 +1,45 @@
+// Package admission lets a bridge of keybridge's own past the node's firewall. It has to ask the firewall's
+// owner, since an accept in one nftables table does not overrule a drop in another.
+package admission
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+)
+
+// timeout leaves firewalld the time to finish a reload.
+const timeout = time.Minute
+
+// The parts.
+const (
+	partIptables  datapath.Part = "admission to iptables"
+	partFirewalld datapath.Part = "admission to firewalld"
+)
+
+// Compare returns what a bridge lacks.
+func Compare(ctx context.Context, bridge string) (differences []datapath.Difference) {
+	ctx = context.WithoutCancel(ctx)
+	for _, rule := range missingRules(ctx, bridge) {
+		differences = append(differences, datapath.Difference{Part: partIptables, Apply: func() error { return changeRule(ctx, "--insert", rule) }})
+	}
+	// A zone that the operator has chosen stands.
+	if zone, err := zoneOf(ctx, bridge); err == nil && zone == "" {
+		differences = append(differences, datapath.Difference{Part: partFirewalld, Apply: func() error { return enterZone(ctx, bridge) }})
+	}
+	return differences
+}
+
+// Withdraw removes what has been added for a bridge.
+func Withdraw(ctx context.Context, bridge string) error {
+	var problems []error
+	for _, rule := range presentRules(listForward(ctx), bridge) {
+		problems = append(problems, changeRule(ctx, "--delete", rule))
+	}
+	if zone, _ := zoneOf(ctx, bridge); zone == trustedZone {
+		problems = append(problems, leaveZone(ctx, bridge))
+	}
+	return errors.Join(problems...)
+}

@@ -1,0 +1,107 @@
+package runner
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/fsnotify/fsnotify"
+	"golang.org/x/sys/unix"
+)
+
+// This file gives a program of run its own resolver files, and hides the node's resolver sockets from it.
+//
+// The kernel drops a mount whose place is replaced or removed on the node, as by an upgrade or a daemon's
+// restart. So run watches those places, and covers them again.
+
+const resolvedFolder = "/run/systemd/resolve"
+
+// resolverFolders have the sockets of the daemons that would look names up on the node.
+var resolverFolders = []string{"/var/run/nscd", "/run/avahi-daemon", resolvedFolder}
+
+// covers belong to one thread, and to the mount namespace that it has made.
+type covers struct {
+	// files has the source of each file of /etc, and empty is a folder.
+	files   map[string]string
+	empty   string
+	changes *fsnotify.Watcher
+}
+
+// cover gives the calling thread a mount namespace. The thread must end afterwards.
+func (n *Namespace) cover(files map[string][]byte) (c *covers, err error) {
+	c = &covers{files: map[string]string{}, empty: n.file("empty")}
+	for name, content := range files {
+		c.files["/etc/"+name] = n.file(name)
+		err = errors.Join(err, writeReadable(n.file(name), content))
+	}
+	err = errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return nil, err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
+		return nil, err
+	}
+	c.changes, err = fsnotify.NewWatcher()
+	if err != nil {
+		return nil, fmt.Errorf("raise the sysctl fs.inotify.max_user_instances: %w", err)
+	}
+	if err := c.renew(); err != nil {
+		return nil, errors.Join(err, c.changes.Close())
+	}
+	return c, nil
+}
+
+// keep renews the covers until ended is closed, or that fails.
+func (c *covers) keep(ended <-chan struct{}) error {
+	for {
+		select {
+		case <-ended:
+			return nil
+		case <-c.changes.Events:
+		case <-c.changes.Errors: // Events have been lost.
+		}
+		if err := c.renew(); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *covers) renew() (err error) {
+	for place, source := range c.files {
+		err = errors.Join(err, c.mount(source, place))
+	}
+	for _, folder := range resolverFolders {
+		err = errors.Join(err, c.mount(c.empty, folder))
+	}
+	// systemd-resolved answers on the system bus too.
+	if _, missing := os.Stat(resolvedFolder); missing == nil {
+		err = errors.Join(err, c.mount(c.empty, "/run/dbus"))
+	}
+	return err
+}
+
+// mount covers a place that exists and is bare. Unlike a bind mount, it covers a symbolic link itself, wherever that leads.
+func (c *covers) mount(source, place string) error {
+	if err := c.changes.Add(filepath.Dir(place)); err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("cannot watch %s: %w", place, err)
+	}
+	own, _ := os.Stat(source)
+	present, missing := os.Lstat(place)
+	if missing != nil || os.SameFile(own, present) {
+		return nil
+	}
+	tree, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return fmt.Errorf("%s: %w", source, err)
+	}
+	defer unix.Close(tree)
+	err = unix.MoveMount(tree, "", unix.AT_FDCWD, place, unix.MOVE_MOUNT_F_EMPTY_PATH)
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("%s: %w", place, err)
+	}
+	return nil
+}

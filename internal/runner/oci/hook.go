@@ -1,0 +1,61 @@
+package oci
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+)
+
+// This file is the OCI hook that podman runs for every container with a keybridge annotation. keybridge-runc
+// takes it out of the bundles that it is given, so it runs only where podman has used another runtime.
+
+// hookVerb is the hook's only argument. No runtime has such a verb.
+const hookVerb = "keybridge-hook"
+
+var errOtherRuntime = errors.New("this container has a keybridge annotation, and would run in clear, since its runtime is not keybridge-runc: " +
+	"add --runtime keybridge-runc. Compose and podman container clone drop that: for them, make keybridge-runc podman's default runtime")
+
+// runHook gets the container's state on its standard input.
+func runHook() error {
+	var s status
+	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
+		return fmt.Errorf("%s is for podman, which gives it a container's state: %w", hookVerb, err)
+	}
+	b, err := readBundle(s.Bundle)
+	// CRI-O reads the same folder of hooks, and calls the plugin itself.
+	if err != nil || !b.isPodmans() {
+		return err
+	}
+	owner, err := tunnelOwner(s.netns())
+	if owner != "" || err != nil {
+		return err
+	}
+	return errOtherRuntime
+}
+
+// withoutHook returns a bundle's configuration without it.
+func withoutHook(config json.RawMessage) (json.RawMessage, error) {
+	return edit(config, []string{"hooks", "createRuntime"}, func(list json.RawMessage) (json.RawMessage, error) {
+		var hooks []json.RawMessage
+		if err := json.Unmarshal(list, &hooks); err != nil {
+			return nil, err
+		}
+		return json.Marshal(slices.DeleteFunc(hooks, isOwnHook))
+	})
+}
+
+func isOwnHook(data json.RawMessage) bool {
+	var hook struct{ Args []string }
+	return json.Unmarshal(data, &hook) == nil && slices.Contains(hook.Args, hookVerb)
+}
+
+// reportFromHook writes where the runtime does, since crun discards what a hook says.
+func reportFromHook(message string) {
+	own, _ := os.Stderr.Stat()
+	null, _ := os.Stat(os.DevNull)
+	if os.SameFile(own, null) {
+		tell(os.Getppid(), message)
+	}
+}

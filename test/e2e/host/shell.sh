@@ -1,0 +1,14 @@
+#!/bin/bash
+# Runs the scripts that come over a serial port, each ended by a NUL. Each reply is the exit code, a space, the output and a NUL.
+# A serial port needs no network, so no firewall can lock the test out.
+exec <>"/dev/virtio-ports/$1" >&0 || exit
+while true; do
+	if ! read -r -d '' script; then
+		sleep 0.5 # Nobody is connected.
+		continue
+	fi
+	output=$(mktemp -p /run)
+	bash -e -c "$script" </dev/null >"$output" 2>&1
+	printf '%d %s\0' $? "$(tr -d '\0' <"$output")"
+	rm "$output"
+done

@@ -1,0 +1,206 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// A realHost is a Debian 13 machine with systemd. The lab's node plays its router.
+//
+//	 virtual machine               the lab's node                the lab's internet
+//	┌───────────────────────┐     ┌─────────────────────────┐
+//	│ systemd, resolved,    │     │ NAT, and a resolver     │
+//	│ firewalls, engines    ├─────┤ tap0             uplink ├───── the gateway, and example.net
+//	│          192.168.77.2 │     │ 192.168.77.1            │
+//	└───────────────────────┘     └─────────────────────────┘
+type realHost struct {
+	t   *testing.T
+	lab *lab.Lab
+	// dir has the disks. What is in its folder share shows in the machine as /mnt.
+	dir              string
+	machine          *exec.Cmd
+	shell            net.Conn
+	replies          *bufio.Reader
+	router, provider *lab.NameServer
+}
+
+const (
+	routerAddress, hostAddress = "192.168.77.1", "192.168.77.2"
+	endpointName               = "vpn.example.org"
+)
+
+var hostImage = filepath.Join(lab.Root, ".build", "e2e-host")
+
+func newRealHost(t *testing.T) *realHost {
+	t.Helper()
+	l := lab.New(t)
+	h := &realHost{t: t, lab: l, dir: t.TempDir()}
+	run(t, l.Node, "sh", "-ec", `ip tuntap add tap0 mode tap; ip address add "$0/24" dev tap0; ip link set tap0 up
+		echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -s "$0/24" -o uplink -j MASQUERADE
+		cp --sparse=always "$1/disk" "$2"; mkdir "$2/share"`, routerAddress, hostImage, h.dir)
+	h.router = l.Node.NameServer(routerAddress, 53)
+	h.router.Know(endpointName, lab.Endpoint4)
+	l.Gateway.Configure("lo", providerDNS+"/32")
+	h.provider = l.Gateway.NameServer(providerDNS, 53)
+	h.provider.Know("example.net", lab.Inside4)
+
+	var listener net.Listener
+	l.Internet.Must(func() (err error) { listener, err = net.Listen("tcp", lab.Inside4+":80"); return err })
+	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		caller, _, _ := net.SplitHostPort(r.RemoteAddr)
+		fmt.Fprintln(w, "seen as", caller)
+	})}
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(func() { _ = server.Close() })
+	return h
+}
+
+// share puts a file into /mnt, before the first boot.
+func (h *realHost) share(name, path string) {
+	run(h.t, h.lab.Node, "install", "-D", "-m", "644", path, filepath.Join(h.dir, "share", name))
+}
+
+// shareAccount is [realHost.share] for a new account's WireGuard file.
+func (h *realHost) shareAccount(name string) {
+	account := h.lab.Gateway.NewClient()
+	account.Extra = "DNS = " + providerDNS
+	account.Endpoint = fmt.Sprint(endpointName, ":", lab.GatewayPort)
+	h.share(name, h.lab.WriteFile("servers/account.conf", account.File()))
+}
+
+func (h *realHost) boot() {
+	h.t.Helper()
+	run(h.t, h.lab.Node, "sh", "-ec", `cd "$0"; rm -f test debug; [ -e files ] || mkfs.ext4 -q -d share files 500M`, h.dir)
+	args := []string{
+		"-accel", "tcg,tb-size=1024", "-smp", "2", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", hostImage + "/vmlinuz", "-initrd", hostImage + "/initrd", "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off",
+		"-drive", "file=" + h.dir + "/disk,format=raw,if=virtio,cache=unsafe", "-drive", "file=" + h.dir + "/files,format=raw,if=virtio,readonly=on",
+		"-netdev", "tap,id=lan,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=lan,romfile=",
+		"-device", "virtio-rng-pci", "-device", "virtio-serial-pci",
+	}
+	// The second port is for whoever looks into a failure.
+	for _, port := range []string{"test", "debug"} {
+		args = append(args, "-chardev", fmt.Sprintf("socket,id=%s,path=%s/%[1]s,server=on,wait=off", port, h.dir),
+			"-device", fmt.Sprintf("virtserialport,chardev=%s,name=%[1]s", port))
+	}
+	h.machine = startServer(h.t, h.lab, "qemu-system-x86_64", args...)
+	h.lab.Eventually("the machine's port is there", func() bool {
+		var err error
+		h.shell, err = net.Dial("unix", h.dir+"/test")
+		return err == nil
+	})
+	h.t.Cleanup(func() { _ = h.shell.Close() })
+	h.replies = bufio.NewReader(h.shell)
+	h.do("true")
+}
+
+func (h *realHost) reboot() {
+	h.do("systemd-run --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot")
+	timer := time.AfterFunc(patience, func() { _ = h.machine.Process.Kill() })
+	defer timer.Stop()
+	require.NoError(h.t, h.machine.Wait(), "the machine has not shut down")
+	h.boot()
+}
+
+func (h *realHost) cutPower() {
+	require.NoError(h.t, h.machine.Process.Kill())
+	_ = h.machine.Wait()
+}
+
+// try runs a script as root, and returns what it has printed and its exit code.
+func (h *realHost) try(script string) (output string, code int) {
+	h.t.Helper()
+	require.NoError(h.t, h.shell.SetDeadline(time.Now().Add(patience)))
+	_, err := h.shell.Write([]byte(script + "\x00"))
+	require.NoError(h.t, err)
+	reply, err := h.replies.ReadString(0)
+	require.NoError(h.t, err, script)
+	number, output, _ := strings.Cut(strings.TrimSuffix(reply, "\x00"), " ")
+	code, err = strconv.Atoi(number)
+	require.NoError(h.t, err)
+	return output, code
+}
+
+func (h *realHost) do(script string) string {
+	h.t.Helper()
+	output, code := h.try(script)
+	require.Zero(h.t, code, "%s\n%s", script, output)
+	return output
+}
+
+// refused requires that a script fails with these words.
+func (h *realHost) refused(script, pattern string) {
+	h.t.Helper()
+	output, code := h.try(script)
+	require.NotZero(h.t, code, "%s\n%s", script, output)
+	require.Regexp(h.t, pattern, output, script)
+	require.NotContains(h.t, output, "seen as")
+}
+
+// until repeats a check until it finds no problem.
+func (h *realHost) until(problem func() string) {
+	h.t.Helper()
+	for deadline := time.Now().Add(patience); ; time.Sleep(2 * time.Second) {
+		found := problem()
+		if found == "" {
+			return
+		}
+		require.True(h.t, time.Now().Before(deadline), found)
+	}
+}
+
+// follow runs the manual's one block of commands that has these words, as a user with sudo. The lab has no certificate.
+func (h *realHost) follow(page, words string) string {
+	h.t.Helper()
+	text, err := os.ReadFile(filepath.Join(lab.Root, "docs", page))
+	require.NoError(h.t, err)
+	var blocks []string
+	for _, match := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(text), -1) {
+		if strings.Contains(match[1], words) {
+			blocks = append(blocks, strings.ReplaceAll(match[1], "https://", "http://"))
+		}
+	}
+	require.Len(h.t, blocks, 1, "%s has not one block with %q", page, words)
+	return h.do("cd ~tester; setpriv --reuid tester --regid tester --init-groups --reset-env bash -ec \"$(cat <<'END'\n" + blocks[0] + "END\n)\"")
+}
+
+// step is a subtest on which the later ones build.
+func (h *realHost) step(name string, f func()) {
+	outer := h.t
+	began := time.Now()
+	defer func() {
+		outer.Logf("%s: %.0f s", name, time.Since(began).Seconds())
+		if outer.Failed() {
+			h.diagnose()
+		}
+	}()
+	f()
+	require.False(outer, outer.Failed(), name)
+}
+
+// diagnose keeps the machine for as long as KEYBRIDGE_HOLD says, so that one can look at it through its port debug.
+func (h *realHost) diagnose() {
+	hold, _ := time.ParseDuration(os.Getenv("KEYBRIDGE_HOLD"))
+	if hold > 0 {
+		fmt.Println("holding", h.dir+"/debug")
+	}
+	time.Sleep(hold)
+	output, _ := h.try("keybridgectl doctor || true; docker ps -a; podman ps -a; journalctl -b -n 80 --no-pager -o short-monotonic")
+	h.t.Log(output)
+}
