@@ -28,7 +28,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test race soak fuzz e2e apidiff bench lint manifests install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test race soak fuzz e2e peers apidiff bench lint manifests install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -81,6 +81,11 @@ e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
 
+## peers: the container tests on engines that take minutes to build from source; needs what e2e does
+peers: node tools
+	scripts/build-peers.sh
+	scripts/in-cgroup.sh go test -count=1 -timeout 30m -tags e2e,peers -run Peers ./test/e2e
+
 .PRECIOUS: $(OLD)/%/go.mod
 $(OLD)/%/go.mod:
 	rm -rf $(@D) && mkdir -p $(@D) && git archive $* | tar -x -C $(@D)
@@ -114,9 +119,9 @@ bench: node tools
 
 ## lint: formatting, go vet and golangci-lint, on tests too; the alerts; the chart against the base
 lint:
-	go vet -tags e2e,vm ./...
+	go vet -tags e2e,vm,peers ./...
 	@# The cache holds absolute paths, so another checkout's would hide this one's nolint comments.
-	GOLANGCI_LINT_CACHE=$(BUILD)/lint PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm ./...
+	GOLANGCI_LINT_CACHE=$(BUILD)/lint PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm,peers ./...
 	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
 	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
@@ -134,7 +139,8 @@ install: node
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
 	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
-	sed 's|/usr/bin/|$(PREFIX)/bin/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
+	ln -sfn ../../bin/keybridge-runc "$(DESTDIR)$(PREFIX)/share/keybridge/annotation-needs-the-runtime-keybridge-runc"
+	sed 's|/usr/share/|$(PREFIX)/share/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
 
 ## uninstall: all of that but the secrets

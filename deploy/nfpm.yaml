@@ -15,6 +15,7 @@ contents:
   - {src: conflist/*.conflist, dst: /usr/share/keybridge/conflist/, file_info: {mode: 0644}}
   - {src: deploy/podman/50-keybridge.conf, dst: /etc/containers/containers.conf.d/50-keybridge.conf, type: config, file_info: {mode: 0644}}
   - {src: deploy/podman/keybridge-hook.json, dst: /usr/share/containers/oci/hooks.d/keybridge.json, file_info: {mode: 0644}}
+  - {type: symlink, src: /usr/bin/keybridge-runc, dst: /usr/share/keybridge/annotation-needs-the-runtime-keybridge-runc}
   - {src: deploy/systemd/examples/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
   - {src: deploy/podman/web.container, dst: /usr/share/keybridge/examples/web.container, file_info: {mode: 0644}}
   - {src: deploy/compose/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}

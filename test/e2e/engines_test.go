@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -66,7 +67,8 @@ func startDocker(t *testing.T) *engine {
 	// As docs/containers.md has it.
 	config := e.lab.WriteFile("servers/daemon.json", `{"runtimes": {"keybridge": {"path": "keybridge-runc"}}}`)
 	daemon := startServer(t, e.lab, "env", "PATH="+lab.Bin+":"+os.Getenv("PATH"), "dockerd", "--config-file", config, "--storage-driver", "vfs",
-		"--data-root", dir, "--exec-root", dir+"-run", "--pidfile", dir+".pid", "--host", "unix://"+dir+".sock", "--shutdown-timeout", "0")
+		"--data-root", dir, "--exec-root", dir+"-run", "--pidfile", dir+".pid", "--host", "unix://"+dir+".sock", "--shutdown-timeout", "0",
+		"--init-path", "/usr/bin/tini-static")
 	t.Cleanup(func() { _, _ = daemon.Process.Signal(os.Interrupt), daemon.Wait() })
 	e.name, e.env, e.resolves = debian+"/usr/bin/docker", []string{"DOCKER_HOST=unix://" + dir + ".sock"}, true
 	e.runtime = []string{"--runtime", "keybridge"}
@@ -88,6 +90,8 @@ func startPodman(t *testing.T, prefix string) *engine {
 		"PATH=" + lab.Bin + ":" + os.Getenv("PATH"), "PODMAN_IGNORE_CGROUPSV1_WARNING=1",
 		"CONTAINERS_STORAGE_CONF=" + l.WriteFile("servers/storage.conf", fmt.Sprintf("[storage]\ndriver = \"vfs\"\ngraphroot = \"%[1]s\"\nrunroot = \"%[1]s-run\"\n", l.Path("servers", "podman"))),
 	}
+	hook := l.WriteFile("servers/hooks/keybridge.json",
+		regexp.MustCompile(`/usr/share/[^"]*`).ReplaceAllString(l.Shipped("deploy/podman/keybridge-hook.json"), lab.Bin+"/keybridge-runc"))
 	config := l.WriteFile("servers/containers.conf", fmt.Sprintf(`[containers]
 default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
 default_capabilities = ["NET_RAW", "NET_BIND_SERVICE", "SETUID", "SETGID"]
@@ -100,9 +104,10 @@ events_logger = "none"
 runtime = "runc"
 lock_type = "file"
 tmp_dir = %q
-helper_binaries_dir = ["%[4]s/lib/podman", "%[4]s/bin"]
+helper_binaries_dir = ["%[4]s/lib/podman", "%[4]s/bin", "/usr/bin", "/usr/libexec/podman"]
+hooks_dir = [%[5]q]
 conmon_path = ["%[4]s/bin/conmon"]
-`, network, l.Path("servers", "networks"), l.Path("servers", "podman-tmp"), prefix))
+`, network, l.Path("servers", "networks"), l.Path("servers", "podman-tmp"), prefix, filepath.Dir(hook)))
 	// conda-forge's build has the folder below its prefix, and reads a user's too.
 	folder := map[bool]string{true: "/etc", false: l.Path("servers", ".config")}[prefix == ""] + "/containers/containers.conf.d"
 	run(t, l.Node, "install", "-D", "-t", folder, config, lab.Root+"/deploy/podman/50-keybridge.conf")
@@ -243,31 +248,11 @@ func (e *engine) refusals() {
 	e.refused("RUNTIME localhost/chooser", `count only with "environment": true`)
 	e.setPolicy(JSON{"requireSecret": false})
 	e.requireClean()
+	const looksAround = "grep Cap /proc/self/status; env | grep KEYBRIDGE; ip -o link | wc -l"
+	assert.Equal(e.t, e.run("run --rm --env KEYBRIDGE_PORT=1 busybox sh -c", looksAround),
+		e.run("run --rm --env KEYBRIDGE_PORT=1 RUNTIME busybox sh -c", looksAround))
 	assert.Equal(e.t, lab.Node4+" "+lab.Inside4, e.run("run --rm RUNTIME busybox sh -c", callOut), "one that asks for nothing, where that is allowed")
 	e.lab.InClear()
-}
-
-func TestDocker(t *testing.T) {
-	e := startDocker(t)
-	e.lifeOfAContainer()
-	e.refused("--network apps RUNTIME --env "+vpn+" busybox", "add --dns")
-	assert.Contains(t, e.run("run --rm RUNTIME --env "+vpn+" busybox nslookup -type=txt default.example.net"), `"`+providerDNS+`"`)
-
-	// Where the node's resolver is not on loopback, this Docker asks from inside the container.
-	require.NoError(t, os.WriteFile("/etc/resolv.conf", []byte("nameserver "+lab.Outside4+"\n"), 0o644))
-	assert.Contains(t, e.run("run --rm --network apps RUNTIME --env "+vpn+" busybox nslookup -type=txt far.example.net"), `"`+providerDNS+`"`)
-
-	compose := cli{e.lab, podman5 + "/bin/docker-compose", e.env}
-	files := []string{"-f", lab.Root + "/deploy/compose/compose.yaml", "-f", lab.Root + "/deploy/compose/before-docker-24.yaml"}
-	compose.do(append(files, "up", "--detach", "--pull", "never")...)
-	for _, service := range []string{"app", "helper"} {
-		assert.Equal(t, e.first.Endpoint, e.seenAs("compose-"+service+"-1"))
-	}
-	for from, to := range map[string]string{"app": "plain", "plain": "app"} {
-		assert.Contains(t, e.run("exec compose-"+from+"-1 sh -c", "printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc -w 5 "+to+" 8080"), "404 Not Found")
-	}
-	compose.do(append(files, "down", "--timeout", "0")...)
-	e.refusals()
 }
 
 func TestPodmanWithTheRuntime(t *testing.T) {
@@ -292,6 +277,8 @@ func TestPodmanWithTheRuntime(t *testing.T) {
 			output, _ = e.try(e.words("exec idle sh -c", callOut)...)
 			assert.NotContains(t, output, lab.Inside4)
 			e.run("rm -f -t 0 idle")
+			e.refused("--annotation keybridge/secret=vpn busybox", "would run in clear")
+			e.podHasOneTunnel()
 			e.refusals()
 		})
 	}

@@ -170,7 +170,9 @@ func (y *year) followContainers() {
 	y.follow("containers.md", "install -D -m 600 provider.conf")
 	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "podman run --rm"))
 	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "docker run --rm"))
-	y.refused("podman run --rm --annotation keybridge/secret=vpn busybox wget -O- http://example.net", "would run in clear.*add --runtime")
+	y.refused("podman run --rm --annotation keybridge/secret=vpn busybox wget -O- http://example.net", "annotation-needs-the-runtime-keybridge-runc")
+	withoutRunc := "runc=$(command -v runc); mv $runc $runc.away; trap 'mv $runc.away $runc' EXIT; "
+	assert.Regexp(y.t, inTunnel, y.do(withoutRunc+"podman run --rm --runtime keybridge-runc --annotation keybridge/secret=vpn busybox wget -O- example.net"))
 	y.follow("programs.md", "enable --now behind-vpn")
 	y.do(`cd /etc/keybridge/secrets/default; install -D -m 600 -t vpn /mnt/vpn/*; mv vpn.conf vpn/`)
 

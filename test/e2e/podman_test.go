@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -48,4 +49,70 @@ runtime = "runc"
 	output, err = podman("", "rm", "web")
 	require.NoError(t, err, output)
 	l.RequireClean()
+}
+
+func (e *engine) podHasOneTunnel() {
+	t, l := e.t, e.lab
+	tunnels := func() int { return strings.Count(l.Ctl(0, "list"), "keybridge-runc") }
+	e.run("RUNTIME pod create --name apps")
+	e.run("run -d --pod apps --name first TUNNEL busybox sleep 600")
+	e.run("run -d --pod apps --name second TUNNEL busybox sleep 600")
+	e.refused("--pod apps RUNTIME --annotation keybridge/secret=no-dns busybox", "a namespace has one tunnel")
+	assert.Equal(t, e.first.Endpoint, e.seenAs("first"))
+	e.run("stop -t 0 first")
+	assert.Equal(t, e.first.Endpoint, e.seenAs("second"), "the tunnel outlasts the member that has made it")
+	e.run("pod stop -t 0 apps")
+	e.requireClean()
+	e.run("pod start apps")
+	assert.Equal(t, e.first.Endpoint, e.seenAs("second"))
+	assert.Equal(t, 1, tunnels())
+	e.run("pod rm -f -t 0 apps")
+	e.requireClean()
+
+	e.run("RUNTIME kube play", l.WriteFile("servers/pod.yaml", `apiVersion: v1
+kind: Pod
+metadata: {name: played, annotations: {keybridge/secret: vpn}}
+spec:
+  containers:
+    - {name: a, image: busybox, imagePullPolicy: Never, command: [sleep, "600"]}
+    - {name: b, image: busybox, imagePullPolicy: Never, command: [sleep, "600"]}
+`))
+	for _, member := range []string{"played-a", "played-b"} {
+		assert.Equal(t, e.first.Endpoint, e.seenAs(member))
+	}
+	assert.Equal(t, 1, tunnels())
+	e.run("pod rm -f -t 0 played")
+	e.requireClean()
+
+	e.run("pod create --name mixed")
+	e.run("run -d --pod mixed busybox sleep 600")
+	e.refused("--pod mixed TUNNEL busybox", "another member of its pod runs without a tunnel")
+	e.run("pod rm -f -t 0 mixed")
+}
+
+func TestPodmanWithOtherStores(t *testing.T) {
+	e := startPodman(t, podman5)
+	l, callsOut := e.lab, e.first.Endpoint+" "+lab.Inside4
+	assert.Equal(t, callsOut, e.run("--transient-store run --rm TUNNEL busybox sh -c", callOut))
+
+	// The image is then only in the store from before.
+	l.WriteFile("servers/storage.conf", fmt.Sprintf(`[storage]
+driver = "vfs"
+graphroot = "%[1]s-own"
+runroot = "%[1]s-own-run"
+[storage.options]
+additionalimagestores = [%[1]q]
+`, l.Path("servers", "podman")))
+	assert.Equal(t, callsOut, e.run("run --rm --pull never TUNNEL busybox sh -c", callOut))
+
+	// A clone has neither the runtime nor the annotations, and keeps the variables.
+	e.run("create --name annotated TUNNEL busybox sh -c", callOut)
+	output, err := e.try(e.words("RUNTIME container clone --run annotated")...)
+	require.Error(t, err)
+	assert.Contains(t, output, "names no secret")
+	e.setPolicy(JSON{"environment": true})
+	e.run("create --name variable RUNTIME --env "+vpn+" busybox sh -c", callOut)
+	e.run("RUNTIME container clone variable")
+	assert.Equal(t, callsOut, e.run("start --attach variable-clone"))
+	e.requireClean()
 }

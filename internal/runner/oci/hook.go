@@ -10,12 +10,13 @@ import (
 
 // This file is the OCI hook that podman runs for every container with a keybridge annotation. keybridge-runc
 // takes it out of the bundles that it is given, so it runs only where podman has used another runtime.
+// crun discards what a hook says and shows its path, so the hook is a link to this program whose name gives the cure.
 
 // hookVerb is the hook's only argument. No runtime has such a verb.
 const hookVerb = "keybridge-hook"
 
 var errOtherRuntime = errors.New("this container has a keybridge annotation, and would run in clear, since its runtime is not keybridge-runc: " +
-	"add --runtime keybridge-runc. Compose and podman container clone drop that: for them, make keybridge-runc podman's default runtime")
+	"add --runtime keybridge-runc. Compose drops that: for it, make keybridge-runc podman's default runtime")
 
 // runHook gets the container's state on its standard input.
 func runHook() error {
@@ -49,13 +50,4 @@ func withoutHook(config json.RawMessage) (json.RawMessage, error) {
 func isOwnHook(data json.RawMessage) bool {
 	var hook struct{ Args []string }
 	return json.Unmarshal(data, &hook) == nil && slices.Contains(hook.Args, hookVerb)
-}
-
-// reportFromHook writes where the runtime does, since crun discards what a hook says.
-func reportFromHook(message string) {
-	own, _ := os.Stderr.Stat()
-	null, _ := os.Stat(os.DevNull)
-	if os.SameFile(own, null) {
-		tell(os.Getppid(), message)
-	}
 }

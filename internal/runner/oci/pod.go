@@ -3,6 +3,7 @@ package oci
 import (
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/prometheus/procfs"
 
@@ -21,15 +22,17 @@ func (b *bundle) sandboxID() string {
 }
 
 // isInfra recognises a container that only holds a pod's namespaces, and so may start before the tunnel.
+// An image can choose the command, but not the name.
 func (b *bundle) isInfra() bool {
 	args := b.spec.Process.Args
-	return b.sandboxID() != "" && (slices.Equal(args, []string{"/catatonit", "-P"}) || slices.Equal(args, []string{"/pause"}))
+	pauses := slices.Equal(args, []string{"/catatonit", "-P"}) || slices.Equal(args, []string{"/pause"})
+	return pauses && b.isPodmans() && strings.HasSuffix(b.name(), "infra")
 }
 
 // infra returns the state of a member's infra container, if that has the same network namespace.
 func (b *bundle) infra(member status) (infra status, ok bool) {
 	id := b.sandboxID()
-	if id == "" || b.isInfra() {
+	if id == "" {
 		return infra, false
 	}
 	for _, m := range monitors() {

@@ -148,9 +148,6 @@ func (w *wrapper) status(id string) (s status, err error) {
 func (w *wrapper) report(err error) {
 	message := "keybridge: " + fault.Message(err)
 	fmt.Fprintln(os.Stderr, message)
-	if w.verb == hookVerb {
-		reportFromHook(message)
-	}
 	if log, err := os.OpenFile(option(w.global, "log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
 		defer log.Close()
 		_ = json.NewEncoder(log).Encode(map[string]string{"level": "error", "msg": message, "time": time.Now().Format(time.RFC3339)})

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Calls the name that is given from each tunnelled workload, with that workload's own resolver files.
-for pid in $(pgrep -f '^(busybox )?httpd'); do
+for pid in $(pgrep -f '^(\S*busybox )?httpd'); do
 	nsenter -t "$pid" -n ip link show wg0 >/dev/null 2>&1 || continue
 	(
 		inside() { timeout 10 nsenter -t "$pid" -n -m -r -w "$@" 2>&1; }
