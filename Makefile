@@ -109,12 +109,13 @@ $(BUILD)/apidiff:
 	GOBIN=$(BUILD) go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
 
 ## bench: keybridge beside its rivals; needs what e2e does
-bench: node tools
+bench: build tools
 	go build -o $(BUILD)/bench ./test/bench
 	@# Copied, as every installed program is. Fresh from the linker it lies in small pages, and starts more slowly.
 	for program in $(BIN)/* $(BUILD)/tools/*; do cp $$program $$program.new && mv $$program.new $$program; done
 	scripts/in-cgroup.sh $(BUILD)/bench $(BENCHFLAGS)
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
+	scripts/in-cgroup.sh go test -count=1 -tags e2e -v -run '^Test(NomadTellsOfChanges|Kubernetes)$$' ./test/e2e | grep 'counts after'
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 
 ## lint: formatting, go vet and golangci-lint, on tests too; the alerts; the chart against the base

@@ -4,19 +4,26 @@ import (
 	"io"
 	"net"
 
+	"github.com/google/nftables"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
+const withoutRules = "keybridge, kill switch flushed"
+
 // packets times a fixed amount of work, so that it also runs on a machine whose clock counts instructions.
 func packets(p *lab.Program) {
 	const roundTrips, bulk = 500, 2 << 20
-	rivals := []*rival{newRival(p, withWgQuick), newRival(p, withTunnel)}
+	rivals := []*rival{newRival(p, withWgQuick), newRival(p, withTunnel), newRival(p, withTunnel)}
+	rivals[2].name = withoutRules
 	conns := map[*rival]net.Conn{}
 	for _, r := range rivals {
 		w := r.Workload(r.args...)
 		r.add(w)
+		if r.name == withoutRules {
+			w.Must(func() error { c := new(nftables.Conn); c.FlushRuleset(); return c.Flush() })
+		}
 		conn, _, err := w.Dial(lab.Call{Addr: lab.Gateway4})
 		require.NoError(p, err)
 		conns[r] = conn
@@ -39,5 +46,6 @@ func packets(p *lab.Program) {
 	s.print("µs for a small round trip, and for a KiB there and back")
 	for _, kind := range []string{"small, ", "bulk, "} {
 		s.ratio(kind+withWgQuick, kind+withTunnel, "0.95 or more")
+		s.ratio(kind+withoutRules, kind+withTunnel, "none; this is the kill switch's share")
 	}
 }

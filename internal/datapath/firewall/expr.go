@@ -84,6 +84,10 @@ func (f family) address(offset uint32) *expr.Payload {
 func from(name string) clause { return equal(meta(expr.MetaKeyIIFNAME), []byte(name+"\x00")...) }
 func via(name string) clause  { return equal(meta(expr.MetaKeyOIFNAME), []byte(name+"\x00")...) }
 
+func notFrom(name string) clause {
+	return clause{meta(expr.MetaKeyIIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(name + "\x00")}}
+}
+
 func notVia(name string) clause {
 	return clause{meta(expr.MetaKeyOIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(name + "\x00")}}
 }

@@ -152,6 +152,11 @@ func (r *ruleset) reset(p Policy) {
 // It runs before any DNAT, so inbound names ports as the caller does.
 func (r *ruleset) ingress(p Policy) {
 	c := r.chain(ingressChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	for _, f := range families {
+		if r.endpoints[f] != nil {
+			r.admitData(c, f, p.Link)
+		}
+	}
 	// The answer to any other source would go around the tunnel, to wherever the provider likes.
 	for _, f := range families {
 		if protected := r.protected[f]; protected == nil {

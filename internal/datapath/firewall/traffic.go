@@ -81,16 +81,27 @@ func (r *ruleset) admitSending(c *chain, f family) {
 	c.add(why, own, setBit(endpointBit), accept)
 }
 
-// admitHearing is the same for the datagrams from an endpoint.
+func (r *ruleset) fromEndpoint(f family) clause {
+	return slices.Concat(hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(r.endpoints[f]))
+}
+
+func (r *ruleset) noteHearing(f family, kind uint32) clause {
+	return renew(r.traffic[f], 0, f.note(f.saddr, 0, kind)...)
+}
+
+// admitData is for a chain's first rule, since half of a busy tunnel's packets end there.
+func (r *ruleset) admitData(c *chain, f family, link string) {
+	c.add(f.tag("from an endpoint"), r.fromEndpoint(f), notFrom(link), carriesData(), r.noteHearing(f, noteHeard), accept)
+}
+
+// admitHearing adds the rules for an endpoint's other datagrams.
 func (r *ruleset) admitHearing(c *chain, f family) {
-	fromEndpoint := slices.Concat(hasBit(endpointBit), protocol(unix.IPPROTO_UDP), f.fromEndpoint(r.endpoints[f]))
-	note := func(kind uint32) clause { return renew(r.traffic[f], 0, f.note(f.saddr, 0, kind)...) }
-	why := f.tag("from an endpoint")
-	c.add(why, fromEndpoint, carriesData(), note(noteHeard), accept)
+	fromEndpoint := r.fromEndpoint(f)
+	note := func(kind uint32) clause { return r.noteHearing(f, kind) }
 	c.add(f.tag("note a keepalive"), fromEndpoint, messageType(transportData), note(noteKept))
 	c.add(f.tag("note a handshake's reply"), fromEndpoint, messageType(response), note(noteReplied))
 	c.add(f.tag("note a handshake that the peer begins"), fromEndpoint, messageType(initiation), note(noteAsked))
-	c.add(why, fromEndpoint, accept)
+	c.add(f.tag("from an endpoint"), fromEndpoint, accept)
 }
 
 // endpointOf reads the start of a key in a set of endpoints, or of notes on them.
