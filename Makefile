@@ -28,7 +28,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test race soak fuzz e2e peers apidiff bench lint manifests install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test race soak fuzz e2e e2e-host e2e-lab peers apidiff bench lint manifests install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -79,7 +79,15 @@ fuzz:
 e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/keybridge.deb
 	scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Upgrade|Cgroup' ./test/integration
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
-	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
+	$(MAKE) -j 2 e2e-host e2e-lab
+	$(E2E) -run KernelEngine
+
+# An emulated machine leaves a core idle most of the time, so these run side by side. The kernel engine's tests need both cores.
+E2E := scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
+e2e-host:
+	$(E2E) -run RealHost
+e2e-lab:
+	$(E2E) -skip 'RealHost|KernelEngine'
 
 ## peers: the container tests on engines that take minutes to build from source; needs what e2e does
 peers: node tools

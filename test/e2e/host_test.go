@@ -224,6 +224,7 @@ func (y *year) askDoctor() {
 // reviveDaemons has the agent start a worker and a forwarder, and clean up after a run that is killed.
 func (y *year) reviveDaemons() {
 	y.do(`sed 's/"masquerade": true,/& "tunnel": {"engine": "userspace"},/; /cniVersions/d' /usr/share/keybridge/conflist/portmap.conflist >/run/own.conflist
+		ufw route allow in on kb0; ufw route allow out on kb0
 		systemd-run -u own keybridgectl run vpn --network /run/own.conflist --publish 8092:8080 -- busybox httpd -f -p 8080 -h /var/www`)
 	y.ports = append(y.ports, 8092)
 	y.requireWorking()

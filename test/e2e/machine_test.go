@@ -54,6 +54,8 @@ func newRealHost(t *testing.T) *realHost {
 	run(t, l.Node, "sh", "-ec", `ip tuntap add tap0 mode tap; ip address add "$0/24" dev tap0; ip link set tap0 up
 		echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -s "$0/24" -o uplink -j MASQUERADE
 		cp --sparse=always "$1/disk" "$2"; mkdir "$2/share"`, routerAddress, hostImage, h.dir)
+	// The gateway's own datagrams to a namespace that has gone come back by the host's default route.
+	run(t, l.Node, "iptables", "-A", "FORWARD", "-i", "tap0", "-s", lab.Endpoint4, "-j", "DROP")
 	h.router = l.Node.NameServer(routerAddress, 53)
 	h.router.Know(endpointName, lab.Endpoint4)
 	l.Gateway.Configure("lo", providerDNS+"/32")

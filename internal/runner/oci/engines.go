@@ -24,9 +24,11 @@ import (
 
 func (b *bundle) isPodmans() bool { return b.spec.Annotations["io.container.manager"] == "libpod" }
 
-// dockerFile returns the path of a file in Docker's folder for the container. Its host name is mounted from there.
+// dockerFile returns the path of a file in Docker's folder for the container. Its host name is mounted from
+// there, or from the folder beside it of the container that it joins.
 func (b *bundle) dockerFile(name string) string {
-	return filepath.Join(filepath.Dir(b.source("/etc/hostname")), name)
+	containers := filepath.Dir(filepath.Dir(b.source("/etc/hostname")))
+	return filepath.Join(containers, filepath.Base(b.dir), name)
 }
 
 // A stored is a container in podman's storage.
