@@ -25,7 +25,6 @@ type death struct {
 
 // failover ends each tunnel's first server at a moment of its own.
 func failover(*lab.Program) {
-	var all sync.WaitGroup
 	for _, limit := range []struct{ setting, goal string }{{"4s", "5"}, {"1s", "2"}} {
 		for _, d := range []death{{name: "under traffic"}, {name: "with ten dead servers", dead: 10}, {name: "after a pause", idle: true}} {
 			d.name = "failover=" + limit.setting + ", " + d.name
@@ -33,9 +32,9 @@ func failover(*lab.Program) {
 			d.goal = limit.goal
 			own := new(lab.Program)
 			measure := d.prepare(own)
-			all.Go(func() { measure(); own.Close() })
+			measure()
+			own.Close()
 		}
-		all.Wait()
 	}
 }
 
@@ -66,7 +65,7 @@ func (d death) prepare(p *lab.Program) (measure func()) {
 		var all sync.WaitGroup
 		for w, first := range firsts {
 			all.Go(func() {
-				time.Sleep(25*time.Second + rand.N(15*time.Second))
+				time.Sleep(15*time.Second + rand.N(15*time.Second))
 				first.Stop()
 				if d.idle {
 					time.Sleep(5 * time.Second)
