@@ -109,7 +109,7 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
 		return err
 	}
 	defer a.folders.close()
-	stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, settleTime) })
+	stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, nodeSettleTime) })
 	if err != nil {
 		return err
 	}

@@ -3,12 +3,16 @@ package agent
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
+
+// nodeSettleTime lets the many changes of a firewall's start gather.
+const nodeSettleTime = 500 * time.Millisecond
 
 // repair puts back what has changed in a namespace, from the record alone. What needs the secret it leaves to a sync.
 func (a *Agent) repair(ctx context.Context, key state.Key) error {

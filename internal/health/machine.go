@@ -183,7 +183,7 @@ func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time)
 
 	if m.expectsData(n) {
 		// Nothing tells when the first of that data left. It gets a round trip from now, in case it has only just.
-		if m.waiting.Before(answered) || m.waiting.IsZero() {
+		if m.waiting.Before(answered.Add(-slack)) || m.waiting.IsZero() {
 			m.waiting = latest(answered, before.Add(-ackTime))
 			m.firstSeen = now
 		}

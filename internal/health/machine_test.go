@@ -154,3 +154,14 @@ func TestOnePeersSilenceIsNoReasonToLeaveAnother(t *testing.T) {
 	since, _ = new(Machine).suspect(now, Glance{calling, {Heard: ago(900)}})
 	assert.Equal(t, ago(40), since)
 }
+
+func TestServerIsLeftInTimeWheneverItDies(t *testing.T) {
+	for phase := time.Duration(0); phase < 4*second; phase += 3 * tick {
+		w := settled(sending)
+		w.run(phase)
+		w.dead = true
+		w.run(10 * second)
+		require.NotEmpty(t, w.verdicts, phase)
+		assert.Less(t, w.verdicts[0].after, 4500*time.Millisecond, phase)
+	}
+}

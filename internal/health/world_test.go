@@ -134,9 +134,18 @@ func (w *world) run(length time.Duration) {
 		case w.isDue(&w.probeEnds):
 			w.watch(start, Probed(!w.probeFails && !w.dead))
 		case !w.now.Before(w.wake):
-			w.watch(start, Glance{w.peer.Notes})
+			w.watch(start, Glance{w.readNotes()})
 		}
 	}
+}
+
+// readNotes is off by up to a tick of the kernel's clock.
+func (w *world) readNotes() Notes {
+	n := w.peer.Notes
+	if !n.Heard.IsZero() {
+		n.Heard = n.Heard.Add(-time.Duration(w.random.Int64N(int64(tick))))
+	}
+	return n
 }
 
 // watch is the agent's task.

@@ -174,7 +174,7 @@ func (y *year) followContainers() {
 	withoutRunc := "runc=$(command -v runc); mv $runc $runc.away; trap 'mv $runc.away $runc' EXIT; "
 	assert.Regexp(y.t, inTunnel, y.do(withoutRunc+"podman run --rm --runtime keybridge-runc --annotation keybridge/secret=vpn busybox wget -O- example.net"))
 	y.follow("programs.md", "enable --now behind-vpn")
-	y.do(`cd /etc/keybridge/secrets/default; install -D -m 600 -t vpn /mnt/vpn/*; mv vpn.conf vpn/`)
+	y.do(`cd /etc/keybridge/secrets/default; install -D -m 600 -t .new /mnt/vpn/*; mv vpn.conf .new/; mv .new vpn`)
 
 	y.follow("containers.md", "web.container")
 	y.follow("containers.md", "pod create")

@@ -168,15 +168,28 @@ func (t *Tracer) Follow(send func(payload []byte) error) (Trail, error) {
 
 	err := send(binary.BigEndian.AppendUint32(t.label[:], serial))
 	if err == nil {
-		select {
-		case <-ended:
-		case <-time.After(trailTimeout):
-		}
+		t.await(serial, ended)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.followed, serial)
 	return f.Trail, err
+}
+
+// await returns when a trail has ended. On a busy machine reports can still be unread at the timeout, so the kernel
+// is then asked for an acknowledgement, which comes behind them.
+func (t *Tracer) await(serial uint32, ended <-chan struct{}) {
+	select {
+	case <-ended:
+		return
+	case <-time.After(trailTimeout):
+	}
+	barrier := netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge, Sequence: serial}}
+	_, _ = t.reports.Send(barrier) // The second timeout is for that.
+	select {
+	case <-ended:
+	case <-time.After(10 * trailTimeout):
+	}
 }
 
 func (t *Tracer) listen() {
@@ -186,8 +199,20 @@ func (t *Tracer) listen() {
 			return
 		}
 		for _, message := range messages {
-			t.take(parseStep(message.Data))
+			if message.Header.Type == netlink.Error {
+				t.end(message.Header.Sequence)
+			} else {
+				t.take(parseStep(message.Data))
+			}
 		}
+	}
+}
+
+func (t *Tracer) end(serial uint32) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f := t.followed[serial]; f != nil {
+		f.end()
 	}
 }
 

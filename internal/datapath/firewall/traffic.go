@@ -118,11 +118,10 @@ func (k *KillSwitch) Traffic(endpoints []netip.AddrPort) ([]Traffic, error) {
 		if !slices.ContainsFunc(endpoints, func(at netip.AddrPort) bool { return familyOf(at.Addr()) == f }) {
 			continue
 		}
-		elements, err := k.conn.GetSetElements(&nftables.Set{Table: mainTable, Name: trafficSet + f.suffix})
+		elements, now, err := k.readNotes(f)
 		if err != nil {
 			return nil, fmt.Errorf("the kill switch has no notes on the tunnel's traffic: %w", err)
 		}
-		now := time.Now()
 		for _, e := range elements {
 			if len(e.Key) != int(f.size)+8 {
 				continue
@@ -133,6 +132,20 @@ func (k *KillSwitch) Traffic(endpoints []netip.AddrPort) ([]Traffic, error) {
 		}
 	}
 	return found, nil
+}
+
+// readNotes also returns the time from which their ages count. A process that is held up while it reads cannot tell
+// that, so it reads again. If that fails too, the notes look older than they are, and no handshake looks unanswered.
+func (k *KillSwitch) readNotes(f family) (elements []nftables.SetElement, at time.Time, err error) {
+	const tries, precise = 3, 10 * time.Millisecond
+	for range tries {
+		at = time.Now()
+		elements, err = k.conn.GetSetElements(&nftables.Set{Table: mainTable, Name: trafficSet + f.suffix})
+		if err != nil || time.Since(at) < precise {
+			break
+		}
+	}
+	return elements, at, err
 }
 
 func (t *Traffic) set(kind uint32, at time.Time) {
