@@ -39,8 +39,8 @@ type Machine struct {
 	last      Look
 	looked    time.Time
 	roundTrip time.Duration
-	// glanced is when the notes were last read, and busy when they last told of a packet.
-	glanced, busy time.Time
+	// glanced is when the notes were last read, and busy when they last told of a packet, and heard of data that came.
+	glanced, busy, heard time.Time
 	// waiting is when data began to go unanswered, or zero. firstSeen is when a glance first showed that.
 	waiting, firstSeen time.Time
 	// unconfirmed is when data is known to have left that not even a keepalive has followed.
@@ -143,6 +143,7 @@ func (m *Machine) suspect(now time.Time, notes Glance) (since, due time.Time) {
 	m.glanced = now
 	for _, n := range notes {
 		m.busy = latest(m.busy, n.Sent, n.Heard)
+		m.heard = latest(m.heard, n.Heard)
 	}
 	// Where some peer answers, another's silence is no reason to leave.
 	notes = slices.Clone(notes)
@@ -220,8 +221,10 @@ func (m *Machine) keepWatch(now, due time.Time) Action {
 		// Data can have gone unanswered for no longer than since the last of it was heard.
 		half := m.limit() / 2
 		action = Action{Verb: Wait, Pause: half}
-		if untilLate := m.busy.Add(half).Sub(now); untilLate > 0 {
-			action.Pause = untilLate
+		for _, last := range []time.Time{m.busy, m.heard} {
+			if untilLate := last.Add(half).Sub(now); untilLate > 0 {
+				action.Pause = untilLate
+			}
 		}
 	}
 	if !due.IsZero() {

@@ -156,12 +156,14 @@ func TestOnePeersSilenceIsNoReasonToLeaveAnother(t *testing.T) {
 }
 
 func TestServerIsLeftInTimeWheneverItDies(t *testing.T) {
-	for phase := time.Duration(0); phase < 4*second; phase += 3 * tick {
-		w := settled(sending)
-		w.run(phase)
-		w.dead = true
-		w.run(10 * second)
-		require.NotEmpty(t, w.verdicts, phase)
-		assert.Less(t, w.verdicts[0].after, 4500*time.Millisecond, phase)
+	for failover, late := range map[time.Duration]time.Duration{4 * second: 200 * time.Millisecond, second: 400 * time.Millisecond} {
+		for phase := time.Duration(0); phase < failover; phase += 3 * tick {
+			w := settled(func(w *world) { w.sends, w.Failover = true, failover })
+			w.run(phase)
+			w.dead = true
+			w.run(10 * second)
+			require.NotEmpty(t, w.verdicts, phase)
+			assert.Less(t, w.verdicts[0].after, failover+late, phase)
+		}
 	}
 }
