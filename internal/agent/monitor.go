@@ -130,7 +130,7 @@ func (a *Agent) monitorOf(ctx context.Context, key state.Key) (*monitor, error) 
 		return nil, unwatched(err)
 	}
 	m.stamp = stamp
-	a.subscribe(ctx, key, r.Applied.Secret)
+	a.subscribe(ctx, r)
 	m.take(r)
 	return m, nil
 }

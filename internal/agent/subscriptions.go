@@ -51,14 +51,34 @@ type subscription struct {
 // A member is an attachment's place in a subscription.
 type member struct {
 	ref store.Ref
-	// applied is the record's version, and seen the stamp that was last found, or nil.
-	applied string
-	seen    *store.Stamp
-	due     bool
+	// applied is the record's version, or empty for a tunnel that is cut. appliedIsNew is set until that has been compared.
+	applied      string
+	appliedIsNew bool
+	due          bool
+	// seen is the stamp that was last found, or nil. Only compare uses it.
+	seen *store.Stamp
+}
+
+// A comparison is a member's turn.
+type comparison struct {
+	*member
+	// expected is nil unless the record has changed.
+	expected *string
+}
+
+// isOutdated takes the store's stamp. A sync can apply a version that is gone again before the watch has seen
+// it, so a stamp that is as it was proves nothing once the record has changed.
+func (c comparison) isOutdated(stamp store.Stamp) bool {
+	return c.seen != nil && *c.seen != stamp || c.expected != nil && *c.expected != stamp.Version
 }
 
 // subscribe has an attachment synced whenever its secret changes, until [Agent.unsubscribe] or the end of ctx.
-func (a *Agent) subscribe(ctx context.Context, key state.Key, secret *state.Secret) {
+func (a *Agent) subscribe(ctx context.Context, r *state.Record) {
+	key, secret := r.Key, r.Applied.Secret
+	applied := secret.Version
+	if r.Status.Cut {
+		applied = ""
+	}
 	c, err := a.client(secret)
 	if err != nil {
 		return // Each sync says why.
@@ -73,6 +93,7 @@ func (a *Agent) subscribe(ctx context.Context, key state.Key, secret *state.Secr
 	defer all.mu.Unlock()
 	in := scope{string(c.Raw), watcher.Scope(secret.Ref)}
 	if s := all.byScope[in]; s != nil && s.members[key] != nil && s.members[key].ref == secret.Ref {
+		s.expect(s.members[key], applied)
 		return
 	}
 	all.leave(key)
@@ -88,7 +109,7 @@ func (a *Agent) subscribe(ctx context.Context, key state.Key, secret *state.Secr
 		go a.keepWatching(ctx, s, c, watcher)
 		go a.compare(ctx, s)
 	}
-	s.members[key] = &member{ref: secret.Ref, applied: secret.Version, due: true}
+	s.members[key] = &member{ref: secret.Ref, applied: applied, appliedIsNew: true, due: true}
 	all.scopeOf[key] = in
 	s.signal()
 }
@@ -111,6 +132,16 @@ func (all *subscriptions) leave(key state.Key) {
 		s.stop()
 		delete(all.byScope, in)
 	}
+}
+
+func (s *subscription) expect(m *member, applied string) {
+	if m.applied == applied {
+		return
+	}
+	m.applied = applied
+	m.appliedIsNew = true
+	m.due = true
+	s.signal()
 }
 
 func (s *subscription) signal() {
@@ -188,29 +219,31 @@ func (a *Agent) compare(ctx context.Context, s *subscription) {
 		case <-s.wake:
 		}
 		now, due := a.subscriptions.takeDue(s)
-		for key, m := range due {
-			stamp := now(m.ref)
-			changed := stamp.Version != m.applied
-			if m.seen != nil {
-				changed = stamp != *m.seen
-			}
-			m.seen = &stamp
-			if changed {
+		for key, c := range due {
+			stamp := now(c.ref)
+			if c.isOutdated(stamp) {
 				a.queue.Add(item{key, taskSync})
 			}
+			c.seen = &stamp
 		}
 	}
 }
 
-func (all *subscriptions) takeDue(s *subscription) (store.State, map[state.Key]*member) {
+func (all *subscriptions) takeDue(s *subscription) (store.State, map[state.Key]comparison) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	due := map[state.Key]*member{}
+	due := map[state.Key]comparison{}
 	for key, m := range s.members {
-		if m.due && s.state != nil {
-			m.due = false
-			due[key] = m
+		if !m.due || s.state == nil {
+			continue
 		}
+		c := comparison{member: m}
+		if m.appliedIsNew {
+			c.expected = new(m.applied)
+		}
+		m.due = false
+		m.appliedIsNew = false
+		due[key] = c
 	}
 	return s.state, due
 }

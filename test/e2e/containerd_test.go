@@ -62,6 +62,9 @@ state = "%[1]s/state"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [grpc]
 address = %[2]q
+[[plugins."io.containerd.transfer.v1.local".unpack_config]]
+platform = "linux/amd64"
+snapshotter = "native"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = %[3]q
 restrict_oom_score_adj = true

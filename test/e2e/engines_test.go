@@ -26,7 +26,9 @@ type engine struct {
 	// tunnel is what puts a container behind the secret vpn, and runtime its first part.
 	runtime, tunnel []string
 	// resolves is set where the engine's networks have names.
-	resolves      bool
+	resolves bool
+	// keepsTasks is set where a stopped container gets its delete only when it is removed or started again.
+	keepsTasks    bool
 	node          *lab.NameServer
 	first, second *lab.Gateway
 }
@@ -154,6 +156,9 @@ func (e *engine) refused(flags, says string) {
 
 func (e *engine) requireClean() {
 	e.lab.Eventually("nothing of keybridge's is left", func() bool {
+		if e.keepsTasks {
+			e.lab.Ctl(lab.AnyCode, "sync")
+		}
 		records, _ := filepath.Glob(e.lab.Path("state", "*", "*"))
 		return len(records)+len(e.lab.Workers())+len(e.lab.Forwarders()) == 0
 	})

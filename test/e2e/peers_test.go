@@ -32,8 +32,9 @@ func testNerdctl(t *testing.T) {
 	l := e.lab
 	socket := startContainerd(t, l).socket
 	e.name = "nerdctl"
+	e.keepsTasks = true
 	e.env = []string{
-		"PATH=" + lab.Bin + ":" + os.Getenv("PATH"), "CNI_PATH=" + lab.Tools, "CONTAINERD_ADDRESS=" + socket, "CONTAINERD_SNAPSHOTTER=native",
+		"PATH=" + lab.Bin + ":" + os.Getenv("PATH"), "CNI_PATH=/usr/lib/cni", "CONTAINERD_ADDRESS=" + socket, "CONTAINERD_SNAPSHOTTER=native",
 	}
 	e.runtime = []string{"--runtime", "keybridge-runc"}
 	e.tunnel = e.words("RUNTIME --annotation keybridge/secret=vpn")
