@@ -250,7 +250,7 @@ func (e *engine) refusals() {
 	e.refused("TUNNEL busybox", "did you mean environment?")
 	e.setPolicy(nil)
 	e.loadImage("localhost/chooser:latest", JSON{"Env": []string{"PATH=/bin", vpn}})
-	e.refused("RUNTIME localhost/chooser", `count only with "environment": true`)
+	e.refused("RUNTIME localhost/chooser", "variables count only with")
 	e.setPolicy(JSON{"requireSecret": false})
 	e.requireClean()
 	const looksAround = "grep Cap /proc/self/status; env | grep KEYBRIDGE; ip -o link | wc -l"
