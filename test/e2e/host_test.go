@@ -94,6 +94,10 @@ func (y *year) prepare() {
 func (y *year) requireWorking() {
 	y.t.Helper()
 	y.until(func() string {
+		// The checks would only slow down what is still starting.
+		if jobs := y.do("systemctl list-jobs --no-legend"); jobs != "" {
+			return jobs
+		}
 		y.checks++
 		y.do("conntrack -F")
 		output, _ := y.try(fmt.Sprintf("bash /mnt/check.sh check-%d.example.net", y.checks))

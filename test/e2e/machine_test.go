@@ -43,6 +43,8 @@ type realHost struct {
 const (
 	routerAddress, hostAddress = "192.168.77.1", "192.168.77.2"
 	endpointName               = "vpn.example.org"
+	// hostPatience allows for another emulated machine beside this one.
+	hostPatience = 15 * time.Minute
 )
 
 var hostImage = filepath.Join(lab.Root, ".build", "e2e-host")
@@ -114,7 +116,7 @@ func (h *realHost) boot() {
 
 func (h *realHost) reboot() {
 	h.do("systemd-run --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot")
-	timer := time.AfterFunc(patience, func() { _ = h.machine.Process.Kill() })
+	timer := time.AfterFunc(hostPatience, func() { _ = h.machine.Process.Kill() })
 	defer timer.Stop()
 	require.NoError(h.t, h.machine.Wait(), "the machine has not shut down")
 	h.boot()
@@ -128,7 +130,7 @@ func (h *realHost) cutPower() {
 // try runs a script as root, and returns what it has printed and its exit code.
 func (h *realHost) try(script string) (output string, code int) {
 	h.t.Helper()
-	require.NoError(h.t, h.shell.SetDeadline(time.Now().Add(patience)))
+	require.NoError(h.t, h.shell.SetDeadline(time.Now().Add(hostPatience)))
 	_, err := h.shell.Write([]byte(script + "\x00"))
 	require.NoError(h.t, err)
 	reply, err := h.replies.ReadString(0)
@@ -158,7 +160,7 @@ func (h *realHost) refused(script, pattern string) {
 // until repeats a check until it finds no problem.
 func (h *realHost) until(problem func() string) {
 	h.t.Helper()
-	for deadline := time.Now().Add(patience); ; time.Sleep(2 * time.Second) {
+	for deadline := time.Now().Add(hostPatience); ; time.Sleep(5 * time.Second) {
 		found := problem()
 		if found == "" {
 			return

@@ -176,8 +176,13 @@ func (m *model) requireUnchanged(s *slot, before snapshot) {
 	if m.ends["agent"] != nil && !state.SameRevision(before.Applied, after.Applied) {
 		return
 	}
+	// A rollback also saves the digests that an earlier change has had no room or time for.
+	hadDigests := before.Applied.Installed != (state.Digests{})
+	if !hadDigests {
+		after.Applied.Installed = state.Digests{}
+	}
 	require.Equal(m, before.Applied, after.Applied, s.name)
-	if before.PublicKey != "" && before.KillSwitch != nil && before.Applied.Installed != (state.Digests{}) {
+	if before.PublicKey != "" && before.KillSwitch != nil && hadDigests {
 		require.Equal(m, before, after, s.name)
 		m.count("failed calls compared in full")
 	}

@@ -2,9 +2,10 @@
 # Runs the scripts that come over a serial port, each ended by a NUL. Each reply is the exit code, a space, the output and a NUL.
 # A serial port needs no network, so no firewall can lock the test out.
 exec <>"/dev/virtio-ports/$1" >&0 || exit
+exec {never}<> <(:)
 while true; do
 	if ! read -r -d '' script; then
-		sleep 0.5 # Nobody is connected.
+		read -r -t 1 -u "$never" # Nobody is connected. To start sleep would keep an emulator busy.
 		continue
 	fi
 	output=$(mktemp -p /run)
