@@ -44,6 +44,11 @@ func idleAgent(p *lab.Program) {
 	share, peak := (cpuTime(pid)-before).Seconds()/length.Seconds(), lab.Memory(pid, "VmHWM")
 	fmt.Printf("%.1f%% of a core (goal: under 1) and %.0f MiB at its peak (goal: under 50) for the agent with %d idle tunnels, over %.1f passes\n",
 		100*share, peak, *crowd, (fetches(r.Lab)-earlier)/float64(*crowd))
+	var s samples
+	for range 3 {
+		s.add("a sync that changes nothing", milliseconds(func() { r.Ctl(0, "sync") }))
+	}
+	s.print("ms (goal: under 1000)")
 }
 
 // fetches returns how many secrets the agent has fetched.

@@ -172,9 +172,6 @@ func crowded(p *lab.Program) {
 			}
 		}
 	}
-	for range 3 {
-		s.add(fmt.Sprint("idle sync at ", *crowd), milliseconds(func() { nodes[*crowd].Ctl(0, "sync") }))
-	}
 	slices.Sort(s.names)
 	s.print("ms")
 	for _, name := range slices.Sorted(slices.Values(kernel.names)) {

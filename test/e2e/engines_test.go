@@ -283,6 +283,7 @@ func TestPodmanWithTheRuntime(t *testing.T) {
 			assert.NotContains(t, output, lab.Inside4)
 			e.run("rm -f -t 0 idle")
 			e.refused("--annotation keybridge/secret=vpn busybox", "would run in clear")
+			e.startsAtALaterTry()
 			e.podHasOneTunnel()
 			e.refusals()
 		})

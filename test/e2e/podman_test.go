@@ -51,6 +51,28 @@ runtime = "runc"
 	l.RequireClean()
 }
 
+func (e *engine) startsAtALaterTry() {
+	const late = " RUNTIME --annotation keybridge/secret=late busybox sleep 600"
+	e.run("RUNTIME pod create --name waiting")
+	e.run("create --name alone" + late)
+	e.run("create --name member --pod waiting" + late)
+	for _, name := range []string{"alone", "member"} {
+		output, err := e.try("start", name)
+		require.Error(e.t, err)
+		assert.Contains(e.t, output, "there is no file")
+	}
+	e.lab.StoreServers("late", e.first.NewClient(), e.first.NewClient())
+	e.setPolicy(JSON{"defaults": JSON{"dns": "keep"}})
+	for _, name := range []string{"alone", "member"} {
+		e.run("start " + name)
+		assert.Equal(e.t, e.first.Endpoint, e.seenAs(name))
+	}
+	e.setPolicy(nil)
+	e.run("rm -f -t 0 alone")
+	e.run("pod rm -f -t 0 waiting")
+	e.requireClean()
+}
+
 func (e *engine) podHasOneTunnel() {
 	t, l := e.t, e.lab
 	tunnels := func() int { return strings.Count(l.Ctl(0, "list"), "keybridge-runc") }

@@ -151,10 +151,20 @@ func (w *wrapper) start() error {
 	if err == nil {
 		return w.pass()
 	}
+	return w.failStart(s, err)
+}
+
+// failStart leaves the container so that its engine can start it again.
+func (w *wrapper) failStart(s status, cause error) error {
+	b, _ := readBundle(s.Bundle)
+	// podman would never notice the end of a container that has not run. It keeps this runtime for the next start.
+	if b != nil && b.isPodmans() {
+		return errors.Join(cause, w.detach(s.ID))
+	}
 	// Docker gives up on a container whose start fails, as at a boot before the network is there. It restarts one that ends.
-	isRetried := c != nil && fault.CodeOf(err) == fault.TryAgain && c.dockerRestartsIt()
+	isRetried := b != nil && fault.CodeOf(cause) == fault.TryAgain && b.dockerRestartsIt()
 	if isRetried {
-		tell(s.Pid, "keybridge: "+fault.Message(err))
+		tell(s.Pid, "keybridge: "+fault.Message(cause))
 	}
 	// It must not be left for another runtime to start.
 	killErr := w.real("kill", s.ID, "KILL").Run()
@@ -162,7 +172,7 @@ func (w *wrapper) start() error {
 	if isRetried && killErr == nil {
 		return nil
 	}
-	return errors.Join(err, killErr, detachErr)
+	return errors.Join(cause, killErr, detachErr)
 }
 
 // enter is for the verbs that work on a container that is there.
