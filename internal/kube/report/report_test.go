@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -51,4 +52,12 @@ func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
 	}
 	assert.Equal(t, "TunnelCut", r.snapshot()[other].unsent[0].Reason)
 	require.NoError(t, r.send(t.Context(), r.snapshot()[frozen]), "nothing is said of a pod before its first look")
+}
+
+func TestEventGivesTheTracesCause(t *testing.T) {
+	now := sight{trace: reconcile.Trace{Blocked: true, Finding: "a datagram is dropped", Cure: "accept it"}}
+	now.Unanswered = health.Silence
+	said := events(sight{}, now, "", "")
+	require.Len(t, said, 1)
+	assert.Equal(t, "The tunnel is unanswered (its server does not answer): a datagram is dropped: accept it.", said[0].Message)
 }
