@@ -30,6 +30,7 @@ func TestTunnelDoctorSaysWhereADatagramEnds(t *testing.T) {
 		},
 		"the bridge": {
 			func(l *lab.Lab, w *lab.Workload) {
+				l.Node.DropForwarded(lab.From(lab.Endpoint4)) // Without the bridge, the gateway's datagrams would go back out.
 				setDown(l.Node, "kb0")
 				setDown(w.Host, "eth0")
 				w.Configure("eth0")
