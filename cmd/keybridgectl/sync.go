@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"runtime/debug"
 	"strings"
 	"time"
 
@@ -20,6 +21,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 	"github.com/keybridge-cni/keybridge/internal/runner"
 )
+
+// A sync keeps little and ends soon, so it collects its garbage rarely. The agent runs for months, and is mostly idle.
+const syncGCPercent, agentGCPercent = 400, 50
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
 func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
@@ -61,6 +65,7 @@ func (c *cli) sync() *cobra.Command {
 		return nil
 	})
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
+		debug.SetGCPercent(syncGCPercent)
 		restored := c.restoreNode(cmd.Context())
 		var collected []agent.Outcome
 		if len(names) == 0 {
@@ -138,6 +143,7 @@ func (c *cli) agent() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		debug.SetGCPercent(agentGCPercent)
 		a := &agent.Agent{Syncer: syncer(), Interval: *interval, Collect: c.collect, RestoreNode: c.restoreNode}
 		if *node != "" {
 			reporter := report.New(kube.API{Cluster: kubernetes.InPod(podServer(), serviceAccountDir), NodeName: *node}, a.Dir, a.Log)

@@ -12,8 +12,8 @@ import (
 
 func (c *cli) validate() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "validate [FILE]...",
-		Short: "Check conflists, WireGuard files, tickets, Nomad jobs and arguments, without root",
+		Use:   "validate [FILE or FOLDER]...",
+		Short: "Check conflists, WireGuard files and their folders, tickets, Nomad jobs and arguments, without root",
 		Example: "  keybridgectl validate keybridge.conflist vpn.conf --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'\n" +
 			"  nomad job run -output web.nomad.hcl | keybridgectl validate - keybridge.conflist",
 		Args: func(cmd *cobra.Command, files []string) error {

@@ -51,6 +51,8 @@ type Agent struct {
 	mtuProbes *semaphore.Weighted
 	// passBegan is in Unix seconds, and zero between passes.
 	passBegan atomic.Int64
+	// passes counts them. Only the pass uses it.
+	passes int
 
 	// monitors has a *monitor for the key of each attachment with a tunnel, and awaited a channel
 	// for the outcome of each sync that a pass has asked for.

@@ -79,7 +79,7 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 	}
 	var proposal *spec.Proposal
 	if err == nil {
-		proposal, _, err = c.Propose(applied.Tunnel.Spec.Link, item.Secret, values)
+		proposal, _, err = c.Propose(applied.Tunnel.Spec.Link, item, values)
 	}
 	if err != nil {
 		f.err = resolve.AboutSecret(applied.Secret.Name, err)
@@ -95,6 +95,7 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 	secret := *applied.Secret
 	secret.Version = item.Version
 	secret.Folder = item.Folder
+	secret.Mark = item.Mark
 	f.offer.Wanted = reconcile.Wanted{Inputs: state.Inputs{Settings: applied.Settings, Secret: &secret}, Proposal: proposal}
 	return f
 }

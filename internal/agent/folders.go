@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
@@ -14,6 +15,9 @@ import (
 
 // scanInterval is for what inotify does not tell of: a state folder that is mounted over, or made anew.
 const scanInterval = 10 * time.Second
+
+// firstWatchPace keeps the start of an agent on a full node from opening every namespace at once.
+const firstWatchPace = 3 * time.Millisecond
 
 // folders turns changes in the state folder into items.
 type folders struct {
@@ -84,10 +88,9 @@ func (f *folders) scan() (again time.Duration, err error) {
 		problems = append(problems, f.add(path))
 		keys, err := f.dir.List(network)
 		problems = append(problems, err)
-		for _, key := range keys {
-			if !known[f.dir.Path(key)] {
-				f.queue.Add(item{key, taskWatch})
-			}
+		keys = slices.DeleteFunc(keys, func(key state.Key) bool { return known[f.dir.Path(key)] })
+		for i, key := range keys {
+			f.queue.AddAfter(item{key, taskWatch}, time.Duration(i)*firstWatchPace)
 		}
 	}
 	return scanInterval, errors.Join(problems...)

@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	dto "github.com/prometheus/client_model/go"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
@@ -91,11 +92,36 @@ func (r retries) Collect(out chan<- prometheus.Metric) {
 }
 
 func sample(desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) prometheus.Metric {
-	printable := make([]string, len(labels))
+	return prometheus.MustNewConstMetric(desc, kind, value, printable(labels)...)
+}
+
+// printable is needed since the client panics on a folder's name that is not UTF-8.
+func printable(labels []string) []string {
+	out := make([]string, len(labels))
 	for i, label := range labels {
-		printable[i] = fault.Printable(label) // The client panics on a folder's name that is not UTF-8.
+		out[i] = fault.Printable(label)
 	}
-	return prometheus.MustNewConstMetric(desc, kind, value, printable...)
+	return out
+}
+
+// A series is a sample that shares its labels with the attachment's others. They are most of a scrape's memory.
+type series struct {
+	desc   *prometheus.Desc
+	kind   prometheus.ValueType
+	value  float64
+	labels []*dto.LabelPair
+}
+
+func (s series) Desc() *prometheus.Desc { return s.desc }
+
+func (s series) Write(out *dto.Metric) error {
+	out.Label = s.labels
+	if s.kind == prometheus.CounterValue {
+		out.Counter = &dto.Counter{Value: new(s.value)}
+	} else {
+		out.Gauge = &dto.Gauge{Value: new(s.value)}
+	}
+	return nil
 }
 
 // attachments reads the kernel and the workers at each scrape, so a series ends with its attachment.
@@ -139,8 +165,13 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 func collect(r *reconcile.Report, out chan<- prometheus.Metric) {
 	t := cmp.Or(r.Tunnel, new(reconcile.TunnelReport))
 	labels := []string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}
+	shared := prometheus.MakeLabelPairs(moves, printable(labels))
 	put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
-		out <- sample(desc, kind, value, slices.Concat(labels, extra)...)
+		if extra != nil {
+			out <- sample(desc, kind, value, slices.Concat(labels, extra)...)
+		} else {
+			out <- series{desc, kind, value, shared}
+		}
 	}
 	unless := func(flags ...reconcile.Flag) float64 {
 		if slices.ContainsFunc(flags, r.Has) {

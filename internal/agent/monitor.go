@@ -39,6 +39,8 @@ type monitor struct {
 	namespace   os.FileInfo
 	killSwitch  *firewall.KillSwitch
 	stopNotices func()
+	// disturbed is set from a change in the namespace until the next pass.
+	disturbed atomic.Bool
 
 	health health.Machine
 	// verdict is the machine's, as it was last announced.
@@ -169,7 +171,7 @@ func (a *Agent) openMonitor(r *state.Record) (*monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.stopNotices, err = a.notifier.Subscribe(ns, func() { a.queue.AddAfter(item{m.key, taskRepair}, settleTime) })
+	m.stopNotices, err = a.notifier.Subscribe(ns, m.disturb)
 	if err != nil {
 		m.killSwitch.Close()
 		return nil, err
@@ -177,9 +179,15 @@ func (a *Agent) openMonitor(r *state.Record) (*monitor, error) {
 	a.monitors.put(r.Key, m)
 	// The rules may be an earlier release's, or have been changed while no agent ran.
 	if r.Added.Before(started) {
-		a.queue.AddAfter(item{r.Key, taskRepair}, settleTime)
+		m.disturbed.Store(true)
+		a.queue.addPaced(item{r.Key, taskRepair})
 	}
 	return m, nil
+}
+
+func (m *monitor) disturb() {
+	m.disturbed.Store(true)
+	m.queue.AddAfter(item{m.key, taskRepair}, settleTime)
 }
 
 func (a *Agent) dropMonitor(key state.Key) {
@@ -212,7 +220,7 @@ func (m *monitor) take(r *state.Record) {
 		}
 	}
 	m.health.Settings = health.Settings{
-		Failover: t.Spec.Failover.Limit(), HasProbe: t.Spec.Probe.IsValid(), Listens: t.Spec.Listens(), Servers: len(t.Spec.Servers),
+		Failover: t.Spec.Failover.Limit(), HasProbe: t.Spec.Probe.IsValid(), Listens: t.Spec.Listens(), Servers: t.Spec.ServerCount(),
 	}
 	m.chained = r.Delegate == nil
 	m.unseen = true

@@ -4,15 +4,19 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/time/rate"
 
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// passPace spreads a pass's syncs out, so that they never stand in the queue before a failover.
-const passPace = 10 * time.Millisecond
+// passesPerAudit says how often a namespace is compared with its record, although the kernel has told of no change. It tells of none
+// in a WireGuard device.
+const passesPerAudit = 12
 
 // repeatPasses spreads the first over a whole interval, because a fleet is restarted in step.
 func (a *Agent) repeatPasses(ctx context.Context) {
@@ -28,7 +32,7 @@ func (a *Agent) repeatPasses(ctx context.Context) {
 	}
 }
 
-// pass has every attachment synced, and waits for that.
+// pass has every attachment follow its secret, and waits for that.
 func (a *Agent) pass(ctx context.Context) {
 	began := time.Now()
 	a.passBegan.Store(began.Unix())
@@ -55,14 +59,23 @@ func (a *Agent) pass(ctx context.Context) {
 
 // syncAll fails only when ctx ends.
 func (a *Agent) syncAll(ctx context.Context, keys []state.Key) ([]Outcome, error) {
-	pace := rate.NewLimiter(rate.Every(passPace), a.Concurrency)
+	a.passes++
 	done := make(chan Outcome, len(keys))
-	for _, key := range keys {
-		if err := pace.Wait(ctx); err != nil {
-			return nil, err
+	var looks errgroup.Group
+	looks.SetLimit(a.Concurrency)
+	// A look costs little more than a wake-up, so they go in batches.
+	batches := rate.NewLimiter(rate.Every(burst*pace), 1)
+	for i, key := range keys {
+		if i%burst == 0 {
+			if err := batches.Wait(ctx); err != nil {
+				return nil, err
+			}
 		}
-		a.awaited.put(key, done)
-		a.queue.Add(item{key, taskSync})
+		isAudited := (a.passes+i)%passesPerAudit == 0
+		looks.Go(func() error {
+			a.lookAt(ctx, key, isAudited, done)
+			return nil
+		})
 	}
 	outcomes := make([]Outcome, len(keys))
 	for i := range outcomes {
@@ -73,6 +86,54 @@ func (a *Agent) syncAll(ctx context.Context, keys []state.Key) ([]Outcome, error
 		}
 	}
 	return outcomes, nil
+}
+
+// lookAt has an attachment synced, unless that could change nothing.
+func (a *Agent) lookAt(ctx context.Context, key state.Key, isAudited bool, done chan<- Outcome) {
+	r := a.undisturbed(key)
+	if r == nil || !a.isCurrent(ctx, r) {
+		a.awaited.put(key, done)
+		a.queue.Add(item{key, taskSync})
+		return
+	}
+	if isAudited {
+		a.queue.Add(item{key, taskRepair})
+	}
+	done <- Outcome{Key: key, masquerade: r.Masquerade}
+}
+
+// undisturbed returns the record of a tunnel that works, and of whose namespace the kernel has told nothing since the last pass.
+func (a *Agent) undisturbed(key state.Key) *state.Record {
+	m := a.monitors.get(key)
+	if m == nil {
+		return nil
+	}
+	wasDisturbed := m.disturbed.Swap(false)
+	if wasDisturbed || a.queue.isFailing(item{key, taskSync}) || a.Dir.Verdict(key) != 0 {
+		return nil
+	}
+	r, _ := a.Dir.Load(key) // The sync reports it.
+	if !isWatched(r) || r.Pending != nil || r.Status.Cut {
+		return nil
+	}
+	return r
+}
+
+// isCurrent reports whether a tunnel's secret is the one that was applied, and its endpoints still have their names.
+func (a *Agent) isCurrent(ctx context.Context, r *state.Record) bool {
+	t := r.Tunnel()
+	if t.Server().Ticket.ID != "" {
+		return false // Each sync renews its lease.
+	}
+	c, err := a.client(r.Applied.Secret)
+	if err != nil || !c.isUnchanged(ctx, r.Applied.Secret) {
+		return false
+	}
+	hosts, err := hurriedCompleter().LookUp(ctx, t.Server())
+	hasMoved := func(peer spec.Peer) bool {
+		return peer.Host != "" && !slices.Contains(hosts[peer.Host], t.Choices.Endpoints[peer.PublicKey].Addr())
+	}
+	return err == nil && !slices.ContainsFunc(t.Server().Peers, hasMoved)
 }
 
 // sync has one attachment follow its secret. It moves no tunnel: that is for the health machine to decide.

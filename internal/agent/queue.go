@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -18,6 +19,10 @@ const (
 	longestRetry = 30 * time.Second
 	// patience is how long an item counts against the concurrency. One that takes longer is waiting for something.
 	patience = 20 * time.Millisecond
+	// pace spreads out what is due for all attachments at once, so that it never stands in the queue before a failover.
+	pace = 10 * time.Millisecond
+	// So many items need not wait for their pace.
+	burst = 16
 )
 
 // A task is one kind of work on an attachment.
@@ -47,6 +52,7 @@ type item struct {
 type queue struct {
 	workqueue.TypedDelayingInterface[item]
 	retries workqueue.TypedRateLimiter[item]
+	paced   *rate.Limiter
 	// do returns when the item is to run again, or zero.
 	do func(context.Context, item) (again time.Duration, err error)
 	// failed hears of each failure, and whether it differs from the item's last.
@@ -62,9 +68,13 @@ func newQueue(interval time.Duration) *queue {
 	return &queue{
 		TypedDelayingInterface: workqueue.NewTypedDelayingQueue[item](),
 		retries:                workqueue.NewTypedItemExponentialFailureRateLimiter[item](firstRetry, max(interval, firstRetry)),
+		paced:                  rate.NewLimiter(rate.Every(pace), burst),
 		failures:               map[item]error{},
 	}
 }
+
+// addPaced is for an item that many attachments get at once.
+func (q *queue) addPaced(it item) { q.AddAfter(it, q.paced.Reserve().Delay()) }
 
 // run returns once ctx has ended, and then the items that were under way.
 func (q *queue) run(ctx context.Context, concurrency int) {

@@ -160,7 +160,7 @@ func (m *monitor) statusServer() *http.Server {
 		return port
 	})
 	mux := http.NewServeMux()
-	// This is the shape that the tools which follow gluetun's port read.
+	// These are the shapes that the tools which follow gluetun's port read; older ones ask for the second.
 	mux.HandleFunc("GET /v1/portforward", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		port := publicPort()
@@ -169,6 +169,10 @@ func (m *monitor) statusServer() *http.Server {
 		} else {
 			fmt.Fprintf(w, `{"port":%d,"ports":[%[1]d]}`+"\n", port)
 		}
+	})
+	mux.HandleFunc("GET /v1/openvpn/portforwarded", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprintf(w, `{"port":%d}`+"\n", publicPort())
 	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		text := problem()

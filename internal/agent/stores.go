@@ -84,7 +84,7 @@ func (c *client) fetch(ctx context.Context, r *state.Record, timeout time.Durati
 	}
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstDeletedPause, Multiplier: 2, MaxInterval: time.Second}
 	_, stillGone := backoff.Retry(ctx, func() (struct{}, error) {
-		item, err = c.fetchOnce(ctx, secret.Ref, timeout)
+		item, err = c.ask(ctx, c.Store.Fetch, secret.Ref, timeout)
 		if store.IsDeleted(err, secret.Folder) {
 			return struct{}{}, err
 		}
@@ -93,7 +93,20 @@ func (c *client) fetch(ctx context.Context, r *state.Record, timeout time.Durati
 	return item, errors.Is(stillGone, store.ErrGone), err
 }
 
-func (c *client) fetchOnce(ctx context.Context, ref store.Ref, timeout time.Duration) (store.Item, error) {
+// isUnchanged is false too where the store does not say.
+func (c *client) isUnchanged(ctx context.Context, applied *state.Secret) bool {
+	request := c.Store.Fetch
+	if s, ok := c.Store.(store.Describer); ok {
+		request = s.Describe
+	}
+	item, err := c.ask(ctx, request, applied.Ref, c.Timeout)
+	return err == nil && item.Version == applied.Version && item.Mark == applied.Mark
+}
+
+// A request is one of a store's methods.
+type request func(context.Context, store.Ref) (store.Item, error)
+
+func (c *client) ask(ctx context.Context, request request, ref store.Ref, timeout time.Duration) (store.Item, error) {
 	if err := c.requests.Acquire(ctx, 1); err != nil {
 		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store is busy with other requests", c.StoreType)
 	}
@@ -105,7 +118,7 @@ func (c *client) fetchOnce(ctx context.Context, ref store.Ref, timeout time.Dura
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	start := time.Now()
-	item, err := c.Store.Fetch(ctx, ref)
+	item, err := request(ctx, ref)
 	c.count(err)
 	if c.fetched != nil {
 		c.fetched(c.StoreType, time.Since(start), err)

@@ -3,6 +3,7 @@
 package cidr
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -36,11 +37,18 @@ func build(prefixes, except []netip.Prefix) *netipx.IPSet {
 }
 
 // ProtectionOf returns what any of the servers protects.
-func ProtectionOf(servers []spec.Server) (p spec.Protection) {
-	for _, server := range servers {
-		p.Protected, p.ProtectsDNS = append(p.Protected, server.Protects.Protected...), p.ProtectsDNS || server.Protects.ProtectsDNS
+func ProtectionOf(lists ...[]spec.Server) (p spec.Protection) {
+	distinct := map[netip.Prefix]bool{}
+	for _, servers := range lists {
+		for i := range servers {
+			protects := servers[i].Protects
+			p.ProtectsDNS = p.ProtectsDNS || protects.ProtectsDNS
+			for _, prefix := range protects.Protected {
+				distinct[prefix] = true
+			}
+		}
 	}
-	p.Protected = Union(p.Protected)
+	p.Protected = Union(slices.Collect(maps.Keys(distinct)))
 	return p
 }
 
@@ -51,5 +59,9 @@ func Either(a, b spec.Protection) spec.Protection {
 
 // Without returns what p protects and except does not.
 func Without(p, except spec.Protection) spec.Protection {
-	return spec.Protection{Protected: Subtract(p.Protected, except.Protected), ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
+	rest := spec.Protection{ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
+	if !slices.Equal(p.Protected, except.Protected) {
+		rest.Protected = Subtract(p.Protected, except.Protected)
+	}
+	return rest
 }

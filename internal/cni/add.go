@@ -101,7 +101,7 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 	c, w := a.config, a.workload
 	offer.Settings = w.Settings
 	if w.Secret != nil {
-		offer.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Lookup: c.Raw}
+		offer.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Mark: w.Item.Mark, Lookup: c.Raw}
 	}
 	if w.Proposal == nil {
 		return offer, nil
@@ -111,6 +111,7 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 		completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
 	}
 	offer.Completer = completer
+	offer.RefusesSharedSeat = c.RefuseSharedKey
 	offer.Proposal = w.Proposal
 	offer.Engine, err = wireguard.ChooseEngine(c.Engine)
 	return offer, err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -58,6 +59,7 @@ func (a *Attachment) install(policy firewall.Policy) error {
 	tx.built = &policy
 	tx.digest = digest
 	if changed {
+		a.seen = wireguard.Sighting{} // Under the former rules its endpoint may have roamed.
 		a.Changes.touch(datapath.PartKillSwitch)
 	}
 	return nil

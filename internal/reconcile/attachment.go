@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"reflect"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
@@ -53,6 +54,7 @@ type Attachment struct {
 	killSwitch *firewall.KillSwitch
 	// workerHandle is made once, so that a frozen worker is waited for once.
 	workerHandle *worker.Worker
+	seen         wireguard.Sighting
 	// tx is nil until the call first needs to know what runs.
 	tx *transaction
 }
@@ -112,7 +114,11 @@ func (a *Attachment) Close() {
 
 // UpdateStatus saves an observation.
 func (a *Attachment) UpdateStatus(update func(*state.Status)) error {
+	before := a.Record.Status
 	update(&a.Record.Status)
+	if reflect.DeepEqual(before, a.Record.Status) {
+		return nil
+	}
 	return a.Entry.Save(a.Record)
 }
 
@@ -141,7 +147,7 @@ func (a *Attachment) worker() worker.Worker {
 func (a *Attachment) forwarder() forwarder.Forwarder { return forwarder.In(a.Dir.Path(a.Record.Key)) }
 
 func (a *Attachment) link(t *spec.Tunnel) *wireguard.Link {
-	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker()}
+	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker(), Seen: &a.seen}
 	if a.Entry != nil {
 		link.Helpers = a.Entry.Helpers
 	}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -73,7 +74,7 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 		before = from.Choices
 	}
 
-	to := &spec.Tunnel{Spec: p.Spec, Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server}}
+	to := &spec.Tunnel{Spec: abridged(p.Spec, p.Server), Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server}}
 	to.Choices.Endpoints = chooseEndpoints(to.Server().Peers, p.Hosts, before.Endpoints, observed.Underlay)
 	if from != nil && slices.Equal(to.Endpoints(), from.Endpoints()) {
 		inherit(to, from)
@@ -93,6 +94,34 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 	to.Choices.MTU = chooseMTU(to, before.MTU, observed.Underlay)
 	next.Tunnel = to
 	return next, nil
+}
+
+// spareServers is how many beside the one in use a revision has, for a failover while the store is down.
+const spareServers = 16
+
+// abridged keeps a large secret from filling the record. Beside the spare servers it keeps each that protects what no other of
+// those does, and each of which that is not known: a ticket, or one that comes from a record.
+func abridged(s *spec.Spec, inUse string) *spec.Spec {
+	count := len(s.Servers)
+	if count <= spareServers+1 {
+		return s
+	}
+	first := slices.IndexFunc(s.Servers, func(server spec.Server) bool { return server.Name == inUse })
+	out := *s
+	out.Servers = nil
+	var protected spec.Protection
+	for i := range count {
+		server := s.Servers[(first+i)%count]
+		isUnknown := server.Protects.IsEmpty() || server.Ticket.ID != ""
+		if i > spareServers && !isUnknown && cidr.Without(server.Protects, protected).IsEmpty() {
+			out.Omitted++
+			continue
+		}
+		out.Servers = append(out.Servers, server)
+		protected = cidr.Either(protected, server.Protects)
+	}
+	slices.SortFunc(out.Servers, func(a, b spec.Server) int { return cmp.Compare(a.Name, b.Name) })
+	return &out
 }
 
 func tunnelOf(r *state.Revision) *spec.Tunnel {

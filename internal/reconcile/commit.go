@@ -81,7 +81,9 @@ func (a *Attachment) claimKeyOf(next *state.Revision) error {
 	if next.Tunnel == nil {
 		return nil
 	}
-	others, err := a.Entry.ClaimKey(next.Tunnel.Server().PublicKey)
+	seat := next.Tunnel.Server().Seat()
+	err := a.Entry.ClaimSeat(seat)
+	others := a.Dir.Neighbours(a.Record.Key).On(seat)
 	if len(others) > 0 && !a.tx.staged {
 		a.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: "+
 			"give each replica its own secret, as in vpn-{index}, or use a ticket", "secret", next.Secret.Name, "other", others[0].String())
@@ -148,13 +150,7 @@ func (a *Attachment) remarkNarrowing(from, to *spec.Tunnel) {
 
 // releaseKeys gives up the claims to keys that neither revision has, also those of a killed call.
 func (a *Attachment) releaseKeys() {
-	var kept []string
-	for _, t := range []*spec.Tunnel{tunnelOf(a.Record.Applied), tunnelOf(a.Record.Pending)} {
-		if t != nil {
-			kept = append(kept, t.Server().PublicKey)
-		}
-	}
-	_ = a.Entry.KeepKeys(kept...) // At worst another workload passes a free server over.
+	_ = a.Entry.KeepSeats(a.Record.Seats()...) // At worst another workload passes a free server over.
 }
 
 // RollBack undoes all that has been done since the last promotion. Before the first, there is nothing to go

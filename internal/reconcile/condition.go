@@ -84,7 +84,7 @@ func (a *Attachment) likelyTunnel() *spec.Tunnel {
 func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) {
 	endpoints := t.Endpoints()
 	notes, notesErr := a.killSwitch.Traffic(endpoints)
-	device, err := a.link(t).Device()
+	device, err := a.link(t).LiveDevice()
 	if err != nil {
 		return health.Look{}, nil, err
 	}

@@ -59,6 +59,10 @@ func (a *Attachment) Establish(ctx context.Context, offer Offer, wait time.Durat
 	if err := a.mend(ctx); err != nil {
 		return err
 	}
+	offer, err := a.selectFastest(ctx, offer)
+	if err != nil {
+		return err
+	}
 	if wait == 0 || offer.Proposal == nil {
 		next, err := a.plan(offer.Wanted)
 		if err != nil {

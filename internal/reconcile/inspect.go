@@ -40,6 +40,7 @@ type Report struct {
 
 	// cures has those that differ from the flag's usual one.
 	cures map[Flag]string
+	seat  spec.Seat
 }
 
 // Advice returns what one of the report's flags means, and its cure.
@@ -105,10 +106,10 @@ func Inspect(dir state.Dir) ([]*Report, error) {
 }
 
 func flagReusedKeys(reports []*Report) {
-	users := map[string][]*Report{}
+	users := map[spec.Seat][]*Report{}
 	for _, report := range reports {
 		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
-			users[report.Tunnel.PublicKey] = append(users[report.Tunnel.PublicKey], report)
+			users[report.seat] = append(users[report.seat], report)
 		}
 	}
 	for _, sharing := range users {
@@ -184,10 +185,11 @@ func reportOf(r *state.Record) *Report {
 		report.Workload = cmp.Or(secret.Pod, secret.Workload)
 	}
 	if t := r.Tunnel(); t != nil {
+		report.seat = t.Server().Seat()
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
-			Server: t.Choices.Server, Servers: len(t.Spec.Servers), Moves: r.Status.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
+			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Moves: r.Status.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
 		}
 		if move := r.Status.LastMove; !move.At.IsZero() {
 			report.Tunnel.LastMove = new(MoveReport(move))

@@ -49,7 +49,7 @@ func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path, wh
 func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause, silence time.Duration) error {
 	from := a.begin().tunnel()
 	server := find.Proposal.Spec.Server(find.Proposal.Server)
-	free, err := a.claimFreeKey(ctx, []spec.Server{*server})
+	free, err := a.claimFreeSeat(ctx, []spec.Server{*server})
 	if err != nil {
 		return err
 	}

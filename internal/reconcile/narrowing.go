@@ -35,9 +35,10 @@ func checkNarrowing(applied *state.Revision, wanted Wanted) error {
 		return nil
 	}
 	sign := signOfCutOff(from, p, lost)
-	// Nothing tells which files of another secret have always been unusable. A killed ADD can leave the tunnel of one.
+	// Nothing tells which files have always been unusable in another secret, whose tunnel a killed ADD can leave, or in one that is recorded in part.
 	sharesFile := slices.ContainsFunc(from.Spec.Servers, func(old spec.Server) bool { return p.Spec.Server(old.Name) != nil })
-	if sign == "" && len(p.Unusable) > 0 && (!sharesFile || wanted.Secret.Ref != applied.Secret.Ref) {
+	knowsFiles := sharesFile && from.Spec.Omitted == 0 && !from.Spec.IsFiltered
+	if sign == "" && len(p.Unusable) > 0 && (!knowsFiles || wanted.Secret.Ref != applied.Secret.Ref) {
 		sign = fmt.Sprintf("its file %q is unusable", slices.Min(slices.Collect(maps.Keys(p.Unusable))))
 	}
 	if sign == "" {
@@ -56,7 +57,7 @@ func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) str
 			return fmt.Sprintf("its file %q has become unusable", old.Name)
 		}
 	}
-	for i, next := range p.Spec.Servers {
+	for _, next := range slices.Concat(p.Spec.Servers, p.Unselected) {
 		if next.Ticket.ID != "" {
 			continue // A ticket that is cut off is unusable, and a grant comes whole.
 		}
@@ -64,7 +65,7 @@ func signOfCutOff(from *spec.Tunnel, p *spec.Proposal, lost spec.Protection) str
 		// A file that ends among its peers has all of its [Interface].
 		amongPeers := !unfinished || slices.Contains(peerFields, lastField)
 		old := cmp.Or(from.Spec.Server(next.Name), from.Server())
-		sign := signInFile(old, &p.Spec.Servers[i], lastField, unfinished)
+		sign := signInFile(old, &next, lastField, unfinished)
 		if sign != "" && (len(lost.Protected) > 0 || !amongPeers) {
 			return sign
 		}

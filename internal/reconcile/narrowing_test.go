@@ -11,6 +11,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -28,7 +29,7 @@ const (
 
 func propose(t *testing.T, text string, values settings.Values) (*spec.Proposal, error) {
 	t.Helper()
-	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", secret.New(map[string]string{"wireguard": text}), values)
+	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", store.Item{Secret: secret.New(map[string]string{"wireguard": text})}, values)
 	return p, err
 }
 

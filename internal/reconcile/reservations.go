@@ -2,15 +2,18 @@ package reconcile
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// A server sends a key's traffic to wherever it has last heard that key. This file keeps a trial from taking another workload's.
+// A server sends a key's traffic to wherever it has last heard that key. This file keeps a workload off another's seat.
 
 // Reservations keeps the searches of one process off each other's keys, until a move has claimed one. Its zero value is ready.
 type Reservations struct{ held sync.Map }
@@ -20,19 +23,16 @@ func (s *search) reserve(ctx context.Context, server spec.Server) (release func(
 	if server.CanEnrol() {
 		return func() {} // Its key is the workload's alone.
 	}
-	name := server.PublicKey
-	if name == s.from.Server().PublicKey {
-		name += server.Peers[0].PublicKey
-	}
+	seat := server.Seat()
 	for deadline := time.Now().Add(trialTimeout); ; time.Sleep(headStart) {
 		if ctx.Err() != nil || time.Now().After(deadline) || s.isTaken(server) {
 			return nil
 		}
-		if _, held := s.reserved.held.LoadOrStore(name, s.Record.Key); !held {
+		if _, held := s.reserved.held.LoadOrStore(seat, s.Record.Key); !held {
 			break
 		}
 	}
-	release = sync.OnceFunc(func() { s.reserved.held.Delete(name) })
+	release = sync.OnceFunc(func() { s.reserved.held.Delete(seat) })
 	// Its last holder may have moved there just now.
 	if s.isTaken(server) {
 		release()
@@ -41,21 +41,54 @@ func (s *search) reserve(ctx context.Context, server spec.Server) (release func(
 	return release
 }
 
-// isTaken reports whether another workload has a server's key. The tunnel's own key is taken only where the other is.
 func (s *search) isTaken(server spec.Server) bool {
-	others := s.Dir.OtherUsers(s.Record.Key, server.PublicKey)
-	if server.PublicKey != s.from.Server().PublicKey {
-		return len(others) > 0
-	}
-	return slices.ContainsFunc(others, func(other state.Key) bool {
-		r, err := s.Dir.Load(other)
-		return err != nil || r != nil && (sharesPeer(tunnelOf(r.Applied), server) || sharesPeer(tunnelOf(r.Pending), server))
-	})
+	return s.Dir.Neighbours(s.Record.Key).On(server.Seat()) != nil
 }
 
-// sharesPeer takes a tunnel that may be nil.
+// claimFreeSeat returns the index of the first server whose key no other workload has; or else of the first
+// on which no other holder of its key is; or -1.
+func (a *Attachment) claimFreeSeat(ctx context.Context, servers []spec.Server) (int, error) {
+	ownKey := ""
+	if t := a.begin().tunnel(); t != nil {
+		ownKey = t.Server().PublicKey
+	}
+	seats := make([]spec.Seat, len(servers))
+	for i := range servers {
+		seats[i] = servers[i].Seat()
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
+	defer cancel()
+	return a.Entry.ClaimFreeSeat(ctx, seats, ownKey)
+}
+
+// refuseSharedSeat fails if a workload that runs has a server's seat.
+func (a *Attachment) refuseSharedSeat(ctx context.Context, server spec.Server) error {
+	free, err := a.claimFreeSeat(ctx, []spec.Server{server})
+	if free >= 0 || err != nil {
+		return err
+	}
+	for _, other := range a.Dir.Neighbours(a.Record.Key).On(server.Seat()) {
+		if !a.hasEnded(other) {
+			return fault.New(fault.Denied, "the secret's key is in use on each of its servers, and a second tunnel would cut the first off: "+
+				"share that one with keybridgectl exec %s -- COMMAND, or use a file with another key or server", other.ContainerID)
+		}
+	}
+	return nil
+}
+
+func (a *Attachment) hasEnded(other state.Key) bool {
+	r, _ := a.Dir.Load(other)
+	if r == nil {
+		return false // Its ADD is under way.
+	}
+	ns, err := r.NetNS.Open()
+	ns.Close()
+	return errors.Is(err, netns.ErrGone)
+}
+
+// sharesPeer reports whether a server has one of a tunnel's.
 func sharesPeer(t *spec.Tunnel, server spec.Server) bool {
-	return t != nil && slices.ContainsFunc(server.Peers, func(peer spec.Peer) bool {
+	return slices.ContainsFunc(server.Peers, func(peer spec.Peer) bool {
 		_, found := findPeer(t.Server(), peer.PublicKey)
 		return found
 	})

@@ -20,7 +20,7 @@ const (
 	// One search tries so many servers, and so many addresses of each. The next search goes on with the others.
 	searchWindow, trialAddresses = 32, 4
 	// Each trial gets a head start on the next, so the first server that answers wins, and few others hear of the search.
-	headStart = 30 * time.Millisecond
+	headStart = 20 * time.Millisecond
 	// trialTimeout is above the round trip of any path on which a tunnel is of use.
 	trialTimeout = 1500 * time.Millisecond
 )
@@ -36,8 +36,10 @@ type Find struct {
 // A search is one run of [Attachment.Search].
 type search struct {
 	*Attachment
-	offer    Offer
-	from     *spec.Tunnel
+	offer Offer
+	from  *spec.Tunnel
+	// present names the server whose address in use is not tried. It is empty before the tunnel runs.
+	present  string
 	reserved *Reservations
 	// admitting orders the changes of the kill switch.
 	admitting sync.Mutex
@@ -46,21 +48,36 @@ type search struct {
 // Search returns the first server that answers and could be applied, or nil. round counts the searches before it in this outage.
 func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservations, round int) *Find {
 	s := &search{Attachment: a, offer: a.usable(offer), from: a.tx.tunnel(), reserved: reserved}
-	others := window(serversAfter(s.offer.Proposal.Spec, s.from.Choices.Server), round)
-	var fresh, mute []spec.Server
-	if present := s.offer.Proposal.Spec.Server(s.from.Choices.Server); present != nil && present.HasKey() && needsResolver(*present) {
+	s.present = s.from.Choices.Server
+	wanted := s.offer.Proposal.Spec
+	others := serversAfter(wanted, s.present)
+	pick := race[spec.Server]
+	if wanted.Order == spec.OrderFastest {
+		others = spread(others, round)
+		pick = quickest
+	} else {
+		others = window(others, round)
+	}
+	var fresh, shared, mute []spec.Server
+	if present := wanted.Server(s.present); present != nil && present.HasKey() && needsResolver(*present) {
 		fresh = append(fresh, *present)
 	}
 	wasLeft := a.Record.Status.Mute
+	neighbours := a.Dir.Neighbours(a.Record.Key)
 	for _, server := range others {
-		if slices.Contains(wasLeft, server.Name) {
+		switch {
+		case slices.Contains(wasLeft, server.Name):
 			mute = append(mute, server)
-		} else {
+		case server.PublicKey != s.from.Server().PublicKey && neighbours.Have(server.PublicKey):
+			shared = append(shared, server)
+		default:
 			fresh = append(fresh, server)
 		}
 	}
-	if find := race(ctx, fresh, s.tryServer, s.isApplicable); find != nil {
-		return find
+	for _, servers := range [][]spec.Server{fresh, shared} {
+		if find := pick(ctx, servers, s.tryServer, s.isApplicable); find != nil {
+			return find
+		}
 	}
 	slices.SortFunc(mute, func(a, b spec.Server) int { return slices.Index(wasLeft, a.Name) - slices.Index(wasLeft, b.Name) })
 	return race(ctx, mute, s.tryServer, s.isApplicable)
@@ -165,7 +182,7 @@ func (s *search) otherAddresses(server spec.Server, peer spec.Peer, hosts spec.H
 	var fresh, left []netip.Addr
 	for _, addr := range hosts[peer.Host] {
 		switch {
-		case server.Name != s.from.Choices.Server:
+		case server.Name != s.present:
 			fresh = append(fresh, addr)
 		case addr == s.from.Choices.Endpoints[peer.PublicKey].Addr():
 		case slices.Contains(s.Record.Status.Tried, addr):

@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -34,6 +36,8 @@ type Completer interface {
 type Offer struct {
 	Wanted
 	Completer
+	// RefusesSharedSeat is unset for a workload that may overlap with the one it replaces.
+	RefusesSharedSeat bool
 }
 
 // at returns the offer with that server selected. hosts may be nil.
@@ -45,7 +49,7 @@ func (o Offer) at(server string, hosts spec.Hosts) Offer {
 	return o
 }
 
-// Select completes the server in use, or else the first whose key no other workload has. Beside the error of an
+// Select completes the server in use, or else the first with a free seat. Beside the error of an
 // enrolment, it returns the offer with what that ticket was last granted.
 func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
 	if offer.Proposal == nil {
@@ -53,7 +57,7 @@ func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
 	}
 	from := a.begin().tunnel()
 	offer.Proposal = recall(offer.Proposal, from)
-	servers := offer.Proposal.Spec.Servers
+	servers := inOrder(offer.Proposal.Spec, slices.Clone(offer.Proposal.Spec.Servers))
 	if from != nil {
 		// It may be half written, and the tunnel has no reason to leave.
 		if err := offer.Proposal.Unusable[from.Choices.Server]; err != nil {
@@ -67,6 +71,11 @@ func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
 		selected, err := a.firstFree(ctx, offer, servers, func(Wanted) error { return nil })
 		if !errors.Is(err, ErrNoOtherServer) {
 			return selected, err
+		}
+	}
+	if offer.RefusesSharedSeat {
+		if err := a.refuseSharedSeat(ctx, servers[0]); err != nil {
+			return offer, err
 		}
 	}
 	// Its key may be in use, as while a rolling update overlaps.
@@ -103,11 +112,11 @@ func hostsOf(ctx context.Context, offer Offer, server *spec.Server) (spec.Hosts,
 	return offer.LookUp(ctx, server)
 }
 
-// firstFree selects the first of servers whose key is free, that can be completed, and that check does not find unusable.
+// firstFree selects the first of servers with a free seat, that can be completed, and that check does not find unusable.
 func (a *Attachment) firstFree(ctx context.Context, offer Offer, servers []spec.Server, check func(Wanted) error) (Offer, error) {
 	var first error
 	for len(servers) > 0 {
-		i, err := a.claimFreeKey(ctx, servers)
+		i, err := a.claimFreeSeat(ctx, servers)
 		if err != nil {
 			return offer, err
 		}
@@ -115,7 +124,7 @@ func (a *Attachment) firstFree(ctx context.Context, offer Offer, servers []spec.
 			break
 		}
 		server := servers[i]
-		servers = servers[i+1:]
+		servers = slices.Delete(slices.Clone(servers), i, i+1)
 		selected, err := a.complete(ctx, offer, &server)
 		if err == nil {
 			err = check(selected.Wanted)
@@ -125,28 +134,13 @@ func (a *Attachment) firstFree(ctx context.Context, offer Offer, servers []spec.
 			return selected, nil
 		case isNotEnrolled(err) || code == fault.Unusable:
 		case code == fault.TryAgain:
-			servers = slices.DeleteFunc(slices.Clone(servers), needsResolver)
+			servers = slices.DeleteFunc(servers, needsResolver)
 		default:
 			return offer, err
 		}
 		first = cmp.Or(first, fmt.Errorf("%q: %w", server.Name, err))
 	}
 	return offer, cmp.Or(first, ErrNoOtherServer)
-}
-
-// claimFreeKey returns the index of the first server whose key no other workload has, or -1.
-func (a *Attachment) claimFreeKey(ctx context.Context, servers []spec.Server) (int, error) {
-	own := ""
-	if t := a.begin().tunnel(); t != nil {
-		own = t.Server().PublicKey
-	}
-	keys := make([]string, len(servers))
-	for i, server := range servers {
-		keys[i] = server.PublicKey
-	}
-	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
-	defer cancel()
-	return a.Entry.ClaimFreeKey(ctx, keys, own)
 }
 
 func needsResolver(server spec.Server) bool {
@@ -209,9 +203,17 @@ func untried(hosts spec.Hosts, tried []netip.Addr, usable func(netip.Addr) bool)
 // serversAfter goes round once from the server with that name, and leaves out those that cannot get their keys.
 func serversAfter(s *spec.Spec, name string) []spec.Server {
 	i, _ := slices.BinarySearchFunc(s.Servers, name, func(server spec.Server, name string) int { return strings.Compare(server.Name, name) })
-	return slices.DeleteFunc(slices.Concat(s.Servers[i:], s.Servers[:i]), func(server spec.Server) bool {
+	return inOrder(s, slices.DeleteFunc(slices.Concat(s.Servers[i:], s.Servers[:i]), func(server spec.Server) bool {
 		return server.Name == name || !server.HasKey() && !server.CanEnrol()
-	})
+	}))
+}
+
+// inOrder rearranges servers that are in the order of their names. Which is fastest, only a search can tell.
+func inOrder(s *spec.Spec, servers []spec.Server) []spec.Server {
+	if s.Order == spec.OrderRandom {
+		rand.Shuffle(len(servers), reflect.Swapper(servers))
+	}
+	return servers
 }
 
 // Staying returns the offer with each of t's hosts at the address that is in use, whatever its name says by now.

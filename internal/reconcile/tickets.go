@@ -27,7 +27,7 @@ func isNotEnrolled(err error) bool { return errors.As(err, new(notEnrolled)) }
 func withServers(p *spec.Proposal, servers []spec.Server) *spec.Proposal {
 	s := *p.Spec
 	s.Servers = servers
-	s.Protection = cidr.ProtectionOf(servers)
+	s.Protection = cidr.ProtectionOf(servers, p.Unselected)
 	s.Zones = nil
 	if s.ProtectsDNS {
 		s.Zones = p.Zones

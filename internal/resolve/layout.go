@@ -53,11 +53,7 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 		return nil, err
 	}
 
-	own := slices.Clone(l.Addresses)
-	for _, server := range file.DNS {
-		own = append(own, cidr.Single(server))
-	}
-	bypass := cidr.Subtract(values.Bypass, own)
+	bypass := l.narrowBypass(values.Bypass, file.DNS)
 	l.Protects.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
@@ -69,6 +65,22 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 		l.warn("nothing is routed into the tunnel: compare AllowedIPs with Address and with bypass %v", values.Bypass)
 	}
 	return l, nil
+}
+
+// narrowBypass keeps the tunnel's own addresses and its DNS servers in the tunnel. A server that the workload is not given
+// goes around only by a prefix that has none of the tunnel's addresses: a wider one may cover the provider's by accident.
+func (l *layout) narrowBypass(bypass []netip.Prefix, servers []netip.Addr) []netip.Prefix {
+	if len(bypass) == 0 {
+		return nil
+	}
+	elsewhere := cidr.Set(slices.DeleteFunc(slices.Clone(bypass), func(p netip.Prefix) bool { return slices.ContainsFunc(l.Addresses, p.Overlaps) }))
+	own := slices.Clone(l.Addresses)
+	for _, server := range servers {
+		if slices.Contains(l.DNS, server) || !elsewhere.Contains(server) {
+			own = append(own, cidr.Single(server))
+		}
+	}
+	return cidr.Subtract(bypass, own)
 }
 
 // takeInbound readies the tunnel for connections from its far side.

@@ -29,7 +29,7 @@ var orchestrators = map[string]func(o *strictjson.Object) identity.Orchestrator{
 }
 
 var stores = map[string]func(o *strictjson.Object, l *Lookup) store.Store{
-	"file":       func(o *strictjson.Object, l *Lookup) store.Store { return file.New(o, l.Field) },
+	"file":       func(o *strictjson.Object, l *Lookup) store.Store { return file.New(o, l.Field, l.PassSecrets...) },
 	"nomad":      func(o *strictjson.Object, l *Lookup) store.Store { return variables.New(o, l.Orchestrator) },
 	"vault":      func(o *strictjson.Object, l *Lookup) store.Store { return vault.New(o, l.Orchestrator) },
 	"kubernetes": func(o *strictjson.Object, l *Lookup) store.Store { return kubesecrets.New(o, l.Orchestrator) },
@@ -43,8 +43,10 @@ type Lookup struct {
 	StoreType        string
 	Store            store.Store
 	// Field holds the WireGuard file.
-	Field    string
-	Gateways Gateways
+	Field string
+	// PassSecrets names the fields that the delegate gets. [Lookup.Raw] lacks them, since only ADD and DEL run that.
+	PassSecrets []string
+	Gateways    Gateways
 	// Timeout is one deadline for all look-ups of a call.
 	Timeout time.Duration
 	// Raw is what [ParseLookup] needs to make this Lookup again.
@@ -61,9 +63,9 @@ func ParseLookup(raw json.RawMessage) (Lookup, error) {
 // Orchestrated reports whether anybody but the caller vouches for workloads.
 func (l *Lookup) Orchestrated() bool { return l.OrchestratorType != "" && l.OrchestratorType != "none" }
 
-// ReadLookup reads the keys orchestrator, store, gateways and timeout.
+// ReadLookup reads the keys orchestrator, store, gateways, passSecrets and timeout.
 func ReadLookup(o *strictjson.Object) Lookup {
-	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout, Gateways: readGateways(o)}
+	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout, Gateways: readGateways(o), PassSecrets: o.Strings("passSecrets")}
 	if timeout, err := time.ParseDuration(o.String("timeout", defaultTimeout.String())); err != nil || timeout <= 0 || timeout > maxTimeout {
 		o.Invalid("timeout", `must be a duration with a unit, such as "10s", above zero and at most 10m`)
 	} else {

@@ -26,13 +26,14 @@ type Policy struct {
 	Annotations   map[string]string
 	Allow         settings.Allow
 	RequireSecret bool
-	PassSecrets   []string
 	Lookup
 
 	TunnelName string
 	Engine     spec.Engine
 	// ShutDockerResolver is for a container whose names Docker would look up from the node.
 	ShutDockerResolver bool
+	// RefuseSharedKey fails an ADD that would cut another workload off.
+	RefuseSharedKey bool
 	// Chained is set when an earlier plugin makes the interface, and Gateway when the delegate
 	// gives the node an address on the workload's link.
 	Chained, Gateway bool
@@ -198,7 +199,7 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 	if p.Engine == spec.EngineNone {
 		return nil
 	}
-	proposal, warnings, err := p.Propose(p.TunnelName, w.Item.Secret, w.Values)
+	proposal, warnings, err := p.Propose(p.TunnelName, w.Item, w.Values)
 	w.Warnings = append(w.Warnings, warnings...)
 	if err != nil {
 		return err
@@ -233,7 +234,7 @@ func (p *Policy) passed(item store.Item) (map[string]secret.Value, error) {
 	for _, name := range p.PassSecrets {
 		value, ok := item.Secret.Field(name)
 		if !ok {
-			return nil, missingField(item.Secret, name, "passSecrets")
+			return nil, missingField(item, name, "passSecrets")
 		}
 		if !utf8.ValidString(value.Reveal()) {
 			return nil, fault.New(fault.Unusable, "the field %q is binary, which JSON cannot carry to the delegate: store it as text", name)

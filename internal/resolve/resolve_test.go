@@ -17,6 +17,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -156,7 +157,7 @@ func TestWireGuardField(t *testing.T) {
 		102: {{"a.conf": "", "b.conf": ""}, {good + ".conf": good}},
 	} {
 		for _, f := range fields {
-			_, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", secret.New(f), settings.Values{})
+			_, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", store.Item{Secret: secret.New(f)}, settings.Values{})
 			if want == 0 {
 				require.NoError(t, err)
 				continue
@@ -183,7 +184,7 @@ func TestProtectedDestinations(t *testing.T) {
 	for range 300 {
 		allowed, bypass, own, server := prefixes(5), prefixes(3), prefixes(1), addr()
 		text := file(own[0].String(), server.String(), strings.Trim(fmt.Sprint(allowed), "[]"))
-		proposal, _, err := (&resolve.Lookup{Field: "f"}).Propose("wg0", secret.New(map[string]string{"f": text}), settings.Values{Bypass: bypass})
+		proposal, _, err := (&resolve.Lookup{Field: "f"}).Propose("wg0", store.Item{Secret: secret.New(map[string]string{"f": text})}, settings.Values{Bypass: bypass})
 		require.NoError(t, err)
 		tunnel := proposal.Spec.Servers[0]
 		require.Equal(t, covers(allowed, server), len(tunnel.DNS) == 1)

@@ -3,14 +3,16 @@ package resolve
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
-	"strings"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
-	"github.com/keybridge-cni/keybridge/pkg/secret"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
@@ -19,28 +21,32 @@ const maxWarnings = 10
 
 // Propose makes the spec of a secret under a workload's settings, for the link with that name. It looks no
 // endpoint up, and enrols no ticket.
-func (l *Lookup) Propose(link string, s secret.Secret, values settings.Values) (p *spec.Proposal, warnings []string, err error) {
-	names, err := wireGuardFields(s, l.Field)
+func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (*spec.Proposal, []string, error) {
+	archive, err := sortFields(item, l.Field, values.Servers)
 	if err != nil {
 		return nil, nil, err
 	}
-	p = &spec.Proposal{
+	p := &spec.Proposal{
 		Spec: &spec.Spec{
 			Link: link, Inbound: values.Inbound, Probe: values.Probe, Failover: values.Failover, Status: uint16(values.Status), Forward: values.Forward,
+			Order: values.Order,
 		},
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{},
 	}
-	if len(names) == 1 {
-		if warnings, err = l.addServer(p, names[0], s, values); err != nil {
-			return nil, nil, err
-		}
-	} else if warnings, err = l.addServers(p, names, s, values); err != nil {
+	files := l.readFiles(archive, item, values)
+	if len(files) == 1 && files[0].err != nil {
+		return nil, nil, files[0].err
+	}
+	if err := addServers(p, files); err != nil {
 		return nil, nil, err
 	}
-	p.Spec.Protection, p.Server = cidr.ProtectionOf(p.Spec.Servers), p.Spec.Servers[0].Name
-	hasTicket := slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() })
+	p.Spec.Protection = cidr.ProtectionOf(p.Spec.Servers, p.Unselected)
+	p.Server = p.Spec.Servers[0].Name
 	numberPresharedKeys(p.Spec.Servers)
+
+	warnings := append(warningsOf(files), archive.warnings...)
+	hasTicket := slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() })
 	if p.Spec.ProtectsDNS {
 		p.Spec.Zones = values.Zones
 	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !hasTicket {
@@ -49,51 +55,104 @@ func (l *Lookup) Propose(link string, s secret.Secret, values settings.Values) (
 	return p, warnings, nil
 }
 
-func (l *Lookup) addServer(p *spec.Proposal, name string, s secret.Secret, values settings.Values) (warnings []string, err error) {
-	field, _ := s.Field(name)
-	text := []byte(field.Reveal())
-	if wgconf.IsTicket(text) {
-		server, err := l.Gateways.server(name, text)
-		if err == nil {
-			p.Spec.Servers = append(p.Spec.Servers, server)
-		}
-		return nil, err
+// A serverFile is one field of a secret, as it has been read.
+type serverFile struct {
+	layout
+	isSelected bool
+	// lastKey is that on a last line which isUnfinished.
+	lastKey      string
+	isUnfinished bool
+	err          error
+}
+
+// readFiles uses every core, since the public keys of a large archive take most of an ADD's time.
+func (l *Lookup) readFiles(a archive, item store.Item, values settings.Values) []serverFile {
+	const filesPerTask = 64
+	files := make([]serverFile, len(a.names))
+	var group errgroup.Group
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for first := 0; first < len(files); first += filesPerTask {
+		group.Go(func() error {
+			var parser wgconf.Parser
+			for i := first; i < min(first+filesPerTask, len(files)); i++ {
+				name := a.names[i]
+				field, _ := item.Secret.Field(name)
+				files[i] = l.readFile(&parser, name, []byte(field.Reveal()), a.valuesFor(name, values))
+				files[i].Name = name
+				files[i].isSelected = a.selected[name]
+			}
+			return nil
+		})
 	}
-	file, err := wgconf.Parse(text)
+	_ = group.Wait()
+	return files
+}
+
+func (l *Lookup) readFile(parser *wgconf.Parser, name string, text []byte, values settings.Values) (f serverFile) {
+	if wgconf.IsTicket(text) {
+		f.Server, f.err = l.Gateways.server(name, text)
+		return f
+	}
+	file, err := parser.Parse(text)
 	if err != nil {
-		return nil, fault.Each(fault.Unusable, "", err)
+		return serverFile{err: fault.Each(fault.Unusable, "", err)}
 	}
 	laid, err := layOut(name, file, values)
 	if err != nil {
-		return nil, err
+		return serverFile{err: err}
 	}
-	p.Spec.Servers = append(p.Spec.Servers, laid.Server)
-	if key, unfinished := wgconf.Unfinished(text); unfinished {
-		p.Unfinished[name] = key
-	}
-	return laid.warnings, nil
+	f.layout = *laid
+	f.lastKey, f.isUnfinished = wgconf.Unfinished(text)
+	return f
 }
 
-// addServers passes over the files that are unusable, and gives each warning once.
-func (l *Lookup) addServers(p *spec.Proposal, names []string, s secret.Secret, values settings.Values) (warnings []string, err error) {
+// addServers passes over the files that are unusable.
+func addServers(p *spec.Proposal, files []serverFile) error {
 	var problems []error
-	seen := map[string]bool{}
-	for _, name := range names {
-		some, err := l.addServer(p, name, s, values)
-		if err != nil {
-			p.Unusable[name] = fault.New(fault.CodeOf(err), "%q: %w", name, fault.List(err)[0])
-			problems, some = append(problems, p.Unusable[name]), []string{"passed over: " + fault.List(err)[0].Error()}
+	for _, f := range files {
+		p.Spec.IsFiltered = p.Spec.IsFiltered || !f.isSelected
+		if f.isUnfinished {
+			p.Unfinished[f.Name] = f.lastKey
 		}
-		for _, warning := range some {
-			if !seen[warning] && len(warnings) < maxWarnings {
-				seen[warning], warnings = err == nil, append(warnings, fmt.Sprintf("%q: %s", name, warning))
-			}
+		switch {
+		case f.err != nil:
+			p.Unusable[f.Name] = fault.New(fault.CodeOf(f.err), "%q: %w", f.Name, fault.List(f.err)[0])
+		case f.isSelected:
+			p.Spec.Servers = append(p.Spec.Servers, f.Server)
+		default:
+			p.Unselected = append(p.Unselected, f.Server)
+		}
+		if f.err != nil && f.isSelected {
+			problems = append(problems, p.Unusable[f.Name])
 		}
 	}
 	if len(p.Spec.Servers) == 0 {
-		return nil, errors.Join(problems...)
+		return errors.Join(problems...)
 	}
-	return warnings, nil
+	return nil
+}
+
+// warningsOf gives each warning once, but names every file that is passed over.
+func warningsOf(files []serverFile) (warnings []string) {
+	if len(files) == 1 {
+		return files[0].warnings
+	}
+	seen := map[string]bool{}
+	for _, f := range files {
+		if f.err != nil {
+			warnings = append(warnings, fmt.Sprintf("%q: passed over: %s", f.Name, fault.List(f.err)[0]))
+		}
+		for _, warning := range f.warnings {
+			if f.isSelected && !seen[warning] {
+				seen[warning] = true
+				warnings = append(warnings, fmt.Sprintf("%q: %s", f.Name, warning))
+			}
+		}
+	}
+	if more := len(warnings) - maxWarnings; more > 0 {
+		return append(warnings[:maxWarnings], fmt.Sprintf("and %d more warnings of the secret's files", more))
+	}
+	return warnings
 }
 
 func numberPresharedKeys(servers []spec.Server) {
@@ -107,31 +166,4 @@ func numberPresharedKeys(servers []spec.Server) {
 			server.Peers[i].PresharedID = ids[key]
 		}
 	}
-}
-
-// wireGuardFields returns the field with that name, or else every *.conf, in the order of their names.
-func wireGuardFields(s secret.Secret, field string) ([]string, error) {
-	if _, ok := s.Field(field); ok {
-		return []string{field}, nil
-	}
-	files := slices.DeleteFunc(s.Names(), func(name string) bool { return !strings.HasSuffix(name, ".conf") })
-	if len(files) == 0 {
-		return nil, missingField(s, field, "store.field")
-	}
-	// A name goes into records and logs, so it must not be a file that was pasted in its place.
-	if slices.ContainsFunc(files, func(name string) bool { return len(name) > 255 || strings.ContainsAny(name, "=\n") }) {
-		return nil, fault.New(fault.Unusable, "the name of a .conf field has over 255 characters, a line break or '=': rename it")
-	}
-	return files, nil
-}
-
-func missingField(s secret.Secret, field, key string) error {
-	names := s.Names()
-	for i, name := range names {
-		// A file pasted where a field's name belongs would put its key here.
-		if len(name) > 40 {
-			names[i] = "(a long name)"
-		}
-	}
-	return fault.New(fault.Missing, "there is no field %q, only %q: add it, or correct %s", field, names, key)
 }

@@ -101,8 +101,8 @@ type Lack struct {
 }
 
 // Lacks changes nothing.
-func Lacks(ctx context.Context, dir state.Dir) (lacks []Lack) {
-	for _, n := range Attached(dir) {
+func Lacks(ctx context.Context, namespaces []*Namespace) (lacks []Lack) {
+	for _, n := range namespaces {
 		lack := Lack{Key: n.Key()}
 		for _, difference := range n.compareNode(ctx) {
 			lack.Parts = append(lack.Parts, difference.Part)

@@ -84,6 +84,8 @@ type Proposal struct {
 	Zones []Zone
 	// Waived is what the settings take out of the tunnel, whatever the secret says.
 	Waived Protection
+	// Unselected holds the servers that the settings have left out.
+	Unselected []Server
 	// Unfinished holds the servers whose files lack a final line break, each with the key on its last line.
 	Unfinished map[string]string
 	// Unusable says why each of the secret's other files is no server.

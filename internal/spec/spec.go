@@ -50,8 +50,12 @@ func FamilyOf(addr netip.Addr) netip.Prefix {
 type Spec struct {
 	// Link names the tunnel's interface.
 	Link string
-	// Servers has at least one element, and is in the order in which they are tried.
+	// Servers has at least one element, and is sorted by name. A revision has only some of a large secret's, and counts the Omitted.
 	Servers []Server
+	Omitted int
+	// IsFiltered is set where the setting servers has left some out. Those protect all the same.
+	IsFiltered bool
+	Order      Order
 	Protection
 	Inbound Ports
 	// Probe is where a TCP connection must succeed for the tunnel to count as answering. It may be zero.
@@ -65,6 +69,19 @@ type Spec struct {
 	// ShutsDockerResolver is set where that would ask from the node. Only the forwarder can then reach it.
 	ShutsDockerResolver bool
 }
+
+// Order is that in which servers are tried.
+type Order string
+
+// The orders.
+const (
+	OrderName    Order = ""
+	OrderRandom  Order = "random"
+	OrderFastest Order = "fastest"
+)
+
+// ServerCount returns how many the workload may use.
+func (s *Spec) ServerCount() int { return len(s.Servers) + s.Omitted }
 
 // Failover is how long a server may leave traffic unanswered before the tunnel leaves it. Zero is the default.
 type Failover time.Duration
@@ -156,6 +173,17 @@ type Ticket struct {
 
 // CanEnrol reports whether the server is a ticket that has just been read from its secret.
 func (s *Server) CanEnrol() bool { return s.Ticket.Token.Reveal() != "" }
+
+// A Seat is one key at one server. A server sends to wherever it has last heard a key, so a seat holds one workload.
+type Seat struct{ Key, Peer string }
+
+// Seat is zero for a ticket that is not enrolled.
+func (s *Server) Seat() Seat {
+	if s.PublicKey == "" || len(s.Peers) == 0 {
+		return Seat{Key: s.PublicKey}
+	}
+	return Seat{s.PublicKey, s.Peers[0].PublicKey}
+}
 
 // HasKey is false for a server that comes from a record, and for a ticket that is not enrolled.
 func (s *Server) HasKey() bool { return s.PrivateKey.Reveal() != "" }

@@ -67,6 +67,7 @@ func encodeRevision(r *Revision) *revision3 {
 	out := &revision3{Settings: each(r.Settings, encodeSetting), Tunnel: encodeTunnel(r.Tunnel), Installed: digests2(r.Installed)}
 	if s := r.Secret; s != nil {
 		out.Secret = &secret2{secret1{identity1(s.Identity), s.Name, s.Version, s.Lookup}, s.Folder}
+		out.SecretMark = s.Mark
 	}
 	return out
 }
@@ -78,7 +79,7 @@ func (r *revision3) decode() *Revision {
 	out := &Revision{Tunnel: r.Tunnel.decode(), Installed: Digests(r.Installed)}
 	out.Settings = each(r.Settings, setting1.decode)
 	if s := r.Secret; s != nil {
-		out.Secret = &Secret{store.Ref{Identity: identity.Identity(s.identity1), Name: s.Name}, s.Version, s.Folder, s.Lookup}
+		out.Secret = &Secret{store.Ref{Identity: identity.Identity(s.identity1), Name: s.Name}, s.Version, s.Folder, r.SecretMark, s.Lookup}
 	}
 	return out
 }
@@ -106,7 +107,7 @@ func encodeTunnel(t *spec.Tunnel) *tunnel3 {
 			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward),
 			Zones:   each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
-		}, int64(s.Failover), s.ShutsDockerResolver},
+		}, int64(s.Failover), s.ShutsDockerResolver, s.Omitted, s.IsFiltered, string(s.Order)},
 		choices3{
 			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
 			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: mapping2(c.Forwarded),
@@ -127,6 +128,7 @@ func (t *tunnel3) decode() *spec.Tunnel {
 			Probe:      s.Probe, Failover: spec.Failover(s.Failover), Status: s.Status, Forward: spec.Forward(s.Forward),
 			Zones:   each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
 			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges}, ShutsDockerResolver: s.ShutsDockerResolver,
+			Omitted: s.Omitted, IsFiltered: s.IsFiltered, Order: spec.Order(s.Order),
 		},
 		Choices: spec.Choices{
 			Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,

@@ -127,7 +127,7 @@ func (e *Entry) Remove(ctx context.Context, before func(last bool) error) error 
 		if err := before(len(names) == 1); err != nil {
 			return err
 		}
-		keysErr := e.KeepKeys()
+		keysErr := e.KeepSeats()
 		return errors.Join(keysErr, unwritable(os.RemoveAll(e.Path)))
 	})
 }

@@ -33,10 +33,11 @@ type attachment3 struct {
 }
 
 type revision3 struct {
-	Settings  []setting1 `json:"settings,omitempty"`
-	Secret    *secret2   `json:"secret,omitempty"`
-	Tunnel    *tunnel3   `json:"tunnel,omitempty"`
-	Installed digests2   `json:"installed,omitzero"`
+	Settings   []setting1 `json:"settings,omitempty"`
+	Secret     *secret2   `json:"secret,omitempty"`
+	SecretMark string     `json:"secretMark,omitempty"`
+	Tunnel     *tunnel3   `json:"tunnel,omitempty"`
+	Installed  digests2   `json:"installed,omitzero"`
 }
 
 type tunnel3 struct {
@@ -47,8 +48,11 @@ type tunnel3 struct {
 type spec3 struct {
 	spec2
 	// Failover is in nanoseconds.
-	Failover            int64 `json:"failover,omitempty"`
-	ShutsDockerResolver bool  `json:"shutsDockerResolver,omitempty"`
+	Failover            int64  `json:"failover,omitempty"`
+	ShutsDockerResolver bool   `json:"shutsDockerResolver,omitempty"`
+	Omitted             int    `json:"omitted,omitempty"`
+	IsFiltered          bool   `json:"isFiltered,omitempty"`
+	Order               string `json:"order,omitempty"`
 }
 
 type move3 struct {

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 const (
@@ -19,19 +21,21 @@ const (
 	claimPrefix = "key"
 )
 
-// ClaimKey adds publicKey to the attachment's, and returns the other attachments that have it.
-// Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
-func (e *Entry) ClaimKey(publicKey string) (others []Key, err error) {
-	name := digest(publicKey)
-	err = os.Symlink(name, filepath.Join(e.Path, claimPrefix+"-"+name))
-	if err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, unwritable(err)
+// claimsOf returns the names under which a seat is claimed: its key, and that key at its server.
+func claimsOf(seat spec.Seat) []string { return []string{seat.Key, seat.Key + "@" + seat.Peer} }
+
+// ClaimSeat adds a seat to the attachment's. Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
+func (e *Entry) ClaimSeat(seat spec.Seat) error {
+	for _, name := range each(claimsOf(seat), digest) {
+		err := os.Symlink(name, filepath.Join(e.Path, claimPrefix+"-"+name))
+		if err != nil && !errors.Is(err, fs.ErrExist) {
+			return unwritable(err)
+		}
+		if err := e.joinUsers(filepath.Join(string(e.dir), keysFolder, name)); err != nil {
+			return unwritable(err)
+		}
 	}
-	folder := filepath.Join(string(e.dir), keysFolder, name)
-	if err := e.joinUsers(folder); err != nil {
-		return nil, unwritable(err)
-	}
-	return e.dir.OtherUsers(e.Key, publicKey), nil
+	return nil
 }
 
 func (e *Entry) joinUsers(folder string) error {
@@ -51,23 +55,35 @@ func (e *Entry) joinUsers(folder string) error {
 	}
 }
 
-// ClaimFreeKey claims the first of publicKeys that is own or that no other attachment has, and returns
-// its index, or -1. Replicas that start or move together each get another. An empty key is yet to be made.
-func (e *Entry) ClaimFreeKey(ctx context.Context, publicKeys []string, own string) (index int, err error) {
+// ClaimFreeSeat claims one that no other attachment has, and returns its index, or -1. That is the first whose key is
+// ownKey or nobody else's, if there is one. Replicas that start or move together each get another. An empty key is yet to be made.
+func (e *Entry) ClaimFreeSeat(ctx context.Context, seats []spec.Seat, ownKey string) (index int, err error) {
 	err = e.dir.WithNetwork(ctx, keysFolder, func() error {
-		index = slices.IndexFunc(publicKeys, func(key string) bool { return key == own || !e.dir.SharesKey(e.Key, key) })
-		if index < 0 || publicKeys[index] == "" {
+		others := e.dir.Neighbours(e.Key)
+		isFree := func(seat spec.Seat) bool { return others.On(seat) == nil }
+		index = slices.IndexFunc(seats, func(seat spec.Seat) bool { return !others.Have(seat.Key) || seat.Key == ownKey && isFree(seat) })
+		if index < 0 {
+			index = slices.IndexFunc(seats, isFree)
+		}
+		if index < 0 || seats[index].Key == "" {
 			return nil
 		}
-		_, err := e.ClaimKey(publicKeys[index])
-		return err
+		return e.ClaimSeat(seats[index])
 	})
 	return index, err
 }
 
-// KeepKeys gives up the attachment's claims, except those to publicKeys.
-func (e *Entry) KeepKeys(publicKeys ...string) error {
-	kept := each(publicKeys, digest)
+// WithTrials runs f while no other ADD tries servers. One's trial would draw away the traffic of a seat that the other has just taken.
+func (d Dir) WithTrials(ctx context.Context, f func() error) error {
+	return d.WithNetwork(ctx, ".trials", f)
+}
+
+// KeepSeats gives up the attachment's other claims.
+func (e *Entry) KeepSeats(seats ...spec.Seat) error {
+	var kept []string
+	for _, seat := range seats {
+		kept = append(kept, each(claimsOf(seat), digest)...)
+	}
 	entries, _ := os.ReadDir(e.Path) // Without a folder there are none.
 	for _, entry := range entries {
 		if !strings.HasPrefix(entry.Name(), claimPrefix) {
@@ -95,19 +111,67 @@ func (e *Entry) giveUp(claim, name string) error {
 	return os.Remove(claim)
 }
 
-// OtherUsers returns the attachments beside this one that have publicKey.
-func (d Dir) OtherUsers(key Key, publicKey string) (others []Key) {
-	folder := filepath.Join(string(d), keysFolder, digest(publicKey))
+// Neighbours tells which keys and seats the attachments beside one have. It remembers what it has read, and is for one goroutine.
+type Neighbours struct {
+	dir   Dir
+	of    Key
+	users map[string][]Key
+	// recorded has the seats in each neighbour's record. An earlier release has claimed only the key.
+	recorded map[Key][]spec.Seat
+}
+
+// Neighbours returns those of an attachment.
+func (d Dir) Neighbours(of Key) *Neighbours {
+	return &Neighbours{d, of, map[string][]Key{}, map[Key][]spec.Seat{}}
+}
+
+// Have reports whether any has a public key.
+func (n *Neighbours) Have(publicKey string) bool { return len(n.claiming(publicKey)) > 0 }
+
+// On returns those that have a seat.
+func (n *Neighbours) On(seat spec.Seat) []Key {
+	if !n.Have(seat.Key) {
+		return nil
+	}
+	if holders := n.claiming(claimsOf(seat)[1]); holders != nil {
+		return holders
+	}
+	var holders []Key
+	for _, other := range n.claiming(seat.Key) {
+		if slices.Contains(n.seatsOf(other), seat) {
+			holders = append(holders, other)
+		}
+	}
+	return holders
+}
+
+func (n *Neighbours) seatsOf(other Key) []spec.Seat {
+	seats, known := n.recorded[other]
+	if known {
+		return seats
+	}
+	// One whose record is damaged or not saved yet goes by its claims.
+	if r, _ := n.dir.Load(other); r != nil {
+		seats = r.Seats()
+	}
+	n.recorded[other] = seats
+	return seats
+}
+
+func (n *Neighbours) claiming(name string) []Key {
+	others, known := n.users[name]
+	if known {
+		return others
+	}
+	folder := filepath.Join(string(n.dir), keysFolder, digest(name))
 	users, _ := os.ReadDir(folder) // A key without users has no folder.
 	for _, user := range users {
 		target, err := os.Readlink(filepath.Join(folder, user.Name()))
 		other, _ := KeyOf(target)
-		if err == nil && other != key {
+		if err == nil && other != n.of {
 			others = append(others, other)
 		}
 	}
+	n.users[name] = others
 	return others
 }
-
-// SharesKey reports whether there is any.
-func (d Dir) SharesKey(key Key, publicKey string) bool { return len(d.OtherUsers(key, publicKey)) > 0 }

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -38,22 +39,26 @@ func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
 	other, err := dir.Create(t.Context(), neighbour)
 	require.NoError(t, err)
 	defer other.Unlock()
-	keys := []string{"a", "b", "c"}
-	claim := func(e *state.Entry, keys ...string) int {
-		i, err := e.ClaimFreeKey(t.Context(), keys, "")
+	a, b, c := spec.Seat{Key: "a", Peer: "x"}, spec.Seat{Key: "b", Peer: "x"}, spec.Seat{Key: "c", Peer: "x"}
+	claim := func(e *state.Entry, seats ...spec.Seat) int {
+		i, err := e.ClaimFreeSeat(t.Context(), seats, "")
 		require.NoError(t, err)
 		return i
 	}
-	assert.Equal(t, 0, claim(entry, keys...))
-	assert.Equal(t, 0, claim(entry, keys[1:]...))
-	assert.Equal(t, 2, claim(other, keys...))
-	assert.Equal(t, -1, claim(entry, "c"))
+	assert.Equal(t, 0, claim(entry, a, b, c))
+	assert.Equal(t, 0, claim(entry, b, c))
+	assert.Equal(t, 2, claim(other, a, b, c))
+	assert.Equal(t, -1, claim(entry, c))
 
-	require.NoError(t, entry.KeepKeys("b"))
-	assert.Equal(t, 0, claim(other, keys...))
-	others, err := other.ClaimKey("b")
-	require.NoError(t, err)
-	assert.Equal(t, []state.Key{key}, others)
+	elsewhere, fresh := spec.Seat{Key: "c", Peer: "y"}, spec.Seat{Key: "d", Peer: "x"}
+	assert.Equal(t, 2, claim(entry, c, elsewhere, fresh), "a free key comes first")
+	assert.Equal(t, 1, claim(entry, c, elsewhere), "then a server that the key's other holder is not on")
+	assert.Equal(t, -1, claim(other, elsewhere))
+
+	require.NoError(t, entry.KeepSeats(b))
+	assert.Equal(t, 0, claim(other, a, b, c))
+	require.NoError(t, other.ClaimSeat(b))
+	assert.Equal(t, []state.Key{key}, dir.Neighbours(neighbour).On(b))
 }
 
 func TestVerdictLastsAsLongAsItsAgent(t *testing.T) {

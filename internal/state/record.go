@@ -3,12 +3,12 @@
 //	<stateDir>/<network>/                            locked briefly to add or remove an attachment
 //	<stateDir>/<network>/<container id>:<ifname>/    locked for the length of a call
 //	    record.json
-//	    key-<public key's hash>                      one for each of the attachment's folders in .keys
+//	    key-<hash>                                   one for each of the attachment's folders in .keys
 //	    helpers.lock                                 held by whatever a call has started
 //	    worker.lock, worker.sock                     the userspace engine's
 //	    forwarder.lock, forwarder.servers            those of split DNS
 //	<stateDir>/.turns                                orders ADD and DEL, also where there is no folder to lock
-//	<stateDir>/.keys/<public key's hash>/<owner>     finds a key that is used twice
+//	<stateDir>/.keys/<hash>/<owner>                  finds a key, or a key at one server, that is used twice
 //	<stateDir>/.agent                                locked while an agent runs
 //	<stateDir>/.seed                                 makes the ids of leases at a gateway
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
@@ -74,6 +74,16 @@ func (r *Record) AnyTunnel() *spec.Tunnel {
 	return r.Tunnel()
 }
 
+// Seats returns those of both revisions.
+func (r *Record) Seats() (seats []spec.Seat) {
+	for _, revision := range []*Revision{r.Applied, r.Pending} {
+		if revision != nil && revision.Tunnel != nil {
+			seats = append(seats, revision.Tunnel.Server().Seat())
+		}
+	}
+	return seats
+}
+
 // Attachment is the part of a record that ADD and DEL write.
 type Attachment struct {
 	Key
@@ -134,8 +144,8 @@ type Inputs struct {
 // Secret says where a revision's secret came from.
 type Secret struct {
 	store.Ref
-	// Version and Folder are those of the [store.Item].
-	Version, Folder string
+	// Version, Folder and Mark are those of the [store.Item].
+	Version, Folder, Mark string
 	// Lookup is the configuration that finds it.
 	Lookup json.RawMessage
 }

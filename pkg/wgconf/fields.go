@@ -83,9 +83,16 @@ func (p *parser) readPrivateKey(value string) error {
 	if [curve25519.ScalarSize]byte(key) == [curve25519.ScalarSize]byte{} {
 		return errors.New("is all zeros, which WireGuard takes for no key: make one with wg genkey")
 	}
-	public, err := curve25519.X25519(key, curve25519.Basepoint)
-	p.PrivateKey, p.PublicKey = secret.NewValue(text), base64.StdEncoding.EncodeToString(public)
-	return err
+	if text != p.last.privateKey.Reveal() {
+		public, err := curve25519.X25519(key, curve25519.Basepoint)
+		if err != nil {
+			return err
+		}
+		*p.last = Parser{secret.NewValue(text), base64.StdEncoding.EncodeToString(public)}
+	}
+	p.PrivateKey = p.last.privateKey
+	p.PublicKey = p.last.publicKey
+	return nil
 }
 
 func (p *parser) readPublicKey(value string) (err error) {

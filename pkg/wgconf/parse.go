@@ -13,6 +13,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/keybridge-cni/keybridge/internal/spelling"
+	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
 type section string
@@ -28,6 +29,7 @@ const (
 
 type parser struct {
 	Config
+	last     *Parser
 	section  section
 	line     int
 	problems []error
@@ -40,7 +42,17 @@ type parser struct {
 
 // Parse reads a file in UTF-8, or in UTF-16 with a byte order mark. The error joins a
 // [Problem] for each bad line.
-func Parse(data []byte) (*Config, error) {
+func Parse(data []byte) (*Config, error) { return new(Parser).Parse(data) }
+
+// A Parser is faster than [Parse] for many files, as in a provider's archive: it derives the public key
+// once for files in a row that have the same private key. Its zero value is ready, and is for one goroutine.
+type Parser struct {
+	privateKey secret.Value
+	publicKey  string
+}
+
+// Parse is the function [Parse].
+func (last *Parser) Parse(data []byte) (*Config, error) {
 	if len(data) > MaxSize {
 		return nil, Problem{Reason: fmt.Sprintf("the file has %d bytes, and the limit is %d", len(data), MaxSize)}
 	}
@@ -48,7 +60,7 @@ func Parse(data []byte) (*Config, error) {
 	if err != nil || strings.ContainsRune(text, 0) {
 		return nil, cmp.Or[error](foreignFormat(text), Problem{Reason: "this is not a text file: save it as UTF-8"})
 	}
-	var p parser
+	p := parser{last: last}
 	for line := range strings.Lines(text) {
 		if p.line++; len(p.problems) >= maxProblems {
 			break
@@ -80,9 +92,11 @@ func Unfinished(data []byte) (field string, unfinished bool) {
 	return field, last != ""
 }
 
+var lineBreaks = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+
 func decode(data []byte) (string, error) {
 	text, _, err := transform.String(unicode.BOMOverride(unicode.UTF8.NewDecoder()), string(data))
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), err
+	return lineBreaks.Replace(text), err
 }
 
 func findField(key string) int {
@@ -170,9 +184,18 @@ func (p *parser) readPair(key, value string) {
 	case f.optional && value == "" && !p.unfinished:
 		p.warn(p.line, f.name, "is empty, and is ignored")
 	default:
-		if err := f.read(p, value); err != nil {
-			p.fail(p.line, f.name, err.Error())
-		}
+		p.readValue(f, value)
+	}
+}
+
+func (p *parser) readValue(f field, value string) {
+	err := f.read(p, value)
+	switch {
+	case err == nil:
+	case strings.ContainsAny(value, `"'“”‘’`):
+		p.fail(p.line, f.name, "has quotes, which WireGuard does not take: write the value without quotes")
+	default:
+		p.fail(p.line, f.name, err.Error())
 	}
 }
 

@@ -168,6 +168,8 @@ func manyPeers(n int) string {
 func TestErrorsGiveTheLineAndNoValue(t *testing.T) {
 	tests := []struct{ name, text, want string }{
 		{"short key", with(private, private[:20]+private[21:]), "line 2: PrivateKey: must be 44 characters"},
+		{"quoted endpoint", clean + "Endpoint = \"gw.example.net:51820\"\n", "Endpoint: has quotes"},
+		{"quoted list", clean + "AllowedIPs = '10.0.0.0/8', “::/0”\n", "AllowedIPs: has quotes"},
 		{"quoted key", with(private, `"`+private+`"`), "without quotes"},
 		{"key on the next line", with(private, "\n"+private), "line 3: unknown key"},
 		{"key without its =", with("PrivateKey = "+private, private[:43]), "line 2: expected Key = value"},

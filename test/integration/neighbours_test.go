@@ -65,7 +65,7 @@ func TestLongestSecretNames(t *testing.T) {
 	l.Network().Attach("KEYBRIDGE_SECRET=" + inFile)
 	w := l.Workload("KEYBRIDGE_SECRET=" + inFolder)
 	_, err := l.Network().Add(w)
-	lab.RequireCode(t, err, 101, "only 250 characters")
+	lab.RequireCode(t, err, 7, "only 250 characters")
 	l.WriteFile("secrets/default/"+inFolder+"/wireguard", l.Gateway.NewClient().File())
 	l.Network().MustAdd(w)
 }

@@ -92,7 +92,7 @@ func ParseUnder(data, pinned []byte) (*Config, error) {
 		Name:       o.String("name", ""),
 		Masquerade: o.Bool("masquerade"),
 		Policy: resolve.Policy{
-			RequireSecret: o.Bool("requireSecret"), PassSecrets: o.Strings("passSecrets"), Lookup: resolve.ReadLookup(o),
+			RequireSecret: o.Bool("requireSecret"), Lookup: resolve.ReadLookup(o),
 		},
 		StateDir: o.Path("stateDir", DefaultStateDir),
 		LogFile:  o.Path("logFile", ""),
@@ -128,6 +128,7 @@ func (c *Config) readTunnel(o *strictjson.Object) {
 	}
 	c.Engine = spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace", "none"))
 	c.ShutDockerResolver = o.Bool("shutDockerResolver")
+	c.RefuseSharedKey = o.Bool("refuseSharedKey")
 	o.RefuseUnknown()
 }
 

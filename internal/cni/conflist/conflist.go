@@ -67,6 +67,10 @@ func asList(data []byte) ([]byte, error) {
 		}
 		return nil, errors.New("the file is not a JSON object")
 	}
+	isNetwork := top["plugins"] != nil || top["type"] != nil
+	if isNetwork && !bytes.HasPrefix(top["name"], []byte(`"`)) {
+		return nil, errors.New(`the network has no name: add one at the top, as in "name": "vpn"`)
+	}
 	if top["plugins"] != nil || top["type"] == nil {
 		return data, nil
 	}

@@ -18,7 +18,7 @@ import (
 // host checks what run, up and the OCI runtime depend on.
 func (d *doctor) host(ctx context.Context, dir state.Dir) {
 	if namespaces := runner.Attached(dir); len(namespaces) > 0 {
-		problems := errors.Join(lackingRules(ctx, dir), exposedResolvers(namespaces))
+		problems := errors.Join(lackingRules(ctx, namespaces), exposedResolvers(namespaces))
 		d.check("namespaces", fmt.Sprintf("%d of run and up, with their rules and their own resolvers", len(namespaces)), problems)
 	}
 	if containers := oci.AllRunning(); len(containers) > 0 {
@@ -33,9 +33,9 @@ func (d *doctor) host(ctx context.Context, dir state.Dir) {
 	}
 }
 
-func lackingRules(ctx context.Context, dir state.Dir) error {
+func lackingRules(ctx context.Context, namespaces []*runner.Namespace) error {
 	var problems []error
-	for _, lack := range runner.Lacks(ctx, dir) {
+	for _, lack := range runner.Lacks(ctx, namespaces) {
 		for _, part := range lack.Parts {
 			problems = append(problems, fmt.Errorf("%s: the node has lost its %s, as when a firewall starts: run keybridgectl sync, or the agent",
 				lack.Key, part))

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -31,6 +32,8 @@ type Severity string
 const (
 	Error   Severity = "error"
 	Warning Severity = "warning"
+	// Note is no problem.
+	Note Severity = "note"
 )
 
 // Finding is one problem, with its place.
@@ -48,11 +51,20 @@ type checker struct {
 	tickets  map[string]*wgconf.Ticket
 }
 
-// Run checks conflists and WireGuard files, and holds tickets, Nomad jobs and args, if not nil, against the conflists.
+// Run checks conflists, WireGuard files and folders of those, and holds tickets, Nomad jobs and args, if not nil, against the conflists.
 func Run(paths []string, args *string) []Finding {
 	c := &checker{findings: []Finding{}, tickets: map[string]*wgconf.Ticket{}}
+	var folders []string
 	for _, path := range paths {
-		c.file(path)
+		info, err := os.Stat(path)
+		if err == nil && info.IsDir() {
+			folders = append(folders, path)
+		} else {
+			c.file(path)
+		}
+	}
+	for _, path := range folders {
+		c.folder(path, args)
 	}
 	for _, j := range c.jobs {
 		c.job(j)

@@ -34,19 +34,27 @@ var ErrTaken = fault.New(fault.BadConfig,
 // KillSwitch is the nftables of one workload's namespace.
 type KillSwitch struct {
 	conn *nftables.Conn
+	// socket is conn's, for what that cannot ask. It is nil under [OnDemand].
+	socket *netlink.Conn
 }
 
 // Open connects to the namespace with that descriptor.
 func Open(netns int) (*KillSwitch, error) {
-	conn, err := dial(nftables.WithNetNSFd(netns))
+	k := new(KillSwitch)
+	keepSocket := nftables.WithSockOptions(func(socket *netlink.Conn) error {
+		k.socket = socket
+		return nil
+	})
+	conn, err := dial(nftables.WithNetNSFd(netns), keepSocket)
 	if err != nil {
 		return nil, err
 	}
-	return &KillSwitch{conn}, nil
+	k.conn = conn
+	return k, nil
 }
 
 // OnDemand is [Open] for a caller that will hardly use it: each request makes its own connection.
-func OnDemand(netns int) *KillSwitch { return &KillSwitch{&nftables.Conn{NetNS: netns}} }
+func OnDemand(netns int) *KillSwitch { return &KillSwitch{conn: &nftables.Conn{NetNS: netns}} }
 
 func dial(options ...nftables.ConnOption) (*nftables.Conn, error) {
 	buffers := nftables.WithSockOptions(func(c *netlink.Conn) error {

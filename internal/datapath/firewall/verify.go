@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -9,7 +10,9 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 	"go4.org/netipx"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
@@ -29,10 +32,11 @@ func (r *ruleset) digest() string {
 		if c.Hooknum != nil {
 			line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ", c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
 		}
+		words := []string{line}
 		for _, rule := range c.rules {
-			line += fmt.Sprintf(" %x", rule.UserData)
+			words = append(words, hex.EncodeToString(rule.UserData))
 		}
-		lines = append(lines, line)
+		lines = append(lines, strings.Join(words, " "))
 	}
 	for _, s := range r.sets {
 		for _, e := range s.elements {
@@ -47,6 +51,13 @@ func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) { return read
 
 // read returns a table as the kernel has it, with or without its sets, and never with those that packets fill.
 func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, error) {
+	return readWith(conn, table, withSets, conn.GetRules)
+}
+
+// A ruleReader returns the rules of one chain.
+type ruleReader func(*nftables.Table, *nftables.Chain) ([]*nftables.Rule, error)
+
+func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf ruleReader) (*ruleset, error) {
 	if found, err := conn.ListTableOfFamily(table.Name, table.Family); err != nil {
 		return nil, errMissing
 	} else if found.Flags != 0 {
@@ -58,7 +69,7 @@ func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, 
 	problems := []error{chainsErr, setsErr}
 	for _, c := range chains {
 		if c.Table.Name == table.Name {
-			rules, err := conn.GetRules(table, c)
+			rules, err := rulesOf(table, c)
 			r.chains, problems = append(r.chains, &chain{c, rules}), append(problems, err)
 		}
 	}
@@ -76,11 +87,44 @@ func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, 
 
 // Verify says how the kill switch differs from the one that was installed with that digest.
 func (k *KillSwitch) Verify(digest string) error {
-	r, err := k.read(mainTable)
+	r, err := readWith(k.conn, mainTable, true, k.comments)
 	if err == nil && r.digest() != digest {
 		return errors.New("the kill switch has been changed")
 	}
 	return err
+}
+
+// comments returns a chain's rules without their expressions, which take longest to decode and are in no digest.
+func (k *KillSwitch) comments(table *nftables.Table, c *nftables.Chain) ([]*nftables.Rule, error) {
+	if k.socket == nil {
+		return k.conn.GetRules(table, c)
+	}
+	place := netlink.NewAttributeEncoder()
+	place.String(unix.NFTA_RULE_TABLE, table.Name)
+	place.String(unix.NFTA_RULE_CHAIN, c.Name)
+	attributes, _ := place.Encode() // Two names always fit.
+	header := []byte{byte(table.Family), unix.NFNETLINK_V0, 0, 0}
+	replies, err := k.socket.Execute(netlink.Message{
+		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETRULE, Flags: netlink.Request | netlink.Dump},
+		Data:   slices.Concat(header, attributes),
+	})
+	if err != nil {
+		return nil, err
+	}
+	rules := make([]*nftables.Rule, len(replies))
+	for i, reply := range replies {
+		rules[i] = new(nftables.Rule)
+		fields, err := netlink.NewAttributeDecoder(reply.Data[len(header):])
+		if err != nil {
+			return nil, err
+		}
+		for fields.Next() {
+			if fields.Type() == unix.NFTA_RULE_USERDATA {
+				rules[i].UserData = fields.Bytes()
+			}
+		}
+	}
+	return rules, nil
 }
 
 // VerifyProtection is for a kill switch without a digest: one from a record of format 1, or one

@@ -160,8 +160,15 @@ func (n *NS) Link(name string) (netlink.Link, error) {
 
 // Addresses returns those of link, or with nil those of every interface.
 func (n *NS) Addresses(link netlink.Link) (addresses []netlink.Addr, err error) {
+	addresses, err = n.Netlink.AddrList(link, netlink.FAMILY_ALL)
+	if !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return addresses, err
+	}
 	// Only this form of the call repeats a listing that a change has interrupted.
-	err = n.Do(func() (err error) { addresses, err = netlinksafe.AddrList(link, netlink.FAMILY_ALL); return err })
+	err = n.Do(func() (err error) {
+		addresses, err = netlinksafe.AddrList(link, netlink.FAMILY_ALL)
+		return err
+	})
 	return addresses, err
 }
 

@@ -10,13 +10,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The kernel's notifications of nftables and of links, by netlink protocol.
+// routeGroups are those of links, and of the addresses, routes and rules of both families.
+const routeGroups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV4_RULE |
+	unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV6_ROUTE | 1<<(unix.RTNLGRP_IPV6_RULE-1)
+
+// The kernel's notifications, by netlink protocol.
 var (
 	nftablesGroup = map[int]uint32{unix.NETLINK_NETFILTER: 1 << (unix.NFNLGRP_NFTABLES - 1)}
-	bothGroups    = map[int]uint32{unix.NETLINK_NETFILTER: nftablesGroup[unix.NETLINK_NETFILTER], unix.NETLINK_ROUTE: unix.RTMGRP_LINK}
+	bothGroups    = map[int]uint32{unix.NETLINK_NETFILTER: nftablesGroup[unix.NETLINK_NETFILTER], unix.NETLINK_ROUTE: routeGroups}
 )
 
-// A Notifier hears of changes to the links and the nftables, and of packets, in any number of namespaces, in one goroutine.
+// A Notifier hears of changes to the links, the routing and the nftables, and of packets, in any number of namespaces, in one goroutine.
 type Notifier struct {
 	epoll *os.File
 	fd    int

@@ -48,7 +48,7 @@ func peersOf(d *wgtypes.Device) map[wgtypes.Key]*wgtypes.Peer {
 // changed. Peers are changed in place, since replacing them would drop their sessions. For the kernel, more
 // than 32 peers or 256 prefixes take several requests; after a kill among them, the next call sets the rest.
 func (l *Link) Configure() (parts []datapath.Part, err error) {
-	d, err := l.engine().device()
+	d, err := l.Device()
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,7 @@ func (l *Link) Configure() (parts []datapath.Part, err error) {
 	if len(parts) == 0 {
 		return nil, nil
 	}
-	_, err = datapath.Apply([]datapath.Difference{{Part: parts[len(parts)-1], Apply: func() error { return l.engine().configure(config) }}})
+	_, err = datapath.Apply([]datapath.Difference{{Part: parts[len(parts)-1], Apply: func() error { return l.changing().configure(config) }}})
 	return parts, err
 }
 
@@ -169,7 +169,7 @@ func SamePresharedKey(a, b spec.Peer) bool {
 // ForgetKeys makes the device forget its key and its peers, and reports whether it had any. The
 // link stays, so that the secret's return needs no new worker.
 func (l *Link) ForgetKeys() (changed bool, err error) {
-	d, err := l.Device()
+	d, err := l.LiveDevice()
 	if err != nil {
 		return false, l.Remove() // What cannot be reached must not go on carrying.
 	}
@@ -180,7 +180,7 @@ func (l *Link) ForgetKeys() (changed bool, err error) {
 	if d.PrivateKey == *config.PrivateKey && len(d.Peers) == 0 {
 		return false, nil
 	}
-	return true, l.engine().configure(config)
+	return true, l.changing().configure(config)
 }
 
 // EndpointOf returns where the device sends to peer, or zero.

@@ -27,7 +27,7 @@ func (l *Link) TriggerHandshake() error {
 			}
 			config.Peers = append(config.Peers, change)
 		}
-		if err := l.engine().configure(config); err != nil {
+		if err := l.changing().configure(config); err != nil {
 			return err
 		}
 	}
@@ -40,7 +40,7 @@ func (l *Link) ForceHandshake() error {
 	if !l.HasKeys() {
 		return ErrOtherKeys
 	}
-	if err := l.engine().endSessions(key(l.Server().PrivateKey.Reveal())); err != nil {
+	if err := l.changing().endSessions(key(l.Server().PrivateKey.Reveal())); err != nil {
 		return err
 	}
 	return l.TriggerHandshake()
@@ -53,7 +53,7 @@ func (l *Link) ChangePort() (bool, error) {
 	if err != nil || l.Server().ListenPort != 0 {
 		return false, err
 	}
-	if err := l.engine().changePort(); err != nil {
+	if err := l.changing().changePort(); err != nil {
 		return false, err
 	}
 	after, err := l.Device()

@@ -27,17 +27,57 @@ type Link struct {
 	Worker worker.Worker
 	// Helpers is passed to a worker at its start. It may be nil.
 	Helpers *os.File
+	// Seen is shared by the links of one call. It may be nil.
+	Seen *Sighting
 }
 
-// Device returns the live device, or says why there is none.
+// A Sighting is the device as the engine has last shown it. It is forgotten when the device is changed.
+type Sighting struct {
+	link   string
+	engine spec.Engine
+	device *wgtypes.Device
+}
+
+func (l *Link) see(d *wgtypes.Device) {
+	if l.Seen == nil {
+		return
+	}
+	*l.Seen = Sighting{}
+	if d != nil {
+		*l.Seen = Sighting{l.Spec.Link, l.Choices.Engine, d}
+	}
+}
+
+// Device returns the device as this call has last seen it, or says why there is none.
 func (l *Link) Device() (*wgtypes.Device, error) {
+	if s := l.Seen; s != nil && s.link == l.Spec.Link && s.engine == l.Choices.Engine {
+		return s.device, nil
+	}
+	return l.LiveDevice()
+}
+
+// LiveDevice asks the engine in any case, as is needed for the counters.
+func (l *Link) LiveDevice() (*wgtypes.Device, error) {
+	l.see(nil)
 	link, err := l.NS.Link(l.Spec.Link)
 	if err != nil {
 		return nil, err
-	} else if link == nil || link.Type() != l.engine().linkType() {
+	}
+	if link == nil || link.Type() != l.engine().linkType() {
 		return nil, fmt.Errorf("the tunnel's link %s is missing", l.Spec.Link)
 	}
-	return l.engine().device()
+	d, err := l.engine().device()
+	if err != nil {
+		return nil, err
+	}
+	l.see(d)
+	return d, nil
+}
+
+// changing returns the engine for a change of the device.
+func (l *Link) changing() engine {
+	l.see(nil)
+	return l.engine()
 }
 
 // IsUp reports whether there is a working link that can take the tunnel.
@@ -51,7 +91,7 @@ func (l *Link) Create() error {
 	if err := l.Remove(); err != nil {
 		return err
 	}
-	if err := l.engine().create(l.Server().ListenPort); err != nil {
+	if err := l.changing().create(l.Server().ListenPort); err != nil {
 		return fmt.Errorf("cannot make the tunnel's link %s: %w", l.Spec.Link, err)
 	}
 	return nil
@@ -60,6 +100,7 @@ func (l *Link) Create() error {
 // Remove takes the worker away, and the link under whatever name it has. Protected destinations
 // become unreachable.
 func (l *Link) Remove() error {
+	l.see(nil)
 	if err := l.Worker.Stop(); err != nil {
 		return err
 	}

@@ -81,7 +81,8 @@ func (r *Reporter) Observe(key state.Key) {
 		return
 	}
 	t := record.Tunnel()
-	now := sight{Condition: condition, moves: record.Status.Moves, sharesKey: r.Dir.SharesKey(key, t.Server().PublicKey)}
+	sharers := r.Dir.Neighbours(key).On(t.Server().Seat())
+	now := sight{Condition: condition, moves: record.Status.Moves, sharesKey: sharers != nil}
 	if condition.Unanswered != 0 {
 		now.trace = p.seen.trace
 		if p.seen.Unanswered == 0 {

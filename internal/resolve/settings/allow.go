@@ -2,6 +2,7 @@ package settings
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"path"
 	"slices"
@@ -30,7 +31,7 @@ type within func(v *Values, who placeholder.Values) bool
 
 // DefaultAllow is the policy of a network that states none.
 func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
-	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Failover: {}, Status: {}, Forward: {}}
+	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Failover: {}, Servers: {}, Order: {}, Status: {}, Forward: {}}
 	if !forcedTunnel {
 		allow[Secret], allow[DNS] = bound{}, bound{}
 	}
@@ -80,7 +81,7 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 			var v Values
 			if b, allowed := a[r.name]; !allowed {
 				problems = append(problems, fault.New(fault.Denied,
-					"%s sets %s, which this network does not allow: remove it, or have the operator add it to allow", layer.Source, r.name))
+					"%s sets %s, which this network does not allow: remove it, or have the operator %s", layer.Source, r.name, a.cure(r.name)))
 			} else if b.within != nil && (r.parse(&v, text) != nil || !b.within(&v, who)) {
 				problems = append(problems, fault.New(fault.Denied,
 					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, r.name, r.name, strings.Join(b.items, ", ")))
@@ -88,6 +89,21 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 		}
 	}
 	return errors.Join(problems...)
+}
+
+// cure gives the whole object where it can, since one that names only this setting would take the defaults away.
+func (a Allow) cure(missing Name) string {
+	permitted := []string{fmt.Sprintf("%q: true", missing)}
+	for _, r := range table {
+		b, allowed := a[r.name]
+		if b.within != nil {
+			return "add it to allow"
+		}
+		if allowed {
+			permitted = append(permitted, fmt.Sprintf("%q: true", r.name))
+		}
+	}
+	return `add it to allow, as in "allow": {` + strings.Join(permitted, ", ") + "}"
 }
 
 func secretBound(patterns []string) (within, error) {

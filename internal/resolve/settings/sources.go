@@ -149,7 +149,7 @@ func (l Layer) read(o *strictjson.Object, r row) {
 	text := strings.Join(items, ",")
 	switch {
 	case !ok || isList && !r.list:
-		o.Invalid(key, "must be a string or a number, or for bypass, inbound, zones and ips a list of strings")
+		o.Invalid(key, "must be a string or a number, or for bypass, inbound, servers, zones and ips a list of strings")
 	case isList && len(items) == 0:
 		l.Text[r.name] = ""
 	default:

@@ -26,6 +26,8 @@ const (
 	Wait     Name = "wait"
 	Probe    Name = "probe"
 	Failover Name = "failover"
+	Servers  Name = "servers"
+	Order    Name = "order"
 	Status   Name = "status"
 	Forward  Name = "forward"
 	Zones    Name = "zones"
@@ -45,8 +47,11 @@ type Values struct {
 	Wait     time.Duration
 	Probe    netip.AddrPort
 	Failover spec.Failover
-	Status   int
-	Forward  spec.Forward
+	// Servers holds patterns, in lower case.
+	Servers []string
+	Order   spec.Order
+	Status  int
+	Forward spec.Forward
 	// Gateway is the address that forward names, or zero.
 	Gateway netip.Addr
 	Zones   []spec.Zone
@@ -92,6 +97,10 @@ var table = []row{
 		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
 	{name: Failover, arg: "KEYBRIDGE_FAILOVER", tunnel: true, help: "leave a server that is silent for this `duration`: 1s to 10m, or off",
 		parse: func(v *Values, s string) (err error) { v.Failover, err = parseFailover(s); return }},
+	{name: Servers, arg: "KEYBRIDGE_SERVERS", list: true, tunnel: true, help: "use only the servers that match one of these `patterns`, as se-*,ch/*",
+		parse: func(v *Values, s string) (err error) { v.Servers, err = parseList(s, parsePattern); return }},
+	{name: Order, arg: "KEYBRIDGE_ORDER", tunnel: true, help: "try the servers by `name`, at random, or the fastest first",
+		parse: func(v *Values, s string) (err error) { v.Order, err = parseOrder(s); return }},
 	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true, help: "a `port` for /healthz and /v1/portforward",
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
 	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true, help: "`natpmp` asks the provider for a public port",

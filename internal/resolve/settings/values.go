@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"path"
 	"regexp"
 	"strconv"
 	"strings"
@@ -119,6 +120,26 @@ func parseFailover(text string) (spec.Failover, error) {
 		return 0, errors.New("must be a duration from 1s to 10m, with its unit, or off")
 	}
 	return spec.Failover(d), nil
+}
+
+func parsePattern(text string) (string, error) {
+	const longest = 255
+	pattern := strings.TrimSuffix(strings.ToLower(text), "/")
+	_, err := path.Match(pattern, "")
+	if err != nil || pattern == "" || len(pattern) > longest {
+		return "", fmt.Errorf("must be a server's name or a pattern, such as se-* or ch/*, of at most %d characters", longest)
+	}
+	return pattern, nil
+}
+
+func parseOrder(text string) (spec.Order, error) {
+	switch order := spec.Order(text); order {
+	case "name":
+		return spec.OrderName, nil
+	case spec.OrderRandom, spec.OrderFastest:
+		return order, nil
+	}
+	return "", errors.New("must be name, random or fastest")
 }
 
 func parseAddressAndPort(text string) (netip.AddrPort, error) {

@@ -13,7 +13,7 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
-// Limits of one secret.
+// Limits of one secret, but for a folder of the file store.
 const (
 	MaxSize   = 1 << 20
 	MaxFields = 256
@@ -35,10 +35,16 @@ type Item struct {
 	Secret secret.Secret
 	// Version changes when the secret does, and tells nothing about its content.
 	Version string
+	// Mark changes with the secret where Version may not, as when a file is copied with its time.
+	Mark string
 	// Folder identifies the folder that holds the secret, in a store that has folders.
 	Folder string
 	// Unfinished names a file of the secret that is open for writing, if there is one.
 	Unfinished string
+	// Unread says why each of the [Spare] files that is missing from Secret could not be read.
+	Unread map[string]error
+	// Litter names the files at the top of the secret's folder that nothing asks for.
+	Litter []string
 	// Warnings are for the operator's log.
 	Warnings []string
 }
@@ -52,6 +58,11 @@ type Store interface {
 	Probe(ctx context.Context) error
 	// Close gives up what a login obtained.
 	Close(ctx context.Context)
+}
+
+// A Describer is a store that can tell a secret's Version and Mark without reading it.
+type Describer interface {
+	Describe(ctx context.Context, ref Ref) (Item, error)
 }
 
 type goneError struct {
@@ -95,13 +106,9 @@ func NewItem(fields map[string]string, version string) (Item, error) {
 	for _, text := range fields {
 		size += len(text)
 	}
-	return Item{Secret: secret.New(fields), Version: version}, CheckLimits(len(fields), size)
-}
-
-// CheckLimits refuses a secret with too many fields or bytes.
-func CheckLimits(fields, size int) error {
-	if fields > MaxFields || size > MaxSize {
-		return fault.New(fault.Unusable, "the secret is over the limit of %d fields or %d bytes: keep only what the network needs in it", MaxFields, MaxSize)
+	if len(fields) > MaxFields || size > MaxSize {
+		return Item{}, fault.New(fault.Unusable,
+			"the secret is over the limit of %d fields or %d bytes: keep only what the network needs in it", MaxFields, MaxSize)
 	}
-	return nil
+	return Item{Secret: secret.New(fields), Version: version}, nil
 }

@@ -35,8 +35,13 @@ const podmanDomain = "dns.podman"
 var errNoInterface = errors.New("the container has no interface for a tunnel to run over: give it a network other than none")
 
 // protect returns nil once a container that has been created may run.
-func (w *wrapper) protect(ctx context.Context, c *container, s status) error {
-	if needed, err := c.needsTunnel(); !needed || err != nil {
+func (w *wrapper) protect(ctx context.Context, b *bundle, s status) error {
+	c, err := w.container(b)
+	if err != nil {
+		return err
+	}
+	needed, err := c.needsTunnel()
+	if !needed || err != nil {
 		return err
 	}
 	ns, err := netns.Open(s.netns())

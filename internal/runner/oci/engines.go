@@ -100,10 +100,11 @@ func resolvers(path string) (servers []netip.Addr, search []string) {
 	return servers, c.Search
 }
 
-// hasDockersResolver reports whether that listens in a container, as it does on a user-defined network.
+// hasDockersResolver reports whether that listens in a container, as it does on a user-defined network. What cannot be asked may have it.
 func hasDockersResolver(pid int) bool {
-	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid)) // The container has ended.
-	return bytes.Contains(sockets, fmt.Appendf(nil, " %08X:", binary.NativeEndian.Uint32(spec.DockerZone.Resolver.Addr().AsSlice())))
+	sockets, err := os.ReadFile(fmt.Sprintf("/proc/%d/net/udp", pid))
+	address := fmt.Appendf(nil, " %08X:", binary.NativeEndian.Uint32(spec.DockerZone.Resolver.Addr().AsSlice()))
+	return err != nil || bytes.Contains(sockets, address)
 }
 
 // A hostConfig is what the user has told Docker about a container.
@@ -114,7 +115,8 @@ type hostConfig struct {
 
 // hostConfig fails for another engine's container.
 func (b *bundle) hostConfig() (host hostConfig, err error) {
-	return host, readJSON(b.dockerFile("hostconfig.json"), &host)
+	err = readJSON(b.dockerFile("hostconfig.json"), &host)
+	return host, err
 }
 
 // dockerAsksFromNode reports whether Docker's resolver would look the container's names up there, around the
@@ -134,7 +136,7 @@ func (b *bundle) dockerAsksFromNode(pid int) bool {
 	}
 	// Earlier ones do so only for the node's resolvers on loopback.
 	onNode, _ := resolvers("/etc/resolv.conf")
-	return !hasDockersResolver(pid) || slices.ContainsFunc(onNode, netip.Addr.IsLoopback)
+	return slices.ContainsFunc(onNode, netip.Addr.IsLoopback) || !hasDockersResolver(pid)
 }
 
 // dockerRestartsIt reports whether Docker is starting a container again, and will once more if it ends.

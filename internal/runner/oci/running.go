@@ -31,7 +31,10 @@ func AllRunning() (all []Running) {
 		if err != nil || !hasStarted(pid) {
 			continue
 		}
-		name := cmp.Or(m.name, b.name(), filepath.Base(m.bundle))
+		name := m.name
+		if name == "" {
+			name = cmp.Or(b.name(), filepath.Base(m.bundle))
+		}
 		all = append(all, Running{name, filepath.Base(m.runtime) == ownName, pid, b})
 	}
 	slices.SortFunc(all, func(a, b Running) int { return cmp.Compare(a.Name, b.Name) })

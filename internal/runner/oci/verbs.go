@@ -31,10 +31,17 @@ type container struct {
 	ownSecret bool
 }
 
-func (w *wrapper) container(dir string) (*container, error) {
+func (w *wrapper) readContainer(dir string) (*container, error) {
 	b, err := readBundle(dir)
-	if err = cmp.Or(w.policy.problems, err); err != nil {
+	if err != nil {
 		return nil, err
+	}
+	return w.container(b)
+}
+
+func (w *wrapper) container(b *bundle) (_ *container, err error) {
+	if w.policy.problems != nil {
+		return nil, w.policy.problems
 	}
 	c := &container{bundle: b, annotations: map[string]string{}}
 	for key, value := range b.spec.Annotations {
@@ -101,7 +108,7 @@ func (c *container) needsTunnel() (bool, error) {
 }
 
 func (w *wrapper) create() error {
-	c, err := w.container(cmp.Or(option(w.rest, "bundle", "b"), "."))
+	c, err := w.readContainer(cmp.Or(option(w.rest, "bundle", "b"), "."))
 	if err != nil {
 		return err
 	}
@@ -144,19 +151,18 @@ func (w *wrapper) start() error {
 	} else if s.Status != "created" {
 		return w.pass() // The real runtime refuses it.
 	}
-	c, err := w.container(s.Bundle)
+	b, err := readBundle(s.Bundle)
 	if err == nil {
-		err = w.protect(context.Background(), c, s)
+		err = w.protect(context.Background(), b, s)
 	}
-	if err == nil {
-		return w.pass()
+	if err != nil {
+		return w.failStart(b, s, err)
 	}
-	return w.failStart(s, err)
+	return w.pass()
 }
 
-// failStart leaves the container so that its engine can start it again.
-func (w *wrapper) failStart(s status, cause error) error {
-	b, _ := readBundle(s.Bundle)
+// failStart leaves the container so that its engine can start it again. b may be nil.
+func (w *wrapper) failStart(b *bundle, s status, cause error) error {
 	// podman would never notice the end of a container that has not run. It keeps this runtime for the next start.
 	if b != nil && b.isPodmans() {
 		return errors.Join(cause, w.detach(s.ID))
@@ -200,7 +206,7 @@ func (w *wrapper) enter() error {
 }
 
 func (w *wrapper) checkUnstarted(s status) error {
-	c, err := w.container(s.Bundle)
+	c, err := w.readContainer(s.Bundle)
 	if err != nil {
 		return err
 	}

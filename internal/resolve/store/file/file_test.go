@@ -43,7 +43,14 @@ func TestFetch(t *testing.T) {
 		{name: "named pipe", layout: "mkfifo vpn.conf", code: 102, says: "not a regular file"},
 		{name: "file and folder", layout: "touch vpn.conf; mkdir vpn", code: 102, says: "remove one"},
 		{name: "too large", layout: "truncate -s 20G vpn.conf", code: 102, says: "over the limit"},
-		{name: "too many fields", layout: "mkdir vpn; cd vpn; touch $(seq 257)", code: 102, says: "over the limit"},
+		{name: "too many servers", layout: "mkdir vpn; cd vpn; touch $(seq -f %g.conf 10001)", code: 102, says: "limit of 10000"},
+		{name: "litter", says: "a.conf", layout: "mkdir -p vpn/__MACOSX vpn/pictures; cd vpn; printf text >a.conf; truncate -s 20G guide.pdf; " +
+			"touch README __MACOSX/a.conf ._a.conf $(seq -f pictures/%g.png 260); chmod 666 README; mkfifo pipe; ln -s /etc etc"},
+		{name: "in folders", layout: "mkdir -p vpn/se/sto; printf text >vpn/se/sto/1.CONF", says: "se/sto/1.CONF"},
+		{name: "a backup that others can write", layout: "mkdir -p vpn/old; cd vpn; printf text | tee a.conf >old/a.conf; chmod 666 old/*", says: "a.conf"},
+		{name: "a name in Latin-1", layout: `mkdir vpn; printf text >vpn/$(printf 'S\343o').conf`, says: `S\xe3o.conf`},
+		{name: "volume with a folder", says: "se/1.conf",
+			layout: "mkdir -p vpn/..2026/se; cd vpn; printf text >..2026/se/1.conf; ln -s ..2026 ..data; ln -s ..data/se se"},
 		{name: "no suffix", layout: "touch vpn", code: 101, says: "ends in .conf"},
 		{name: "deleted", layout: ":", code: 101, says: "team/vpn.conf", gone: true},
 		{name: "no store", layout: "cd ../..; rm -r store", code: 101, says: "store.dir"},
@@ -53,7 +60,7 @@ func TestFetch(t *testing.T) {
 			cmd := exec.Command("sh", "-ec", "umask 077; printf text >outside; mkdir -p store/team; cd store/team; "+tt.layout)
 			cmd.Dir = t.TempDir()
 			require.NoError(t, cmd.Run())
-			s := file.New(strictjson.Parse(fmt.Appendf(nil, `{"dir":%q}`, cmd.Dir+"/store"), "store"), "wireguard")
+			s := file.New(strictjson.Parse(fmt.Appendf(nil, `{"dir":%q}`, cmd.Dir+"/store"), "store"), "wireguard", "token", "a")
 
 			item, err := s.Fetch(t.Context(), store.Ref{Identity: identity.Identity{Namespace: "team"}, Name: "vpn"})
 			assert.Equal(t, tt.gone, errors.Is(err, store.ErrGone))

@@ -5,12 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/fnv"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
-	"syscall"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
@@ -47,7 +44,7 @@ func (s *Store) Watch(ctx context.Context, _ store.Ref, seen func(store.State)) 
 	ticks := time.Tick(tick)
 	for {
 		root := inodeOf(s.dir)
-		round := &round{Store: s, watcher: watcher, added: map[string]bool{}, failed: failed}
+		round := &round{Store: s, watcher: watcher, added: map[string]bool{}, stamps: map[string]store.Stamp{}, failed: failed}
 		seen(round.stamp)
 		var quiet <-chan time.Time
 		var changed time.Time
@@ -84,55 +81,49 @@ type round struct {
 	*Store
 	watcher *fsnotify.Watcher
 	added   map[string]bool
+	stamps  map[string]store.Stamp
 	failed  chan<- error
 }
 
-// stamp watches each folder before it looks into that, so that no later change is missed.
+// stamp watches each folder before it looks into that, so that no later change is missed. Many workloads may share a secret.
 func (r *round) stamp(ref store.Ref) store.Stamp {
 	path, _ := ref.Expand(r.path, ref.Name) // It has been fetched from there.
-	folder := filepath.Join(r.dir, cmp.Or(r.only, path))
-	r.watchDownTo(folder)
-	files := []string{filepath.Join(r.dir, cmp.Or(r.only, path+suffix))}
-	entries, _ := os.ReadDir(folder) // Most secrets are a single file.
-	for _, entry := range entries[:min(len(entries), 2*store.MaxFields)] {
-		if !strings.HasPrefix(entry.Name(), ".") {
-			files = append(files, filepath.Join(folder, entry.Name()))
-		}
+	stamp, known := r.stamps[path]
+	if !known {
+		r.watchDownTo(filepath.Join(r.dir, cmp.Or(r.only, path)))
+		r.follow(filepath.Join(r.dir, cmp.Or(r.only, path+suffix)))
+		stamp = r.look(ref)
+		r.stamps[path] = stamp
 	}
-	var newest time.Time
-	marks := fnv.New64a()
-	for _, file := range files {
-		info := r.follow(file)
-		if info == nil || info.IsDir() {
-			continue
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		fmt.Fprintln(marks, file, stat.Dev, stat.Ino, stat.Size, stat.Ctim)
-		if info.ModTime().After(newest) {
-			newest = info.ModTime()
-		}
-	}
-	if newest.IsZero() {
-		return store.Stamp{}
-	}
-	return store.Stamp{Version: versionAt(newest), More: string(marks.Sum(nil))}
+	return stamp
 }
 
-// follow returns what a name leads to, or nil. It watches the folders on a link's way.
-func (r *round) follow(file string) os.FileInfo {
-	info, err := os.Lstat(file)
-	if err == nil && info.Mode()&os.ModeSymlink != 0 {
-		next, _ := os.Readlink(file)
-		r.watchDownTo(filepath.Dir(filepath.Join(filepath.Dir(file), next)))
-		if target, err := filepath.EvalSymlinks(file); err == nil {
-			r.add(filepath.Dir(target))
-		}
-		info, err = os.Stat(file)
-	}
+func (r *round) look(ref store.Ref) store.Stamp {
+	reader, err := r.open()
 	if err != nil {
-		return nil
+		return store.Stamp{}
 	}
-	return info
+	defer reader.root.Close()
+	l, err := r.list(reader, ref, func(folder string) { r.add(reader.full(folder)) })
+	if err != nil {
+		return store.Stamp{}
+	}
+	for _, f := range l.files {
+		r.follow(reader.full(f.path))
+	}
+	return newReader(reader.root).stamp(l)
+}
+
+// follow watches the folders on a link's way.
+func (r *round) follow(file string) {
+	next, err := os.Readlink(file)
+	if err != nil {
+		return
+	}
+	r.watchDownTo(filepath.Dir(filepath.Join(filepath.Dir(file), next)))
+	if target, err := filepath.EvalSymlinks(file); err == nil {
+		r.add(filepath.Dir(target))
+	}
 }
 
 // watchDownTo watches the store's folder, and each that exists from there to path.

@@ -1,0 +1,132 @@
+package resolve
+
+import (
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+)
+
+// This file decides, by their names alone, which of a secret's fields are servers.
+
+// An archive is those fields.
+type archive struct {
+	// names is sorted. The workload may use those that are selected, and the others only add to what is protected.
+	names    []string
+	selected map[string]bool
+	warnings []string
+}
+
+// sortFields takes the field with that name, or else the WireGuard files.
+func sortFields(item store.Item, field string, patterns []string) (archive, error) {
+	a := archive{selected: map[string]bool{}}
+	spare := a.findServers(item, field, patterns)
+	if len(a.names) == 0 {
+		return a, missingField(item, field, "store.field")
+	}
+	for _, name := range a.names {
+		// A name goes into records and logs, so it must not be a file that was pasted in its place.
+		if !isShowable(name) {
+			return a, fault.New(fault.Unusable, "the name of a .conf field has over 255 characters, a line break or '=': rename it")
+		}
+		if err := item.Unread[name]; err != nil {
+			return a, err
+		}
+		if patterns == nil || matches(patterns, name) {
+			a.selected[name] = true
+		}
+	}
+	if len(a.selected) == 0 {
+		return a, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern", sample(slices.Concat(a.names, spare)))
+	}
+	if len(spare) > 0 && patterns == nil {
+		a.warnings = append(a.warnings, fmt.Sprintf("passed over, since they may be backups: %s. To use them, name them in servers, as with *", sample(spare)))
+	}
+	return a, nil
+}
+
+// findServers fills in the names, and returns the spare files that are not among them.
+func (a *archive) findServers(item store.Item, field string, patterns []string) (spare []string) {
+	if _, ok := item.Secret.Field(field); ok {
+		a.names = []string{field}
+		return nil
+	}
+	all := slices.AppendSeq(item.Secret.Names(), maps.Keys(item.Unread))
+	slices.Sort(all)
+	hasServer := slices.ContainsFunc(all, func(name string) bool { return store.RoleOf(name) == store.Server })
+	for _, name := range all {
+		switch role := store.RoleOf(name); {
+		case role == store.Other:
+		case role == store.Server || !hasServer || matches(patterns, name):
+			a.names = append(a.names, name)
+		default:
+			spare = append(spare, name)
+		}
+	}
+	return spare
+}
+
+// valuesFor holds a server that is not selected only to the settings that decide what it protects.
+func (a *archive) valuesFor(name string, values settings.Values) settings.Values {
+	if a.selected[name] {
+		return values
+	}
+	protecting := settings.Values{Bypass: values.Bypass}
+	if values.DNS == settings.DNSKeep {
+		protecting.DNS = values.DNS
+	}
+	return protecting
+}
+
+// matches reports whether a pattern fits a name, that name without its suffix, or one of its folders.
+func matches(patterns []string, name string) bool {
+	forms := []string{store.Stem(name)}
+	for form := strings.ToLower(name); form != "." && form != "/"; form = path.Dir(form) {
+		forms = append(forms, form)
+	}
+	for _, pattern := range patterns {
+		for _, form := range forms {
+			if matched, _ := path.Match(pattern, form); matched {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func isShowable(name string) bool { return len(name) <= 255 && !strings.ContainsAny(name, "=\n") }
+
+// sample shows a few names from all over a list.
+func sample(names []string) string {
+	const shown = 6
+	count := min(shown, len(names))
+	quoted := make([]string, count)
+	for i := range quoted {
+		quoted[i] = "(a long name)"
+		if name := names[i*len(names)/count]; isShowable(name) {
+			quoted[i] = fmt.Sprintf("%q", name)
+		}
+	}
+	if len(names) > count {
+		return fmt.Sprintf("%s and %d more", strings.Join(quoted, ", "), len(names)-count)
+	}
+	return strings.Join(quoted, ", ")
+}
+
+func missingField(item store.Item, field, key string) error {
+	const shown = 20
+	names := slices.Concat(item.Secret.Names(), item.Litter)
+	names = names[:min(len(names), shown)]
+	for i, name := range names {
+		// A file pasted where a field's name belongs would put its key here.
+		if len(name) > 40 {
+			names[i] = "(a long name)"
+		}
+	}
+	return fault.New(fault.Missing, "there is no field %q, only %q: add it, or correct %s", field, names, key)
+}

@@ -1,0 +1,128 @@
+package file
+
+import (
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+)
+
+// A reader collects the fields of one secret.
+type reader struct {
+	root     *os.Root
+	fields   map[string]string
+	size     int
+	warnings []string
+	// unfinished is a file that has been written to while it was read.
+	unfinished string
+	// seen has what each path has led to, or nil.
+	seen map[string]fs.FileInfo
+}
+
+func newReader(root *os.Root) *reader {
+	return &reader{root: root, fields: map[string]string{}, seen: map[string]fs.FileInfo{}}
+}
+
+// stat returns nil for what cannot be reached. Reading it says why.
+func (r *reader) stat(path string) fs.FileInfo {
+	info, known := r.seen[path]
+	if !known {
+		info, _ = r.root.Stat(path)
+		r.seen[path] = info
+	}
+	return info
+}
+
+func (r *reader) full(path string) string { return filepath.Join(r.root.Name(), path) }
+
+func (r *reader) unreadable(path string, err error) error {
+	return fault.New(fault.Denied, "cannot read %q (links must be relative and stay inside the store's folder): %w", r.full(path), err)
+}
+
+// folderOf identifies the folder that holds path.
+func (r *reader) folderOf(path string) string {
+	info := r.stat(filepath.Dir(path))
+	if info == nil {
+		return ""
+	}
+	stat := info.Sys().(*syscall.Stat_t)
+	return fmt.Sprint(stat.Dev, ":", stat.Ino)
+}
+
+// missing explains a secret that is not there. It is gone only from a folder that is there.
+func (r *reader) missing(path string) error {
+	const message = "there is no file %q: put the WireGuard file there, or correct the secret's name"
+	entries, err := fs.ReadDir(r.root.FS(), filepath.Dir(path))
+	if err != nil {
+		return fault.New(fault.Missing, "there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there", r.full(path))
+	}
+	if slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), ".") }) {
+		return store.Gone(message, r.full(path))
+	}
+	return store.GoneFrom(r.folderOf(path), message, r.full(path))
+}
+
+func (r *reader) readFile(path, field string) error {
+	// Without O_NONBLOCK a named pipe would hang the call.
+	f, err := r.root.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return r.unreadable(path, err)
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return r.unreadable(path, err)
+	}
+	if err := r.checkFile(path, info); err != nil {
+		return err
+	}
+	data, err := io.ReadAll(io.LimitReader(f, store.MaxSize))
+	if err != nil {
+		return r.unreadable(path, err)
+	}
+	after, err := f.Stat()
+	hasGrown := err == nil && after.Size() != int64(len(data))
+	if hasGrown || isBeingWritten(f) {
+		r.unfinished = r.full(path)
+	}
+	r.fields[field] = string(data)
+	r.size += len(data)
+	return nil
+}
+
+func (r *reader) checkFile(path string, info fs.FileInfo) error {
+	switch {
+	case !info.Mode().IsRegular():
+		return fault.New(fault.Unusable, "%q is not a regular file: replace it with one", r.full(path))
+	case info.Size() > store.MaxSize:
+		return fault.New(fault.Unusable, "%q is over the limit of %d bytes: keep only what the network needs in it", r.full(path), store.MaxSize)
+	case info.Mode()&0o022 != 0:
+		return fault.New(fault.Unusable, "others can write %q, and so choose where traffic goes: chmod 600 it, or chmod -R go= its folder", r.full(path))
+	case info.Mode()&0o044 != 0 && len(r.warnings) == 0:
+		r.warnings = append(r.warnings, fmt.Sprintf("others can read %q: chmod 600 it", r.full(path)))
+	case info.Mode()&0o044 != 0 && len(r.warnings) == 1:
+		r.warnings = append(r.warnings, fmt.Sprintf("others can read more files in %q: chmod 600 them", r.full(filepath.Dir(path))))
+	}
+	return r.checkFolders(filepath.Dir(path))
+}
+
+// checkFolders refuses a folder, from path up to the store's, in which anybody can replace a file.
+func (r *reader) checkFolders(path string) error {
+	info := r.stat(path)
+	switch {
+	case info == nil:
+		return r.unreadable(path, fs.ErrNotExist)
+	case info.Mode()&0o002 != 0 && info.Mode()&fs.ModeSticky == 0:
+		return fault.New(fault.Unusable, "others can write the folder %q, and so replace secrets: chmod 700 it", r.full(path))
+	case path == ".":
+		return nil
+	}
+	return r.checkFolders(filepath.Dir(path))
+}
