@@ -145,6 +145,7 @@ install: node
 	install -D -m 755 $(BIN)/keybridge "$(DESTDIR)$(CNI_BIN_DIR)/keybridge"
 	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(addprefix $(BIN)/,$(COMMANDS))
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" deploy/systemd/*.service
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/user" deploy/systemd/user/*.service
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
 	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
@@ -155,7 +156,7 @@ install: node
 ## uninstall: all of that but the secrets
 uninstall:
 	[ -n "$(DESTDIR)" ] || [ ! -x "$(PREFIX)/bin/keybridgectl" ] || "$(PREFIX)/bin/keybridgectl" check-unused
-	rm -f "$(DESTDIR)$(HOOK)"
+	rm -f "$(DESTDIR)$(HOOK)" "$(DESTDIR)$(PREFIX)/lib/systemd/user/keybridge-agent.service"
 	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" $(addprefix "$(DESTDIR)$(PREFIX)"/,$(COMMANDS:%=bin/%) $(patsubst deploy/systemd/%,lib/systemd/system/%,$(wildcard deploy/systemd/*.service)))
 	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge" "$(DESTDIR)/etc/containers/containers.conf.d/50-keybridge.conf"
 

@@ -5,13 +5,14 @@ version: ${VERSION}
 section: net
 maintainer: keybridge maintainers
 description: CNI plugin that gives a workload its own WireGuard tunnel, behind a kill switch
-recommends: [containernetworking-plugins, iptables]
+recommends: [containernetworking-plugins, iptables, passt]
 contents:
   - {src: .build/package/keybridge, dst: /opt/cni/bin/keybridge, file_info: {mode: 0755}}
   - {src: .build/package/keybridgectl, dst: /usr/bin/keybridgectl, file_info: {mode: 0755}}
   - {src: .build/package/keybridge-runc, dst: /usr/bin/keybridge-runc, file_info: {mode: 0755}}
   - {src: deploy/systemd/keybridge-netns@.service, dst: /usr/lib/systemd/system/keybridge-netns@.service, file_info: {mode: 0644}}
   - {src: deploy/systemd/keybridge-agent.service, dst: /usr/lib/systemd/system/keybridge-agent.service, file_info: {mode: 0644}}
+  - {src: deploy/systemd/user/keybridge-agent.service, dst: /usr/lib/systemd/user/keybridge-agent.service, file_info: {mode: 0644}}
   - {src: conflist/*.conflist, dst: /usr/share/keybridge/conflist/, file_info: {mode: 0644}}
   - {src: deploy/podman/50-keybridge.conf, dst: /etc/containers/containers.conf.d/50-keybridge.conf, type: config, file_info: {mode: 0644}}
   - {src: deploy/podman/keybridge-hook.json, dst: /usr/share/containers/oci/hooks.d/keybridge.json, file_info: {mode: 0644}}

@@ -47,11 +47,18 @@ const aboutWorkloads = "A WORKLOAD is a name as list shows it, or the start of a
 
 // inspect reports on the workloads with these names, or on all for none.
 func (c *cli) inspect(names ...string) ([]*reconcile.Report, error) {
+	c.preferOwnState()
+	keys, err := c.dir().Find(names...)
+	if err != nil {
+		return nil, err
+	}
+	if c.mustEnter() {
+		return gather[*reconcile.Report](c, keys, "list")
+	}
 	reports, err := reconcile.Inspect(c.dir())
-	if err != nil || len(names) == 0 {
+	if len(names) == 0 {
 		return reports, err
 	}
-	keys, err := c.dir().Find(names...)
 	return slices.DeleteFunc(reports, func(r *reconcile.Report) bool { return !slices.Contains(keys, r.Key) }), err
 }
 

@@ -55,7 +55,7 @@ func run() int {
 		Use:           "keybridgectl",
 		Short:         "Run programs behind a tunnel, and look after a node's tunnels",
 		Long:          "Run programs behind a tunnel, and look after a node's tunnels.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
-		Example:       "  sudo keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
+		Example:       "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
 		Version:       buildversion.BuildVersion,
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -64,9 +64,9 @@ func run() int {
 			return daemon.ForbidDumps()
 		},
 	}
-	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir")
+	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir; without root, $XDG_RUNTIME_DIR/keybridge")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
-	root.AddCommand(c.run(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(),
+	root.AddCommand(c.run(), c.exec(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(),
 		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse())
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

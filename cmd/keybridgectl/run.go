@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -12,7 +13,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
@@ -27,7 +30,14 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 	publish := flags.StringArrayP("publish", "p", nil, "lead a port of the node's into the namespace, as `8080:80` or 127.0.0.1:5353:53/udp")
 	flags.StringVar(&o.Network, "network", "", "a conflist's `name` or path, in the place of the built-in network")
 	flags.StringArrayVar(&o.Gateways, "gateway", nil, "a `host:port` that a ticket may name")
+	onPort := flags.String("on-port", "", "a shell `command` that is run in the tunnel for each new forwarded port, which is in $KEYBRIDGE_PORT")
 	return func(*cobra.Command, []string) error {
+		if *onPort != "" && len(*given[settings.Forward]) == 0 && o.Network == "" {
+			return errors.New("--on-port needs a forwarded port: add --forward natpmp")
+		}
+		if *onPort != "" {
+			o.OnPort = &runner.OnPort{Command: *onPort}
+		}
 		for _, setting := range settings.All() {
 			if values := given[setting.Name]; values != nil && len(*values) > 0 {
 				pair := cniargs.Pair{Key: setting.Arg, Value: strings.Join(*values, ",")}
@@ -50,32 +60,89 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 
 func warn(text string) { fmt.Fprintln(os.Stderr, "keybridgectl: warning:", fault.Printable(text)) }
 
-func (c *cli) run() *cobra.Command {
-	var o runner.Options
-	program := runner.Program{Warn: warn}
-	cmd := &cobra.Command{
-		Use: "run SECRET [flags] -- COMMAND...", Short: "Run one program behind a tunnel", DisableFlagsInUseLine: true,
-		Long: "Run one program behind a tunnel, and remove everything when it ends.\n\n" +
-			"SECRET is a path if it has a / or ends in .conf, and otherwise a name in the store.\n" +
-			"The exit code is the program's; or 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing.",
-		Example: "  sudo keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
-		// This process sees no secret, and the program keeps its core dumps.
-		PersistentPreRun: func(*cobra.Command, []string) { c.started = true },
-	}
+const aboutExitCodes = "The exit code is the program's; or 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing."
+
+// runsProgram gives cmd what run and exec share. do gets the argument before the program's.
+func (c *cli) runsProgram(cmd *cobra.Command, subject string, program *runner.Program, do func(string) (int, error)) {
+	program.Warn = warn
+	cmd.DisableFlagsInUseLine = true
+	// The program keeps its core dumps.
+	cmd.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	cmd.Flags().StringVarP(&program.User, "user", "u", "", "run as this `user`[:group], and not as the one who called sudo")
-	cmd.Args = cobra.MatchAll(runnerFlags(cmd, &o), func(cmd *cobra.Command, args []string) error {
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
-			return errors.New("give the secret, then -- and the command")
+			return fmt.Errorf("give the %s, then -- and the command", subject)
 		}
 		return nil
-	})
-	cmd.RunE = func(_ *cobra.Command, args []string) (err error) {
-		o.Secret, program.Argv = args[0], args[1:]
-		code, err := runner.Run(c.dir(), o, program)
+	}
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		program.Argv = args[1:]
+		code, err := do(args[0])
 		c.exitCode = &code
 		return err
 	}
+}
+
+func (c *cli) run() *cobra.Command {
+	var o runner.Options
+	var program runner.Program
+	cmd := &cobra.Command{
+		Use: "run SECRET [flags] -- COMMAND...", Short: "Run one program behind a tunnel",
+		Long: "Run one program behind a tunnel, and remove everything when it ends. Without root, that needs pasta.\n\n" +
+			"SECRET is a path if it has a / or ends in .conf, and otherwise a name in the store.\n" + aboutExitCodes,
+		Example: "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
+	}
+	cmd.Flags().BoolVar(&program.Keep, "keep", false, "last until every process in the tunnel has ended, as a program that goes into the background needs")
+	c.runsProgram(cmd, "secret", &program, func(secret string) (int, error) {
+		o.Secret = secret
+		if o.OnPort != nil {
+			o.OnPort.User = program.User
+		}
+		if rootless.Applies() {
+			return c.runWithoutRoot(o, program)
+		}
+		return runner.Run(c.dir(), o, program)
+	})
+	cmd.Args = cobra.MatchAll(runnerFlags(cmd, &o), cmd.Args)
 	return cmd
+}
+
+func (c *cli) exec() *cobra.Command {
+	var program runner.Program
+	cmd := &cobra.Command{
+		Use: "exec WORKLOAD [flags] -- COMMAND...", Short: "Run a program of this machine's in a workload's tunnel",
+		Long: "Run a program of this machine's in a workload's tunnel, confined as under run. It ends with that workload.\n\n" +
+			aboutWorkloads + "\n" + aboutExitCodes,
+		Example: "  sudo keybridgectl exec web -- curl https://example.net",
+	}
+	c.runsProgram(cmd, "workload", &program, func(name string) (int, error) {
+		key, err := c.findTunnel(name)
+		if err == nil {
+			err = c.enterOwnerOf(key)
+		}
+		if err != nil {
+			return runner.ExitFailed, err
+		}
+		return runner.Exec(c.dir(), key, program)
+	})
+	return cmd
+}
+
+// findTunnel returns the one attachment of a workload that has a tunnel.
+func (c *cli) findTunnel(name string) (state.Key, error) {
+	c.preferOwnState()
+	keys, err := c.dir().Find(name)
+	if err != nil {
+		return state.Key{}, err
+	}
+	tunnelled := slices.DeleteFunc(slices.Clone(keys), func(key state.Key) bool {
+		r, _ := c.dir().Load(key) // One that is damaged cannot be joined.
+		return r == nil || r.Tunnel() == nil
+	})
+	if len(tunnelled) > 1 {
+		return state.Key{}, fmt.Errorf("%q is both %s and %s: give a container's id", name, tunnelled[0], tunnelled[1])
+	}
+	return append(tunnelled, keys...)[0], nil
 }
 
 func (c *cli) up() *cobra.Command {

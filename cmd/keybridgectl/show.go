@@ -32,6 +32,11 @@ func (c *cli) show() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if len(reports) > 0 {
+				if err := c.enterOwnerOf(reports[0].Key); err != nil {
+					return err
+				}
+			}
 			reconcile.Diagnose(c.dir(), reports)
 			all, flagged := []details{}, false
 			var tables []output.Table

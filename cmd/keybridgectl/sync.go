@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"runtime/debug"
 	"strings"
@@ -16,18 +16,18 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/agent"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/kube"
-	"github.com/keybridge-cni/keybridge/internal/kube/report"
-	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // A sync keeps little and ends soon, so it collects its garbage rarely. The agent runs for months, and is mostly idle.
 const syncGCPercent, agentGCPercent = 400, 50
 
+const defaultConcurrency, defaultInterval = 8, 5 * time.Minute
+
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
 func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
-	concurrency := cmd.Flags().Int("concurrency", 8, "how many attachments to work on at once")
+	concurrency := cmd.Flags().Int("concurrency", defaultConcurrency, "how many attachments to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", podServer() != "" && os.Getenv("KEYBRIDGE_REVIVE") != "true",
 		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, unless KEYBRIDGE_REVIVE is true)")
 	cmd.Args = func(*cobra.Command, []string) error {
@@ -66,6 +66,7 @@ func (c *cli) sync() *cobra.Command {
 	})
 	cmd.RunE = func(cmd *cobra.Command, names []string) error {
 		debug.SetGCPercent(syncGCPercent)
+		c.preferOwnState()
 		restored := c.restoreNode(cmd.Context())
 		var collected []agent.Outcome
 		if len(names) == 0 {
@@ -75,14 +76,11 @@ func (c *cli) sync() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		s := syncer()
-		defer s.Close(cmd.Context())
-		s.Force = *force
-		run := s.Sync
-		if *next {
-			run = s.Next
+		synced, err := c.syncKeys(cmd.Context(), syncer(), keys, *force, *next)
+		if err != nil {
+			return err
 		}
-		outcomes := append(agent.Merge(run(cmd.Context(), keys), restored), collected...)
+		outcomes := append(agent.Merge(synced, restored), collected...)
 		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
@@ -91,6 +89,18 @@ func (c *cli) sync() *cobra.Command {
 		return c.print(outcomes, failed, rows)
 	}
 	return cmd
+}
+
+func (c *cli) syncKeys(ctx context.Context, s *agent.Syncer, keys []state.Key, force, next bool) ([]agent.Outcome, error) {
+	if c.mustEnter() {
+		return gather[agent.Outcome](c, keys, "sync", fmt.Sprint("--force=", force), fmt.Sprint("--next=", next))
+	}
+	defer s.Close(ctx)
+	s.Force = force
+	if next {
+		return s.Next(ctx, keys), nil
+	}
+	return s.Sync(ctx, keys), nil
 }
 
 // collect removes what a killed run, up or down has left. Inside a pod that is out of reach.
@@ -121,37 +131,4 @@ func (c *cli) restoreNode(ctx context.Context) (outcomes []agent.Outcome) {
 		outcomes = append(outcomes, outcome)
 	}
 	return outcomes
-}
-
-func (c *cli) agent() *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "agent", Short: "Run sync when a secret changes and on an interval, keep tunnels on servers that answer, and serve metrics",
-		Example: "  keybridgectl agent --interval 1m",
-	}
-	syncer := c.syncFlags(cmd)
-	interval := cmd.Flags().Duration("interval", 5*time.Minute, "the mean time between passes")
-	node := cmd.Flags().String("kubernetes-node", "", "inside the DaemonSet, the node's name: write Events and readiness gates on its pods")
-	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz")
-	cmd.Args = cobra.MatchAll(cobra.NoArgs, cmd.Args, func(*cobra.Command, []string) error {
-		if *interval <= 0 {
-			return errors.New("--interval must be above zero")
-		}
-		return nil
-	})
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		listener, err := net.Listen("tcp", *listen)
-		if err != nil {
-			return err
-		}
-		debug.SetGCPercent(agentGCPercent)
-		a := &agent.Agent{Syncer: syncer(), Interval: *interval, Collect: c.collect, RestoreNode: c.restoreNode}
-		if *node != "" {
-			reporter := report.New(kube.API{Cluster: kubernetes.InPod(podServer(), serviceAccountDir), NodeName: *node}, a.Dir, a.Log)
-			a.Observe = reporter.Observe
-			go reporter.Run(cmd.Context())
-		}
-		a.Log.Info("serving", "address", listener.Addr())
-		return a.Run(cmd.Context(), listener)
-	}
-	return cmd
 }

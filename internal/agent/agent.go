@@ -36,6 +36,10 @@ type Agent struct {
 	Observe func(state.Key)
 	// Collect removes abandoned namespaces before each pass, and RestoreNode puts back the node's rules for those that last.
 	Collect, RestoreNode func(context.Context) []Outcome
+	// TellPort is called while an attachment has a forwarded port, and again after a failure.
+	TellPort func(context.Context, state.Key) error
+	// Serves, if set, picks this agent's attachments. Without root, each user namespace has an agent of its own.
+	Serves func(state.Key) bool
 
 	announcement  state.Announcement
 	subscriptions subscriptions
@@ -90,7 +94,7 @@ func (k *keyed[V]) take(key state.Key) V {
 }
 
 // Run works until ctx ends. It then finishes the changes that are under way, and leaves every
-// tunnel as it is.
+// tunnel as it is. listener may be nil.
 func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
 	a.announcement, err = a.Dir.AnnounceAgent()
 	if err != nil {
@@ -111,11 +115,13 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
 		return err
 	}
 	defer a.folders.close()
-	stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, nodeSettleTime) })
-	if err != nil {
-		return err
+	if netns.OwnsNode() {
+		stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, nodeSettleTime) })
+		if err != nil {
+			return err
+		}
+		defer stopNotices()
 	}
-	defer stopNotices()
 	a.queue.Add(item{task: taskNode})
 	a.metrics = newMetrics(a.Dir, a.queue)
 	a.Fetched = a.metrics.fetched
@@ -131,7 +137,9 @@ func (a *Agent) serve(ctx context.Context, listener net.Listener) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	context.AfterFunc(ctx, func() { _ = server.Close() })
-	group.Go(func() error { return server.Serve(listener) })
+	if listener != nil {
+		group.Go(func() error { return server.Serve(listener) })
+	}
 	var work sync.WaitGroup
 	work.Go(func() { a.repeatPasses(ctx) })
 	work.Go(func() { a.queue.run(ctx, a.Concurrency) })
@@ -144,6 +152,9 @@ func (a *Agent) serve(ctx context.Context, listener net.Listener) error {
 
 // do runs one item of the queue.
 func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error) {
+	if it.key != (state.Key{}) && !a.serves(it.key) {
+		return 0, nil
+	}
 	switch it.task {
 	case taskScan:
 		return a.folders.scan()
@@ -157,10 +168,14 @@ func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error
 		return 0, a.sync(ctx, it.key)
 	case taskMTU:
 		return 0, a.probeMTU(ctx, it.key)
+	case taskTell:
+		return 0, a.TellPort(ctx, it.key)
 	default:
 		return a.keepPort(ctx, it.key)
 	}
 }
+
+func (a *Agent) serves(key state.Key) bool { return a.Serves == nil || a.Serves(key) }
 
 func (a *Agent) failed(it item, err error, isNew bool) {
 	a.metrics.failures.WithLabelValues(string(it.task)).Inc()

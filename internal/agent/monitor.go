@@ -167,7 +167,7 @@ func (a *Agent) openMonitor(r *state.Record) (*monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	m.killSwitch, err = firewall.Open(ns.Fd())
+	m.killSwitch, err = firewall.Open(ns)
 	if err != nil {
 		return nil, err
 	}

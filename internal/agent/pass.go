@@ -48,7 +48,7 @@ func (a *Agent) pass(ctx context.Context) {
 	if err != nil {
 		a.Log.Error("cannot list the attachments", "error", err)
 	}
-	outcomes, err := a.syncAll(ctx, keys)
+	outcomes, err := a.syncAll(ctx, slices.DeleteFunc(keys, func(key state.Key) bool { return !a.serves(key) }))
 	if err != nil {
 		return
 	}

@@ -36,6 +36,9 @@ func (a *Agent) keepPort(ctx context.Context, key state.Key) (again time.Duratio
 	if errors.Is(err, errNoEvent) {
 		return 0, nil
 	}
+	if tell := (item{key, taskTell}); l.port().Public != 0 && !a.queue.isFailing(tell) {
+		a.queue.Add(tell)
+	}
 	return max(time.Until(l.due), time.Millisecond), err
 }
 

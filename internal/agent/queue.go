@@ -39,6 +39,7 @@ const (
 	taskSync   task = "sync"
 	taskMTU    task = "mtu"
 	taskPort   task = "port"
+	taskTell   task = "tell"
 )
 
 // An item is a task for one attachment. The queue never runs one twice at once. An attachment's

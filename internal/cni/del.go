@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
@@ -128,7 +129,7 @@ func (c *call) release(ctx context.Context) error {
 	if !interfaceIsGone {
 		interfaceIsGone = c.dropInterface(plan, facts.history)
 	}
-	if interfaceIsGone && plan.removeTunnel {
+	if interfaceIsGone && plan.removeTunnel && !c.mayHaveGuests() {
 		if err := c.RemoveKillSwitch(); err != nil {
 			return err
 		}
@@ -137,6 +138,16 @@ func (c *call) release(ctx context.Context) error {
 		return c.afterFailure(ctx, facts.history, delegateErr)
 	}
 	return c.forget(ctx)
+}
+
+// mayHaveGuests reports whether a program of keybridgectl exec may still run over an interface that is not keybridge's to
+// remove. The runtime knows nothing of it, so the kill switch has to stay until the namespace ends.
+func (c *call) mayHaveGuests() bool {
+	if c.Entry == nil || c.Record.Delegate != nil {
+		return false
+	}
+	_, err := os.Stat(c.Entry.GuestFolder())
+	return err == nil
 }
 
 func (c *call) removeTunnel(plan delPlan) error {

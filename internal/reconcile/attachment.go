@@ -82,7 +82,7 @@ func (a *Attachment) Enter(ns *netns.NS, err error) error {
 	if err != nil {
 		return err
 	}
-	a.killSwitch, err = firewall.Open(ns.Fd())
+	a.killSwitch, err = firewall.Open(ns)
 	if err != nil {
 		ns.Close()
 		return err
@@ -97,7 +97,7 @@ func (a *Attachment) EnterPlain(ns *netns.NS, err error) error {
 		return err
 	}
 	a.NS = ns
-	a.killSwitch = firewall.OnDemand(ns.Fd())
+	a.killSwitch = firewall.OnDemand(ns)
 	return nil
 }
 

@@ -20,14 +20,15 @@ func (a *Attachment) Check() error {
 	if a.lacksForwarder(t) {
 		a.Log.Warn("the forwarder is not running, so no name resolves: the agent or the next sync starts it")
 	}
-	return errors.Join(a.checkKillSwitch(), a.checkTunnel(t))
+	return errors.Join(a.CheckKillSwitch(), a.checkTunnel(t))
 }
 
 func (a *Attachment) lacksForwarder(t *spec.Tunnel) bool {
 	return len(t.Spec.Zones) > 0 && !a.forwarder().Runs(t.Spec.Zones)
 }
 
-func (a *Attachment) checkKillSwitch() error {
+// CheckKillSwitch is that part of [Attachment.Check].
+func (a *Attachment) CheckKillSwitch() error {
 	r := a.Record
 	installed := r.Revision().Installed
 	if r.Pending != nil || installed == (state.Digests{}) {

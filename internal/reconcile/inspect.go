@@ -221,7 +221,7 @@ func (a *Attachment) inspectNamespace(report *Report) {
 		return
 	}
 	report.Tunnel.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
-	report.flag(a.checkKillSwitch() != nil, FlagNoKillSwitch)
+	report.flag(a.CheckKillSwitch() != nil, FlagNoKillSwitch)
 	condition, device := a.Condition()
 	report.flag(condition.Cut, FlagCut)
 	report.flag(condition.Dead, FlagDead)

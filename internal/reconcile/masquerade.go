@@ -7,6 +7,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
 func withMasquerade(network string, f func(*firewall.Masquerade) error) error {
@@ -52,6 +53,9 @@ func (a *Attachment) LacksMasquerade() (lacks bool) {
 
 // RemoveMasquerade takes a network's rules off the node.
 func RemoveMasquerade(network string) error {
+	if !netns.OwnsNode() {
+		return nil // None can have been made.
+	}
 	return withMasquerade(network, (*firewall.Masquerade).Remove)
 }
 

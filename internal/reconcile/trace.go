@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -98,6 +99,9 @@ func (a *Attachment) traceOnce(tunnel *spec.Tunnel) Trace {
 
 // trace returns that of the first endpoint that is blocked, or else of the last.
 func (t *tracer) trace(a *Attachment, tunnel *spec.Tunnel) Trace {
+	if !netns.OwnsNode() {
+		return untracedWithoutRoot
+	}
 	if t.node == nil {
 		return untraced
 	}
@@ -167,3 +171,8 @@ type Trace struct {
 func (t Trace) String() string { return t.Finding + ": " + t.Cure }
 
 var untraced = Trace{Finding: "its datagrams cannot be traced from here", Cure: "run keybridgectl doctor as root on the node"}
+
+var untracedWithoutRoot = Trace{
+	Finding: "its datagrams cannot be traced without root",
+	Cure:    "check the file's Endpoint and keys, and that this machine may send UDP there",
+}

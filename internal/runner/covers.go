@@ -10,10 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// This file gives a program of run its own resolver files, and hides the node's resolver sockets from it.
+// This file gives a guest its own resolver files, and hides the node's resolver sockets from it.
 //
 // The kernel drops a mount whose place is replaced or removed on the node, as by an upgrade or a daemon's
-// restart. So run watches those places, and covers them again.
+// restart. So keybridgectl watches those places, and covers them again.
 
 const resolvedFolder = "/run/systemd/resolve"
 
@@ -23,26 +23,32 @@ var resolverFolders = []string{"/var/run/nscd", "/run/avahi-daemon", resolvedFol
 // covers belong to one thread, and to the mount namespace that it has made.
 type covers struct {
 	// files has the source of each file of /etc, and empty is a folder.
-	files   map[string]string
+	files map[string]string
+	// folder has both. It goes with the workload's attachment.
+	folder  string
 	empty   string
 	changes *fsnotify.Watcher
 }
 
-// cover gives the calling thread a mount namespace. The thread must end afterwards.
-func (n *Namespace) cover(files map[string][]byte) (c *covers, err error) {
-	c = &covers{files: map[string]string{}, empty: n.file("empty")}
-	for name, content := range files {
-		c.files["/etc/"+name] = n.file(name)
-		err = errors.Join(err, writeReadable(n.file(name), content))
-	}
-	err = errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
-	if err != nil {
-		return nil, err
-	}
+// cover gives the calling thread a mount namespace, with the files in a tmpfs at folder. The thread must end afterwards.
+func cover(folder string, files map[string][]byte) (c *covers, err error) {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return nil, err
 	}
 	if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
+		return nil, err
+	}
+	if err := unix.Mount("tmpfs", folder, "tmpfs", 0, "mode=700,size=1m"); err != nil {
+		return nil, err
+	}
+	c = &covers{folder: folder, files: map[string]string{}, empty: filepath.Join(folder, "empty")}
+	for name, content := range files {
+		source := filepath.Join(folder, name)
+		c.files["/etc/"+name] = source
+		err = errors.Join(err, writeReadable(source, content))
+	}
+	err = errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
+	if err != nil {
 		return nil, err
 	}
 	c.changes, err = fsnotify.NewWatcher()
@@ -70,7 +76,16 @@ func (c *covers) keep(ended <-chan struct{}) error {
 	}
 }
 
+var errDetached = errors.New("its workload has ended")
+
 func (c *covers) renew() (err error) {
+	watchErr := c.changes.Add(filepath.Dir(c.folder))
+	if _, err := os.Stat(c.empty); err != nil {
+		return errDetached
+	}
+	if watchErr != nil {
+		return fmt.Errorf("cannot watch %s: %w", c.folder, watchErr)
+	}
 	for place, source := range c.files {
 		err = errors.Join(err, c.mount(source, place))
 	}

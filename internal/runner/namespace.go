@@ -1,10 +1,10 @@
 package runner
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,23 +32,46 @@ func shareFolder() error {
 	return errors.Join(unix.Mount(netnsFolder, netnsFolder, "", unix.MS_BIND|unix.MS_REC, ""), share())
 }
 
-// mountNamespace makes one with its loopback up.
-func mountNamespace(path string) error {
+// makeNamespace makes it, and without root its interface too.
+func (n *Namespace) makeNamespace(ctx context.Context) error {
+	if n.IsRootless {
+		return n.startPasta(ctx)
+	}
 	err := shareFolder()
 	if err == nil {
-		err = netns.Scratch(func(ns *netns.NS) error {
-			if err := errors.Join(ns.RaiseLoopback(), os.WriteFile(path, nil, 0o444)); err != nil {
-				return err
-			}
-			// Then ping works without NET_RAW. A user namespace with fewer groups refuses it.
-			_ = ns.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 2147483647"), 0) })
-			return unix.Mount(ns.Path, path, "", unix.MS_BIND, "")
-		})
+		err = netns.Scratch(func(ns *netns.NS) error { return mountAt(ns.Path, n.Path()) })
 	}
 	if err != nil {
-		return fmt.Errorf("cannot make the namespace %s: %w", path, err)
+		return fmt.Errorf("cannot make the namespace %s: %w", n.Path(), err)
 	}
 	return nil
+}
+
+// mountAt readies a new namespace for programs, and gives it another path.
+func mountAt(from, path string) error {
+	ns, err := netns.Open(from)
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	if err := errors.Join(ns.RaiseLoopback(), os.WriteFile(path, nil, 0o444)); err != nil {
+		return err
+	}
+	// Then ping works without NET_RAW. A user namespace has fewer groups, and refuses the second.
+	for _, groups := range []string{"0 0", "0 2147483647"} {
+		_ = ns.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte(groups), 0) })
+	}
+	return unix.Mount(from, path, "", unix.MS_BIND, "")
+}
+
+func (n *Namespace) removeNamespace() error {
+	if !n.IsRootless {
+		return errors.Join(n.removeResolver(), unmountNamespace(n.Path()))
+	}
+	if n.pasta != nil {
+		n.pasta.stop()
+	}
+	return unmountNamespace(n.file("netns"))
 }
 
 func unmountNamespace(path string) error {
@@ -68,15 +91,8 @@ func (n *Namespace) isolate() error {
 	if link, _ := ns.Link(Key(n.Name).IfName); link != nil {
 		err = ns.Netlink.LinkSetDown(link)
 	}
-	// A process may fork while the others are killed.
-	for deadline := time.Now().Add(5 * time.Second); n.OwnsProcesses && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		left := ns.Processes()
-		for _, pid := range left {
-			_ = unix.Kill(pid, unix.SIGKILL) // It may have ended.
-		}
-		if len(left) == 0 {
-			break
-		}
+	if n.OwnsProcesses {
+		killAll(ns.Processes)
 	}
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -16,6 +17,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
@@ -31,9 +33,12 @@ func (n *Namespace) planNetwork(dir state.Dir, o Options) (cniargs.Args, error) 
 		return nil, err
 	}
 	var list object
-	if o.Network == "" {
+	switch {
+	case o.Network == "":
 		list, err = n.builtIn(dir, store, o)
-	} else {
+	case n.IsRootless:
+		err = errors.New("--network takes root: put sudo before the command, or leave it out")
+	default:
 		list, err = named(store, o)
 	}
 	n.Conflist, _ = json.Marshal(list) // It is made of what was read as JSON, and of text.
@@ -59,10 +64,16 @@ func locate(secret string) (name string, store object, err error) {
 }
 
 func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, error) {
-	if err := FindPlugins(config.PluginType, "bridge", "host-local"); err != nil {
+	plugin, err := n.underlay(dir)
+	if err != nil {
 		return nil, err
-	} else if err := n.planBridge(dir); err != nil {
-		return nil, err
+	}
+	if store == nil && n.IsRootless {
+		folder, err := rootless.StoreDir()
+		if err != nil {
+			return nil, err
+		}
+		store = object{"dir": folder}
 	}
 	allow := object{}
 	for _, setting := range settings.All() {
@@ -70,15 +81,26 @@ func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, err
 	}
 	text, _ := o.Args.Get("KEYBRIDGE_WAIT")
 	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
-	plugins := []object{{
-		"type": config.PluginType, "masquerade": true, "requireSecret": true, "allow": allow, "store": store, "gateways": o.Gateways,
-		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(),
-		"delegate": object{
-			"type": "bridge", "bridge": n.Bridge, "isDefaultGateway": true,
-			"ipam": object{"type": "host-local", "dataDir": n.file("leases"), "subnet": n.Subnet},
-		},
-	}}
-	return object{"cniVersion": "1.0.0", "name": builtInNetwork, "plugins": plugins}, nil
+	maps.Copy(plugin, object{
+		"type": config.PluginType, "requireSecret": true, "allow": allow, "store": store, "gateways": o.Gateways,
+		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(), "tunnel": object{"refuseSharedKey": true},
+	})
+	return object{"cniVersion": "1.0.0", "name": builtInNetwork, "plugins": []object{plugin}}, nil
+}
+
+// underlay returns the keys of the plugin's entry that say where the interface comes from.
+func (n *Namespace) underlay(dir state.Dir) (object, error) {
+	if n.IsRootless {
+		return n.chainedOnPasta()
+	}
+	if err := FindPlugins(config.PluginType, "bridge", "host-local"); err != nil {
+		return nil, err
+	}
+	if err := n.planBridge(dir); err != nil {
+		return nil, err
+	}
+	ipam := object{"type": "host-local", "dataDir": n.file("leases"), "subnet": n.Subnet}
+	return object{"masquerade": true, "delegate": object{"type": "bridge", "bridge": n.Bridge, "isDefaultGateway": true, "ipam": ipam}}, nil
 }
 
 // named returns an operator's network, which must call keybridge.
@@ -106,5 +128,8 @@ func named(store object, o Options) (object, error) {
 	if store != nil {
 		plugins[network.Index]["store"], _ = json.Marshal(store)
 	}
+	tunnel := strictjson.Parse(plugins[network.Index]["tunnel"], "").Fields()
+	tunnel["refuseSharedKey"] = []byte("true")
+	plugins[network.Index]["tunnel"], _ = json.Marshal(tunnel)
 	return object{"cniVersion": network.CNIVersion, "name": network.Name, "plugins": plugins}, nil
 }

@@ -83,7 +83,7 @@ func (n *Namespace) addAgain(ctx context.Context, plugin string) error {
 
 // withdraw comes after DEL, from when on [Restore] passes the namespace over.
 func (n *Namespace) withdraw(ctx context.Context) (err error) {
-	if len(n.Publish) > 0 {
+	if len(n.Publish) > 0 && !n.IsRootless {
 		err = n.ports().Remove()
 	}
 	if n.Bridge == "" {
@@ -136,14 +136,14 @@ func Restore(ctx context.Context, dir state.Dir) (lacks []Lack) {
 	return lacks
 }
 
-// Attached returns the namespaces whose ADD has finished. It locks none of them, since a run holds its own.
+// Attached returns root's namespaces whose ADD has finished. It locks none of them, since a run holds its own.
 func Attached(dir state.Dir) (attached []*Namespace) {
 	folders, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
 	for _, folder := range folders {
 		n := &Namespace{Name: filepath.Base(folder), folder: folder}
 		n.plan, _ = readPlan(folder) // Collect reports one that is damaged.
 		c, err := n.call(nil)
-		if err == nil && c.wasAdded() && (n.Lasting || n.OwnsProcesses) {
+		if err == nil && c.wasAdded() && (n.Lasting || n.OwnsProcesses) && !n.IsRootless {
 			attached = append(attached, n)
 		}
 	}

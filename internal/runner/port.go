@@ -2,10 +2,20 @@ package runner
 
 import (
 	"errors"
+	"fmt"
+	"io"
 	"net"
 	"net/netip"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // Port is a port of the node's that leads into a namespace, as portmap takes it.
@@ -42,4 +52,80 @@ func (p Port) onNode() netip.AddrPort {
 		addr = netip.IPv4Unspecified()
 	}
 	return netip.AddrPortFrom(addr.Unmap(), p.HostPort)
+}
+
+func (p Port) forPasta() string {
+	ports := fmt.Sprintf("%d:%d", p.HostPort, p.ContainerPort)
+	if p.HostIP == "" {
+		return ports
+	}
+	return p.HostIP + "/" + ports
+}
+
+func (p Port) overlaps(other Port) bool {
+	mine, its := p.onNode().Addr(), other.onNode().Addr()
+	return p.Protocol == other.Protocol && p.HostPort == other.HostPort && (mine == its || mine.IsUnspecified() || its.IsUnspecified())
+}
+
+// checkPorts refuses a port that leads somewhere already, since one would take the other's callers.
+func checkPorts(dir state.Dir, ports []Port) error {
+	folders, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
+	for i, port := range ports {
+		name := fmt.Sprintf("%d/%s", port.HostPort, port.Protocol)
+		if slices.ContainsFunc(ports[:i], port.overlaps) {
+			return fmt.Errorf("the port %s is published twice: keep one", name)
+		}
+		for _, folder := range folders {
+			other, _ := readPlan(folder) // One that is being removed needs no port.
+			if slices.ContainsFunc(other.Publish, port.overlaps) {
+				return fmt.Errorf("the port %s is published by %s already: choose another", name, filepath.Base(folder))
+			}
+		}
+		if errors.Is(port.tryToBind(), unix.EADDRINUSE) {
+			return fmt.Errorf("a program on this machine has the port %s already: choose another", name)
+		}
+	}
+	return nil
+}
+
+func (p Port) tryToBind() (err error) {
+	var socket io.Closer
+	at := p.onNode()
+	if p.Protocol == "udp" {
+		socket, err = net.ListenUDP(p.network(), net.UDPAddrFromAddrPort(at))
+	} else {
+		socket, err = net.ListenTCP(p.network(), net.TCPAddrFromAddrPort(at))
+	}
+	if err != nil {
+		return err
+	}
+	return socket.Close()
+}
+
+// network is the name that package net has for it.
+func (p Port) network() string {
+	if p.onNode().Addr().Is4() {
+		return p.Protocol + "4"
+	}
+	return p.Protocol + "6"
+}
+
+// routeReplies is for a UDP server that is bound to no address, whose replies would go into the tunnel. Its callers
+// have the node's address, to which the kill switch lets only replies.
+func (n *Namespace) routeReplies() error {
+	ports := slices.DeleteFunc(slices.Clone(n.Publish), func(p Port) bool { return p.Protocol != "udp" })
+	if len(ports) == 0 {
+		return nil
+	}
+	ns, err := netns.Open(n.Path())
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	for _, port := range ports {
+		if err := routing.ReplyToGateway(ns, port.ContainerPort); err != nil {
+			return fmt.Errorf("cannot route the replies of the port %d/udp: %w", port.ContainerPort, err)
+		}
+	}
+	return nil
 }

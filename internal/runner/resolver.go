@@ -11,11 +11,14 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/google/renameio/v2"
 	"github.com/miekg/dns"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // This file keeps a namespace's look-ups in the namespace. A resolver that is asked over a socket in
@@ -24,11 +27,14 @@ import (
 // marker begins each file that the runner writes.
 const marker = "# Written by keybridgectl.\n"
 
-// resolverFiles returns the content of the files of /etc that the namespace has its own of.
-func (n *Namespace) resolverFiles() (files map[string][]byte, warnings []string) {
-	servers, search := n.dns.Nameservers, n.dns.Search
+// resolverFiles returns the content of the files of /etc that a namespace has its own of.
+func resolverFiles(own types.DNS, bypass *netipx.IPSet) (files map[string][]byte, warnings []string) {
+	servers, search := own.Nameservers, own.Search
 	if len(servers) == 0 {
 		servers, search = nodeResolvers()
+	}
+	isBypassed := func(server string) bool { return bypass.Contains(netip.MustParseAddr(server)) }
+	if len(own.Nameservers) == 0 && !slices.ContainsFunc(servers, isBypassed) {
 		warnings = append(warnings, fmt.Sprintf("the tunnel has no DNS server, so the node's are asked (%s), which a full tunnel may not reach: "+
 			"add DNS to the WireGuard file, or --bypass for the resolver", strings.Join(servers, ", ")))
 	}
@@ -70,8 +76,9 @@ func writeReadable(path string, content []byte) error {
 func (n *Namespace) etc() string { return filepath.Join("/etc/netns", n.Name) }
 
 // publishResolver writes the resolver files there, and leaves those that an operator has written.
-func (n *Namespace) publishResolver() (warnings []string, err error) {
-	files, warnings := n.resolverFiles()
+func (n *Namespace) publishResolver(dir state.Dir) (warnings []string, err error) {
+	r, _ := n.recordsIn(dir).Load(n.Key()) // It only decides on a warning.
+	files, warnings := resolverFiles(n.dns, bypassOf(r))
 	if err := os.MkdirAll(n.etc(), 0o755); err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@
 //	<stateDir>/.runs/            locked briefly to add or remove a namespace, to look for abandoned ones, or to restore the node's rules
 //	<stateDir>/.runs/<name>/     locked while a command works on the namespace, or a program runs in it
 //	    plan.json                all that it takes to remove the namespace; written before anything is made
+//	    port                     what the command of --on-port has last been told
 package runner
 
 import (
@@ -20,8 +21,10 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
@@ -41,6 +44,8 @@ type Options struct {
 	// Network is a conflist's name or path. It is empty for the built-in one, which lists Gateways.
 	Network  string
 	Gateways []string
+	// OnPort may be nil.
+	OnPort *OnPort
 }
 
 // A plan is stored, so later releases must read its fields.
@@ -53,6 +58,9 @@ type plan struct {
 	// OwnsProcesses is set for run, and Lasting once up has finished.
 	OwnsProcesses bool `json:"ownsProcesses,omitempty"`
 	Lasting       bool `json:"lasting,omitempty"`
+	// IsRootless is set for an ordinary user's run, whose namespace ends with its process.
+	IsRootless bool    `json:"isRootless,omitempty"`
+	OnPort     *OnPort `json:"onPort,omitempty"`
 }
 
 // Namespace is one of the runner's.
@@ -64,6 +72,8 @@ type Namespace struct {
 	lock *os.File
 	// dns is what the plugin has answered.
 	dns types.DNS
+	// pasta is nil except in the process of a run without root.
+	pasta *pasta
 }
 
 // Key names the attachment of a namespace on the built-in network.
@@ -80,8 +90,28 @@ func (n *Namespace) Key() state.Key {
 	return key
 }
 
-// Path is where ip netns finds the namespace too.
-func (n *Namespace) Path() string { return filepath.Join(netnsFolder, n.Name) }
+// recordsIn returns the state folder of the namespace's network, which an operator's may set.
+func (n *Namespace) recordsIn(fallback state.Dir) state.Dir {
+	network, _ := conflist.Parse(n.Conflist, "", nil) // The plugin reports what is wrong.
+	if network == nil || n.IsRootless {
+		return fallback
+	}
+	return state.Dir(network.Config.StateDir)
+}
+
+// IsBuiltIn reports whether an attachment is on the built-in network.
+func IsBuiltIn(key state.Key) bool { return key.Network == builtInNetwork }
+
+// Path is where ip netns finds the namespace too. Without root it is empty, except in the namespace's own process.
+func (n *Namespace) Path() string {
+	switch {
+	case n.pasta != nil:
+		return n.pasta.netns
+	case n.IsRootless:
+		return ""
+	}
+	return filepath.Join(netnsFolder, n.Name)
+}
 
 func (n *Namespace) file(name string) string { return filepath.Join(n.folder, name) }
 
@@ -115,11 +145,14 @@ func runsIn(dir state.Dir) string { return filepath.Join(string(dir), ".runs") }
 func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProcesses bool) (*Namespace, error) {
 	if !placeholder.IsName(name) || len(name) > 64 {
 		return nil, errors.New("a namespace's name starts with a letter or digit, and has at most 64 of those, '.', '_' and '-'")
-	} else if os.Geteuid() != 0 {
-		return nil, errors.New("making a namespace takes root: put sudo before the command")
+	}
+	if rootless.Applies() && !ownsProcesses {
+		return nil, errors.New("a lasting namespace takes root: put sudo before the command, or use keybridgectl run")
 	}
 	_, _ = Collect(ctx, dir) // What stays is for sync to report.
 	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name), plan: plan{Publish: o.Publish, OwnsProcesses: ownsProcesses}}
+	n.IsRootless = rootless.Applies()
+	n.OnPort = o.OnPort
 	args, err := n.reserve(dir, o)
 	if err == nil {
 		err = n.attach(ctx, args)
@@ -145,6 +178,9 @@ func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 	} else if _, err := os.Lstat(n.Path()); err == nil {
 		return nil, fmt.Errorf("%s exists, and is not keybridge's: choose another name", n.Path())
 	}
+	if err := checkPorts(dir, o.Publish); err != nil {
+		return nil, err
+	}
 	args, err := n.planNetwork(dir, o)
 	if err == nil {
 		err = os.Mkdir(n.folder, 0o700)
@@ -169,11 +205,11 @@ func (n *Namespace) call(args cniargs.Args) (Call, error) {
 }
 
 func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
-	c, err := n.call(args)
-	if err != nil {
+	if err := n.makeNamespace(ctx); err != nil {
 		return err
 	}
-	if err := mountNamespace(n.Path()); err != nil {
+	c, err := n.call(args)
+	if err != nil {
 		return err
 	}
 	// The admission comes first, so that wait can see an answer.
@@ -184,7 +220,10 @@ func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
 	if err != nil {
 		return err
 	}
-	return n.publish()
+	if n.IsRootless {
+		return nil
+	}
+	return errors.Join(n.routeReplies(), n.publish())
 }
 
 // remove takes away all that the plan names, and unlocks. The plan stays until all else is gone.
@@ -214,7 +253,7 @@ func (n *Namespace) detach(ctx context.Context) error {
 	if err := n.del(ctx, c); err != nil {
 		return err
 	}
-	return errors.Join(n.withdraw(ctx), n.removeBridge(), n.removeResolver(), unmountNamespace(n.Path()))
+	return errors.Join(n.withdraw(ctx), n.removeBridge(), n.removeNamespace())
 }
 
 // del keeps [Restore] from repeating a chained plugin's ADD after its DEL.
@@ -242,11 +281,14 @@ func open(dir state.Dir, name string, how int) (n *Namespace, err error) {
 
 // Up makes a namespace that lasts until [Down].
 func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string, warnings []string, err error) {
+	if o.OnPort != nil {
+		o.OnPort = &OnPort{o.OnPort.Command, callingUser()}
+	}
 	n, err := create(ctx, dir, name, o, false)
 	if err != nil {
 		return "", nil, err
 	}
-	if warnings, err = n.publishResolver(); err == nil {
+	if warnings, err = n.publishResolver(dir); err == nil {
 		n.Lasting = true
 		err = n.save()
 	}

@@ -114,6 +114,9 @@ func (e *Entry) Unlock() {
 	_ = e.lock.Close()
 }
 
+// GuestFolder is where programs of the node's that join the workload have their mounts. Making it announces them to DEL.
+func (e *Entry) GuestFolder() string { return filepath.Join(e.Path, "guests") }
+
 // Remove deletes the attachment's folder. Before that it calls before, telling it whether
 // this is the network's last attachment, which stays true until Remove returns.
 func (e *Entry) Remove(ctx context.Context, before func(last bool) error) error {

@@ -5,6 +5,7 @@
 //	    record.json
 //	    key-<hash>                                   one for each of the attachment's folders in .keys
 //	    helpers.lock                                 held by whatever a call has started
+//	    guests/                                      there from the first run or exec
 //	    worker.lock, worker.sock                     the userspace engine's
 //	    forwarder.lock, forwarder.servers            those of split DNS
 //	<stateDir>/.turns                                orders ADD and DEL, also where there is no folder to lock

@@ -270,6 +270,7 @@ func TestPodmanWithTheRuntime(t *testing.T) {
 				e.refused("--network apps RUNTIME --annotation keybridge/secret=no-dns busybox", "add DNS to the WireGuard file")
 				e.run("run --rm --network apps TUNNEL busybox sh -c", "nslookup absent.dns.podman; nslookup other.example; true")
 				assert.NotRegexp(t, "absent|other", e.node.Log())
+				e.zonesAddUp()
 			}
 
 			// An image's own annotations reach the runtime, or else must have no effect.
@@ -283,6 +284,7 @@ func TestPodmanWithTheRuntime(t *testing.T) {
 			assert.NotContains(t, output, lab.Inside4)
 			e.run("rm -f -t 0 idle")
 			e.refused("--annotation keybridge/secret=vpn busybox", "would run in clear")
+			e.annotationsNeedNoAllow()
 			e.startsAtALaterTry()
 			e.podHasOneTunnel()
 			e.refusals()

@@ -24,12 +24,14 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// startMiniupnpd has a gateway forward ports by NAT-PMP.
-func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway) *exec.Cmd {
+const anyPort = "1024-65535"
+
+// startMiniupnpd has a gateway forward ports of a range by NAT-PMP.
+func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway, ports string) *exec.Cmd {
 	t.Helper()
 	run(t, g.Host, "nft", `table inet ports { chain accepted {}; chain mapped {}; chain unused {}; chain in { type nat hook prerouting priority -100; jump mapped; }; }`)
 	// It refuses to work for an address that is set aside for tests. This one is only what it says it has.
-	return startOn(t, l, g.Host, "miniupnpd", "-d", "-P", l.Path("miniupnpd.pid"), "-f", l.WriteFile("servers/miniupnpd.conf", `ext_ifname=uplink
+	return startOn(t, l, g.Host, "miniupnpd", "-d", "-P", l.Path(g.Device+".pid"), "-f", l.WriteFile("servers/"+g.Device+".conf", `ext_ifname=uplink
 ext_ip=192.0.3.1
 listening_ip=`+g.Device+`
 enable_natpmp=yes
@@ -40,7 +42,8 @@ upnp_nat_table_name=ports
 upnp_forward_chain=accepted
 upnp_nat_chain=mapped
 upnp_nat_postrouting_chain=unused
-allow 1024-65535 10.77.0.0/16 1024-65535
+allow `+ports+` 10.77.0.0/16 1024-65535
+deny 0-65535 0.0.0.0/0 0-65535
 `))
 }
 
@@ -59,7 +62,7 @@ func awaitPort(l *lab.Lab, w *lab.Workload) (port uint16) {
 func TestForwardedPortWithMiniupnpd(t *testing.T) {
 	l := lab.New(t)
 	g := l.NewGateway()
-	server, agent, client := startMiniupnpd(t, l, g), startAgent(t, l), g.NewClient()
+	server, agent, client := startMiniupnpd(t, l, g, anyPort), startAgent(t, l), g.NewClient()
 	client.Extra = "DNS = " + lab.Gateway4
 	l.Store("vpn", client.File())
 	w := l.Network().Attach(vpn, "KEYBRIDGE_FORWARD=natpmp:7", "KEYBRIDGE_STATUS=9763")
@@ -76,7 +79,7 @@ func TestForwardedPortWithMiniupnpd(t *testing.T) {
 	require.NoError(t, errors.Join(agent.Process.Kill(), server.Process.Kill()))
 	_, _ = agent.Wait(), server.Wait()
 	run(t, g.Host, "nft", "delete table inet ports")
-	startMiniupnpd(t, l, g)
+	startMiniupnpd(t, l, g, anyPort)
 	startAgent(t, l)
 	reached()
 	assert.Equal(t, port, awaitPort(l, w))
@@ -100,7 +103,7 @@ func startTransmission(t *testing.T, l *lab.Lab, h *lab.Host, name string) func(
 func TestTransmissionSeedsThroughAForwardedPort(t *testing.T) {
 	l := lab.New(t)
 	g := l.NewGateway()
-	startMiniupnpd(t, l, g)
+	startMiniupnpd(t, l, g, anyPort)
 	startAgent(t, l)
 	client := g.NewClient()
 	client.Extra = "DNS = " + lab.Gateway4

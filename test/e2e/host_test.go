@@ -63,6 +63,7 @@ func TestRealHost(t *testing.T) {
 	}
 	y.step("what doctor finds", y.askDoctor)
 	y.step("the agent's sandbox", y.reviveDaemons)
+	y.step("the agent runs --on-port", y.tellPort)
 	y.step("run ends", y.endRun)
 	y.step("a reboot", func() {
 		y.reboot()
@@ -162,7 +163,7 @@ func (y *year) upgrade() {
 }
 
 func (y *year) followPrograms() {
-	assert.Regexp(y.t, inTunnel, y.follow("programs.md", "keybridgectl run provider.conf"))
+	assert.Regexp(y.t, inTunnel, y.follow("programs.md", "sudo keybridgectl run provider.conf"))
 	assert.Regexp(y.t, inTunnel, y.follow("programs.md", "keybridgectl up vpn"))
 	y.requireNoLeak()
 }
@@ -242,6 +243,18 @@ func (y *year) reviveDaemons() {
 		until journalctl -u keybridge-agent | grep 'its keybridgectl was killed'; do sleep 2; done
 		rm -r /run/systemd/system/keybridge-agent.service.d; systemctl daemon-reload; systemctl restart keybridge-agent`)
 	assert.NotContains(y.t, y.do("journalctl -u keybridge-agent"), "not permitted")
+}
+
+func (y *year) tellPort() {
+	startMiniupnpd(y.t, y.lab, y.lab.Gateway, anyPort)
+	y.do(`keybridgectl up told --secret vpn --forward natpmp@` + lab.Gateway4 + ` --on-port 'curl -sS example.net >/run/told.new; mv /run/told.new /run/told'`)
+	y.until(func() string {
+		if output, _ := y.try("cat /run/told"); !strings.Contains(output, "seen as 10.77.") {
+			return output + y.do("journalctl -n 5 -u keybridge-agent")
+		}
+		return ""
+	})
+	y.do("keybridgectl down told")
 }
 
 func (y *year) endRun() {

@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -64,6 +63,13 @@ func newRealHost(t *testing.T) *realHost {
 	h.provider = l.Gateway.NameServer(providerDNS, 53)
 	h.provider.Know("example.net", lab.Inside4)
 
+	serveExample(t, l)
+	return h
+}
+
+// serveExample plays example.net, which says whom it sees.
+func serveExample(t *testing.T, l *lab.Lab) {
+	t.Helper()
 	var listener net.Listener
 	l.Internet.Must(func() (err error) { listener, err = net.Listen("tcp", lab.Inside4+":80"); return err })
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -72,7 +78,6 @@ func newRealHost(t *testing.T) *realHost {
 	})}
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(func() { _ = server.Close() })
-	return h
 }
 
 // share puts a file into /mnt, before the first boot.
@@ -169,19 +174,11 @@ func (h *realHost) until(problem func() string) {
 	}
 }
 
-// follow runs the manual's one block of commands that has these words, as a user with sudo. The lab has no certificate.
+// follow runs a block of the manual's as a user with sudo, who has not logged in.
 func (h *realHost) follow(page, words string) string {
 	h.t.Helper()
-	text, err := os.ReadFile(filepath.Join(lab.Root, "docs", page))
-	require.NoError(h.t, err)
-	var blocks []string
-	for _, match := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(text), -1) {
-		if strings.Contains(match[1], words) {
-			blocks = append(blocks, strings.ReplaceAll(match[1], "https://", "http://"))
-		}
-	}
-	require.Len(h.t, blocks, 1, "%s has not one block with %q", page, words)
-	return h.do("cd ~tester; setpriv --reuid tester --regid tester --init-groups --reset-env bash -ec \"$(cat <<'END'\n" + blocks[0] + "END\n)\"")
+	block := manual(h.t, page, words)
+	return h.do("cd ~tester; setpriv --reuid tester --regid tester --init-groups --reset-env bash -ec \"$(cat <<'END'\n" + block + "END\n)\"")
 }
 
 // step is a subtest on which the later ones build.

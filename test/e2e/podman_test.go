@@ -3,8 +3,10 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -137,4 +139,32 @@ additionalimagestores = [%[1]q]
 	e.run("RUNTIME container clone variable")
 	assert.Equal(t, callsOut, e.run("start --attach variable-clone"))
 	e.requireClean()
+}
+
+func (e *engine) zonesAddUp() {
+	lan := e.lab.Node.NameServer(lab.Node4, 53)
+	const lookUps = "nslookup -type=txt printer.lan; nc -w 5 plain 80 </dev/null"
+	e.setPolicy(JSON{"defaults": JSON{"zones": []string{"lan@" + lab.Node4}}})
+	assert.Contains(e.t, e.run("run --rm --network apps TUNNEL busybox sh -c", lookUps), "neighbour")
+	assert.Contains(e.t, lan.Log(), "printer.lan")
+	e.setPolicy(nil)
+	assert.Contains(e.t, e.run("run --rm --network apps TUNNEL --annotation keybridge/zones=lan@"+lab.Node4+" busybox sh -c", lookUps), "neighbour")
+}
+
+func (e *engine) annotationsNeedNoAllow() {
+	const bypass = " --annotation keybridge/bypass=" + lab.Inside4 + "/32 busybox"
+	inClear := lab.Node4 + " " + lab.Inside4
+	assert.Equal(e.t, inClear, e.run("run --rm TUNNEL"+bypass+" sh -c", callOut))
+	// An image's variable is held to the default, whatever the annotations say.
+	e.setPolicy(JSON{"environment": true})
+	e.refused("TUNNEL --env KEYBRIDGE_BYPASS=0.0.0.0/0"+bypass, "does not allow")
+
+	e.setPolicy(JSON{"allow": JSON{"bypass": true}})
+	output, _ := e.try(e.words("run --rm TUNNEL"+bypass+" sh -c", callOut)...)
+	advice := regexp.MustCompile(`"allow": (\{.*?\})`).FindStringSubmatch(strings.ReplaceAll(output, `\"`, `"`))
+	require.NotNil(e.t, advice, output)
+	e.setPolicy(JSON{"allow": json.RawMessage(advice[1])})
+	assert.Equal(e.t, inClear, e.run("run --rm TUNNEL"+bypass+" sh -c", callOut))
+	e.setPolicy(nil)
+	e.lab.InClear()
 }

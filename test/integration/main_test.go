@@ -20,7 +20,7 @@ const vpn = "KEYBRIDGE_SECRET=vpn"
 // allowAll lets a job set everything.
 var allowAll = JSON{"allow": JSON{
 	"secret": true, "mtu": true, "bypass": true, "dns": true, "inbound": true, "vlan": true, "ips": true, "mac": true,
-	"wait": true, "probe": true, "failover": true, "status": true, "forward": true, "zones": true,
+	"wait": true, "probe": true, "failover": true, "status": true, "forward": true, "zones": true, "servers": true, "order": true,
 }}
 
 func TestMain(m *testing.M) {

@@ -58,7 +58,7 @@ func trial(addr string) func(*ruleLab) (*lab.Arrivals, func()) {
 		ns, err := recordOf(l.Lab, l.w).NetNS.Open()
 		require.NoError(l, err)
 		defer ns.Close()
-		killSwitch, err := firewall.Open(ns.Fd())
+		killSwitch, err := firewall.Open(ns)
 		require.NoError(l, err)
 		defer killSwitch.Close()
 		require.NoError(l, killSwitch.AdmitTrial(netip.AddrPortFrom(netip.MustParseAddr(addr), lab.GatewayPort)))

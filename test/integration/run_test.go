@@ -105,7 +105,8 @@ func TestTunnelOfARunThatIsInterrupted(t *testing.T) {
 	l := newLab(t)
 	path := l.Store("vpn", l.Gateway.NewClient().File())
 	const script = "echo started; exec sleep 600"
-	interrupted, killed := startRun(l, script, path), startRun(l, script, path)
+	interrupted := startRun(l, script, path)
+	killed := startRun(l, script, l.Store("other", l.Gateway.NewClient().File()))
 	assert.Contains(t, l.Printed(), "the tunnel has no DNS server")
 	require.NoError(t, syscall.Kill(-interrupted.Process.Pid, syscall.SIGINT)) // As Ctrl-C does.
 	assert.Equal(t, 130, interrupted.exitCode())
@@ -148,6 +149,11 @@ func TestRunRefusals(t *testing.T) {
 		{2, "then -- and the command", []string{path, "touch", marker}},
 		{2, "--mtu: must be a whole number", []string{path, "--mtu", "1300;KEYBRIDGE_DNS=keep", "--", "touch", marker}},
 		{2, "as in 8080:80", []string{path, "--publish", "8080", "--", "touch", marker}},
+		{2, "add --forward natpmp", []string{path, "--on-port", "true", "--", "touch", marker}},
+		{2, "--order: must be name, random or fastest", []string{path, "--order", "nearest", "--", "touch", marker}},
+		{2, "--servers: item 1: must be a server's name or a pattern", []string{path, "--servers", "se-[", "--", "touch", marker}},
+		{125, "80/tcp is published twice", []string{path, "-p", "80:80", "-p", "127.0.0.1:80:81", "--", "touch", marker}},
+		{125, "the network has no name", []string{path, "--network", l.WriteFile("nameless.conflist", `{"plugins": []}`), "--", "touch", marker}},
 		{125, "no such file", []string{"absent.conf", "--", "touch", marker}},
 		{125, "did not answer within 1s", []string{path, "--wait", "1s", "--", "touch", marker}},
 		{125, "gives no tunnel", []string{path, "--network", other, "--", "touch", marker}},

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -258,4 +259,26 @@ func (l *Lab) RequireClean(workloads ...*Workload) {
 		time.Sleep(20 * time.Millisecond)
 	}
 	require.Empty(l, left)
+}
+
+// WatchOpens returns a count of the files in a folder that have been opened since it was last called.
+func WatchOpens(t T, folder string) (count func() int) {
+	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = unix.Close(fd) })
+	_, err = unix.InotifyAddWatch(fd, folder, unix.IN_OPEN)
+	require.NoError(t, err)
+	return func() (opens int) {
+		events := make([]byte, 1<<20)
+		size, _ := unix.Read(fd, events)
+		for events = events[:max(size, 0)]; len(events) > 0; {
+			var event unix.InotifyEvent
+			_, _ = binary.Decode(events, binary.NativeEndian, &event)
+			if event.Mask&unix.IN_ISDIR == 0 {
+				opens++
+			}
+			events = events[unix.SizeofInotifyEvent+event.Len:]
+		}
+		return opens
+	}
 }

@@ -126,7 +126,7 @@ func tryKillSwitch() error {
 		Choices: spec.Choices{Endpoints: map[string]netip.AddrPort{"": netip.AddrPortFrom(server, 1)}},
 	}
 	err := netns.Scratch(func(ns *netns.NS) error {
-		killSwitch, err := firewall.Open(ns.Fd())
+		killSwitch, err := firewall.Open(ns)
 		if err != nil {
 			return err
 		}

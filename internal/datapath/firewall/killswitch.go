@@ -11,6 +11,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
 
@@ -38,23 +39,25 @@ type KillSwitch struct {
 	socket *netlink.Conn
 }
 
-// Open connects to the namespace with that descriptor.
-func Open(netns int) (*KillSwitch, error) {
+// Open connects to a namespace.
+func Open(ns *netns.NS) (*KillSwitch, error) {
 	k := new(KillSwitch)
 	keepSocket := nftables.WithSockOptions(func(socket *netlink.Conn) error {
 		k.socket = socket
 		return nil
 	})
-	conn, err := dial(nftables.WithNetNSFd(netns), keepSocket)
+	err := ns.Do(func() (err error) {
+		k.conn, err = dial(keepSocket)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
-	k.conn = conn
 	return k, nil
 }
 
 // OnDemand is [Open] for a caller that will hardly use it: each request makes its own connection.
-func OnDemand(netns int) *KillSwitch { return &KillSwitch{conn: &nftables.Conn{NetNS: netns}} }
+func OnDemand(ns *netns.NS) *KillSwitch { return &KillSwitch{conn: &nftables.Conn{NetNS: ns.Fd()}} }
 
 func dial(options ...nftables.ConnOption) (*nftables.Conn, error) {
 	buffers := nftables.WithSockOptions(func(c *netlink.Conn) error {

@@ -50,6 +50,12 @@ func (p Ports) ruleset() *ruleset {
 	source := r.chain("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
 	source.add("callers on loopback", via(p.Bridge), ipv4.is(), inPrefix(ipv4.saddr, expr.CmpOpEq, loopback4), clause{&expr.Masq{}})
 	source.add("the namespace's calls to itself", via(p.Bridge), fromAddress(p.Ports[0].To.Addr()), clause{&expr.Masq{}})
+	// A server that is bound to no address can answer only the node outside the tunnel.
+	for _, port := range p.Ports {
+		if port.Protocol == "udp" {
+			source.add("callers by UDP", via(p.Bridge), protocol(unix.IPPROTO_UDP), ports(port.To.Port(), port.To.Port()), to(port.To.Addr()), clause{&expr.Masq{}})
+		}
+	}
 	guard := r.chain("loopback", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	guard.add("the node's loopback", from(p.Bridge), ipv4.is(), inPrefix(ipv4.daddr, expr.CmpOpEq, loopback4), drop)
 	return r

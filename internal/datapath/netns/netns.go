@@ -128,26 +128,51 @@ func (n *NS) Do(f func() error) error {
 	if n.handle == nil {
 		return f()
 	}
+	if !OwnsNode() {
+		return n.DoAndDiscard(f) // A thread could not come back.
+	}
 	return n.handle.Do(func(ns.NetNS) error { return f() })
 }
 
 // DoAndDiscard is [NS.Do] on a thread that ends afterwards, so that f may change it for good.
 func (n *NS) DoAndDiscard(f func() error) error {
+	return onSpareThread(func() error {
+		if err := unix.Setns(n.Fd(), unix.CLONE_NEWNET); err != nil {
+			return err
+		}
+		return f()
+	})
+}
+
+// onSpareThread runs f on a thread that ends afterwards.
+func onSpareThread(f func() error) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		// The first thread never ends, and stands for the whole process. While it is held, another is used.
-		if unix.Gettid() == unix.Getpid() {
-			defer runtime.UnlockOSThread()
-			done <- n.DoAndDiscard(f)
-		} else if err := unix.Setns(n.Fd(), unix.CLONE_NEWNET); err != nil {
-			done <- err
-		} else {
+		if unix.Gettid() != unix.Getpid() {
 			done <- f()
+			return
 		}
+		// The first thread never ends, and stands for the whole process. While it is held, another is used.
+		defer runtime.UnlockOSThread()
+		done <- onSpareThread(f)
 	}()
 	return <-done
 }
+
+// OwnsNode is false in a user namespace that has no rights over the network which it is in, as under a rootless engine.
+var OwnsNode = sync.OnceValue(func() bool {
+	own, err := os.Open("/proc/self/ns/net")
+	if err != nil {
+		return true // Whatever needs /proc says so.
+	}
+	defer own.Close()
+	owner, err := unix.IoctlRetInt(int(own.Fd()), unix.NS_GET_USERNS)
+	if err == nil {
+		_ = unix.Close(owner)
+	}
+	return !errors.Is(err, unix.EPERM)
+})
 
 // Link returns the interface with that name, or nil when there is none.
 func (n *NS) Link(name string) (netlink.Link, error) {
@@ -196,29 +221,27 @@ func (n *NS) Close() {
 	}
 }
 
-// Scratch runs f on an empty namespace that ends with the call. Other processes reach it by its Path.
-func Scratch(f func(*NS) error) error {
+// New makes an empty namespace, which lasts until drop. Other processes reach it by path.
+func New() (path string, drop func(), err error) {
 	var handle vns.NsHandle
-	made := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		node, err := vns.Get()
-		if err != nil {
-			made <- err
-			return
-		}
-		defer node.Close()
+	err = onSpareThread(func() (err error) {
 		handle, err = vns.New()
-		if err = errors.Join(err, vns.Set(node)); err == nil {
-			runtime.UnlockOSThread()
-		}
-		made <- err
-	}()
-	if err := <-made; err != nil {
+		return err
+	})
+	if err != nil {
+		return "", nil, err
+	}
+	return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), handle), func() { _ = handle.Close() }, nil
+}
+
+// Scratch runs f on a [New] namespace that ends with the call.
+func Scratch(f func(*NS) error) error {
+	path, drop, err := New()
+	if err != nil {
 		return err
 	}
-	defer handle.Close()
-	n, err := Open(fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), handle))
+	defer drop()
+	n, err := Open(path)
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
 // The routing rules, by priority. Only a packet that has no source yet, or has the tunnel's,
@@ -115,4 +116,21 @@ func (r Routing) compareRules(listed []netlink.Rule, wanted []*netlink.Rule) (di
 		differs(func() error { return datapath.Ignore(r.NS.Netlink.RuleDel(stale), unix.ENOENT) })
 	}
 	return differences
+}
+
+// ReplyToGateway has datagrams from a port to the underlay's IPv4 gateway routed as if there were no tunnel. The rule is no
+// part of a [Routing], and ends with the namespace.
+func ReplyToGateway(ns *netns.NS, port uint16) error {
+	routes, err := ns.Netlink.RouteList(nil, netlink.FAMILY_V4)
+	i := slices.IndexFunc(routes, func(route netlink.Route) bool { return route.Gw != nil })
+	if i < 0 {
+		return err
+	}
+	rule := netlink.NewRule()
+	rule.Priority = ownDatagrams - 1
+	rule.Dst = netlink.NewIPNet(routes[i].Gw)
+	rule.IPProto = unix.IPPROTO_UDP
+	rule.Sport = netlink.NewRulePortRange(port, port)
+	rule.Table = unix.RT_TABLE_MAIN
+	return datapath.Ignore(ns.Netlink.RuleAdd(rule), unix.EEXIST)
 }

@@ -41,6 +41,9 @@ func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
 	return allow
 }
 
+// Permit lets a job give any value for a setting.
+func (a Allow) Permit(name Name) { a[name] = bound{} }
+
 // ReadAllow reads an "allow" object.
 func ReadAllow(o *strictjson.Object) Allow {
 	allow := Allow{}

@@ -24,6 +24,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
@@ -108,7 +109,7 @@ func (c *container) checkShared(owner string) error {
 	keys, err := dir.All()
 	if i := slices.IndexFunc(keys, func(key state.Key) bool { return key.Owner() == owner }); i >= 0 {
 		if r, _ := dir.Load(keys[i]); r != nil && r.Phase == state.Ready && r.Revision().Secret != nil {
-			if c.ownSecret && c.values.Secret != r.Revision().Secret.Name {
+			if c.hasOwnSecret() && c.values.Secret != r.Revision().Secret.Name {
 				return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
 			}
 			return nil
@@ -143,8 +144,14 @@ func findUnderlay(ns *netns.NS) (u underlay, err error) {
 		}
 		var addresses []netip.Prefix
 		for _, address := range present {
-			if prefix, _ := netipx.FromStdIPNet(address.IPNet); prefix.Addr().IsGlobalUnicast() {
-				addresses, u.subnets = append(addresses, prefix), append(u.subnets, prefix.Masked())
+			prefix, _ := netipx.FromStdIPNet(address.IPNet)
+			if !prefix.Addr().IsGlobalUnicast() {
+				continue
+			}
+			addresses = append(addresses, prefix)
+			// pasta copies this machine's address, whose subnet is the LAN and has no containers.
+			if link.Type() != "tuntap" {
+				u.subnets = append(u.subnets, prefix.Masked())
 			}
 		}
 		hasGateway := slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index && r.Gw != nil })
@@ -164,25 +171,18 @@ func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (
 	for _, address := range u.addresses {
 		result.IPs = append(result.IPs, &current.IPConfig{Interface: new(0), Address: *netipx.PrefixIPNet(address)})
 	}
-	// A container's neighbours stay in reach, and keep their names, unless the operator says otherwise.
+	// A container's neighbours stay in reach, unless the operator says otherwise.
 	defaults := strictjson.Parse(w.policy.entry["defaults"], "").Fields()
 	if defaults["bypass"] == nil {
 		defaults["bypass"], _ = json.Marshal(u.subnets)
-	}
-	servers, search := resolvers(c.source("/etc/resolv.conf"))
-	var zones []string
-	for _, server := range servers {
-		if u.isNeighbour(server) && slices.Contains(search, podmanDomain) && defaults["zones"] == nil {
-			zones = append(zones, fmt.Sprint(podmanDomain, "@", server))
-		}
-	}
-	if zones != nil {
-		defaults["zones"], _ = json.Marshal(zones)
 	}
 
 	call = runner.Call{Args: c.args, CacheDir: filepath.Join(c.dir, "keybridge")}
 	call.ContainerID, call.NetNS, call.IfName = s.ID, s.netns(), u.name
 	call.CapabilityArgs = map[string]any{config.AnnotationsCapability: c.annotations}
+	if zones := c.zonesBeside(u); zones != nil {
+		call.CapabilityArgs[settings.ObjectKey] = map[settings.Name][]string{settings.Zones: zones}
+	}
 	if name := c.name(); placeholder.IsName(name) {
 		call.Args = append(call.Args, cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
 	}
@@ -190,6 +190,28 @@ func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (
 	if shutsResolver {
 		tunnel["shutDockerResolver"] = []byte("true")
 	}
-	call.List, err = w.policy.list(map[string]any{"prevResult": &result, "defaults": defaults, "tunnel": tunnel})
+	more := map[string]any{"prevResult": &result, "defaults": defaults, "tunnel": tunnel}
+	if c.allow != nil {
+		more["allow"] = c.allow
+	}
+	call.List, err = w.policy.list(more)
 	return call, cmp.Or(err, runner.FindPlugins(config.PluginType))
+}
+
+// zonesBeside returns the container's zones together with podman's, in which its neighbours keep their names. Without that, it returns nil.
+func (c *container) zonesBeside(u underlay) (zones []string) {
+	servers, search := resolvers(c.source("/etc/resolv.conf"))
+	isGiven := slices.ContainsFunc(c.values.Zones, func(zone spec.Zone) bool { return zone.Domain == podmanDomain+"." })
+	for _, server := range servers {
+		if u.isNeighbour(server) && slices.Contains(search, podmanDomain) && !isGiven {
+			zones = append(zones, fmt.Sprint(podmanDomain, "@", server))
+		}
+	}
+	if zones == nil {
+		return nil
+	}
+	for _, zone := range c.values.Zones {
+		zones = append(zones, fmt.Sprint(zone.Domain, "@", zone.Resolver))
+	}
+	return zones
 }

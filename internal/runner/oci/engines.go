@@ -65,7 +65,7 @@ func (b *bundle) checkImage() error {
 	if !b.isPodmans() || !slices.ContainsFunc(slices.Collect(maps.Keys(b.spec.Annotations)), settings.IsAnnotation) {
 		return nil
 	}
-	const cure = `if images may choose their own settings, set "environment": true in ` + PolicyFile
+	cure := `if images may choose their own settings, set "environment": true in ` + policyPath()
 	c, folder := b.inStorage()
 	if folder != "" && c.Image == "" {
 		return nil // It runs from --rootfs.

@@ -18,11 +18,13 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
 const (
-	// PolicyFile is optional.
+	// PolicyFile is optional. An ordinary user has one of that name in [rootless.ConfigDir].
 	PolicyFile = "/etc/keybridge/runtime.json"
 	// network is the name under which the plugin keeps the containers' records.
 	network = "keybridge-runc"
@@ -40,14 +42,43 @@ type policy struct {
 	problems error
 }
 
+// policyPath returns that of this user's file.
+func policyPath() string {
+	if !rootless.Applies() {
+		return PolicyFile
+	}
+	dir, _ := rootless.ConfigDir() // The store's folder has the same error.
+	return filepath.Join(dir, filepath.Base(PolicyFile))
+}
+
 func readPolicy() *policy {
-	data, err := conflist.ReadFile(PolicyFile)
+	data, err := conflist.ReadFile(policyPath())
 	if errors.Is(err, fs.ErrNotExist) {
 		data, err = []byte("{}"), nil
 	}
 	p := parsePolicy(data)
-	p.problems = fault.Each(fault.BadConfig, PolicyFile+": ", cmp.Or(err, p.problems))
+	p.problems = fault.Each(fault.BadConfig, policyPath()+": ", cmp.Or(err, p.problems))
+	if rootless.Applies() {
+		p.problems = errors.Join(p.problems, p.useOwnFolders())
+	}
 	return p
+}
+
+// useOwnFolders gives an ordinary user other defaults for the state and the file store.
+func (p *policy) useOwnFolders() error {
+	stateDir, stateErr := rootless.StateDir()
+	if p.entry["stateDir"] == nil && stateErr == nil {
+		p.entry["stateDir"], _ = json.Marshal(stateDir)
+	}
+	store := strictjson.Parse(p.entry["store"], "")
+	if store.String("type", "file") != "file" || store.Has("dir") || store.Has("file") {
+		return stateErr
+	}
+	storeDir, storeErr := rootless.StoreDir()
+	fields := store.Fields()
+	fields["dir"], _ = json.Marshal(storeDir)
+	p.entry["store"], _ = json.Marshal(fields)
+	return errors.Join(stateErr, storeErr)
 }
 
 // CheckPolicy returns the problems of such a file.
@@ -70,7 +101,7 @@ func parsePolicy(data []byte) *policy {
 
 // list returns the network, with more keys in the plugin's entry.
 func (p *policy) list(more map[string]any) (*libcni.NetworkConfigList, error) {
-	entry := map[string]any{"type": config.PluginType, "capabilities": map[string]bool{config.AnnotationsCapability: true}}
+	entry := map[string]any{"type": config.PluginType, "capabilities": map[string]bool{config.AnnotationsCapability: true, settings.ObjectKey: true}}
 	for key, value := range p.entry {
 		entry[key] = value
 	}
@@ -88,7 +119,12 @@ func (p *policy) config() (*config.Config, error) {
 // findRuntime returns the operator's, or else runc, or else crun. A container that crun has made stays with it.
 func (p *policy) findRuntime(id string) (string, error) {
 	names := []string{"runc", "crun"}
-	if _, err := os.Stat(filepath.Join("/run/crun", filepath.Base(id), "status")); err == nil {
+	runtimeDir := "/run"
+	if rootless.Applies() {
+		own, _ := rootless.StateDir()
+		runtimeDir = filepath.Dir(own)
+	}
+	if _, err := os.Stat(filepath.Join(runtimeDir, "crun", filepath.Base(id), "status")); err == nil {
 		names = []string{"crun"}
 	}
 	if p.runtime != "" {
@@ -102,7 +138,7 @@ func (p *policy) findRuntime(id string) (string, error) {
 		}
 	}
 	return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc or crun, or correct runtime in %s",
-		names[0], PolicyFile)
+		names[0], policyPath())
 }
 
 // lookPath looks beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.

@@ -7,80 +7,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
-	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
-	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/state"
-	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
-
-// A container is a bundle under the policy.
-type container struct {
-	*bundle
-	config      *config.Config
-	args        cniargs.Args
-	annotations map[string]string
-	values      settings.Values
-	// ownSecret is set where the container names one, and the operator's default does not stand in.
-	ownSecret bool
-}
-
-func (w *wrapper) readContainer(dir string) (*container, error) {
-	b, err := readBundle(dir)
-	if err != nil {
-		return nil, err
-	}
-	return w.container(b)
-}
-
-func (w *wrapper) container(b *bundle) (_ *container, err error) {
-	if w.policy.problems != nil {
-		return nil, w.policy.problems
-	}
-	c := &container{bundle: b, annotations: map[string]string{}}
-	for key, value := range b.spec.Annotations {
-		if settings.IsAnnotation(key) {
-			c.annotations[key] = value
-		}
-	}
-	var variables cniargs.Args
-	for _, variable := range b.spec.Process.Env {
-		if key, value, _ := strings.Cut(variable, "="); strings.HasPrefix(strings.ToUpper(key), "KEYBRIDGE_") {
-			variables = append(variables, cniargs.Pair{Key: key, Value: value})
-		}
-	}
-	if w.policy.environment {
-		_, err = cniargs.Encode(variables)
-		c.args = variables
-	} else {
-		err = b.checkImage()
-	}
-	if err != nil {
-		return nil, err
-	}
-	// A container without a secret may yet share a tunnel.
-	c.config, _ = w.policy.config()
-	policy := c.config.Policy
-	policy.RequireSecret = false
-	merged, err := resolve.MergeSettings(&policy, c.args, c.annotations)
-	if err != nil {
-		return nil, err
-	}
-	c.values = merged.Values
-	c.ownSecret = merged.Settings.FromJob(settings.Secret)
-	_, isNamed := variables.Get("KEYBRIDGE_SECRET")
-	if c.values.Secret == "" && !w.policy.environment && isNamed {
-		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: set that, or use --annotation keybridge/secret=NAME`,
-			PolicyFile)
-	}
-	return c, nil
-}
 
 // tunnelOwner returns the label of the attachment whose tunnel is in a namespace, or nothing.
 func tunnelOwner(path string) (string, error) {
@@ -129,7 +62,7 @@ func (w *wrapper) create() error {
 	case path == "" && c.values.Secret == "":
 		return errNoSecret
 	case state.Dir(c.config.StateDir).Writable() != nil:
-		return fmt.Errorf("the engine must run as root: %w", state.Dir(c.config.StateDir).Writable())
+		return fmt.Errorf("the engine must run as root, or be a rootless podman: %w", state.Dir(c.config.StateDir).Writable())
 	}
 	return dropNetRaw(c.file(), "process", "capabilities")
 }

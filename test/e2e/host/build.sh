@@ -7,7 +7,8 @@ cd "$1"
 
 system=(linux-image-cloud-amd64 systemd-sysv udev dbus systemd-resolved libnss-resolve sudo procps iproute2 curl busybox-static conntrack)
 firewalls=(nftables iptables ufw firewalld)
-engines=(containernetworking-plugins docker.io docker-cli docker-compose podman crun netavark aardvark-dns catatonit)
+engines=(containernetworking-plugins docker.io docker-cli docker-compose podman crun netavark aardvark-dns catatonit
+	passt uidmap libpam-systemd dbus-user-session)
 packages=$(IFS=, && echo "${system[*]},${firewalls[*]},${engines[*]}")
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
 

@@ -1,0 +1,137 @@
+package runner
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+)
+
+// This file is the network of an ordinary user's run. pasta makes the interface, and passes its packets to this machine's sockets.
+
+const pastaTimeout = 30 * time.Second
+
+// A pasta is one that runs, with the namespace that it serves.
+type pasta struct {
+	// netns is a path that the user's other processes can open.
+	netns string
+	stop  func()
+}
+
+func findPasta() (string, error) {
+	path, err := exec.LookPath("pasta")
+	if err != nil {
+		return "", errors.New("without root, run needs pasta: install the package passt, or put sudo before the command")
+	}
+	if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil {
+		return "", fmt.Errorf("without root, run needs /dev/net/tun: load the module tun, and give the file its usual mode 666: %w", err)
+	}
+	return path, nil
+}
+
+// chainedOnPasta returns the keys that the plugin's entry has in the place of a delegate.
+func (n *Namespace) chainedOnPasta() (object, error) {
+	_, err := findPasta()
+	if err == nil {
+		err = FindPlugins(config.PluginType)
+	}
+	previous := object{"cniVersion": "1.0.0", "interfaces": []object{{"name": Key(n.Name).IfName, "sandbox": n.file("netns")}}}
+	return object{"prevResult": previous}, err
+}
+
+// startPasta makes the namespace, and connects it.
+func (n *Namespace) startPasta(ctx context.Context) error {
+	path, drop, err := netns.New()
+	if err != nil {
+		return fmt.Errorf("cannot make a network namespace: %w", err)
+	}
+	n.pasta = &pasta{netns: path, stop: drop}
+	// pasta ends when this file is removed, even after this process has been killed.
+	if err := mountAt(path, n.file("netns")); err != nil {
+		return fmt.Errorf("cannot mount the namespace: %w", err)
+	}
+	program, err := findPasta()
+	if err != nil {
+		return err
+	}
+	var said bytes.Buffer
+	cmd := exec.Command(program, n.pastaArgs()...)
+	cmd.Stderr = &said
+	// A terminal's Ctrl-C is for the program, which may need the network to finish.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL, Setpgid: true}
+	ended, err := startBound(cmd)
+	if err != nil {
+		return fmt.Errorf("cannot start pasta: %w", err)
+	}
+	n.pasta.stop = func() {
+		_ = cmd.Process.Kill() // It may have ended.
+		<-ended
+		drop()
+	}
+	ctx, cancel := context.WithTimeout(ctx, pastaTimeout)
+	defer cancel()
+	for !n.pastaIsReady() {
+		select {
+		case <-ended:
+			return fmt.Errorf("pasta has failed: %s", bytes.TrimSpace(said.Bytes()))
+		case <-ctx.Done():
+			return fmt.Errorf("pasta has not started: %w", ctx.Err())
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+	return nil
+}
+
+// pastaIsReady goes by the file that it writes last.
+func (n *Namespace) pastaIsReady() bool {
+	pid, _ := os.ReadFile(n.file("pasta.pid"))
+	return len(pid) > 0
+}
+
+// pastaArgs leave the namespace no way to this machine's loopback, and none in but the published ports.
+func (n *Namespace) pastaArgs() []string {
+	args := []string{
+		"--foreground", "--quiet", "--config-net", "--netns", n.file("netns"), "--pid", n.file("pasta.pid"), "--ns-ifname", Key(n.Name).IfName,
+		"--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--tcp-ns", "none", "--udp-ns", "none",
+	}
+	for _, protocol := range []string{"tcp", "udp"} {
+		var published []string
+		for _, port := range n.Publish {
+			if port.Protocol == protocol {
+				published = append(published, "--"+protocol+"-ports", port.forPasta())
+			}
+		}
+		if published == nil {
+			published = []string{"--" + protocol + "-ports", "none"}
+		}
+		args = append(args, published...)
+	}
+	return args
+}
+
+// startBound starts a process from a thread that lasts as long as that does, since its Pdeathsig comes when the thread ends.
+func startBound(cmd *exec.Cmd) (ended <-chan struct{}, err error) {
+	started := make(chan error)
+	done := make(chan struct{})
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		defer close(done)
+		err := cmd.Start()
+		started <- err
+		if err == nil {
+			_ = cmd.Wait() // What it has said tells more.
+		}
+	}()
+	return done, <-started
+}

@@ -1,0 +1,116 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+// startPorts has each server lend another port, at the address of the tunnel's DNS server.
+func (d *desktop) startPorts() {
+	for i, g := range []*lab.Gateway{d.first, d.second} {
+		run(d.t, g.Host, "nft", fmt.Sprintf(`table ip pmp { chain in { type nat hook prerouting priority -150; udp dport 5351 dnat to %s; }; }`, lab.Gateway4))
+		startMiniupnpd(d.t, d.Lab, g, fmt.Sprintf("%d-%d", 40000+1000*i, 40999+1000*i))
+	}
+}
+
+// learnsItsPorts requires that a client listens on the forwarded port of the first server, and then on that of the second.
+func (d *desktop) learnsItsPorts(name string) {
+	for _, g := range []*lab.Gateway{d.first, d.second} {
+		d.Eventually("the client takes a call from the internet", func() bool {
+			time.Sleep(500 * time.Millisecond)
+			listed, _ := d.try("keybridgectl exec " + name + " -- curl -sm 1 example.net; keybridgectl show " + name)
+			port := regexp.MustCompile(`forwarded port +(\d+)`).FindStringSubmatch(listed)
+			return port != nil && d.Internet.Do(func() error { return connect(g.Endpoint + ":" + port[1]) }) == nil
+		})
+		g.Stop()
+	}
+	assert.Zero(d.t, d.InClear())
+}
+
+func connect(address string) error {
+	conn, err := net.DialTimeout("tcp", address, time.Second)
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+// configure writes a file of the user's.
+func (d *desktop) configure(path, text string) {
+	cmd := d.shell(`mkdir -p "$(dirname "$FILE")"; cat >"$FILE"`)
+	cmd.Env = append(cmd.Env, "FILE="+path)
+	cmd.Stdin = strings.NewReader(text)
+	require.NoError(d.t, d.Node.Do(cmd.Run))
+}
+
+func newTorrentDesktop(t *testing.T) *desktop {
+	t.Helper()
+	d := newDesktop(t)
+	d.startPorts()
+	assert.Contains(t, d.do(manual(t, "providers.md", "unzip")), "servers: 2")
+	assert.Contains(t, d.do(manual(t, "providers.md", "--order fastest")), "seen as")
+	return d
+}
+
+func TestRecipeForTransmission(t *testing.T) {
+	d := newTorrentDesktop(t)
+	d.configure(".config/transmission-daemon/settings.json", lab.Encode(JSON{"dht-enabled": false, "pex-enabled": false, "lpd-enabled": false}))
+	name, _ := d.start(manual(t, "recipes.md", "transmission-daemon"))
+	d.Eventually("its control port is published", func() bool {
+		return strings.Contains(d.Node.Get("http://127.0.0.1:9091/transmission/rpc"), "409: Conflict")
+	})
+	d.learnsItsPorts(name)
+	d.do("pkill transmission")
+	d.requireNothingLeft()
+}
+
+func TestRecipeForQBittorrent(t *testing.T) {
+	d := newTorrentDesktop(t)
+	d.configure(".config/qBittorrent/qBittorrent.conf", `[LegalNotice]
+Accepted=true
+[BitTorrent]
+Session\DHTEnabled=false
+Session\LSDEnabled=false
+Session\PeXEnabled=false
+[Network]
+PortForwardingEnabled=false
+[Preferences]
+Connection\ResolvePeerCountries=false
+WebUI\LocalHostAuth=false
+`)
+	name, stop := d.start(manual(t, "recipes.md", "qbittorrent-nox"))
+	d.Eventually("its page is published", func() bool { return strings.Contains(d.Node.Get("http://127.0.0.1:8080"), "qBittorrent") })
+	d.learnsItsPorts(name)
+	stop(syscall.SIGTERM)
+	d.requireNothingLeft()
+}
+
+func TestRecipeForABrowser(t *testing.T) {
+	d := newDesktop(t)
+	d.configure(".local/bin/chromium", `#!/bin/sh
+exec /usr/bin/chromium --headless --dump-dom --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+	--disable-component-update --disable-sync "$@"`)
+	require.NoError(t, os.Chmod(d.home+"/.local/bin/chromium", 0o755))
+	_, stop := d.start(manual(t, "recipes.md", "microsocks"))
+	d.Eventually("the proxy listens", func() bool {
+		_, err := d.try("curl -sm 5 -x socks5://127.0.0.1:1080 " + lab.Inside4)
+		return err == nil
+	})
+	assert.Contains(t, d.do(manual(t, "recipes.md", "--proxy-server")), "seen as "+d.first.Endpoint)
+	assert.Contains(t, d.provider.Log(), "example.net")
+	stop(syscall.SIGTERM)
+	d.requireNothingLeft()
+}
