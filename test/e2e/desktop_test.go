@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -101,7 +102,10 @@ func (d *desktop) start(script string) (name string, stop func(syscall.Signal)) 
 // requireNothingLeft looks for the user's processes and records.
 func (d *desktop) requireNothingLeft() {
 	d.t.Helper()
-	d.Eventually("the user has no process", func() bool { return exec.Command("pgrep", "-u", fmt.Sprint(desktopUID)).Run() != nil })
+	assert.EventuallyWithT(d.t, func(c *assert.CollectT) {
+		left, _ := exec.Command("pgrep", "-a", "-u", fmt.Sprint(desktopUID)).Output()
+		assert.Empty(c, string(left))
+	}, lab.Timeout, 50*time.Millisecond)
 	assert.Empty(d.t, d.do("find run/keybridge -mindepth 2"))
 	assert.Zero(d.t, d.InClear())
 	assert.NotContains(d.t, d.node.Log(), "example.net")

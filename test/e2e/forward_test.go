@@ -24,10 +24,8 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-const anyPort = "1024-65535"
-
-// startMiniupnpd has a gateway forward ports of a range by NAT-PMP.
-func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway, ports string) *exec.Cmd {
+// startMiniupnpd has a gateway forward ports by NAT-PMP.
+func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway) *exec.Cmd {
 	t.Helper()
 	run(t, g.Host, "nft", `table inet ports { chain accepted {}; chain mapped {}; chain unused {}; chain in { type nat hook prerouting priority -100; jump mapped; }; }`)
 	// It refuses to work for an address that is set aside for tests. This one is only what it says it has.
@@ -42,8 +40,7 @@ upnp_nat_table_name=ports
 upnp_forward_chain=accepted
 upnp_nat_chain=mapped
 upnp_nat_postrouting_chain=unused
-allow `+ports+` 10.77.0.0/16 1024-65535
-deny 0-65535 0.0.0.0/0 0-65535
+allow 1024-65535 10.77.0.0/16 1024-65535
 `))
 }
 
@@ -62,7 +59,7 @@ func awaitPort(l *lab.Lab, w *lab.Workload) (port uint16) {
 func TestForwardedPortWithMiniupnpd(t *testing.T) {
 	l := lab.New(t)
 	g := l.NewGateway()
-	server, agent, client := startMiniupnpd(t, l, g, anyPort), startAgent(t, l), g.NewClient()
+	server, agent, client := startMiniupnpd(t, l, g), startAgent(t, l), g.NewClient()
 	client.Extra = "DNS = " + lab.Gateway4
 	l.Store("vpn", client.File())
 	w := l.Network().Attach(vpn, "KEYBRIDGE_FORWARD=natpmp:7", "KEYBRIDGE_STATUS=9763")
@@ -79,7 +76,7 @@ func TestForwardedPortWithMiniupnpd(t *testing.T) {
 	require.NoError(t, errors.Join(agent.Process.Kill(), server.Process.Kill()))
 	_, _ = agent.Wait(), server.Wait()
 	run(t, g.Host, "nft", "delete table inet ports")
-	startMiniupnpd(t, l, g, anyPort)
+	startMiniupnpd(t, l, g)
 	startAgent(t, l)
 	reached()
 	assert.Equal(t, port, awaitPort(l, w))
@@ -103,7 +100,7 @@ func startTransmission(t *testing.T, l *lab.Lab, h *lab.Host, name string) func(
 func TestTransmissionSeedsThroughAForwardedPort(t *testing.T) {
 	l := lab.New(t)
 	g := l.NewGateway()
-	startMiniupnpd(t, l, g, anyPort)
+	startMiniupnpd(t, l, g)
 	startAgent(t, l)
 	client := g.NewClient()
 	client.Extra = "DNS = " + lab.Gateway4

@@ -49,7 +49,7 @@ func (s *session) prepare() {
 		g := s.lab.NewGateway()
 		g.Configure("lo", providerDNS+"/32")
 		g.NameServer(providerDNS, 53).Know("example.net", lab.Inside4)
-		startMiniupnpd(s.t, s.lab, g, anyPort)
+		startMiniupnpd(s.t, s.lab, g)
 		s.share(fmt.Sprintf("servers/%d.conf", i), s.lab.WriteFile("servers/account.conf", account.At(g).File()))
 		s.gateways = append(s.gateways, g)
 	}

@@ -246,7 +246,7 @@ func (y *year) reviveDaemons() {
 }
 
 func (y *year) tellPort() {
-	startMiniupnpd(y.t, y.lab, y.lab.Gateway, anyPort)
+	startMiniupnpd(y.t, y.lab, y.lab.Gateway)
 	y.do(`keybridgectl up told --secret vpn --forward natpmp@` + lab.Gateway4 + ` --on-port 'curl -sS example.net >/run/told.new; mv /run/told.new /run/told'`)
 	y.until(func() string {
 		if output, _ := y.try("cat /run/told"); !strings.Contains(output, "seen as 10.77.") {

@@ -18,25 +18,29 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// startPorts has each server lend another port, at the address of the tunnel's DNS server.
+// startPorts has each server lend ports, at the address of the tunnel's DNS server.
 func (d *desktop) startPorts() {
-	for i, g := range []*lab.Gateway{d.first, d.second} {
+	for _, g := range []*lab.Gateway{d.first, d.second} {
 		run(d.t, g.Host, "nft", fmt.Sprintf(`table ip pmp { chain in { type nat hook prerouting priority -150; udp dport 5351 dnat to %s; }; }`, lab.Gateway4))
-		startMiniupnpd(d.t, d.Lab, g, fmt.Sprintf("%d-%d", 40000+1000*i, 40999+1000*i))
+		startMiniupnpd(d.t, d.Lab, g)
 	}
 }
 
 // learnsItsPorts requires that a client listens on the forwarded port of the first server, and then on that of the second.
 func (d *desktop) learnsItsPorts(name string) {
+	var ports []string
 	for _, g := range []*lab.Gateway{d.first, d.second} {
+		var port []string
 		d.Eventually("the client takes a call from the internet", func() bool {
 			time.Sleep(500 * time.Millisecond)
-			listed, _ := d.try("keybridgectl exec " + name + " -- curl -sm 1 example.net; keybridgectl show " + name)
-			port := regexp.MustCompile(`forwarded port +(\d+)`).FindStringSubmatch(listed)
+			shown, _ := d.try("keybridgectl exec " + name + " -- curl -sm 1 example.net || true; keybridgectl show " + name)
+			port = regexp.MustCompile(`forwarded port +(\d+)`).FindStringSubmatch(shown)
 			return port != nil && d.Internet.Do(func() error { return connect(g.Endpoint + ":" + port[1]) }) == nil
 		})
+		ports = append(ports, port[1])
 		g.Stop()
 	}
+	assert.NotEqual(d.t, ports[0], ports[1])
 	assert.Zero(d.t, d.InClear())
 }
 
@@ -68,12 +72,13 @@ func newTorrentDesktop(t *testing.T) *desktop {
 func TestRecipeForTransmission(t *testing.T) {
 	d := newTorrentDesktop(t)
 	d.configure(".config/transmission-daemon/settings.json", lab.Encode(JSON{"dht-enabled": false, "pex-enabled": false, "lpd-enabled": false}))
-	name, _ := d.start(manual(t, "recipes.md", "transmission-daemon"))
+	name, stop := d.start(manual(t, "recipes.md", "transmission-daemon"))
 	d.Eventually("its control port is published", func() bool {
 		return strings.Contains(d.Node.Get("http://127.0.0.1:9091/transmission/rpc"), "409: Conflict")
 	})
 	d.learnsItsPorts(name)
 	d.do("pkill transmission")
+	stop(0) // It ends by itself.
 	d.requireNothingLeft()
 }
 
