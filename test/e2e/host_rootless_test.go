@@ -84,7 +84,7 @@ func (s *session) useEngine(engine string) {
 		annotations += " --annotation keybridge/" + setting
 	}
 	const httpd = " busybox httpd -f -p 8080 -h /var/www"
-	s.as("systemd-run --user -u program keybridgectl run servers --publish 8081:8080" + flags + " --" + httpd + "\n" +
+	s.as("systemd-run --user --collect -u program keybridgectl run servers --publish 8081:8080" + flags + " --" + httpd + "\n" +
 		"podman run -d --init --name web -p 8082:8080 --runtime keybridge-runc --annotation keybridge/secret=servers" + annotations + httpd)
 	listed := s.awaitAsUser("keybridgectl list", `(?s)run-\w+ .* ok +`+engine+`.* web .* ok +`+engine)
 	name := regexp.MustCompile(`run-\w+`).FindString(listed)
