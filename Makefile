@@ -62,7 +62,7 @@ race: node tools
 	CGO_ENABLED=1 go build -race -o $(BUILD)/race/ ./cmd/keybridgectl ./cmd/keybridge-gateway
 	cp $(BIN)/keybridge $(BUILD)/race/
 	KEYBRIDGE_TEST_BIN=$(BUILD)/race go test -count=1 -parallel 4 ./test/integration \
-		-run 'TunnelFailsOver|TunnelKeepsAForwardedPort|TunnelHasAStatusPort|AgentRotates|TunnelsShareATicket|TunnelMovesToAStandbyGateway'
+		-run 'TunnelFailsOver|TunnelKeepsAForwardedPort|TunnelHasAStatusPort|AgentRotates|TunnelsShareATicket|TunnelMovesToAStandbyGateway|TunnelFollowsItsGateway'
 
 ## soak: the model test, with STEPS random calls and faults from SEED on, shared among LABS that run side by side
 soak: node tools
@@ -71,7 +71,8 @@ soak: node tools
 
 ## fuzz: each parser for FUZZTIME
 fuzz:
-	for target in pkg/cniargs:Parse pkg/wgconf:Parse pkg/wgconf:Ticket internal/cni/config:Parse internal/resolve/enrol:Request; do \
+	for target in pkg/cniargs:Parse pkg/wgconf:Parse pkg/wgconf:Ticket internal/cni/config:Parse internal/resolve/enrol:Request \
+		internal/gateway/config:Config internal/gateway:Identity; do \
 		go test -run '^$$' -fuzz Fuzz$${target#*:} -fuzztime $(FUZZTIME) ./$${target%:*} || exit; \
 	done
 

@@ -8,7 +8,7 @@ description: WireGuard server that gives keybridge's workloads keys and a fixed 
 contents:
   - {src: .build/package/keybridge-gateway, dst: /usr/bin/keybridge-gateway, file_info: {mode: 0755}}
   - {src: deploy/systemd/keybridge-gateway.service, dst: /usr/lib/systemd/system/keybridge-gateway.service, file_info: {mode: 0644}}
-  - {src: deploy/gateway/gateway.json, dst: /usr/share/keybridge-gateway/gateway.json, file_info: {mode: 0644}}
+  - {src: deploy/gateway/*, dst: /usr/share/keybridge-gateway/, file_info: {mode: 0644}}
 scripts:
   postinstall: deploy/packages/gateway-postinstall.sh
   preremove: deploy/packages/gateway-preremove.sh

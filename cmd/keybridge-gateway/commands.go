@@ -5,36 +5,100 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/gateway"
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-func call[Reply string | int | gateway.Listing](c *cli, command, argument string) (reply Reply, _ error) {
-	config, err := gateway.LoadConfig(c.config)
+func call[Reply string | int | []byte | gateway.Listing](c *cli, command, argument string) (reply Reply, _ error) {
+	loaded, err := config.Load(c.config)
 	if err != nil {
 		return reply, err
 	}
-	return gateway.Call[Reply](config, command, argument)
+	return gateway.Call[Reply](loaded, command, argument)
 }
 
-func (c *cli) ticket() *cobra.Command {
+// printSecret closes the file that it goes to, if any, to others.
+func printSecret(text string, err error) error {
+	if err != nil {
+		return err
+	}
+	if info, err := os.Stdout.Stat(); err == nil && info.Mode().IsRegular() {
+		_ = os.Stdout.Chmod(0o600) // A file of another's keeps its mode.
+	}
+	_, err = io.WriteString(os.Stdout, text)
+	return err
+}
+
+func (c *cli) identity() *cobra.Command {
 	return &cobra.Command{
-		Use: "ticket PROFILE", Short: "Print a new ticket", Args: cobra.ExactArgs(1),
-		Long:    "Print a new ticket. It is a secret, and cannot be printed again: store it wherever a WireGuard file can be.",
-		Example: "  (umask 077; keybridge-gateway ticket billing >vpn.conf)",
-		RunE: func(_ *cobra.Command, args []string) error {
-			text, err := call[string](c, "Ticket", args[0])
-			if err == nil {
-				_, err = io.WriteString(os.Stdout, text)
+		Use: "identity", Short: "Print the gateway's identity, which its replicas share", Args: cobra.NoArgs,
+		Long:    "Print the identity in the gateway's stateDir, or a new one if there is none. It is a secret, and all tickets are void without it.",
+		Example: "  keybridge-gateway identity >gateway.identity",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			loaded, err := config.Load(c.config)
+			if errors.Is(err, fs.ErrNotExist) && !cmd.Flags().Changed("config") {
+				loaded, err = &config.Config{Fixed: config.Fixed{StateDir: config.DefaultStateDir}}, nil
 			}
-			return err
+			if err != nil {
+				return err
+			}
+			text, isNew, err := gateway.Identity(loaded)
+			if isNew {
+				fmt.Fprintf(os.Stderr, "keybridge-gateway: this is a new identity, since %s has none\n", loaded.StateDir)
+			}
+			return printSecret(text, err)
+		},
+	}
+}
+
+func (c *cli) validate() *cobra.Command {
+	return &cobra.Command{
+		Use: "validate", Short: "Check the configuration, and its identity where that is at hand", Args: cobra.NoArgs,
+		Example: "  keybridge-gateway validate --config gateway.json",
+		RunE: func(*cobra.Command, []string) error {
+			loaded, err := config.Load(c.config)
+			if err != nil {
+				return err
+			}
+			for _, warning := range loaded.Warnings(time.Now()) {
+				fmt.Println("warning:", warning)
+			}
+			if loaded.IdentityFile != "" {
+				_, err = gateway.Fingerprint(loaded.IdentityFile)
+			}
+			if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
+				fmt.Println("warning: identityFile cannot be read here, and is not checked")
+			} else if err != nil {
+				return err
+			}
+			fmt.Println("valid")
+			return nil
+		},
+	}
+}
+
+func (c *cli) backup() *cobra.Command {
+	return &cobra.Command{
+		Use: "backup", Short: "Print a copy of the database, also while the gateway runs", Args: cobra.NoArgs,
+		Long: "Print a copy of the database, also while the gateway runs. It has the gateway's private keys.\n" +
+			"Restoring it brings back the stored tickets that have been revoked since.",
+		Example: "  keybridge-gateway backup >gateway.db",
+		RunE: func(*cobra.Command, []string) error {
+			if _, piped := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS); piped == nil {
+				return errors.New("a backup is not for a terminal: send it to a file, as with >gateway.db")
+			}
+			data, err := call[[]byte](c, "Backup", "")
+			return printSecret(string(data), err)
 		},
 	}
 }
@@ -49,16 +113,26 @@ func (c *cli) list() *cobra.Command {
 			} else if c.json {
 				return output.JSON(listing)
 			}
-			tickets, leases := output.Table{{"TICKET", "PROFILE", "ISSUED", "LEASES"}}, output.Table{{"ADDRESSES", "PROFILE", "TICKET", "NODE", "SILENT"}}
+			tickets := output.Table{{"TICKET", "PROFILE", "ISSUED", "LEASES", "NAME", "EXPIRES"}}
 			for _, t := range listing.Tickets {
-				tickets.Add(t.ID, t.Profile, t.Issued.Format(time.RFC3339), fmt.Sprint(t.Leases))
+				tickets.Add(t.ID, t.Profile, timeOf(t.Issued), fmt.Sprint(t.Leases), t.Name, timeOf(t.Expires))
 			}
+			leases := output.Table{{"ADDRESSES", "PROFILE", "TICKET", "NODE", "SILENT", "NAMESPACE", "WORKLOAD", "NODE NAME"}}
 			for _, l := range listing.Leases {
-				leases.Add(output.Commas(l.Addresses), l.Profile, l.Ticket, l.From.String(), (time.Duration(l.SilentSeconds) * time.Second).String())
+				silent := time.Duration(l.SilentSeconds) * time.Second
+				w := l.Workload
+				leases.Add(output.Commas(l.Addresses), l.Profile, l.Ticket, l.From.String(), silent.String(), w.Namespace, w.Name, w.Node)
 			}
 			return output.Tables(tickets, leases)
 		},
 	}
+}
+
+func timeOf(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return t.Format(time.RFC3339)
 }
 
 func (c *cli) revoke() *cobra.Command {
@@ -105,7 +179,7 @@ func ticketID(name string) (string, error) {
 
 func (c *cli) down() *cobra.Command {
 	return &cobra.Command{
-		Use: "down", Short: "Remove the link and the table that a stopped gateway has left", Args: cobra.NoArgs,
+		Use: "down", Short: "Remove the link, the routing rules and the table that a stopped gateway has left", Args: cobra.NoArgs,
 		Example: "  systemctl stop keybridge-gateway && keybridge-gateway down",
 		RunE:    func(*cobra.Command, []string) error { _, err := call[string](c, "Down", ""); return err },
 	}

@@ -41,7 +41,7 @@ func main() {
 	}
 	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list and in the log")
-	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.down())
+	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.backup(), c.down())
 
 	switch cmd, err := root.ExecuteC(); {
 	case err == nil:
@@ -57,7 +57,7 @@ func main() {
 func (c *cli) serve() *cobra.Command {
 	return &cobra.Command{
 		Use: "serve", Short: "Run the gateway", Args: cobra.NoArgs,
-		Long:    "Run the gateway. SIGHUP makes it read its configuration again. After SIGTERM the kernel's link goes on carrying.",
+		Long:    "Run the gateway. It follows changes of its configuration. After SIGTERM the kernel's link goes on carrying.",
 		Example: "  keybridge-gateway serve --config gateway.json",
 		RunE: func(*cobra.Command, []string) error {
 			ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

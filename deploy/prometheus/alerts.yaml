@@ -56,3 +56,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The gateway {{ $labels.instance }} refuses valid tickets ({{ $labels.outcome }}); see its log.
+      - alert: KeybridgeGatewayHasNoActiveReplica
+        expr: max by (job, profile) (keybridge_gateway_serving) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica has the source of the profile {{ $labels.profile }}; see to what moves the addresses.
+      - alert: KeybridgeTicketExpiresSoon
+        expr: min by (job, profile, ticket) (keybridge_gateway_ticket_expiry_timestamp_seconds) - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The ticket {{ $labels.ticket }} expires within two weeks; declare a new one, and store it in its place.

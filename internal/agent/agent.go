@@ -8,8 +8,10 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -62,6 +64,8 @@ type Agent struct {
 	// for the outcome of each sync that a pass has asked for.
 	monitors keyed[*monitor]
 	awaited  keyed[chan<- Outcome]
+	// gateways has a *gateway for each endpoint at which a tunnel has enrolled again.
+	gateways sync.Map
 }
 
 // keyed is a map that tasks can share.
@@ -74,6 +78,12 @@ func (k *keyed[V]) get(key state.Key) V {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.values[key]
+}
+
+func (k *keyed[V]) all() []V {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return slices.Collect(maps.Values(k.values))
 }
 
 func (k *keyed[V]) put(key state.Key, value V) {
@@ -168,6 +178,8 @@ func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error
 		return 0, a.sync(ctx, it.key)
 	case taskMTU:
 		return 0, a.probeMTU(ctx, it.key)
+	case taskEnrol:
+		return a.enrol(ctx, it.key)
 	case taskTell:
 		return 0, a.TellPort(ctx, it.key)
 	default:

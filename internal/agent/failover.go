@@ -24,7 +24,9 @@ const (
 type outage struct {
 	// rounds counts the searches and renewals so far.
 	rounds int
-	fetch  *outageFetch
+	// handshakes counts those that the machine has asked for.
+	handshakes int
+	fetch      *outageFetch
 	// find is what the last search has found, from the record searched.
 	find     *reconcile.Find
 	searched *state.Record
@@ -61,20 +63,30 @@ func (f *outageFetch) isStale(r *state.Record, interval time.Duration) bool {
 	return isOutdated(f.record, r) || age > interval || f.err != nil && age > refetchAfter
 }
 
-// offerFor returns what the store has for a record. A secret that has changed is left to a sync.
-func (m *monitor) offerFor(ctx context.Context, r *state.Record) reconcile.Offer {
-	f := m.outage.fetch
-	if f == nil || f.isStale(r, m.Interval) {
-		f = &outageFetch{record: r, began: time.Now(), done: make(chan struct{})}
-		m.outage.fetch = f
-		go func() {
-			defer close(f.done)
-			f.fetched = m.fetchHurried(ctx, r)
-			if f.deleted || f.err == nil && f.offer.Secret.Version != r.Applied.Secret.Version {
-				m.queue.Add(item{m.key, taskSync})
-			}
-		}()
+// startFetch leaves a secret that has changed to a sync.
+func (a *Agent) startFetch(ctx context.Context, r *state.Record) *outageFetch {
+	f := &outageFetch{record: r, began: time.Now(), done: make(chan struct{})}
+	go func() {
+		defer close(f.done)
+		f.fetched = a.fetchHurried(ctx, r)
+		if f.deleted || f.err == nil && f.offer.Secret.Version != r.Applied.Secret.Version {
+			a.queue.Add(item{r.Key, taskSync})
+		}
+	}()
+	return f
+}
+
+// fetchFor returns the outage's, which may be under way.
+func (m *monitor) fetchFor(ctx context.Context, r *state.Record) *outageFetch {
+	if f := m.outage.fetch; f == nil || f.isStale(r, m.Interval) {
+		m.outage.fetch = m.startFetch(ctx, r)
 	}
+	return m.outage.fetch
+}
+
+// offerFor returns what the store has for a record.
+func (m *monitor) offerFor(ctx context.Context, r *state.Record) reconcile.Offer {
+	f := m.fetchFor(ctx, r)
 	select {
 	case <-f.done:
 	case <-time.After(time.Until(f.began.Add(fetchPatience))):
@@ -100,12 +112,10 @@ func (m *monitor) renew(ctx context.Context, search bool, cause health.Cause) (h
 	if round == 0 && m.health.Failover == 0 {
 		m.queue.Add(item{m.key, taskSync}) // No search will look its name up again.
 	}
+	m.askToEnrol(m.trip.Load(), m.fetchFor(ctx, r))
 	offer := m.offerFor(ctx, r)
 	onTrip, cancel := m.trip.Load().bound(ctx)
 	defer cancel()
-	if r.Tunnel().Server().Ticket.ID != "" {
-		go m.enrolAgain(ctx, m.trip.Load(), r, offer)
-	}
 	if !search {
 		return health.Searched(0), nil
 	}
@@ -137,17 +147,6 @@ func (m *monitor) refresh(ctx context.Context) (r *state.Record, err error) {
 		m.queue.Add(item{m.key, taskRepair}) // It says what is wrong.
 	}
 	return r, err
-}
-
-// enrolAgain is for a gateway that has lost the lease. What else has become of it is left to a sync.
-func (a *Agent) enrolAgain(ctx context.Context, on *trip, r *state.Record, offer reconcile.Offer) {
-	ctx, cancel := on.bound(ctx)
-	defer cancel()
-	_ = a.beside(r, func(attachment *reconcile.Attachment) {
-		if attachment.EnrolAgain(ctx, offer) && !a.queue.isFailing(item{r.Key, taskSync}) {
-			a.queue.Add(item{r.Key, taskSync})
-		}
-	})
 }
 
 // beside runs f on an attachment without its lock.
@@ -195,6 +194,7 @@ func (m *monitor) shakeHands(ctx context.Context, how func(*reconcile.Attachment
 // answered ends an outage, and what a keybridgectl sync has noted of it.
 func (m *monitor) answered(ctx context.Context) error {
 	m.outage.end()
+	m.trip.Load().enrolWith.Store(nil)
 	if m.wasUnanswered {
 		m.Log.Info("the tunnel answers again", "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
 	}

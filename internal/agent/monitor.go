@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"sync/atomic"
 	"time"
@@ -70,6 +71,9 @@ type trip struct {
 	probed chan health.Probed
 	mtu    mtuSearch
 	lease  *lease
+	// gateway is the endpoint of a ticket's, or zero. enrolWith is set while the tunnel is to enrol again.
+	gateway   netip.AddrPort
+	enrolWith atomic.Pointer[outageFetch]
 }
 
 // bound returns a context that also ends with the trip.
@@ -212,6 +216,9 @@ func (m *monitor) take(r *state.Record) {
 		next := &trip{path: t.Path(), netns: r.NetNS.ID, tunnel: probe.Tunnel{NetNS: r.NetNS, Link: t.Spec.Link}}
 		next.ended, next.end = context.WithCancel(context.Background())
 		next.probed = make(chan health.Probed, 1)
+		if t.Server().Ticket.ID != "" {
+			next.gateway = t.Endpoints()[0]
+		}
 		m.trip.Store(next)
 		m.health.Moved()
 		m.outage.end()
@@ -221,6 +228,7 @@ func (m *monitor) take(r *state.Record) {
 	}
 	m.health.Settings = health.Settings{
 		Failover: t.Spec.Failover.Limit(), HasProbe: t.Spec.Probe.IsValid(), Listens: t.Spec.Listens(), Servers: t.Spec.ServerCount(),
+		Enrols: t.Server().Ticket.ID != "",
 	}
 	m.chained = r.Delegate == nil
 	m.unseen = true

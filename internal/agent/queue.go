@@ -39,6 +39,7 @@ const (
 	taskSync   task = "sync"
 	taskMTU    task = "mtu"
 	taskPort   task = "port"
+	taskEnrol  task = "enrol"
 	taskTell   task = "tell"
 )
 

@@ -122,8 +122,10 @@ func (m *monitor) followHealth(ctx context.Context) (pause time.Duration, err er
 		case health.AskEngine:
 			event, err = m.look()
 		case health.TriggerHandshake:
+			m.countHandshake(ctx)
 			event, err = m.shakeHands(ctx, (*reconcile.Attachment).TriggerHandshake)
 		case health.ForceHandshake:
+			m.countHandshake(ctx)
 			event, err = m.shakeHands(ctx, (*reconcile.Attachment).ForceHandshake)
 		case health.Renew, health.Search:
 			event, err = m.renew(ctx, action.Verb == health.Search, action.Cause)

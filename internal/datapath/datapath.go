@@ -22,6 +22,8 @@ const (
 	Mark = 0x6b62
 	// ForwardedMark is on the forwarder's queries through the tunnel.
 	ForwardedMark = Mark + 1
+	// GatewayMark is the bit without which a gateway routes nothing from its link.
+	GatewayMark = 0x40
 	// ForwarderPort is where the forwarder listens on loopback. RFC 4727 sets it aside for experiments.
 	ForwarderPort = 1021
 	// OwnerPrefix starts the label on each link and table that belongs to an attachment.

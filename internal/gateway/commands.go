@@ -1,15 +1,20 @@
 package gateway
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
 
+	"go.etcd.io/bbolt"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
-	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
 // Commands is what an operator can ask of a gateway. Its methods have the form that net/rpc serves.
@@ -23,10 +28,13 @@ type Listing struct {
 
 // TicketInfo describes a ticket.
 type TicketInfo struct {
-	ID      string    `json:"id"`
-	Profile string    `json:"profile"`
+	ID      string `json:"id"`
+	Profile string `json:"profile"`
+	// Issued is zero for one that is declared. Only that has a Name, and may expire.
 	Issued  time.Time `json:"issued"`
 	Leases  int       `json:"leases"`
+	Name    string    `json:"name,omitempty"`
+	Expires time.Time `json:"expires,omitzero"`
 }
 
 // LeaseInfo describes a lease.
@@ -39,25 +47,70 @@ type LeaseInfo struct {
 	From     netip.Addr `json:"from"`
 	Enrolled time.Time  `json:"enrolled"`
 	// SilentSeconds is how much of leaseTime has gone.
-	SilentSeconds int `json:"silentSeconds"`
+	SilentSeconds int            `json:"silentSeconds"`
+	TicketName    string         `json:"ticketName,omitempty"`
+	Workload      enrol.Workload `json:"workload,omitzero"`
 }
 
 // Ticket issues one for a profile, and gives its text.
 func (c Commands) Ticket(profile string, text *string) error {
 	c.g.mu.Lock()
 	defer c.g.mu.Unlock()
-	certificate, err := c.g.db.certificate()
+	g := c.g
+	if g.IdentityFile != "" {
+		return errors.New("a stored ticket would work on this replica only: use keybridge-gateway ticket --declare NAME PROFILE")
+	}
+	fingerprint, err := g.db.identity.fingerprint()
 	if err != nil {
 		return err
 	}
-	token, err := c.g.issue(profile)
+	// The profile may have been added just now.
+	if g.serving {
+		g.followFile()
+	}
+	token, err := g.issue(profile)
 	if err != nil {
 		return err
 	}
-	c.g.log.Info("issued a ticket", "ticket", enrol.TicketID(token), "profile", profile)
-	ticket := wgconf.Ticket{Endpoint: c.g.Endpoint, Fingerprint: enrol.Fingerprint(certificate.Leaf), Token: token}
-	*text = ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for the profile %s\n", enrol.TicketID(token), profile)
+	g.publishAdmission()
+	g.log.Info("issued a ticket", "ticket", enrol.TicketID(token), "profile", profile)
+	*text = ticketText(g.Config, fingerprint, token, profile)
 	return nil
+}
+
+// Identity gives the text of the one in the database. It takes no argument.
+func (c Commands) Identity(_ string, text *string) error {
+	*text = c.g.db.identity.text()
+	return nil
+}
+
+// Stored gives the tickets in the database, by their ids. It takes no argument.
+func (c Commands) Stored(_ string, tickets *map[string]ticket1) error {
+	c.g.mu.Lock()
+	defer c.g.mu.Unlock()
+	*tickets = maps.Clone(c.g.stored)
+	return nil
+}
+
+// Follow drops the stored copies of the tickets that have just been declared. It takes no argument.
+func (c Commands) Follow(_ string, _ *string) error {
+	c.g.mu.Lock()
+	defer c.g.mu.Unlock()
+	if c.g.serving {
+		c.g.followFile()
+	}
+	return c.g.dropDeclared()
+}
+
+// Backup gives a copy of the database as it is at one moment. It takes no argument.
+func (c Commands) Backup(_ string, out *[]byte) error {
+	var whole bytes.Buffer
+	err := c.g.db.View(func(tx *bbolt.Tx) error {
+		_, err := tx.WriteTo(&whole)
+		return err
+	})
+	*out = whole.Bytes()
+	return err
 }
 
 // List takes no argument.
@@ -68,10 +121,12 @@ func (c Commands) List(_ string, out *Listing) error {
 	*out = Listing{[]TicketInfo{}, []LeaseInfo{}}
 	for _, l := range c.g.leases {
 		counts[l.Ticket]++
-		out.Leases = append(out.Leases, LeaseInfo{l.Addresses, l.profile, l.Ticket, l.PublicKey, l.From, l.Enrolled, int(l.silent.Seconds())})
+		out.Leases = append(out.Leases, LeaseInfo{
+			l.Addresses, l.Profile, l.Ticket, l.PublicKey, l.From, l.Enrolled, int(l.silent.Seconds()), l.TicketName, enrol.Workload(l.Workload),
+		})
 	}
 	for _, t := range c.g.tickets {
-		out.Tickets = append(out.Tickets, TicketInfo{t.id, t.Profile, t.Issued, counts[t.id]})
+		out.Tickets = append(out.Tickets, TicketInfo{t.id, t.Profile, t.Issued, counts[t.id], t.name, t.expires})
 	}
 	slices.SortFunc(out.Leases, func(a, b LeaseInfo) int { return slices.CompareFunc(a.Addresses, b.Addresses, netip.Addr.Compare) })
 	slices.SortFunc(out.Tickets, func(a, b TicketInfo) int { return cmp.Or(a.Issued.Compare(b.Issued), cmp.Compare(a.ID, b.ID)) })
@@ -85,6 +140,9 @@ func (c Commands) Revoke(id string, leases *int) error {
 	if c.g.tickets[id] == nil {
 		return fmt.Errorf("there is no ticket %.16q: it has been revoked, or is another gateway's; keybridge-gateway list shows the ids", id)
 	}
+	if name := c.g.tickets[id].name; name != "" {
+		return fmt.Errorf("the ticket is declared as %s: remove that entry from the configuration, which revokes it on every replica", name)
+	}
 	*leases = len(c.g.pick(func(l *lease) bool { return l.Ticket == id }))
 	err := c.g.revoke(id)
 	if errors.Is(err, errUnwritable) {
@@ -96,7 +154,8 @@ func (c Commands) Revoke(id string, leases *int) error {
 // revoke stops a ticket's tunnels even if the disk is full.
 func (g *Gateway) revoke(id string) error {
 	g.suspended[id] = true
-	err := g.end("its ticket is revoked", g.pick(func(l *lease) bool { return l.Ticket == id }), id)
+	g.publishAdmission()
+	err := g.end(because("its ticket is revoked"), g.pick(func(l *lease) bool { return l.Ticket == id }), id)
 	if g.tickets[id] == nil {
 		delete(g.suspended, id)
 		g.log.Info("revoked a ticket", "ticket", id)
@@ -104,7 +163,7 @@ func (g *Gateway) revoke(id string) error {
 	return err
 }
 
-// Down removes the link and the table that a gateway has left. It takes no argument.
+// Down removes the link, the routing rules and the table that a gateway has left. It takes no argument.
 func (c Commands) Down(_ string, _ *string) error {
 	if c.g.serving {
 		return errors.New("the gateway is running, and would restore them: stop it first")
@@ -112,5 +171,9 @@ func (c Commands) Down(_ string, _ *string) error {
 	if err := c.g.hub.Remove(); err != nil {
 		return err
 	}
-	return c.g.table.Remove()
+	differences, err := routing.Fence{Link: c.g.Link}.Compare()
+	if err == nil {
+		_, err = datapath.Apply(differences)
+	}
+	return errors.Join(err, c.g.table.Remove())
 }

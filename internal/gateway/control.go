@@ -9,9 +9,11 @@ import (
 	"net/rpc/jsonrpc"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
@@ -59,7 +61,7 @@ func (g *Gateway) answer(conn net.Conn) {
 }
 
 // Call runs one of [Commands] in the running gateway, or else here.
-func Call[Reply string | int | Listing](c *Config, command, argument string) (reply Reply, err error) {
+func Call[Reply string | int | []byte | Listing | map[string]ticket1](c *config.Config, command, argument string) (reply Reply, err error) {
 	var conn net.Conn
 	for deadline := time.Now().Add(commandTimeout); conn == nil; {
 		if withSocket(c.StateDir, func(path string) (err error) { conn, err = net.Dial("unix", path); return err }) == nil {
@@ -79,5 +81,8 @@ func Call[Reply string | int | Listing](c *Config, command, argument string) (re
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(commandTimeout))
 	err = jsonrpc.NewClient(conn).Call("Commands."+command, argument, &reply)
+	if err != nil && strings.HasPrefix(err.Error(), "rpc: can't find method") {
+		return reply, errors.New("the gateway that runs is of an earlier release: restart it first")
+	}
 	return reply, err
 }

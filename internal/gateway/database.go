@@ -13,12 +13,15 @@ import (
 	"go.etcd.io/bbolt"
 	berrors "go.etcd.io/bbolt/errors"
 
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 )
 
 // format is the version of what is stored. Every later release must read it, so the types of this
 // file never change: a new format gets types of its own, and a migration.
 const format = 1
+
+const databaseFile = "gateway.db"
 
 // The buckets. Each maps text to JSON.
 const (
@@ -46,12 +49,28 @@ type ticket1 struct {
 // lease1 is stored under a hash of its profile and its id.
 type lease1 struct {
 	Ticket    string       `json:"ticket"`
-	Slot      Slot         `json:"slot"`
+	Slot      config.Slot  `json:"slot"`
 	Addresses []netip.Addr `json:"addresses"`
 	PublicKey enrol.Key    `json:"publicKey"`
 	// From is the node that has last enrolled a key, at the time Enrolled.
 	From     netip.Addr `json:"from"`
 	Enrolled time.Time  `json:"enrolled"`
+}
+
+// storedLease adds what an earlier release passes over, and leaves empty.
+type storedLease struct {
+	lease1
+	// Profile and TicketName outlast a ticket that is no longer declared.
+	Profile    string    `json:"profile,omitempty"`
+	TicketName string    `json:"ticketName,omitempty"`
+	Workload   workload1 `json:"workload,omitzero"`
+}
+
+type workload1 struct {
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+	ID        string `json:"id,omitempty"`
+	Node      string `json:"node,omitempty"`
 }
 
 // errLocked marks a database that another process has open.
@@ -66,7 +85,7 @@ func openDatabase(dir string, wait time.Duration) (*database, error) {
 	err := os.MkdirAll(dir, 0o700)
 	d := new(database)
 	if err == nil {
-		d.DB, err = bbolt.Open(filepath.Join(dir, "gateway.db"), 0o600, &bbolt.Options{Timeout: wait})
+		d.DB, err = bbolt.Open(filepath.Join(dir, databaseFile), 0o600, &bbolt.Options{Timeout: wait})
 	}
 	if errors.Is(err, berrors.ErrTimeout) {
 		return nil, errLocked
@@ -85,13 +104,14 @@ func (d *database) loadIdentity(dir string) error {
 		return err
 	}
 	if stored, ok := found[identityKey]; ok {
-		if d.identity = stored; stored.Format != format || len(stored.TLSSeed) != 32 || len(stored.WireGuardKey) != 32 {
+		d.identity = stored
+		if !stored.isWhole() {
 			return fmt.Errorf("the database in %s has format %d, or is damaged: upgrade keybridge-gateway, or restore a backup", dir, stored.Format)
 		}
 		return nil
 	}
-	d.identity = identity1{format, randomKey(), randomKey()}
-	if err := put(d, metaBucket, identityKey, d.identity); err != nil {
+	d.identity = newIdentity()
+	if err := put(d, metaBucket, map[string]identity1{identityKey: d.identity}); err != nil {
 		return err
 	}
 	folder, err := os.Open(dir) // Otherwise a power cut could take the new file's name.
@@ -107,7 +127,9 @@ func randomKey() []byte {
 	return key
 }
 
-type stored interface{ identity1 | ticket1 | lease1 }
+type stored interface {
+	identity1 | ticket1 | storedLease
+}
 
 func load[T stored](d *database, bucket string) (map[string]T, error) {
 	all := map[string]T{}
@@ -127,15 +149,18 @@ func load[T stored](d *database, bucket string) (map[string]T, error) {
 	})
 }
 
-// put returns once the value is on the disk.
-func put[T stored](d *database, bucket, key string, value T) error {
-	data, _ := json.Marshal(value) // These types always have a JSON form.
+// put returns once all values are on the disk.
+func put[T stored](d *database, bucket string, values map[string]T) error {
 	return d.update(func(tx *bbolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists([]byte(bucket))
 		if err != nil {
 			return err
 		}
-		return b.Put([]byte(key), data)
+		for key, value := range values {
+			data, _ := json.Marshal(value) // These types always have a JSON form.
+			err = errors.Join(err, b.Put([]byte(key), data))
+		}
+		return err
 	})
 }
 
@@ -143,8 +168,12 @@ func put[T stored](d *database, bucket, key string, value T) error {
 func (d *database) remove(keys map[string][]string) error {
 	return d.update(func(tx *bbolt.Tx) (err error) {
 		for bucket, keys := range keys {
+			b := tx.Bucket([]byte(bucket))
+			if b == nil {
+				continue
+			}
 			for _, key := range keys {
-				err = errors.Join(err, tx.Bucket([]byte(bucket)).Delete([]byte(key)))
+				err = errors.Join(err, b.Delete([]byte(key)))
 			}
 		}
 		return err

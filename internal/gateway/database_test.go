@@ -14,12 +14,21 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
 
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
+func example(t *testing.T) *config.Config {
+	t.Helper()
+	c, err := config.Load("../../deploy/gateway/gateway.json")
+	require.NoError(t, err)
+	c.StateDir = t.TempDir()
+	return c
+}
+
 // openStored makes a database of testdata's buckets. Never edit the file of a format that has been released.
-func openStored(t *testing.T, c *Config, edits ...string) (*registry, error) {
+func openStored(t *testing.T, c *config.Config, edits ...string) (*registry, error) {
 	t.Helper()
 	data, err := os.ReadFile("testdata/format-1.json")
 	require.NoError(t, err)
@@ -42,31 +51,28 @@ func openStored(t *testing.T, c *Config, edits ...string) (*registry, error) {
 }
 
 func TestFormat1Opens(t *testing.T) {
-	c, err := edited(t)
-	require.NoError(t, err)
-	r, err := openStored(t, c)
+	r, err := openStored(t, example(t))
 	require.NoError(t, err)
 	defer r.db.Close()
 
-	certificate, err := r.db.certificate()
+	certificate, err := r.db.identity.certificate()
 	require.NoError(t, err)
 	assert.Equal(t, "FYMwckOoQoXKEQ2qSqr1achNp+/o3tVd16/zTLXAlKM=", enrol.Fingerprint(certificate.Leaf))
-	ticket := r.find(secret.NewValue("dG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG8="))
+	ticket := find(r.tickets, secret.NewValue("dG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG8="))
 	require.NotNil(t, ticket)
-	l, former, err := r.lease(ticket, enrol.Request{Lease: strings.Repeat("ab", 32), PublicKey: enrol.Key{2}}, netip.Addr{})
+	c, err := r.lease(ticket, enrol.Request{Lease: strings.Repeat("ab", 32), PublicKey: enrol.Key{2}}, netip.Addr{})
 	require.NoError(t, err)
-	require.NotNil(t, former)
-	assert.Equal(t, "[10.78.0.7 fd78::7] billing", fmt.Sprint(l.Addresses, " ", l.profile))
+	require.NotNil(t, c.former)
+	l := c.now
+	assert.Equal(t, "[10.78.0.7 fd78::7] billing", fmt.Sprint(l.Addresses, " ", l.Profile))
 
 	for subnet, misfit := range map[string]bool{"10.78.0.0/15": false, "10.78.0.0/29": true, "10.79.0.0/16": true} {
 		r.Subnets[0] = netip.MustParsePrefix(subnet)
-		assert.Equal(t, misfit, r.misfit(l), subnet)
+		assert.Equal(t, misfit, r.misfit(l) != "", subnet)
 	}
 }
 
 func TestLaterFormatIsRefused(t *testing.T) {
-	c, err := edited(t)
-	require.NoError(t, err)
-	_, err = openStored(t, c, `"format": 1`, `"format": 2`)
+	_, err := openStored(t, example(t), `"format": 1`, `"format": 2`)
 	require.ErrorContains(t, err, "has format 2")
 }

@@ -14,7 +14,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -23,24 +25,35 @@ import (
 // This file keeps the link and the table in line with the registry. Its callers hold the lock.
 
 func (g *Gateway) openDatapath(engine spec.Engine) (err error) {
-	key := wgtypes.Key(g.db.identity.WireGuardKey)
-	g.publicKey = enrol.Key(key.PublicKey())
-	g.hub = wireguard.NewHub(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
-		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port, Addresses: g.Addresses(ownSlot),
-	})
+	g.makeHub(engine)
 	g.table, err = firewall.OpenGateway(g.Link)
 	return err
 }
 
-// carries is false for a lease that ought to be gone, but whose removal the disk has not taken.
-func (g *Gateway) carries(l *lease) bool { return !g.suspended[l.Ticket] && !g.misfit(l) }
+// makeHub takes the identity as it is now, and touches nothing.
+func (g *Gateway) makeHub(engine spec.Engine) {
+	key := wgtypes.Key(g.db.identity.WireGuardKey)
+	g.publicKey = enrol.Key(key.PublicKey())
+	g.hub = wireguard.NewHub(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
+		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port, Addresses: g.Addresses(config.OwnSlot),
+	})
+}
+
+// carries is false for a lease that ought to be gone, but whose removal the disk has not taken, and for one whose profile is not served.
+func (g *Gateway) carries(l *lease) bool {
+	return !g.suspended[l.Ticket] && !g.unserved[l.Profile] && g.misfit(l) == ""
+}
+
+func (g *Gateway) fence() routing.Fence {
+	return routing.Fence{Link: g.Link, Subnets: slices.DeleteFunc(slices.Clone(g.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() })}
+}
 
 func (g *Gateway) policy() firewall.GatewayPolicy {
 	peers := map[string][]netip.Addr{}
 	for _, l := range g.pick(g.carries) {
-		peers[l.profile] = append(peers[l.profile], g.addrs(l.Slot)...)
+		peers[l.Profile] = append(peers[l.Profile], g.Addrs(l.Slot)...)
 	}
-	p := firewall.GatewayPolicy{Link: g.Link, Addresses: g.Addresses(ownSlot), DNS: g.DNS}
+	p := firewall.GatewayPolicy{Link: g.Link, Addresses: g.Addresses(config.OwnSlot), DNS: g.DNS}
 	for _, name := range slices.Sorted(maps.Keys(g.Profiles)) {
 		profile := g.Profiles[name].Profile
 		profile.Peers = peers[name]
@@ -52,24 +65,55 @@ func (g *Gateway) policy() firewall.GatewayPolicy {
 func (g *Gateway) peersOf(leases ...*lease) wireguard.Peers {
 	peers := wireguard.Peers{}
 	for _, l := range leases {
-		for _, addr := range g.addrs(l.Slot) {
+		for _, addr := range g.Addrs(l.Slot) {
 			peers[wgtypes.Key(l.PublicKey)] = append(peers[wgtypes.Key(l.PublicKey)], cidr.Single(addr))
 		}
 	}
 	return peers
 }
 
-// admit carries a lease. Its address is in its profile's set before any packet can come from it.
-func (g *Gateway) admit(l, former *lease) error {
-	if former == nil {
-		if err := g.table.Admit(l.profile, g.addrs(l.Slot)); err != nil {
-			return err
-		}
-		return g.hub.Change(g.peersOf(l))
-	} else if former.PublicKey == l.PublicKey {
+// carry has the datapath follow changes that are saved.
+func (g *Gateway) carry(changes []change) error {
+	movesLease := slices.ContainsFunc(changes, func(c change) bool { return c.former != nil && c.hasNewSlot() })
+	if g.broken == nil && !movesLease && g.admit(changes) == nil {
 		return nil
 	}
-	return g.hub.Change(g.peersOf(l), wgtypes.Key(former.PublicKey))
+	for _, c := range changes {
+		if c.former != nil && c.hasNewSlot() {
+			g.vacate(c.former, "it has asked for another address")
+		}
+	}
+	_, err := g.restore(true)
+	return err
+}
+
+// admit takes a time that does not depend on the other leases. An address is in its profile's set before any packet can come from it.
+func (g *Gateway) admit(changes []change) error {
+	joining := map[string][]netip.Addr{}
+	var keyed []*lease
+	var retired []wgtypes.Key
+	for _, c := range changes {
+		if c.former == nil {
+			joining[c.now.Profile] = append(joining[c.now.Profile], g.Addrs(c.now.Slot)...)
+		}
+		// One batch can have two changes of a lease.
+		if c.former == nil || c.former.PublicKey != c.now.PublicKey {
+			keyed = append(keyed, g.leases[c.now.key])
+		}
+		if c.former != nil && g.byKey[c.former.PublicKey] == nil {
+			retired = append(retired, wgtypes.Key(c.former.PublicKey))
+		}
+	}
+	for profile, addrs := range joining {
+		if err := g.table.Admit(profile, addrs); err != nil {
+			return err
+		}
+	}
+	if keyed == nil {
+		return nil
+	}
+	g.hasNewcomers = g.hasNewcomers || len(joining) > 0
+	return g.hub.Change(g.peersOf(keyed...), retired...)
 }
 
 // restore brings back whatever is missing, and returns what that was. Unless thorough is set, it takes
@@ -88,6 +132,14 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	if parts = append(parts, some...); err != nil {
 		return parts, err
 	}
+	differences, err := g.fence().Compare()
+	if err == nil {
+		some, err = datapath.Apply(differences)
+		parts = append(parts, some...)
+	}
+	if err != nil {
+		return parts, err
+	}
 	if changed, err := enableForwarding(g.Subnets); err != nil {
 		return parts, err
 	} else if changed {
@@ -95,6 +147,9 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	}
 	if !thorough && len(parts) == 0 {
 		return nil, nil
+	}
+	if err := g.acceptGaps(); err != nil {
+		return parts, err
 	}
 	found, changed, err := g.hub.SetPeers(g.peersOf(g.pick(g.carries)...))
 	if changed {
@@ -112,34 +167,44 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 }
 
 // forgetFlows removes the connections whose NAT is not their profile's now. The next holder of an
-// address could otherwise go on with them, and so leave by another profile's source.
+// address could otherwise go on with them, and so leave by another profile's source. In a group, one
+// without a holder may be another replica's, whose workload is yet to come.
 func (g *Gateway) forgetFlows() error {
-	holders := map[netip.Addr]*lease{}
-	for _, l := range g.pick(g.carries) {
-		for _, addr := range g.addrs(l.Slot) {
-			holders[addr] = l
+	isAlone := g.IdentityFile == ""
+	err := firewall.ForgetFlows(g.Subnets[:], func(source, seenAs netip.Addr) bool {
+		slot, isPeers := g.SlotOf(source)
+		l := g.bySlot[slot]
+		if !isPeers || l == nil || !g.carries(l) {
+			return isPeers && (isAlone || g.vacated[slot])
 		}
-	}
-	own := g.addrs(ownSlot)
-	return firewall.ForgetFlows(g.Subnets[:], func(source, seenAs netip.Addr) bool {
-		l := holders[source]
-		if l == nil {
-			return (g.Subnets[0].Contains(source) || g.Subnets[1].Contains(source)) && !slices.Contains(own, source)
-		}
-		wanted := g.Profiles[l.profile].SourceFor(source)
-		return seenAs == source || wanted.IsValid() && seenAs != wanted
+		wanted := g.Profiles[l.Profile].SourceFor(source)
+		return g.vacated[slot] || seenAs == source || wanted.IsValid() && seenAs != wanted
 	})
+	if err == nil {
+		clear(g.vacated)
+		g.hasNewcomers = false
+	}
+	return err
 }
 
-// end removes leases, and tickets with them.
-func (g *Gateway) end(why string, leases []*lease, tickets ...string) error {
+// vacate says that a lease has lost its addresses.
+func (g *Gateway) vacate(l *lease, why string) {
+	g.log.Info("a lease has ended", "why", why, "addresses", fmt.Sprint(l.Addresses), l.holder())
+	// A standby's copies of the connections are in use elsewhere.
+	if !g.unserved[l.Profile] {
+		g.vacated[l.Slot] = true
+	}
+}
+
+// end removes leases, and stored tickets with them.
+func (g *Gateway) end(why func(*lease) string, leases []*lease, tickets ...string) error {
 	if len(leases)+len(tickets) == 0 {
 		return nil
 	}
 	err := g.remove(leases, tickets...)
 	for _, l := range leases {
 		if err == nil {
-			g.log.Info("a lease has ended", "why", why, "ticket", l.Ticket, "profile", l.profile, "addresses", fmt.Sprint(l.Addresses))
+			g.vacate(l, why(l))
 		}
 	}
 	if !g.serving && !g.hub.Outlived() {
@@ -149,10 +214,16 @@ func (g *Gateway) end(why string, leases []*lease, tickets ...string) error {
 	return errors.Join(err, restoreErr)
 }
 
+func because(why string) func(*lease) string { return func(*lease) string { return why } }
+
+func (g *Gateway) endMisfits() error {
+	return g.end(g.misfit, g.pick(func(l *lease) bool { return g.misfit(l) != "" }))
+}
+
 // age counts a while of silence against every lease, and ends those that have had their time. It goes
 // by ticks and not by the clock, so that time in which the gateway did not run does not count.
 func (g *Gateway) age(by time.Duration) error {
-	return g.end("its peer is silent", g.pick(func(l *lease) bool {
+	return g.end(because("its peer is silent"), g.pick(func(l *lease) bool {
 		l.silent += by
 		return l.silent > g.LeaseTime+by
 	}))

@@ -1,10 +1,12 @@
 package gateway
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -13,7 +15,9 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -28,7 +32,10 @@ func (r *refusal) Error() string { return r.text }
 
 // A caller without a valid ticket only ever gets the first.
 var (
-	refusedTicket    = &refusal{"unknown-ticket", http.StatusForbidden, "the ticket is unknown, or has been revoked"}
+	refusedTicket  = &refusal{"unknown-ticket", http.StatusForbidden, "the ticket is unknown, or has been revoked"}
+	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
+	// A node takes this for error 11, and tries its next server without a wait.
+	refusedStandby   = &refusal{"standby", http.StatusInternalServerError, "this gateway does not have the profile's source now, and so does not serve it"}
 	refusedProfile   = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
 	refusedSource    = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from"}
 	refusedRequest   = &refusal{"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 1 KiB of JSON"}
@@ -40,39 +47,61 @@ var (
 	refusedDatapath  = &refusal{"datapath", http.StatusServiceUnavailable, "the gateway cannot set its link or its rules"}
 )
 
+// An enrolment is one request on its way.
+type enrolment struct {
+	token secret.Value
+	from  netip.Addr
+	enrol.Request
+
+	// These are set under the gateway's lock, together with isDone.
+	change
+	grant  *enrol.Grant
+	err    error
+	isDone bool
+}
+
 // serveEnrolment reads no body before it has seen a valid ticket.
 func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
 	caller, _ := netip.ParseAddrPort(req.RemoteAddr)
-	from := caller.Addr().Unmap().WithZone("")
-	token := secret.NewValue(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "))
-	log := g.log.With("from", from)
+	e := &enrolment{from: caller.Addr().Unmap().WithZone("")}
+	e.token = secret.NewValue(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "))
+	t, err := g.admission.Load().authorise(e)
+	if err == nil {
+		e.Request, err = readRequest(req)
+	}
+	if err == nil {
+		err = g.enrol(e)
+	}
+	if err != nil {
+		g.refuse(w, e, t, err)
+		return
+	}
+	g.metrics.enrolments.WithLabelValues(e.outcome()).Inc()
+	g.log.Info("enrolled", "from", e.from, "outcome", e.outcome(), "addresses", fmt.Sprint(e.now.Addresses), "publicKey", e.PublicKey, e.now.holder())
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(e.grant) // The node asks again, and gets the same.
+}
 
-	g.mu.Lock()
-	t, err := g.authorise(token, from)
-	g.mu.Unlock()
+// refuse takes a ticket that may be nil.
+func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err error) {
+	log := g.log.With("from", e.from)
 	if t != nil {
 		log = log.With("ticket", t.id, "profile", t.Profile)
 	}
-	var request enrol.Request
-	if err == nil {
-		request, err = readRequest(req)
+	r := refusalFor(err)
+	g.metrics.enrolments.WithLabelValues(r.outcome).Inc()
+	log.Warn("refused", "outcome", r.outcome, "why", fault.Message(err))
+	http.Error(w, r.text, r.status)
+}
+
+func (c change) outcome() string {
+	switch {
+	case c.hasNewSlot():
+		return "new"
+	case c.now.PublicKey != c.former.PublicKey:
+		return "new-key"
 	}
-	var grant *enrol.Grant
-	outcome := ""
-	if err == nil {
-		grant, outcome, err = g.enrol(token, request, from)
-	}
-	if err != nil {
-		r := refusalFor(err)
-		g.metrics.enrolments.WithLabelValues(r.outcome).Inc()
-		log.Warn("refused", "outcome", r.outcome, "why", fault.Message(err))
-		http.Error(w, r.text, r.status)
-		return
-	}
-	g.metrics.enrolments.WithLabelValues(outcome).Inc()
-	log.Info("enrolled", "outcome", outcome, "addresses", fmt.Sprint(grant.Addresses), "publicKey", request.PublicKey)
-	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(grant) // The node asks again, and gets the same.
+	return "unchanged"
 }
 
 func refusalFor(err error) *refusal {
@@ -93,57 +122,107 @@ func readRequest(req *http.Request) (enrol.Request, error) {
 	return request, nil
 }
 
+// An admission says who may enrol. It is replaced and never changed, so a caller without a ticket takes no lock.
+type admission struct {
+	tickets  map[string]*ticket
+	profiles map[string]config.Profile
+}
+
+// publishAdmission follows a change of the tickets or the profiles.
+func (g *Gateway) publishAdmission() {
+	tickets := maps.Clone(g.tickets)
+	maps.DeleteFunc(tickets, func(id string, _ *ticket) bool { return g.suspended[id] })
+	g.admission.Store(&admission{tickets, g.Profiles})
+}
+
 // authorise returns the ticket beside a refusal too, if it is valid.
-func (g *Gateway) authorise(token secret.Value, from netip.Addr) (*ticket, error) {
-	t := g.find(token)
-	if t == nil || g.suspended[t.id] {
+func (a *admission) authorise(e *enrolment) (*ticket, error) {
+	t := find(a.tickets, e.token)
+	if t == nil {
 		return nil, refusedTicket
 	}
-	switch p, known := g.Profiles[t.Profile]; {
+	p, known := a.profiles[t.Profile]
+	switch {
+	case t.hasExpired():
+		return t, refusedExpired
 	case !known:
 		return t, refusedProfile
-	case len(p.From) > 0 && !slices.ContainsFunc(p.From, func(allowed netip.Prefix) bool { return allowed.Contains(from) }):
+	case !p.Admits(e.from):
 		return t, refusedSource
 	}
 	return t, nil
 }
 
-func (g *Gateway) enrol(token secret.Value, request enrol.Request, from netip.Addr) (_ *enrol.Grant, outcome string, _ error) {
+// enrol waits for the lock, and then settles all that have come meanwhile, with one write to the disk.
+func (g *Gateway) enrol(e *enrolment) error {
+	g.waiting <- e
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	// The ticket may have been revoked while the body was read.
-	t, err := g.authorise(token, from)
-	switch {
-	case err != nil:
-		return nil, "", err
-	case !t.limiter.Allow():
-		return nil, "", refusedRate
-	case request.PublicKey == g.publicKey:
-		return nil, "", refusedKey
+	if e.isDone {
+		return e.err
 	}
-	l, former, err := g.lease(t, request, from)
-	if err != nil {
-		return nil, "", err
+	var batch []*enrolment
+	for len(g.waiting) > 0 {
+		batch = append(batch, <-g.waiting)
 	}
-	if g.broken != nil || g.admit(l, former) != nil {
-		if _, err := g.restore(true); err != nil {
-			return nil, "", err
+	// The address may have come just now.
+	if len(g.unserved) > 0 {
+		g.followSources()
+	}
+	g.settle(batch)
+	return e.err
+}
+
+func (g *Gateway) settle(batch []*enrolment) {
+	var changes []change
+	for _, e := range batch {
+		e.isDone = true
+		e.change, e.err = g.enter(e)
+		if e.err == nil {
+			changes = append(changes, e.change)
 		}
 	}
-	switch outcome = "new-key"; former {
-	case nil:
-		outcome = "new"
-	case l:
-		outcome = "unchanged"
+	saveErr := g.save(changes)
+	var err error
+	if saveErr == nil {
+		err = g.carry(changes)
 	}
-	return g.grant(l), outcome, nil
+	for _, e := range batch {
+		// A full disk still takes what changes nothing.
+		if e.err == nil && (!e.isNone() || g.leases[e.now.key] != e.now) {
+			e.err = saveErr
+		}
+		e.err = cmp.Or(e.err, err)
+		if e.err == nil {
+			e.grant = g.grant(e.now)
+		}
+	}
+}
+
+func (g *Gateway) enter(e *enrolment) (change, error) {
+	// The ticket may have been revoked while the body was read.
+	t, err := g.admission.Load().authorise(e)
+	switch {
+	case err != nil:
+		return change{}, err
+	case g.unserved[t.Profile]:
+		return change{}, refusedStandby
+	case !t.limiter.Allow():
+		return change{}, refusedRate
+	case e.PublicKey == g.publicKey:
+		return change{}, refusedKey
+	}
+	return g.lease(t, e.Request, e.from)
 }
 
 func (g *Gateway) grant(l *lease) *enrol.Grant {
-	p := g.Profiles[l.profile]
+	p := g.Profiles[l.Profile]
 	grant := &enrol.Grant{
-		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations),
+		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations), Term: g.term,
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
+	}
+	if p.BlocksOtherTraffic {
+		grant.AllowedIPs = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 	}
 	for _, server := range g.DNS {
 		grant.AllowedIPs = append(grant.AllowedIPs, cidr.Single(server))

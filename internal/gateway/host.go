@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 )
 
 // This file holds what the gateway needs of its machine.
@@ -42,6 +43,21 @@ func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
 	return changed, nil
 }
 
+// acceptGaps has conntrack take the packets of a connection that has gone on through another replica meanwhile.
+// They are outside the window that it knows.
+func (g *Gateway) acceptGaps() error {
+	const path = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
+	moves := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return p.RequiresSource })
+	value, _ := os.ReadFile(path) // The table has loaded conntrack.
+	if !moves || string(value) != "0\n" {
+		return nil
+	}
+	if err := os.WriteFile(path, []byte("1"), 0); err != nil {
+		return fmt.Errorf("cannot set net.netfilter.nf_conntrack_tcp_be_liberal to 1: %w", err)
+	}
+	return nil
+}
+
 // warnOfHost says where the machine will not do what the configuration expects.
 func (g *Gateway) warnOfHost() {
 	for _, c := range firewall.DroppingChains() {
@@ -56,10 +72,13 @@ func (g *Gateway) warnOfHost() {
 			own = append(own, addr)
 		}
 	}
-	masquerades := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p Profile) bool { return len(p.Sources) == 0 })
+	masquerades := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return len(p.Sources) == 0 })
 	for name, p := range g.Profiles {
 		for _, source := range p.Sources {
 			if routes, _ := netlink.RouteGet(source.AsSlice()); len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
+				if p.RequiresSource {
+					continue
+				}
 				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: add it with ip address add", "profile", name, "source", source)
 			} else if masquerades && slices.Contains(own, source) {
 				g.log.Warn("a source is the machine's own, by which the profiles without one leave too: give each profile a source", "profile", name, "source", source)

@@ -1,13 +1,9 @@
 package gateway
 
 import (
-	"crypto/ed25519"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"hash/maphash"
 	"log/slog"
-	"math/big"
 	"net"
 	"net/http"
 	"net/netip"
@@ -26,27 +22,15 @@ const (
 	sourceConnections, sourceRate, sourceBurst = 64, 200, 400
 	sourceBuckets                              = 4096
 	// These count one ticket's enrolments.
-	ticketRate, ticketBurst = 500, 2000
+	ticketRate, ticketBurst = 5000, 20_000
 	maxHeader               = 4 << 10
 	// requestTimeout is for the TLS handshake, and again for the request and for its reply.
 	requestTimeout = 5 * time.Second
 )
 
-// certificate says nothing but its key, which tickets name.
-func (d *database) certificate() (tls.Certificate, error) {
-	key := ed25519.NewKeyFromSeed(d.identity.TLSSeed)
-	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC)}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	if err != nil {
-		return tls.Certificate{}, err
-	}
-	leaf, err := x509.ParseCertificate(der)
-	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}, err
-}
-
 // enrolmentServer answers one request on each connection, over HTTP/1.1 alone.
 func (g *Gateway) enrolmentServer(listener net.Listener) (*http.Server, net.Listener, error) {
-	certificate, err := g.db.certificate()
+	certificate, err := g.db.identity.certificate()
 	server := &http.Server{
 		Handler: http.HandlerFunc(g.serveEnrolment), ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, MaxHeaderBytes: maxHeader,
 		DisableGeneralOptionsHandler: true, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),

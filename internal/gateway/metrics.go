@@ -2,8 +2,12 @@ package gateway
 
 import (
 	"errors"
+	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -31,7 +35,7 @@ func newMetrics(g *Gateway) *metrics {
 		enrolments:  with.NewCounterVec(prometheus.CounterOpts{Name: "keybridge_gateway_enrolments_total", Help: "Requests, by what came of them."}, []string{"outcome"}),
 		dropped:     with.NewCounter(prometheus.CounterOpts{Name: "keybridge_gateway_dropped_connections_total", Help: "Connections past a source's limits."}),
 		restores:    with.NewCounter(prometheus.CounterOpts{Name: "keybridge_gateway_restores_total", Help: "Times that the link or the table had to be restored."}),
-		staleConfig: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_gateway_reload_failed", Help: "1 while the last SIGHUP has found a file that it could not apply."}),
+		staleConfig: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_gateway_reload_failed", Help: "1 while the file is one that cannot be applied."}),
 	}
 	// An alert sees no increase in a series that begins at 1.
 	for _, r := range []*refusal{refusedFull, refusedExhausted, refusedDisk, refusedDatapath} {
@@ -47,10 +51,14 @@ var (
 	leasesGauge  = prometheus.NewDesc("keybridge_gateway_leases", "Leases.", []string{"profile"}, nil)
 	ticketsGauge = prometheus.NewDesc("keybridge_gateway_tickets", "Tickets that have not been revoked.", []string{"profile"}, nil)
 	freeGauge    = prometheus.NewDesc("keybridge_gateway_free_addresses", "Leases that the subnets still have room for.", nil, nil)
+	servingGauge = prometheus.NewDesc("keybridge_gateway_serving", "0 while the profile's source is elsewhere.", []string{"profile"}, nil)
+	expiryGauge  = prometheus.NewDesc("keybridge_gateway_ticket_expiry_timestamp_seconds", "When a declared ticket expires, if it does.",
+		[]string{"profile", "ticket"}, nil)
+	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total", "Connections that logConnections may have missed.", nil, nil)
 )
 
 func (h holdings) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{leasesGauge, ticketsGauge, freeGauge} {
+	for _, desc := range []*prometheus.Desc{leasesGauge, ticketsGauge, freeGauge, servingGauge, expiryGauge, unloggedCounter} {
 		descs <- desc
 	}
 }
@@ -61,26 +69,47 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 	tickets := map[string]int{}
 	for _, t := range h.g.tickets {
 		tickets[t.Profile]++
+		if !t.expires.IsZero() {
+			out <- prometheus.MustNewConstMetric(expiryGauge, prometheus.GaugeValue, float64(t.expires.Unix()), t.Profile, t.name)
+		}
 	}
 	for name := range h.g.Profiles {
 		out <- prometheus.MustNewConstMetric(leasesGauge, prometheus.GaugeValue, float64(h.g.peers[name]), name)
 		out <- prometheus.MustNewConstMetric(ticketsGauge, prometheus.GaugeValue, float64(tickets[name]), name)
+		serving := 1.0
+		if h.g.unserved[name] {
+			serving = 0
+		}
+		out <- prometheus.MustNewConstMetric(servingGauge, prometheus.GaugeValue, serving, name)
 	}
+	out <- prometheus.MustNewConstMetric(unloggedCounter, prometheus.CounterValue, float64(h.g.unlogged()))
 	out <- prometheus.MustNewConstMetric(freeGauge, prometheus.GaugeValue, float64(h.g.free()))
 }
 
 func (g *Gateway) metricsServer() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		g.mu.Lock()
-		problem := errors.Join(g.broken, state.Dir(g.StateDir).Writable())
-		g.mu.Unlock()
-		if problem != nil {
-			http.Error(w, fault.Message(problem), http.StatusServiceUnavailable)
+	mux.Handle("GET /healthz", g.check(g.checkHealth))
+	mux.Handle("GET /readyz", g.check(g.checkReadiness))
+	return &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
+}
+
+func (g *Gateway) check(problem func() error) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		if err := g.locked(problem); err != nil {
+			http.Error(w, fault.Message(err), http.StatusServiceUnavailable)
 			return
 		}
 		_, _ = io.WriteString(w, "ok\n")
-	})
-	return &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
+	}
+}
+
+// checkHealth is for whatever moves the addresses, and so passes on a standby too.
+func (g *Gateway) checkHealth() error { return errors.Join(g.broken, state.Dir(g.StateDir).Writable()) }
+
+func (g *Gateway) checkReadiness() error {
+	if len(g.unserved) > 0 {
+		return fmt.Errorf("standing by: this machine lacks the source of %s", strings.Join(slices.Sorted(maps.Keys(g.unserved)), ", "))
+	}
+	return g.checkHealth()
 }

@@ -2,160 +2,181 @@ package gateway
 
 import (
 	"crypto/sha256"
-	"crypto/subtle"
+	"encoding/binary"
 	"encoding/hex"
 	"errors"
-	"fmt"
-	"maps"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"time"
 
-	"golang.org/x/time/rate"
-
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
-	"github.com/keybridge-cni/keybridge/internal/spelling"
-	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
-// A registry is the database's tickets and leases, with an index for each question that an enrolment asks.
+// A registry is the tickets and the leases, with an index for each question that an enrolment asks.
 type registry struct {
-	*Config
-	db      *database
+	*config.Config
+	db *database
+	// stored has the database's tickets, and tickets those with the declared ones.
+	stored  map[string]ticket1
 	tickets map[string]*ticket
 	leases  map[string]*lease
 	byKey   map[enrol.Key]*lease
-	bySlot  map[Slot]*lease
+	bySlot  map[config.Slot]*lease
 	// peers counts each profile's leases.
 	peers map[string]int
-	// cursor is the slot that was given last. Slots go round, so that a freed address rests.
-	cursor Slot
-}
-
-type ticket struct {
-	ticket1
-	id      string
-	limiter *rate.Limiter
 }
 
 type lease struct {
-	lease1
-	key, profile string
+	storedLease
+	key string
 	// silent is how long nothing has come from the peer while the gateway has run, and received its last count of bytes.
 	silent   time.Duration
 	received int64
 }
 
-func openRegistry(c *Config, wait time.Duration) (*registry, error) {
+// holder says whose a lease is, for the log.
+func (l *lease) holder() slog.Attr {
+	w := l.Workload
+	return slog.Group("", "profile", l.Profile, "ticket", l.Ticket, "ticketName", l.TicketName,
+		"namespace", w.Namespace, "workload", w.Name, "id", w.ID, "node", w.Node)
+}
+
+func openRegistry(c *config.Config, wait time.Duration) (*registry, error) {
 	db, err := openDatabase(c.StateDir, wait)
 	if err != nil {
 		return nil, err
 	}
 	r := &registry{
-		Config: c, db: db, tickets: map[string]*ticket{}, leases: map[string]*lease{}, byKey: map[enrol.Key]*lease{}, bySlot: map[Slot]*lease{}, peers: map[string]int{},
+		Config: c, db: db, leases: map[string]*lease{}, byKey: map[enrol.Key]*lease{}, bySlot: map[config.Slot]*lease{}, peers: map[string]int{},
 	}
-	tickets, ticketsErr := load[ticket1](db, ticketsBucket)
-	leases, leasesErr := load[lease1](db, leasesBucket)
+	stored, ticketsErr := load[ticket1](db, ticketsBucket)
+	leases, leasesErr := load[storedLease](db, leasesBucket)
 	if err := errors.Join(ticketsErr, leasesErr); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
-	for id, t := range tickets {
-		r.addTicket(id, t)
-	}
+	r.stored = stored
+	r.indexTickets()
 	for key, l := range leases {
-		if t := r.tickets[l.Ticket]; t != nil {
-			r.index(&lease{lease1: l, key: key, profile: t.Profile})
-			r.cursor = max(r.cursor, l.Slot)
+		if t := r.tickets[l.Ticket]; t != nil && l.Profile == "" {
+			l.Profile = t.Profile
 		}
+		r.index(&lease{storedLease: l, key: key})
 	}
 	return r, nil
 }
 
-func (r *registry) addTicket(id string, t ticket1) {
-	r.tickets[id] = &ticket{t, id, rate.NewLimiter(ticketRate, ticketBurst)}
-}
-
 func (r *registry) index(l *lease) {
-	r.leases[l.key], r.byKey[l.PublicKey], r.bySlot[l.Slot] = l, l, l
-	r.peers[l.profile]++
+	r.leases[l.key] = l
+	r.byKey[l.PublicKey] = l
+	r.bySlot[l.Slot] = l
+	r.peers[l.Profile]++
 }
 
 func (r *registry) unindex(l *lease) {
 	delete(r.leases, l.key)
 	delete(r.byKey, l.PublicKey)
 	delete(r.bySlot, l.Slot)
-	r.peers[l.profile]--
+	r.peers[l.Profile]--
 }
 
-// issue stores a new ticket, and returns its token.
-func (r *registry) issue(profile string) (secret.Value, error) {
-	if _, ok := r.Profiles[profile]; !ok {
-		return secret.Value{}, fmt.Errorf("there is no profile %.64q: %s; a running gateway needs SIGHUP to see a new one", profile, spelling.Hint(profile, slices.Sorted(maps.Keys(r.Profiles))))
-	}
-	token := secret.NewValue(enrol.Key(randomKey()).String())
-	hash := enrol.Hash(token)
-	t := ticket1{Hash: hash[:], Profile: profile, Issued: time.Now().UTC()}
-	if err := put(r.db, ticketsBucket, enrol.TicketID(token), t); err != nil {
-		return secret.Value{}, err
-	}
-	r.addTicket(enrol.TicketID(token), t)
-	return token, nil
-}
+// A change is a lease with what it was before, which may be nil or the same.
+type change struct{ now, former *lease }
 
-// find returns a token's ticket, or nil. The id is part of a hash, so its look-up tells nothing of a token.
-func (r *registry) find(token secret.Value) *ticket {
-	hash, t := enrol.Hash(token), r.tickets[enrol.TicketID(token)]
-	if t == nil || subtle.ConstantTimeCompare(hash[:], t.Hash) != 1 {
-		return nil
-	}
-	return t
-}
+func (c change) isNone() bool { return c.now == c.former }
 
-// lease stores what a request asks for. former is the lease as it was, or nil.
-func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (l, former *lease, err error) {
+// hasNewSlot is also true of a new lease.
+func (c change) hasNewSlot() bool { return c.former == nil || c.former.Slot != c.now.Slot }
+
+// lease enters what a request asks for. [registry.save] must follow.
+func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (change, error) {
 	// With the profile in the key, a lease cannot change sides, and keeps its address under a new ticket.
 	sum := sha256.Sum256([]byte(t.Profile + " " + request.Lease))
 	key := hex.EncodeToString(sum[:16])
-	former = r.leases[key]
+	former := r.leases[key]
 	if holder := r.byKey[request.PublicKey]; holder != nil && holder != former {
-		return nil, nil, refusedKey
-	} else if holder != nil && former.Ticket == t.id {
+		return change{}, refusedKey
+	}
+	if former == nil {
+		if err := r.checkRoom(r.Profiles[t.Profile]); err != nil {
+			return change{}, err
+		}
+	}
+	l := &lease{key: key, storedLease: storedLease{Profile: t.Profile, TicketName: t.name, Workload: workload1(request.Workload)}}
+	l.lease1 = lease1{Ticket: t.id, PublicKey: request.PublicKey, From: from, Enrolled: time.Now().UTC()}
+	l.Slot = r.slotFor(former, request.Addresses, binary.BigEndian.Uint32(sum[16:]))
+	l.Addresses = r.Addrs(l.Slot)
+	if former != nil && former.isLike(l) {
 		former.silent = 0
-		return former, former, nil
-	}
-	l = &lease{key: key, profile: t.Profile, lease1: lease1{Ticket: t.id, PublicKey: request.PublicKey, From: from, Enrolled: time.Now().UTC()}}
-	if former != nil {
-		l.Slot = former.Slot
-	} else if l.Slot, err = r.freeSlot(r.Profiles[t.Profile]); err != nil {
-		return nil, nil, err
-	}
-	l.Addresses = r.addrs(l.Slot)
-	if err := put(r.db, leasesBucket, key, l.lease1); err != nil {
-		return nil, nil, err
+		return change{former, former}, nil
 	}
 	if former != nil {
 		r.unindex(former)
 	}
 	r.index(l)
-	return l, former, nil
+	return change{l, former}, nil
 }
 
-func (r *registry) free() int { return int(r.lastSlot()-firstSlot) + 1 - len(r.leases) }
+func (l *lease) isLike(other *lease) bool {
+	sameTicket := l.Ticket == other.Ticket && l.TicketName == other.TicketName
+	return sameTicket && l.PublicKey == other.PublicKey && l.Slot == other.Slot && l.From == other.From && l.Workload == other.Workload
+}
 
-func (r *registry) freeSlot(p Profile) (Slot, error) {
-	if p.MaxPeers > 0 && r.peers[p.Name] >= p.MaxPeers {
-		return 0, refusedFull
-	} else if r.free() <= 0 {
-		return 0, refusedExhausted
+func (r *registry) free() int { return r.Room() - len(r.leases) }
+
+func (r *registry) checkRoom(p config.Profile) error {
+	switch {
+	case p.MaxPeers > 0 && r.peers[p.Name] >= p.MaxPeers:
+		return refusedFull
+	case r.free() <= 0:
+		return refusedExhausted
 	}
-	for {
-		if r.cursor++; r.cursor < firstSlot || r.cursor > r.lastSlot() {
-			r.cursor = firstSlot
-		}
-		if r.bySlot[r.cursor] == nil {
-			return r.cursor, nil
+	return nil
+}
+
+// slotFor returns the one that is asked for if it is free, or else the former lease's. A new lease's follows
+// from its hash, so that another replica would mostly give the same.
+func (r *registry) slotFor(former *lease, asked []netip.Addr, hash uint32) config.Slot {
+	for _, addr := range asked {
+		slot, ok := r.SlotOf(addr)
+		if ok && r.bySlot[slot] == nil {
+			return slot
 		}
 	}
+	if former != nil {
+		return former.Slot
+	}
+	room := config.Slot(r.Room())
+	offset := config.Slot(hash) % room
+	for r.bySlot[config.FirstSlot+offset] != nil {
+		offset = (offset + 1) % room
+	}
+	return config.FirstSlot + offset
+}
+
+// save stores changes with one write. If that fails, it takes them all back.
+func (r *registry) save(changes []change) error {
+	values := map[string]storedLease{}
+	for _, c := range changes {
+		if !c.isNone() {
+			values[c.now.key] = c.now.storedLease
+		}
+	}
+	if len(values) == 0 {
+		return nil
+	}
+	err := put(r.db, leasesBucket, values)
+	if err == nil {
+		return nil
+	}
+	for _, c := range slices.Backward(changes) {
+		r.unindex(c.now)
+		if c.former != nil {
+			r.index(c.former)
+		}
+	}
+	return err
 }
 
 // pick lists the leases for which f is true.
@@ -168,14 +189,30 @@ func (r *registry) pick(f func(*lease) bool) (picked []*lease) {
 	return picked
 }
 
-// misfit is true of a lease whose profile or address the configuration no longer has.
-func (r *registry) misfit(l *lease) bool {
-	_, known := r.Profiles[l.profile]
-	now := r.addrs(l.Slot)
-	return !known || l.Slot > r.lastSlot() || slices.ContainsFunc(l.Addresses, func(addr netip.Addr) bool { return !slices.Contains(now, addr) })
+// misfit says why the configuration no longer has a place for a lease, or nothing.
+func (r *registry) misfit(l *lease) string {
+	t := r.tickets[l.Ticket]
+	p, hasProfile := r.Profiles[l.Profile]
+	isInSubnets := func(addr netip.Addr) bool {
+		slot, ok := r.SlotOf(addr)
+		return ok && slot == l.Slot
+	}
+	switch {
+	case !hasProfile:
+		return "its profile is gone"
+	case t == nil || t.Profile != l.Profile:
+		return "its ticket is no longer declared"
+	case t.hasExpired():
+		return "its ticket has expired"
+	case !p.Admits(l.From):
+		return "its node is outside the profile's from"
+	case slices.ContainsFunc(l.Addresses, func(addr netip.Addr) bool { return !isInSubnets(addr) }):
+		return "its subnet is gone"
+	}
+	return ""
 }
 
-// remove deletes leases, and tickets with them. If that cannot be stored it changes nothing, because an
+// remove deletes leases, and stored tickets with them. If that cannot be stored it changes nothing, because an
 // address that the disk still gives to one lease must not go to another.
 func (r *registry) remove(leases []*lease, tickets ...string) error {
 	keys := make([]string, len(leases))
@@ -189,7 +226,10 @@ func (r *registry) remove(leases []*lease, tickets ...string) error {
 		r.unindex(l)
 	}
 	for _, id := range tickets {
-		delete(r.tickets, id)
+		delete(r.stored, id)
+	}
+	if len(tickets) > 0 {
+		r.indexTickets()
 	}
 	return nil
 }

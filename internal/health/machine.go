@@ -9,6 +9,8 @@ const (
 	// A tunnel is unanswered after verdictAfter at the latest, however long it may then stay. It is
 	// challenged half way there.
 	verdictAfter = 4 * time.Second
+	// enrolAfter takes the place of that half for a tunnel that enrols.
+	enrolAfter = 500 * time.Millisecond
 	// lookInterval is how often a tunnel in use has its engine asked.
 	lookInterval = time.Minute
 	// A tunnel rests once nothing has passed for restAfter.
@@ -29,6 +31,8 @@ type Settings struct {
 	Failover          time.Duration
 	HasProbe, Listens bool
 	Servers           int
+	// Enrols is set for a ticket's tunnel, whose cure costs its connections nothing.
+	Enrols bool
 }
 
 // A Machine follows one tunnel. Its zero value is ready once it has its settings.
@@ -176,8 +180,8 @@ func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time)
 			since, due = s, d
 		}
 	}
-	half := m.limit() / 2
-	patience := max(half, 2*m.roundTrip)
+	silence := m.suspectAfter()
+	patience := max(silence, 2*m.roundTrip)
 	shook := m.last.handshake()
 	answered := latest(n.Heard, shook)
 	m.oneWay = m.oneWay && !n.Heard.After(shook)
@@ -190,9 +194,9 @@ func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time)
 		}
 		grace := m.firstSeen.Add(m.roundTrip * 3 / 2)
 		if m.oneWay {
-			consider(now.Add(-half), shook.Add(proofLasts))
+			consider(now.Add(-silence), shook.Add(proofLasts))
 		} else {
-			consider(m.waiting, latest(m.waiting.Add(half), grace))
+			consider(m.waiting, latest(m.waiting.Add(silence), grace))
 		}
 	}
 	if confirmed := latest(answered.Add(slack), n.Kept); n.Sent.After(confirmed) {
@@ -209,7 +213,7 @@ func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time)
 		consider(n.Asked, n.Asked.Add(patience))
 	}
 	if m.Listens {
-		consider(now.Add(-half), answered.Add(proofLasts))
+		consider(now.Add(-silence), answered.Add(proofLasts))
 	}
 	return since, due
 }
@@ -219,10 +223,10 @@ func (m *Machine) keepWatch(now, due time.Time) Action {
 	action := Action{Verb: Rest, Pause: restPause}
 	if now.Sub(m.busy) < restAfter || m.HasProbe {
 		// Data can have gone unanswered for no longer than since the last of it was heard.
-		half := m.limit() / 2
-		action = Action{Verb: Wait, Pause: half}
+		silence := m.suspectAfter()
+		action = Action{Verb: Wait, Pause: silence}
 		for _, last := range []time.Time{m.busy, m.heard} {
-			if untilLate := last.Add(half).Sub(now); untilLate > 0 {
+			if untilLate := last.Add(silence).Sub(now); untilLate > 0 {
 				action.Pause = untilLate
 			}
 		}
@@ -234,4 +238,12 @@ func (m *Machine) keepWatch(now, due time.Time) Action {
 		action.Verb = Probe
 	}
 	return action
+}
+
+// suspectAfter is how long traffic may go unanswered without a challenge.
+func (m *Machine) suspectAfter() time.Duration {
+	if m.Enrols {
+		return enrolAfter
+	}
+	return m.limit() / 2
 }

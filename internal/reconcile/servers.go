@@ -28,8 +28,8 @@ var ErrNoOtherServer = errors.New("there is no other server or address, or none 
 type Completer interface {
 	// LookUp finds the addresses of its endpoints.
 	LookUp(ctx context.Context, server *spec.Server) (spec.Hosts, error)
-	// Enrol completes a ticket's server at its gateway, under the lease with that id.
-	Enrol(ctx context.Context, server spec.Server, leaseID string) (spec.Server, error)
+	// Enrol completes a ticket's server at its gateway, under a lease.
+	Enrol(ctx context.Context, server spec.Server, lease spec.Lease) (spec.Server, error)
 }
 
 // An Offer is what a secret would give a workload, with the means to complete whichever server is selected.

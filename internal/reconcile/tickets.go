@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -82,7 +83,7 @@ func (a *Attachment) enrol(ctx context.Context, offer Offer) (Offer, error) {
 			return offer, err
 		}
 	}
-	lease, err := a.leaseID(ctx, server)
+	lease, err := a.leaseAt(ctx, offer, server)
 	if err != nil {
 		return offer, err
 	}
@@ -95,40 +96,55 @@ func (a *Attachment) enrol(ctx context.Context, offer Offer) (Offer, error) {
 	return offer, nil
 }
 
-func (a *Attachment) leaseID(ctx context.Context, server *spec.Server) (string, error) {
+func (a *Attachment) leaseAt(ctx context.Context, offer Offer, server *spec.Server) (spec.Lease, error) {
 	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	return a.Dir.LeaseID(ctx, a.Record.Key, server.Ticket.Fingerprint)
+	id, err := a.Dir.LeaseID(ctx, a.Record.Key, server.Ticket.Fingerprint)
+	who := offer.Secret.Identity
+	name := cmp.Or(who.Pod, a.Record.Name, who.Workload)
+	return spec.Lease{ID: id, Namespace: who.Namespace, Name: name, ContainerID: a.Record.ContainerID}, err
 }
 
 // grant enrols a ticket whose gateway is not the running tunnel's, so that there is nothing to undo.
 func (a *Attachment) grant(ctx context.Context, offer Offer, ticket spec.Server) (spec.Server, error) {
-	lease, err := a.leaseID(ctx, &ticket)
+	lease, err := a.leaseAt(ctx, offer, &ticket)
 	if err != nil {
 		return spec.Server{}, err
 	}
 	return offer.Enrol(ctx, ticket, lease)
 }
 
-// EnrolAgain shows the running tunnel's key to its gateway once more. It needs no lock, and reports whether
-// the gateway has said something that the record must follow: a refusal, or another grant.
-func (a *Attachment) EnrolAgain(ctx context.Context, offer Offer) (needsSync bool) {
+// A Reply is what has come of [Attachment.EnrolAgain].
+type Reply struct {
+	// IsSilent is set where the gateway may yet answer.
+	IsSilent bool
+	// NeedsSync is set where it has said something that the record must follow: a refusal, or another grant.
+	NeedsSync bool
+	// IsGranted is set where the gateway knows the key now, under that Term.
+	IsGranted bool
+	Term      string
+}
+
+// EnrolAgain shows the running tunnel's key to its gateway once more. It needs no lock.
+func (a *Attachment) EnrolAgain(ctx context.Context, offer Offer) Reply {
 	offer = a.usable(offer)
 	running := a.tx.tunnel().Server()
 	ticket := offer.Proposal.Spec.Server(running.Name)
 	if ticket == nil || !ticket.CanEnrol() || !ticket.HasKey() {
-		return false
+		return Reply{}
 	}
 	granted, err := a.grant(ctx, offer, *ticket)
 	if err != nil {
-		return fault.CodeOf(err) != fault.TryAgain && ctx.Err() == nil
+		isSilent := fault.CodeOf(err) == fault.TryAgain || ctx.Err() != nil
+		return Reply{IsSilent: isSilent, NeedsSync: !isSilent}
 	}
 	samePeer := granted.Peers[0].PublicKey == running.Peers[0].PublicKey && wireguard.SamePresharedKey(granted.Peers[0], running.Peers[0])
-	return !samePeer || !slices.Equal(granted.Addresses, running.Addresses) || a.Record.Status.NotEnrolled != ""
+	differs := !samePeer || !slices.Equal(granted.Addresses, running.Addresses)
+	return Reply{IsGranted: true, Term: granted.Ticket.Term, NeedsSync: differs || a.Record.Status.NotEnrolled != ""}
 }
 
 // prepareUndo is for an enrolment that may take the running tunnel's lease from its key, even if no reply arrives.
-func (a *Attachment) prepareUndo(offer Offer, ticket spec.Server, lease string) {
+func (a *Attachment) prepareUndo(offer Offer, ticket spec.Server, lease spec.Lease) {
 	t := a.tx.tunnel()
 	if t == nil || !t.HasKeys() {
 		return

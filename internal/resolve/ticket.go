@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -56,8 +57,9 @@ func (g Gateways) server(name string, text []byte) (spec.Server, error) {
 }
 
 // Enrol has the gateway give a lease the server's key, or a new one if it has none.
-func (c Completer) Enrol(ctx context.Context, server spec.Server, leaseID string) (spec.Server, error) {
-	request, ticket := enrol.Request{Lease: leaseID}, server.Ticket
+func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lease) (spec.Server, error) {
+	request := requestFor(server, lease)
+	ticket := server.Ticket
 	if !server.HasKey() {
 		var key enrol.Key
 		_, _ = rand.Read(key[:]) // It cannot fail.
@@ -83,11 +85,24 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, leaseID string
 		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
 	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
+	ticket.Term = grant.Term
 	l.Ticket = ticket
 	for _, warning := range l.warnings {
 		c.Log.Warn(warning)
 	}
 	return l.Server, nil
+}
+
+// requestFor returns one without its key.
+func requestFor(server spec.Server, lease spec.Lease) enrol.Request {
+	const families = 2
+	node, _ := os.Hostname() // The gateway has the node's address too.
+	workload := enrol.Workload{Namespace: lease.Namespace, Name: lease.Name, ID: lease.ContainerID, Node: node}
+	request := enrol.Request{Lease: lease.ID, Workload: workload.Bounded()}
+	for _, address := range server.Addresses[:min(len(server.Addresses), families)] {
+		request.Addresses = append(request.Addresses, address.Addr())
+	}
+	return request
 }
 
 // asFile puts a grant through the checks that a file gets. Only an address's zone could be any text.

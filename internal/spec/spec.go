@@ -169,6 +169,15 @@ type Ticket struct {
 	Token       secret.Value
 	// KeyMade is in Unix seconds, and KeyLifetime in seconds.
 	KeyMade, KeyLifetime int64
+	// Term is that of the gateway which has just granted it. No record has it.
+	Term string
+}
+
+// A Lease is what a gateway is told of the workload that enrols.
+type Lease struct {
+	// ID is the same at each enrolment of one attachment.
+	ID                           string
+	Namespace, Name, ContainerID string
 }
 
 // CanEnrol reports whether the server is a ticket that has just been read from its secret.

@@ -25,8 +25,7 @@ type JSON = lab.JSON
 
 const vpn = "KEYBRIDGE_SECRET=vpn"
 
-// debian holds the packages that are unpacked and not installed.
-var debian = filepath.Join(lab.Root, ".build", "e2e", "debian")
+var debian = lab.Debian
 
 // released is a checkout of the first release, which make e2e has built.
 var released = filepath.Join(lab.Root, ".build", "released", "f3341bc")

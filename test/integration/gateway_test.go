@@ -28,7 +28,7 @@ import (
 // byHand enrols without a node's help, and attaches a workload that sends everything to the gateway, from
 // the addresses that it was granted and from others.
 func byHand(l *lab.Lab, g *lab.TicketGateway, profile string, lease int, others ...string) *lab.Workload {
-	body, key := lab.Enrolment(lease)
+	body, key := lab.Enrolment(lease, JSON{"addresses": []string{fmt.Sprint("10.78.0.", lease+1)}})
 	status, text := g.Request(l.Node, lab.TokenOf(l, g.Ticket(profile)), body)
 	require.Equal(l, http.StatusOK, status, text)
 	var grant enrol.Grant
@@ -167,7 +167,7 @@ func TestTunnelGatewayRestarts(t *testing.T) {
 	if lab.Engine == "kernel" {
 		assert.Equal(t, sent, arrivals.Packets(), "a restart has dropped packets")
 	}
-	assert.Equal(t, before[0].Addresses, g.List().Leases[0].Addresses)
+	assert.Contains(t, []netip.Addr{before[0].Addresses[0], before[1].Addresses[0]}, g.List().Leases[0].Addresses[0])
 }
 
 func TestTunnelGatewayIsKilledDuringEnrolments(t *testing.T) {
@@ -276,10 +276,11 @@ func TestGatewayFacesTheInternet(t *testing.T) {
 	require.Len(t, g.List().Leases, 1)
 
 	// The same id under another profile is another lease.
-	body, _ := lab.Enrolment(1)
-	_, text := g.Request(l.Node, other, body)
-	assert.Contains(t, text, "10.78.0.3/16")
-	assert.Equal(t, enrol.Key(key.PublicKey()), g.List().Leases[0].PublicKey)
+	body, _ := lab.Enrolment(1, JSON{"addresses": []netip.Addr{grant.Addresses[0].Addr()}})
+	status, text := g.Request(l.Node, other, body)
+	assert.Equal(t, http.StatusOK, status)
+	assert.NotContains(t, text, grant.Addresses[0].String(), "an address that is in use is not granted")
+	assert.Contains(t, fmt.Sprint(g.List().Leases), key.PublicKey().String())
 
 	// One source's idle connections shut out only itself, and are closed in the end.
 	var idle []net.Conn

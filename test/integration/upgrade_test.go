@@ -173,3 +173,51 @@ func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
 	require.NoError(t, lab.Each(all, network.Del))
 	l.RequireClean(all...)
 }
+
+// This follows "From one gateway to a group" in docs/gateway.md.
+func TestTunnelOutlastsItsGatewaysUpgradeToAGroup(t *testing.T) {
+	l := newLab(t)
+	r := l.NewReplicas()
+	identityFile := r.A.Config["identityFile"].(string)
+	delete(r.A.Config, "identityFile")
+	r.MoveTo(r.A)
+	l.Bin = released("30fd2be")
+	l.Store("vpn", r.A.Start().Ticket("billing"))
+	oldNetwork := l.Network(lab.Listed(r.A))
+	old := oldNetwork.Attach(vpn)
+	l.Bin = lab.Bin
+	fresh := l.Network(lab.Listed(r.A)).Attach(vpn)
+	streams := l.Streams(old.Host, fresh.Host)
+	before := r.A.List()
+
+	assert.Contains(t, r.A.Ctl(1, "identity"), "restart it first")
+	r.A.Stop(syscall.SIGTERM)
+	after := r.A.Start().List()
+	assert.Equal(t, before.Tickets, after.Tickets)
+	assert.Equal(t, before.Leases[1].PublicKey, after.Leases[1].PublicKey)
+	require.NoError(t, os.WriteFile(identityFile, []byte(r.A.Ctl(0, "identity")), 0o600))
+	assert.Contains(t, r.A.Ctl(0, "ticket", "--declare-stored"), "declared 1 tickets")
+	r.Share()
+	r.A.Config["identityFile"] = identityFile
+	r.A.Stop(syscall.SIGTERM)
+	assert.Len(t, r.A.Start().List().Leases, 2)
+	r.B.Start()
+
+	// A node of the earlier release keeps its address at a replica where it has got that from its hash.
+	oldest := oldNetwork.Attach(vpn)
+	address := reportOf(l, oldest).Tunnel.Addresses
+	r.MoveTo(r.B)
+	r.A.Stop(syscall.SIGTERM)
+	oldNetwork.MustAdd(oldest)
+	assert.Equal(t, address, reportOf(l, oldest).Tunnel.Addresses)
+	startAgent(l, "--interval", "1000h")
+	for _, s := range streams {
+		require.NoError(t, lab.Pass(s.Near, s.Far, lab.Timeout))
+	}
+	oldest.AwaitSeenAs(lab.Inside4, r.Source)
+
+	// Its entry is now all that there is of the ticket.
+	delete(r.Billing, "tickets")
+	assert.Empty(t, r.A.Start().List().Tickets)
+	assert.Zero(t, l.InClear())
+}

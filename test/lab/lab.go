@@ -14,6 +14,7 @@ package lab
 
 import (
 	"cmp"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -186,4 +187,18 @@ func (l *Lab) InClear() (packets uint64) {
 		return err
 	})
 	return packets
+}
+
+// Nodes adds hosts to the internet, each with an address of its own.
+func (l *Lab) Nodes(count int) (hosts []*Host) {
+	for i := range count {
+		name, subnet := fmt.Sprint("node", i), fmt.Sprint("198.19.", 100+i, ".")
+		h := NewHost(l, l.Path(name))
+		l.Internet.connect(name, h)
+		l.Internet.Configure(name, subnet+"1/24")
+		h.Configure("uplink", subnet+"2/24")
+		h.Route("0.0.0.0/0", subnet+"1")
+		hosts = append(hosts, h)
+	}
+	return hosts
 }

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/gateway"
@@ -98,6 +100,19 @@ func (g *TicketGateway) Stop(signal os.Signal) {
 	_ = g.Process.Wait()
 }
 
+// Stall keeps the gateway from its work, though not its link, until release. It has it read a named pipe for its file.
+func (g *TicketGateway) Stall() (release func()) {
+	path := g.WriteConfig()
+	require.NoError(g.t, errors.Join(unix.Mkfifo(path+".pipe", 0o600), os.Rename(path+".pipe", path)))
+	pipe, err := os.OpenFile(path, os.O_WRONLY, 0) // This returns once the gateway reads.
+	require.NoError(g.t, err)
+	return func() {
+		g.WriteConfig()
+		_, err := pipe.WriteString(Encode(g.Config))
+		require.NoError(g.t, errors.Join(err, pipe.Close()))
+	}
+}
+
 // Log returns all that the gateway has logged.
 func (g *TicketGateway) Log() string {
 	text, _ := os.ReadFile(g.lab.Path(g.name + ".log"))
@@ -114,8 +129,8 @@ func (g *TicketGateway) Ctl(code int, args ...string) string {
 }
 
 // Ticket issues one. The lab is searched for its token as for a key.
-func (g *TicketGateway) Ticket(profile string) string {
-	text := g.Ctl(0, "ticket", profile)
+func (g *TicketGateway) Ticket(args ...string) string {
+	text := g.Ctl(0, append([]string{"ticket"}, args...)...)
 	token, err := wgtypes.ParseKey(TokenOf(g.t, text))
 	require.NoError(g.t, err)
 	g.lab.Issued(token)
@@ -153,7 +168,7 @@ func (g *TicketGateway) Request(from *Host, token, body string) (status int, tex
 }
 
 // Enrolment returns the body of a request for the lease with that number, and its new key.
-func Enrolment(lease int) (body string, key wgtypes.Key) {
+func Enrolment(lease int, more ...JSON) (body string, key wgtypes.Key) {
 	key, _ = wgtypes.GeneratePrivateKey()
-	return Encode(JSON{"lease": fmt.Sprintf("%064x", lease), "publicKey": key.PublicKey().String()}), key
+	return Encode(append(more, JSON{"lease": fmt.Sprintf("%064x", lease), "publicKey": key.PublicKey().String()})...), key
 }

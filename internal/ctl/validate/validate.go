@@ -10,17 +10,22 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	gateway "github.com/keybridge-cni/keybridge/internal/gateway/config"
+	"github.com/keybridge-cni/keybridge/internal/kube/install"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/runner/oci"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
@@ -122,6 +127,31 @@ func (c *checker) json(path string, data []byte) {
 		}
 		return
 	}
+	top := strictjson.Parse(text, "")
+	isNetwork := slices.ContainsFunc([]string{"plugins", "type", "name", "cniVersion"}, top.Has)
+	switch {
+	case isNetwork || top.Err() != nil:
+		c.network(path, data)
+	case top.Has("profiles") || top.Has("endpoint") || top.Has("subnets"):
+		c.gateway(path, text)
+	default:
+		_, err := install.PinnedFrom(data, install.Facts{})
+		c.report(Error, path, "as the policy of a Kubernetes node: ", err)
+	}
+}
+
+func (c *checker) gateway(path string, text []byte) {
+	parsed, err := gateway.Parse(text)
+	c.report(Error, path, "", err)
+	if err != nil {
+		return
+	}
+	for _, warning := range parsed.Warnings(time.Now()) {
+		c.warn(path, "%s", warning)
+	}
+}
+
+func (c *checker) network(path string, data []byte) {
 	network, err := conflist.Parse(data, filepath.Dir(path), nil)
 	if c.report(Error, path, "", err); network != nil {
 		c.networks = append(c.networks, network)

@@ -7,6 +7,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 )
 
 // GatewayPolicy is all that a gateway's rules depend on.
@@ -26,6 +28,8 @@ type Profile struct {
 	Sources      []netip.Addr
 	Destinations []netip.Prefix
 	Peers        []netip.Addr
+	// RequiresSource is set where the sources move between machines, and the peers with them.
+	RequiresSource bool
 }
 
 // Carries reports whether the profile's peers may send from an address of that family.
@@ -58,8 +62,18 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	// This runs before a general masquerade that the machine may have.
 	nat := r.chain("sources", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
 
+	// This runs after the replies have got their peers' addresses back.
+	marks := r.chain("marks", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
+	marks.add("what this table has let through may be routed", from(p.Link), setMark(datapath.GatewayMark))
+	for _, own := range p.Addresses {
+		f := familyOf(own.Addr())
+		marks.add(f.tag("and so may replies"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, own.Masked()), setMark(datapath.GatewayMark))
+		peers.add(f.tag("a peer's address from elsewhere"), notFrom(p.Link), notFrom("lo"), f.is(), inPrefix(f.saddr, expr.CmpOpEq, own.Masked()), drop)
+	}
+	keepConnections(input, p.Profiles)
+
 	for _, c := range []*chain{peers, input} {
-		c.add("not from a peer", clause{meta(expr.MetaKeyIIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(p.Link + "\x00")}}, accept)
+		c.add("not from a peer", notFrom(p.Link), accept)
 		c.add("what conntrack cannot place would get no NAT", state(expr.CtStateBitINVALID|expr.CtStateBitUNTRACKED), drop)
 		for _, server := range p.DNS {
 			for _, name := range transports {
@@ -78,7 +92,7 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	}
 	for _, profile := range p.Profiles {
 		for _, own := range p.Addresses {
-			r.admitProfile(peers, nat, generation, profile, own.Addr())
+			r.admitProfile(peers, nat, generation, profile, p.Link, own.Addr())
 		}
 	}
 	peers.add("outside the profile's destinations", drop)
@@ -92,8 +106,27 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	return r
 }
 
+// keepConnections is for those that another replica has carried. This machine would reset one whose far side speaks before its peer has.
+func keepConnections(input *chain, profiles []Profile) {
+	for _, p := range profiles {
+		for _, source := range p.Sources {
+			if p.RequiresSource {
+				input.add(p.Name+"'s connections from before a move", to(source), tcpFlags(syn, 0), state(expr.CtStateBitNEW|expr.CtStateBitINVALID), drop)
+			}
+		}
+	}
+}
+
+func setMark(bit uint32) clause {
+	return clause{
+		meta(expr.MetaKeyMARK),
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: u32(^bit), Xor: u32(bit)},
+		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
+	}
+}
+
 // admitProfile adds the set and the rules of one profile, in the family of own.
-func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, own netip.Addr) {
+func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, link string, own netip.Addr) {
 	f := familyOf(own)
 	members := set{Set: &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: peersSet(generation, p.Name, f), KeyType: f.addrType}}
 	for _, addr := range p.Peers {
@@ -107,7 +140,7 @@ func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, 
 		// The rule that lets every peer reach DNS comes too late for this one.
 		early := &chain{Chain: peers.Chain}
 		early.add(f.tag(p.Name+" has no source"), member, drop)
-		peers.rules = slices.Insert(peers.rules, 1, early.rules...)
+		peers.rules = slices.Insert(peers.rules, 0, early.rules...)
 		return
 	}
 	if slices.Contains(p.Destinations, f.all()) {
@@ -119,5 +152,5 @@ func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, 
 	if source := p.SourceFor(own); source.IsValid() {
 		translate = clause{&expr.Immediate{Register: 1, Data: source.AsSlice()}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(f.protocol), RegAddrMin: 1}}
 	}
-	nat.add(f.tag(p.Name), member, translate)
+	nat.add(f.tag(p.Name), from(link), member, translate)
 }

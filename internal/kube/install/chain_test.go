@@ -15,7 +15,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
-	"github.com/keybridge-cni/keybridge/internal/ctl/validate"
 )
 
 func TestChainReadsThePluginSubFolder(t *testing.T) {
@@ -37,7 +36,8 @@ func TestChainReadsThePluginSubFolder(t *testing.T) {
 			types = append(types, plugin.Network.Type)
 		}
 		assert.Equal(t, step.want, strings.Join(types, " "))
-		assert.Empty(t, validate.Run(files[:1], nil))
+		_, err = conflist.Load(files[0], nil)
+		require.NoError(t, err)
 	}
 }
 

@@ -26,6 +26,11 @@ func Pinned(policyPath string, facts Facts) (_ []byte, err error) {
 			return nil, err
 		}
 	}
+	return PinnedFrom(text, facts)
+}
+
+// PinnedFrom is [Pinned] for the text of a policy.
+func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 	policy := strictjson.Parse(text, "policy")
 	fields, defaults := policy.Fields(), policy.Object("defaults").Fields()
 	fallBack := func(object map[string]json.RawMessage, key string, value any) {

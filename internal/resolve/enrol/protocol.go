@@ -15,6 +15,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/netip"
+	"strings"
 
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
@@ -49,6 +50,34 @@ type Request struct {
 	// Lease is 32 bytes in hex that only the attachment's node knows.
 	Lease     string `json:"lease"`
 	PublicKey Key    `json:"publicKey"`
+	// Addresses are those that the workload has, and would like to keep.
+	Addresses []netip.Addr `json:"addresses,omitempty"`
+	Workload  Workload     `json:"workload,omitzero"`
+}
+
+// Workload says who enrols. It is the node's word, and any part may be empty.
+type Workload struct {
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+	ID        string `json:"id,omitempty"`
+	Node      string `json:"node,omitempty"`
+}
+
+// maxName is in bytes. With four of that length, a request is still within its limit.
+const maxName = 128
+
+// Bounded returns the workload with '?' for each character that is not printable ASCII or that JSON would escape, and no part over its limit.
+func (w Workload) Bounded() Workload {
+	bound := func(text string) string {
+		text = strings.Map(func(r rune) rune {
+			if r < ' ' || r > '~' || strings.ContainsRune(`"\<>&`, r) {
+				return '?'
+			}
+			return r
+		}, text)
+		return text[:min(len(text), maxName)]
+	}
+	return Workload{bound(w.Namespace), bound(w.Name), bound(w.ID), bound(w.Node)}
 }
 
 // ParseRequest reads a body. The error repeats none of it.
@@ -56,6 +85,7 @@ func ParseRequest(data []byte) (Request, error) {
 	var r Request
 	if len(data) <= MaxRequest && json.Unmarshal(data, &r) == nil && r.PublicKey != (Key{}) {
 		if id, err := hex.DecodeString(r.Lease); err == nil && len(id) == sha256.Size {
+			r.Workload = r.Workload.Bounded()
 			return r, nil
 		}
 	}
@@ -71,6 +101,8 @@ type Grant struct {
 	// Keepalive and KeyLifetime are in seconds.
 	Keepalive   uint16 `json:"keepalive"`
 	KeyLifetime uint32 `json:"keyLifetime"`
+	// Term differs between replicas, and changes whenever one begins to serve. The workloads of an earlier term have no session there.
+	Term string `json:"term,omitempty"`
 }
 
 // Hash is all that a gateway keeps of a token.

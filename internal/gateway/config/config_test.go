@@ -1,4 +1,4 @@
-package gateway
+package config
 
 import (
 	"fmt"
@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const example = "../../deploy/gateway/gateway.json"
+const example = "../../../deploy/gateway/gateway.json"
 
 // edited loads the example after some replacements.
 func edited(t *testing.T, oldNew ...string) (*Config, error) {
@@ -21,14 +21,14 @@ func edited(t *testing.T, oldNew ...string) (*Config, error) {
 	dir := t.TempDir()
 	text := strings.NewReplacer(append(oldNew, "/var/lib/keybridge-gateway", dir)...).Replace(string(data))
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "gateway.json"), []byte(text), 0o600))
-	return LoadConfig(filepath.Join(dir, "gateway.json"))
+	return Load(filepath.Join(dir, "gateway.json"))
 }
 
 func TestConfig(t *testing.T) {
 	c, err := edited(t, "{\n  \"endpoint", "\ufeff{\r\n  \"endpoint")
 	require.NoError(t, err)
 	assert.Equal(t, "[10.78.1.2/16 fd78::102/64]", fmt.Sprint(c.Addresses(258)))
-	assert.EqualValues(t, 65534, c.lastSlot())
+	assert.EqualValues(t, 65534, c.LastSlot())
 
 	for says, change := range map[string][]string{
 		"endpoint: must end in a port":        {":51820", ""},

@@ -1,12 +1,5 @@
-// Package gateway is a WireGuard server that hands out tickets, and a lease to each workload that shows one.
-//
-//	node ── HTTPS ──► enrolment ──► registry ──► database
-//	                                   │
-//	workload ── WireGuard ──► link ◄── datapath ──► nftables ──► the profile's source
-//
-// The database is the truth. A lease is stored before it reaches the datapath, and reaches that before
-// it is acknowledged. The datapath is restored from the registry at any time.
-package gateway
+// Package config reads gateway.json, and adds tickets to it.
+package config
 
 import (
 	"errors"
@@ -53,7 +46,9 @@ type Fixed struct {
 	// Subnets has IPv4's and then IPv6's. One of them may be zero.
 	Subnets                 [2]netip.Prefix
 	StateDir, Link, Metrics string
-	Engine                  spec.Engine
+	// IdentityFile is empty for a gateway that is alone, and keeps its identity in StateDir.
+	IdentityFile string
+	Engine       spec.Engine
 }
 
 // Profile is what a ticket's workloads get.
@@ -64,34 +59,58 @@ type Profile struct {
 	From        []netip.Prefix
 	MaxPeers    int
 	KeyLifetime time.Duration
+	// BlocksOtherTraffic gives the workloads a full tunnel, whatever the destinations are.
+	BlocksOtherTraffic bool
+	LogsConnections    bool
+	Tickets            []Ticket
 }
 
-// LoadConfig reads a file. The error joins all of its problems.
-func LoadConfig(path string) (*Config, error) {
+// Admits reports whether a node with that address may enrol.
+func (p Profile) Admits(node netip.Addr) bool {
+	return len(p.From) == 0 || slices.ContainsFunc(p.From, func(allowed netip.Prefix) bool { return allowed.Contains(node) })
+}
+
+// DefaultStateDir is that of a file which names none.
+const DefaultStateDir = "/var/lib/keybridge-gateway"
+
+// Load is [Read] and [Parse].
+func Load(path string) (*Config, error) {
+	text, err := Read(path)
+	if err != nil {
+		return nil, err
+	}
+	c, err := Parse(text)
+	return c, fault.Each(fault.BadConfig, path+": ", err)
+}
+
+// Read returns a file as UTF-8, up to just past its limit.
+func Read(path string) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxConfig+1), unicode.BOMOverride(transform.Nop)))
-	if err != nil {
-		return nil, err
-	} else if len(data) > maxConfig {
-		return nil, fmt.Errorf("%s is over the limit of %d bytes", path, maxConfig)
+	return io.ReadAll(transform.NewReader(io.LimitReader(f, 2*maxConfig+4), unicode.BOMOverride(transform.Nop)))
+}
+
+// Parse reads what [Read] has returned. The error joins all of its problems.
+func Parse(text []byte) (*Config, error) {
+	if len(text) > maxConfig {
+		return nil, fmt.Errorf("the file is over the limit of %d bytes", maxConfig)
 	}
-	o := strictjson.Parse(data, "")
+	o := strictjson.Parse(text, "")
 	if o.Err() != nil {
-		return nil, fmt.Errorf("%s: %w; JSON has no comments or trailing commas", path, o.Err())
+		return nil, fmt.Errorf("%w; JSON has no comments or trailing commas", o.Err())
 	}
 	c := readConfig(o)
-	return c, fault.Each(fault.BadConfig, path+": ", o.Err())
+	return c, o.Err()
 }
 
 func readConfig(o *strictjson.Object) *Config {
 	c := &Config{
 		Fixed: Fixed{
-			StateDir: o.Path("stateDir", "/var/lib/keybridge-gateway"), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
-			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")),
+			StateDir: o.Path("stateDir", DefaultStateDir), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
+			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")), IdentityFile: o.Path("identityFile", ""),
 		},
 		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute), Profiles: map[string]Profile{},
 	}
@@ -103,6 +122,7 @@ func readConfig(o *strictjson.Object) *Config {
 		o.Invalid("link", "must be an interface name of at most 15 letters, digits, '.', '_' and '-'")
 	}
 	c.readSubnets(o)
+	requiresSource := readBool(o, "requireSource", c.IdentityFile != "")
 	profiles := o.Object("profiles")
 	if n := len(profiles.Keys()); n == 0 || n > maxProfiles {
 		o.Invalid("profiles", `must have 1 to %d, as in {"default": {}}`, maxProfiles)
@@ -111,9 +131,10 @@ func readConfig(o *strictjson.Object) *Config {
 			if !placeholder.IsName(name) || len(name) > maxProfileName {
 				profiles.Invalid(name, "a profile's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'", maxProfileName)
 			}
-			c.Profiles[name] = c.readProfile(profiles.Object(name), name)
+			c.Profiles[name] = c.readProfile(profiles.Object(name), name, requiresSource)
 		}
 	}
+	c.refuseTwins(profiles)
 	o.RefuseUnknown()
 	return c
 }
@@ -132,11 +153,15 @@ func (c *Config) readSubnets(o *strictjson.Object) {
 	}
 }
 
-func (c *Config) readProfile(o *strictjson.Object, name string) Profile {
+func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource bool) Profile {
 	p := Profile{
 		Profile: firewall.Profile{Name: name, Sources: readList(o, "source", 2, parseAddress), Destinations: cidr.Union(readList(o, "destinations", maxList, parsePrefix))},
 		From:    readList(o, "from", maxList, parsePrefix), MaxPeers: o.Int("maxPeers"), KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
 	}
+	p.RequiresSource = readBool(o, "requireSource", requiresSource)
+	p.BlocksOtherTraffic = o.OneOf("otherTraffic", "direct", "direct", "block") == "block"
+	p.LogsConnections = o.Bool("logConnections")
+	p.Tickets = readTickets(o.Object("tickets"))
 	// An empty list could mean nothing or everything.
 	for _, key := range []string{"source", "destinations", "from"} {
 		if o.Has(key) && len(o.Strings(key)) == 0 {
@@ -148,7 +173,7 @@ func (c *Config) readProfile(o *strictjson.Object, name string) Profile {
 	}
 	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {
 		o.Invalid("source", "may have one address for each family")
-	} else if len(c.Addresses(ownSlot)) > 0 && !slices.ContainsFunc(c.Addresses(ownSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
+	} else if len(c.Addresses(OwnSlot)) > 0 && !slices.ContainsFunc(c.Addresses(OwnSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
 		o.Invalid("source", "is of another address family than subnets")
 	}
 	if o.Has("maxPeers") && p.MaxPeers < 1 {
@@ -156,6 +181,13 @@ func (c *Config) readProfile(o *strictjson.Object, name string) Profile {
 	}
 	o.RefuseUnknown()
 	return p
+}
+
+func readBool(o *strictjson.Object, key string, fallback bool) bool {
+	if !o.Has(key) {
+		return fallback
+	}
+	return o.Bool(key)
 }
 
 func readList[T netip.Addr | netip.Prefix](o *strictjson.Object, key string, limit int, parse func(string) (T, error)) (list []T) {

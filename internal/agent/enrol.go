@@ -1,0 +1,132 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/state"
+)
+
+// This file brings a ticket's tunnel back to a gateway that has lost its lease or its session, as when another replica has taken over.
+
+const (
+	// parallelEnrolments is for each gateway, and well within what that takes from one address.
+	parallelEnrolments = 16
+	// The pause after a silence grows with the outage, to a tenth of its length.
+	shortestEnrolPause, longestEnrolPause = 100 * time.Millisecond, 5 * time.Second
+	// rallyPause keeps two replicas that answer by turns from having all tunnels enrol all the time.
+	rallyPause = 5 * time.Second
+)
+
+// A gateway is what the node's tunnels to one endpoint share.
+type gateway struct {
+	enrolments *semaphore.Weighted
+
+	mu sync.Mutex
+	// term is the one for which they were last rallied.
+	term    string
+	rallied time.Time
+}
+
+func (a *Agent) gatewayAt(endpoint netip.AddrPort) *gateway {
+	g, _ := a.gateways.LoadOrStore(endpoint, &gateway{enrolments: semaphore.NewWeighted(parallelEnrolments)})
+	return g.(*gateway)
+}
+
+// beginsTerm reports whether a grant is the first of its term. A gateway of an earlier release has none.
+func (g *gateway) beginsTerm(term string) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if term == g.term || time.Since(g.rallied) < rallyPause {
+		return false
+	}
+	g.term = term
+	g.rallied = time.Now()
+	return true
+}
+
+// countHandshake has a ticket's tunnel enrol once its first handshake has failed.
+func (m *monitor) countHandshake(ctx context.Context) {
+	m.outage.handshakes++
+	on := m.trip.Load()
+	if m.outage.handshakes != 2 || !on.gateway.IsValid() {
+		return
+	}
+	r, _ := m.Dir.Load(m.key) // The watch reports it.
+	if on.isOn(r) {
+		m.askToEnrol(on, m.fetchFor(ctx, r))
+	}
+}
+
+func (m *monitor) askToEnrol(on *trip, with *outageFetch) {
+	if on.gateway.IsValid() && on.enrolWith.Swap(with) == nil {
+		m.queue.Add(item{m.key, taskEnrol})
+	}
+}
+
+// enrol makes one try. It comes again until the gateway or the tunnel answers.
+func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, err error) {
+	on := a.trip(key)
+	if on == nil {
+		return 0, nil
+	}
+	f := on.enrolWith.Load()
+	if f == nil {
+		return 0, nil
+	}
+	<-f.done
+	reply := a.enrolOnce(ctx, key, on, f.offer)
+	if reply.IsSilent {
+		return min(max(time.Since(f.began)/10, shortestEnrolPause), longestEnrolPause), nil
+	}
+	on.enrolWith.Store(nil)
+	if sync := (item{key, taskSync}); reply.NeedsSync && (reply.IsGranted || !a.queue.isFailing(sync)) {
+		a.queue.Add(sync)
+	}
+	if !reply.IsGranted {
+		return 0, nil
+	}
+	err = a.change(ctx, key, on, (*reconcile.Attachment).ForceHandshake)
+	if a.gatewayAt(on.gateway).beginsTerm(reply.Term) {
+		a.rally(ctx, on)
+	}
+	if errors.Is(err, errNoEvent) {
+		return 0, nil
+	}
+	return 0, err
+}
+
+func (a *Agent) enrolOnce(ctx context.Context, key state.Key, on *trip, offer reconcile.Offer) (reply reconcile.Reply) {
+	ctx, cancel := on.bound(ctx)
+	defer cancel()
+	turns := a.gatewayAt(on.gateway).enrolments
+	if err := turns.Acquire(ctx, 1); err != nil {
+		return reply
+	}
+	defer turns.Release(1)
+	r, _ := a.Dir.Load(key) // The watch reports it, and a namespace that cannot be entered.
+	if on.isOn(r) && on.enrolWith.Load() != nil {
+		_ = a.beside(r, func(attachment *reconcile.Attachment) { reply = attachment.EnrolAgain(ctx, offer) })
+	}
+	return reply
+}
+
+// rally has the other tunnels to a gateway enrol too. An idle one would not notice that it has to, and the far side could not reach it.
+func (a *Agent) rally(ctx context.Context, first *trip) {
+	for _, m := range a.monitors.all() {
+		on := m.trip.Load()
+		if on == nil || on == first || on.gateway != first.gateway || on.enrolWith.Load() != nil {
+			continue
+		}
+		r, _ := a.Dir.Load(m.key) // Its watch reports it.
+		if on.isOn(r) {
+			m.askToEnrol(on, a.startFetch(ctx, r))
+		}
+	}
+}

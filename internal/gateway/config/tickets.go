@@ -1,0 +1,219 @@
+package config
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/spelling"
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
+)
+
+// A Ticket is one that the file declares.
+type Ticket struct {
+	Name string
+	// Hash is that of its token.
+	Hash [sha256.Size]byte
+	// Expires is zero for one that does not.
+	Expires time.Time
+}
+
+var errTicketName = fmt.Errorf("a ticket's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'", maxProfileName)
+
+func isTicketName(name string) bool { return placeholder.IsName(name) && len(name) <= maxProfileName }
+
+func readTickets(all *strictjson.Object) (tickets []Ticket) {
+	for _, name := range all.Keys() {
+		if !isTicketName(name) {
+			all.Invalid(name, "%v", errTicketName)
+		}
+		o := all.Object(name)
+		t := Ticket{Name: name}
+		hash, err := hex.DecodeString(o.String("sha256", ""))
+		if err != nil || len(hash) != len(t.Hash) {
+			o.Invalid("sha256", "must be 64 hexadecimal digits, as keybridge-gateway ticket --declare writes them; a token must never stand here")
+		}
+		copy(t.Hash[:], hash)
+		if o.Has("expires") {
+			t.Expires, err = ParseExpiry(o.String("expires", ""))
+		}
+		if o.Has("expires") && err != nil {
+			o.Invalid("expires", "%v", err)
+		}
+		o.RefuseUnknown()
+		tickets = append(tickets, t)
+	}
+	return tickets
+}
+
+// ParseExpiry takes a day for its start in UTC.
+func ParseExpiry(text string) (time.Time, error) {
+	for _, layout := range []string{time.RFC3339, time.DateOnly} {
+		at, err := time.Parse(layout, text)
+		if err == nil && at.Unix() > 0 {
+			return at, nil
+		}
+	}
+	return time.Time{}, errors.New("must be a day such as 2028-01-01, or a time with its zone such as 2028-01-01T00:00:00Z")
+}
+
+// refuseTwins is for a ticket that has been copied, which removing one entry would not revoke.
+func (c *Config) refuseTwins(profiles *strictjson.Object) {
+	seen := map[[sha256.Size]byte]string{}
+	for _, profile := range slices.Sorted(maps.Keys(c.Profiles)) {
+		for _, t := range c.Profiles[profile].Tickets {
+			if first := seen[t.Hash]; first != "" && t.Hash != [sha256.Size]byte{} {
+				profiles.Invalid(profile, "the ticket %s has the sha256 of %s: keep one", t.Name, first)
+			}
+			seen[t.Hash] = profile + "'s " + t.Name
+		}
+	}
+}
+
+// CheckProfile says that there is none with that name.
+func (c *Config) CheckProfile(name string) error {
+	if _, ok := c.Profiles[name]; !ok {
+		return fmt.Errorf("there is no profile %.64q: %s", name, spelling.Hint(name, slices.Sorted(maps.Keys(c.Profiles))))
+	}
+	return nil
+}
+
+// Declare adds tickets to a file's profiles, and leaves the rest of its text as it is. It passes over those that are there.
+func Declare(path string, byProfile map[string][]Ticket) error {
+	path, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return err
+	}
+	folder, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	_ = unix.Flock(int(folder.Fd()), unix.LOCK_EX) // It only orders two commands, and a network file system may refuse it.
+	text, err := Read(path)
+	if err != nil {
+		return err
+	}
+	for profile, tickets := range byProfile {
+		for _, t := range tickets {
+			text, err = WithTicket(text, profile, t)
+			if err != nil {
+				return fmt.Errorf("%s: %w", path, err)
+			}
+		}
+	}
+	return replace(path, text)
+}
+
+// replace keeps the file's owner and mode.
+func replace(path string, text []byte) error {
+	var was unix.Stat_t
+	if err := unix.Stat(path, &was); err != nil {
+		return &os.PathError{Op: "stat", Path: path, Err: err}
+	}
+	f, err := renameio.NewPendingFile(path, renameio.WithExistingPermissions(), renameio.WithTempDir(filepath.Dir(path)))
+	if err != nil {
+		return fmt.Errorf("cannot write beside %s: name the file's original, as in a checkout: %w", path, err)
+	}
+	defer func() { _ = f.Cleanup() }()
+	_ = f.Chown(int(was.Uid), int(was.Gid)) // Only root can, and anybody else owns it already or becomes its owner as with an editor.
+	if _, err := f.Write(text); err != nil {
+		return err
+	}
+	return f.CloseAtomicallyReplace()
+}
+
+// WithTicket returns the text of a valid file with one more ticket.
+func WithTicket(text []byte, profile string, t Ticket) ([]byte, error) {
+	c, err := Parse(text)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.CheckProfile(profile); err != nil {
+		return nil, err
+	}
+	present := c.Profiles[profile].Tickets
+	switch {
+	case !isTicketName(t.Name):
+		return nil, errTicketName
+	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Hash == t.Hash }):
+		return text, nil
+	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Name == t.Name }):
+		return nil, fmt.Errorf("the profile %s has a ticket %s already: choose another name, or remove that entry", profile, t.Name)
+	}
+	entry := fmt.Sprintf(`%q: { "sha256": "%x"`, t.Name, t.Hash)
+	if !t.Expires.IsZero() {
+		entry += fmt.Sprintf(`, "expires": %q`, t.Expires.Format(time.RFC3339))
+	}
+	entry += " }"
+	inside, ok := findObject(text, "profiles", profile, "tickets")
+	if !ok {
+		entry = `"tickets": { ` + entry + " }"
+		inside, _ = findObject(text, "profiles", profile)
+	}
+	changed := insertFirst(text, inside, entry)
+	after, err := Parse(changed)
+	if err != nil || len(after.Profiles[profile].Tickets) == len(present) {
+		return nil, errors.Join(fmt.Errorf("cannot add the ticket: write the profile %s and its tickets once each, and not as null", profile), err)
+	}
+	return changed, nil
+}
+
+// findObject returns the offset that follows the opening brace of the object at a path of keys.
+func findObject(text []byte, keys ...string) (inside int, ok bool) {
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	for {
+		opening, _ := decoder.Token()
+		if opening != json.Delim('{') {
+			return 0, false
+		}
+		if len(keys) == 0 {
+			return int(decoder.InputOffset()), true
+		}
+		for key, _ := decoder.Token(); key != keys[0]; key, _ = decoder.Token() {
+			if _, isKey := key.(string); !isKey {
+				return 0, false
+			}
+			_ = decoder.Decode(new(json.RawMessage)) // The text has been parsed.
+		}
+		keys = keys[1:]
+	}
+}
+
+// insertFirst gives the entry the line break and the indent of the object's first member.
+func insertFirst(text []byte, inside int, entry string) []byte {
+	rest := bytes.TrimLeft(text[inside:], " \t\r\n")
+	space := text[inside : len(text)-len(rest)]
+	if bytes.HasPrefix(rest, []byte("}")) {
+		return slices.Concat(text[:inside], []byte(" "+entry+" "), text[inside:])
+	}
+	return slices.Concat(text[:inside], space, []byte(entry+","), text[inside:])
+}
+
+// Warnings lists what is valid, and likely not what is meant.
+func (c *Config) Warnings(now time.Time) (warnings []string) {
+	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
+		p := c.Profiles[name]
+		for _, t := range p.Tickets {
+			if !t.Expires.IsZero() && t.Expires.Before(now) {
+				warnings = append(warnings, fmt.Sprintf("profiles.%s: the ticket %s has expired: remove it", name, t.Name))
+			}
+		}
+		if c.IdentityFile != "" && len(p.Sources) == 0 {
+			warnings = append(warnings, fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
+		}
+	}
+	return warnings
+}

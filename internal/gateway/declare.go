@@ -1,0 +1,71 @@
+package gateway
+
+import (
+	"crypto/sha256"
+	"fmt"
+
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
+)
+
+// This file puts tickets into the configuration's file, where every replica finds them.
+
+// Declare adds a new ticket to the file at path, and returns its text. It takes the name and the expiry of t.
+func Declare(path string, c *config.Config, profile string, t config.Ticket) (string, error) {
+	fingerprint, err := fingerprintOf(c)
+	if err != nil {
+		return "", err
+	}
+	token := newToken()
+	t.Hash = enrol.Hash(token)
+	if err := config.Declare(path, map[string][]config.Ticket{profile: {t}}); err != nil {
+		return "", err
+	}
+	return ticketText(c, fingerprint, token, profile), nil
+}
+
+func fingerprintOf(c *config.Config) (string, error) {
+	if c.IdentityFile != "" {
+		fingerprint, err := Fingerprint(c.IdentityFile)
+		if err != nil {
+			return "", fmt.Errorf("%w; name a copy with --identity", err)
+		}
+		return fingerprint, nil
+	}
+	text, err := Call[string](c, "Identity", "")
+	if err != nil {
+		return "", err
+	}
+	i, err := parseIdentity([]byte(text))
+	if err != nil {
+		return "", err
+	}
+	return i.fingerprint()
+}
+
+// DeclareStored adds the state folder's tickets to the file at path, each under its id, and counts them. A gateway
+// drops its stored copy of a ticket as soon as it reads that it is declared.
+func DeclareStored(path string, c *config.Config) (int, error) {
+	stored, err := Call[map[string]ticket1](c, "Stored", "")
+	if err != nil {
+		return 0, err
+	}
+	byProfile := map[string][]config.Ticket{}
+	for id, t := range stored {
+		if err := c.CheckProfile(t.Profile); err != nil {
+			return 0, fmt.Errorf("the ticket %s cannot be declared, so revoke it first: %w", id, err)
+		}
+		var hash [sha256.Size]byte
+		copy(hash[:], t.Hash)
+		byProfile[t.Profile] = append(byProfile[t.Profile], config.Ticket{Name: id, Hash: hash})
+	}
+	if err := config.Declare(path, byProfile); err != nil {
+		return 0, err
+	}
+	declared, err := config.Load(path)
+	if err != nil {
+		return 0, err
+	}
+	_, err = Call[string](declared, "Follow", "")
+	return len(stored), err
+}

@@ -1,0 +1,142 @@
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/keybridge-cni/keybridge/test/lab"
+)
+
+func replicas(p *lab.Program) {
+	takeover(p, false)
+	takeover(p, true)
+	manyNodes(lab.New(p))
+}
+
+// takeover cuts the active replica off under 200 workloads, and then heals the split brain that this leaves.
+func takeover(p *lab.Program, withConntrackd bool) {
+	const count, late = 200, 10
+	scope := new(lab.Program)
+	defer scope.Close()
+	node := newRival(scope, noSecret)
+	r := node.NewReplicas()
+	node.Store("vpn", r.Declare("billing"))
+	for _, g := range []*lab.TicketGateway{r.A, r.B} {
+		r.StartKeepalived(g.Start())
+	}
+	if withConntrackd {
+		r.StartConntrackd()
+	}
+	node.Eventually("one is active", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
+	first := map[bool]*lab.TicketGateway{true: r.A, false: r.B}[r.IsActive(r.A)]
+	startAgent(node.Lab)
+	network := node.Chain(keybridge(node.Lab, lab.Listed(first)))
+	attach := func(n int) (hosts []*lab.Host) {
+		for range n {
+			w := node.Workload(vpn)
+			w.Sysctl("ipv6/conf/default/router_solicitations", "0")
+			network.MustAdd(w)
+			hosts = append(hosts, w.Host)
+		}
+		return hosts
+	}
+	hosts := attach(count - late)
+	talking, listening := node.Streams(hosts...), node.Streams(hosts...)
+	time.Sleep(15 * time.Second) // They come to rest.
+	newest := attach(late)
+	hosts = append(hosts, newest...)
+	talking = append(talking, node.Streams(newest...)...)
+	listening = append(listening, node.Streams(newest...)...)
+	time.Sleep(time.Second)
+
+	r.Cut(first)
+	node.Eventually("the other has taken over", func() bool { return r.IsActive(r.Other(first)) })
+	fmt.Printf("with conntrackd: %t\n", withConntrackd)
+	untilAnswered(p, hosts, r.Source).print("ms from the addresses' move (goal: 2000 at most)")
+	fmt.Printf("%d of %d connections survive whose workload speaks first\n", surviving(talking, true), count)
+	fmt.Printf("%d of %d connections survive whose far side speaks first\n", surviving(listening, false), count)
+
+	r.Connect(first)
+	node.Eventually("the split brain has healed", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
+	untilAnswered(p, hosts, r.Source).print("ms from the end of the split brain")
+}
+
+// untilAnswered has all hosts open one connection after another, until each has had an answer.
+func untilAnswered(p *lab.Program, hosts []*lab.Host, source string) *samples {
+	began := time.Now()
+	took := make([]float64, len(hosts))
+	var all sync.WaitGroup
+	for i, h := range hosts {
+		all.Go(func() {
+			for ; time.Since(began) < lab.Timeout; time.Sleep(10 * time.Millisecond) {
+				conn, answer, err := h.Dial(lab.Call{Addr: lab.Inside4, Timeout: 250 * time.Millisecond})
+				if err == nil && conn.Close() == nil && answer.Caller == source {
+					took[i] = float64(time.Since(began).Milliseconds())
+					return
+				}
+			}
+			took[i] = -1
+		})
+	}
+	all.Wait()
+	require.NotContains(p, took, -1.0, "a workload is left without its tunnel")
+	s := new(samples)
+	for _, ms := range took {
+		s.add("a new connection", ms)
+	}
+	s.add("the last of them", slices.Max(took))
+	return s
+}
+
+func surviving(streams []lab.Stream, nearFirst bool) int32 {
+	var count atomic.Int32
+	var all sync.WaitGroup
+	for _, s := range streams {
+		first, second := s.Far, s.Near
+		if nearFirst {
+			first, second = s.Near, s.Far
+		}
+		all.Go(func() {
+			if lab.Pass(first, second, 10*time.Second) == nil {
+				count.Add(1)
+			}
+		})
+	}
+	all.Wait()
+	return count.Load()
+}
+
+// manyNodes has 50 nodes enrol 10,000 workloads at once, each on a connection of its own.
+func manyNodes(l *lab.Lab) {
+	const nodes, each, atOnce = 50, 200, 4
+	g := gatewayOnDisk(l)
+	token := lab.TokenOf(l, g.Ticket("open"))
+	bodies := make([]string, nodes*each)
+	for i := range bodies {
+		bodies[i], _ = lab.Enrolment(i)
+	}
+	hosts := l.Nodes(nodes)
+	before := cpuTime(g.Process.Process.Pid)
+	took := milliseconds(func() {
+		var all sync.WaitGroup
+		for i, share := range slices.Collect(slices.Chunk(bodies, each/atOnce)) {
+			all.Go(func() {
+				for _, body := range share {
+					for status := 0; status != http.StatusOK; status, _ = g.Request(hosts[i%nodes], token, body) {
+						continue // A source may connect only so often.
+					}
+				}
+			})
+		}
+		all.Wait()
+	})
+	own := cpuTime(g.Process.Process.Pid) - before
+	fmt.Printf("%.0f enrolments a second from %d nodes (goal: 1000), and %.2f ms of the gateway's CPU time for each\n",
+		float64(len(bodies))/took*1000, nodes, own.Seconds()*1000/float64(len(bodies)))
+}
