@@ -86,9 +86,9 @@ e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/
 # An emulated machine leaves a core idle most of the time, so these run side by side. The kernel engine's tests need both cores.
 E2E := scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
 e2e-host:
-	$(E2E) -run RealHost
+	$(E2E) -run 'RealHost$$'
 e2e-lab:
-	$(E2E) -skip 'RealHost|KernelEngine'
+	$(E2E) -skip 'RealHost$$|KernelEngine'
 
 ## peers: the container tests on engines that take minutes to build from source; needs what e2e does
 peers: node tools

@@ -1,10 +1,16 @@
 package cidr
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // HasPublic reports whether a list holds every address of a family that is routed on the Internet.
 // What is not comes from IANA's special-purpose registries.
 func HasPublic(list []netip.Prefix, family netip.Prefix) bool {
+	if slices.Contains(list, family) {
+		return true
+	}
 	var special []netip.Prefix
 	for _, text := range []string{
 		"0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.0.0.0/24", "192.0.2.0/24",

@@ -1,6 +1,7 @@
 package wgconf
 
 import (
+	"crypto/ecdh"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -84,11 +85,11 @@ func (p *parser) readPrivateKey(value string) error {
 		return errors.New("is all zeros, which WireGuard takes for no key: make one with wg genkey")
 	}
 	if text != p.last.privateKey.Reveal() {
-		public, err := curve25519.X25519(key, curve25519.Basepoint)
+		private, err := ecdh.X25519().NewPrivateKey(key)
 		if err != nil {
 			return err
 		}
-		*p.last = Parser{secret.NewValue(text), base64.StdEncoding.EncodeToString(public)}
+		*p.last = Parser{secret.NewValue(text), base64.StdEncoding.EncodeToString(private.PublicKey().Bytes())}
 	}
 	p.PrivateKey = p.last.privateKey
 	p.PublicKey = p.last.publicKey

@@ -73,7 +73,7 @@ func (s *Store) await(ctx context.Context, f func(*reader) (store.Item, error)) 
 			done <- outcome{err: err}
 			return
 		}
-		defer r.root.Close()
+		defer r.close()
 		item, err := f(r)
 		done <- outcome{item, err}
 	}()
@@ -91,11 +91,12 @@ func (s *Store) Probe(context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer r.root.Close()
+	defer r.close()
 	problems := []error{r.checkFolders(".")}
 	err = fs.WalkDir(r.root.FS(), cmp.Or(s.only, "."), func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && s.isRead(path) {
 			one := newReader(r.root)
+			defer one.leaveFolder()
 			problems = append(problems, one.readFile(path, ""))
 			for _, warning := range one.warnings {
 				problems = append(problems, errors.New(warning))

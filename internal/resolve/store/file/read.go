@@ -24,6 +24,35 @@ type reader struct {
 	unfinished string
 	// seen has what each path has led to, or nil.
 	seen map[string]fs.FileInfo
+	// near is the folder at nearPath, of the last file. It may be nil.
+	near     *os.Root
+	nearPath string
+}
+
+func (r *reader) close() {
+	r.leaveFolder()
+	_ = r.root.Close()
+}
+
+func (r *reader) leaveFolder() {
+	if r.near != nil {
+		_ = r.near.Close()
+	}
+}
+
+// at calls f from a file's own folder, since a root opens each folder on the way again. A link that leaves that folder takes the store's.
+func at[T any](r *reader, path string, f func(root *os.Root, name string) (T, error)) (T, error) {
+	if folder := filepath.Dir(path); folder != r.nearPath {
+		r.leaveFolder()
+		r.near, _ = r.root.OpenRoot(folder) // The store's root says why not.
+		r.nearPath = folder
+	}
+	if r.near != nil {
+		if value, err := f(r.near, filepath.Base(path)); err == nil {
+			return value, nil
+		}
+	}
+	return f(r.root, path)
 }
 
 func newReader(root *os.Root) *reader {
@@ -34,7 +63,7 @@ func newReader(root *os.Root) *reader {
 func (r *reader) stat(path string) fs.FileInfo {
 	info, known := r.seen[path]
 	if !known {
-		info, _ = r.root.Stat(path)
+		info, _ = at(r, path, (*os.Root).Stat)
 		r.seen[path] = info
 	}
 	return info
@@ -71,7 +100,9 @@ func (r *reader) missing(path string) error {
 
 func (r *reader) readFile(path, field string) error {
 	// Without O_NONBLOCK a named pipe would hang the call.
-	f, err := r.root.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	f, err := at(r, path, func(root *os.Root, name string) (*os.File, error) {
+		return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	})
 	if err != nil {
 		return r.unreadable(path, err)
 	}

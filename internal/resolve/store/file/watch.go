@@ -103,7 +103,7 @@ func (r *round) look(ref store.Ref) store.Stamp {
 	if err != nil {
 		return store.Stamp{}
 	}
-	defer reader.root.Close()
+	defer reader.close()
 	l, err := r.list(reader, ref, func(folder string) { r.add(reader.full(folder)) })
 	if err != nil {
 		return store.Stamp{}
@@ -111,7 +111,8 @@ func (r *round) look(ref store.Ref) store.Stamp {
 	for _, f := range l.files {
 		r.follow(reader.full(f.path))
 	}
-	return newReader(reader.root).stamp(l)
+	clear(reader.seen) // The links' folders are watched only now.
+	return reader.stamp(l)
 }
 
 // follow watches the folders on a link's way.
