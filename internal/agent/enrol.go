@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -22,11 +23,16 @@ const (
 	shortestEnrolPause, longestEnrolPause = 100 * time.Millisecond, 5 * time.Second
 	// rallyPause keeps two replicas that answer by turns from having all tunnels enrol all the time.
 	rallyPause = 5 * time.Second
+	// scoutPause is how often one of a gateway's tunnels may enrol on a mere suspicion.
+	scoutPause = time.Second
+	// longestHold is how long a rallied tunnel may wait for its turn before it is challenged all the same.
+	longestHold, holdPoll = 3 * time.Second, 200 * time.Millisecond
 )
 
 // A gateway is what the node's tunnels to one endpoint share.
 type gateway struct {
 	enrolments *semaphore.Weighted
+	scouts     *rate.Limiter
 
 	mu sync.Mutex
 	// term is the one for which they were last rallied.
@@ -35,7 +41,8 @@ type gateway struct {
 }
 
 func (a *Agent) gatewayAt(endpoint netip.AddrPort) *gateway {
-	g, _ := a.gateways.LoadOrStore(endpoint, &gateway{enrolments: semaphore.NewWeighted(parallelEnrolments)})
+	fresh := &gateway{enrolments: semaphore.NewWeighted(parallelEnrolments), scouts: rate.NewLimiter(rate.Every(scoutPause), 1)}
+	g, _ := a.gateways.LoadOrStore(endpoint, fresh)
 	return g.(*gateway)
 }
 
@@ -51,11 +58,29 @@ func (g *gateway) beginsTerm(term string) bool {
 	return true
 }
 
-// countHandshake has a ticket's tunnel enrol once its first handshake has failed.
+// awaitsItsTurn is true for a tunnel that has been rallied, and is yet to enrol. No handshake of its can succeed
+// before that, and those of a full node would take the processors from the enrolments.
+func (m *monitor) awaitsItsTurn() bool {
+	on := m.trip.Load()
+	if on.enrolWith.Load() == nil {
+		return false
+	}
+	g := m.gatewayAt(on.gateway)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return time.Since(g.rallied) < longestHold
+}
+
+// countHandshake has a ticket's tunnel enrol once its first handshake has failed. The first to miss an answer
+// does not wait for that, since it finds out for all whether another replica has taken over.
 func (m *monitor) countHandshake(ctx context.Context) {
 	m.outage.handshakes++
 	on := m.trip.Load()
-	if m.outage.handshakes != 2 || !on.gateway.IsValid() {
+	if !on.gateway.IsValid() {
+		return
+	}
+	isScout := m.outage.handshakes == 1 && m.health.MissesData() && m.gatewayAt(on.gateway).scouts.Allow()
+	if m.outage.handshakes != 2 && !isScout {
 		return
 	}
 	r, _ := m.Dir.Load(m.key) // The watch reports it.
@@ -85,17 +110,18 @@ func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, 
 	if reply.IsSilent {
 		return min(max(time.Since(f.began)/10, shortestEnrolPause), longestEnrolPause), nil
 	}
-	on.enrolWith.Store(nil)
-	if sync := (item{key, taskSync}); reply.NeedsSync && (reply.IsGranted || !a.queue.isFailing(sync)) {
+	defer on.enrolWith.Store(nil)
+	sync := item{key, taskSync}
+	if reply.NeedsSync && (reply.IsGranted || !a.queue.isFailing(sync)) {
 		a.queue.Add(sync)
 	}
 	if !reply.IsGranted {
 		return 0, nil
 	}
-	err = a.change(ctx, key, on, (*reconcile.Attachment).ForceHandshake)
 	if a.gatewayAt(on.gateway).beginsTerm(reply.Term) {
 		a.rally(ctx, on)
 	}
+	err = a.change(ctx, key, on, (*reconcile.Attachment).ForceHandshake)
 	if errors.Is(err, errNoEvent) {
 		return 0, nil
 	}

@@ -93,6 +93,9 @@ func (m *monitor) followHealth(ctx context.Context) (pause time.Duration, err er
 	if m.record.Pending != nil || m.record.Status.Cut {
 		return pollPause, nil
 	}
+	if m.awaitsItsTurn() {
+		return holdPoll, nil
+	}
 	if m.rest.goesOn() && !m.unseen {
 		return time.Until(m.rest.until), nil
 	}

@@ -91,6 +91,9 @@ func (m *Machine) Verdict() Cause { return m.verdict }
 // IsCalm reports whether nothing speaks against the tunnel.
 func (m *Machine) IsCalm() bool { return m.stage == watching && m.verdict == 0 && !m.probeFailed }
 
+// MissesData reports whether data has gone unanswered in a flow that is not known to be one-way.
+func (m *Machine) MissesData() bool { return !m.waiting.IsZero() && !m.oneWay }
+
 // Busy returns when a packet was last seen to pass.
 func (m *Machine) Busy() time.Time { return m.busy }
 

@@ -1,9 +1,12 @@
 package main
 
 import (
+	"bufio"
 	"fmt"
+	"net"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,14 +77,17 @@ func untilAnswered(p *lab.Program, hosts []*lab.Host, source string) *samples {
 	var all sync.WaitGroup
 	for i, h := range hosts {
 		all.Go(func() {
-			for ; time.Since(began) < lab.Timeout; time.Sleep(10 * time.Millisecond) {
-				conn, answer, err := h.Dial(lab.Call{Addr: lab.Inside4, Timeout: 250 * time.Millisecond})
-				if err == nil && conn.Close() == nil && answer.Caller == source {
-					took[i] = float64(time.Since(began).Milliseconds())
-					return
-				}
-			}
 			took[i] = -1
+			// Each stays in its namespace. To enter that for every try would take a third of the machine.
+			_ = h.Do(func() error {
+				for time.Since(began) < lab.Timeout && !isSeenAs(source) {
+					time.Sleep(10 * time.Millisecond)
+				}
+				if time.Since(began) < lab.Timeout {
+					took[i] = float64(time.Since(began).Milliseconds())
+				}
+				return nil
+			})
 		})
 	}
 	all.Wait()
@@ -92,6 +98,18 @@ func untilAnswered(p *lab.Program, hosts []*lab.Host, source string) *samples {
 	}
 	s.add("the last of them", slices.Max(took))
 	return s
+}
+
+func isSeenAs(source string) bool {
+	const patience = 250 * time.Millisecond
+	conn, err := net.DialTimeout("tcp", fmt.Sprint(lab.Inside4, ":", lab.Port), patience)
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(time.Second))
+	line, _ := bufio.NewReader(conn).ReadString('\n')
+	return strings.HasPrefix(line, source+" ")
 }
 
 func surviving(streams []lab.Stream, nearFirst bool) int32 {
