@@ -20,6 +20,8 @@ const (
 	ReadinessGate = "keybridge/tunnel"
 	// StartupTaint keeps pods off a new node until keybridge is in its chain.
 	StartupTaint = "keybridge/not-ready"
+	// AutoscalerTaint does the same, under a name that does not make the cluster autoscaler give up on the node's group.
+	AutoscalerTaint = "startup-taint.cluster-autoscaler.kubernetes.io/keybridge"
 
 	cure    = "apply keybridge's manifests again, with the ClusterRole keybridge-agent"
 	timeout = 10 * time.Second

@@ -1,7 +1,6 @@
 package install
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -25,33 +24,64 @@ const (
 	usualCopy = "00-net" + copySuffix
 )
 
-// chain writes a copy of the active conflist that sorts before it. The original is never
-// edited, because its owner rewrites it, as k3s does at every start. While the original is
-// missing or half written, the copy stays as it is.
+var ownEntry = fmt.Appendf(nil, `{"type":%q,"capabilities":{%q:true}}`, config.PluginType, config.AnnotationsCapability)
+
+func isCopy(path string) bool { return strings.HasSuffix(path, copySuffix) }
+
+// chain writes a copy of the active conflist that sorts before it. keybridge is not added to the original,
+// because its owner rewrites that, as k3s does at every start.
 func (i *Installer) chain() error {
 	files, err := conflist.Files(i.ConfDir)
-	copies := slices.DeleteFunc(slices.Clone(files), func(path string) bool { return !strings.HasSuffix(path, copySuffix) })
-	files = slices.DeleteFunc(files, func(path string) bool { return slices.Contains(copies, path) || delegatesToKeybridge(path) })
-	if err != nil || len(files) == 0 {
-		return errors.Join(fmt.Errorf("waiting for the cluster's own conflist in %s", i.ConfDir), err)
+	if err != nil {
+		return err
 	}
-	original := files[0]
-	data, err := i.chained(original, copies)
+	former := readCopy(files)
+	if err := i.passRemovalsOn(former); err != nil {
+		return err
+	}
+	first := slices.IndexFunc(files, func(path string) bool { return !isCopy(path) && !delegatesToKeybridge(path) })
+	if first < 0 {
+		return i.awaitOriginal(former)
+	}
+	original := files[first]
+	data, err := i.chained(original, former, besideMultus(files))
 	switch {
 	case errors.Is(err, errCannotWork):
-		return errors.Join(err, i.removeCopies(""))
+		return errors.Join(err, i.leaveChain())
 	case err != nil:
 		return fmt.Errorf("%s: %s", original, fault.Message(err))
 	case data == nil:
-		return i.removeCopies("")
+		return i.leaveChain()
 	}
-	path := filepath.Join(i.ConfDir, usualCopy)
-	if path >= original {
-		// A '-' sorts before the '.' of the original's extension. Multus passes over a name that starts as its own.
-		path = strings.TrimSuffix(original, filepath.Ext(original)) + copySuffix
+	return i.replaceCopies(copyPath(original), data)
+}
+
+// awaitOriginal leaves the copy as it is, since a CNI that restarts may take its file away for a while.
+// One that has taken more than that is gone.
+func (i *Installer) awaitOriginal(former formerCopy) error {
+	waiting := fmt.Errorf("waiting for the cluster's own conflist in %s", i.ConfDir)
+	if len(former.before) == 0 {
+		return waiting
 	}
+	if !i.hasPlugin(typeOf(former.before[0])) || hasLostDelegate(former.path) {
+		return errors.Join(waiting, i.leaveChain())
+	}
+	return waiting
+}
+
+func copyPath(original string) string {
+	usual := filepath.Join(filepath.Dir(original), usualCopy)
+	if usual < original {
+		return usual
+	}
+	// A '-' sorts before the '.' of the original's extension. Multus passes over a name that starts as its own.
+	return strings.TrimSuffix(original, filepath.Ext(original)) + copySuffix
+}
+
+func (i *Installer) replaceCopies(path string, data []byte) error {
 	// Another installer may have laid the same out in its own way.
-	if old, _ := os.ReadFile(path); !strictjson.Equal(old, data) {
+	old, _ := os.ReadFile(path)
+	if !strictjson.Equal(old, data) {
 		if err := i.write(path, data, 0o600); err != nil {
 			return err
 		}
@@ -59,74 +89,67 @@ func (i *Installer) chain() error {
 	return i.removeCopies(path)
 }
 
-// delegatesToKeybridge recognises a Multus that has taken the copy for its delegate, by content or by name.
-func delegatesToKeybridge(path string) bool {
-	data, _ := conflist.ReadFile(path)
-	list, err := conflist.Plugins(data, filepath.Dir(path))
-	return err == nil && slices.ContainsFunc(list.Plugins, func(p *libcni.PluginConfig) bool {
-		return strings.HasPrefix(p.Network.Type, "multus") && (bytes.Contains(p.Bytes, []byte(`"keybridge"`)) || bytes.Contains(p.Bytes, []byte(copySuffix)))
-	})
-}
-
 // chained returns the file with keybridge after its plugins, or nil if it has keybridge already.
-func (i *Installer) chained(path string, copies []string) ([]byte, error) {
+// elsewhere lists the plugins that run from another file, and must not run twice.
+func (i *Installer) chained(path string, former formerCopy, elsewhere []string) ([]byte, error) {
 	data, err := conflist.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := conflist.Parse(data, i.ConfDir, nil); !errors.Is(err, conflist.ErrNoEntry) {
+	_, err = conflist.Parse(data, i.ConfDir, nil)
+	if !errors.Is(err, conflist.ErrNoEntry) {
 		return nil, err
 	}
 	list, err := conflist.Plugins(data, i.ConfDir)
-	if err == nil {
-		err = i.checkBinDir(list)
-	}
 	if err != nil {
 		return nil, err
 	}
-	fields, appended := strictjson.Parse(list.Bytes, "").Fields(), appendedTo(copies)
-	var plugins []json.RawMessage
-	for _, plugin := range list.Plugins {
-		if !slices.ContainsFunc(appended, func(p *libcni.PluginConfig) bool { return p.Network.Type == plugin.Network.Type }) {
-			plugins = append(plugins, plugin.Bytes)
-		}
+	if err := i.checkBinDir(list); err != nil {
+		return nil, err
 	}
-	plugins = append(plugins, fmt.Appendf(nil, `{"type":%q,"capabilities":{%q:true}}`, config.PluginType, config.AnnotationsCapability))
-	for _, plugin := range appended {
-		plugins = append(plugins, plugin.Bytes)
+
+	from := origin{File: filepath.Base(path), Plugins: typesOf(list.Plugins)}
+	appended := without(former.after, elsewhere)
+	leftOut := typesOf(former.after)
+	if former.File == from.File {
+		leftOut = append(leftOut, former.removed()...)
 	}
+	plugins := slices.Concat(entriesOf(without(list.Plugins, leftOut)), []json.RawMessage{ownEntry}, entriesOf(appended))
+
+	fields := strictjson.Parse(list.Bytes, "").Fields()
+	fields["plugins"], _ = json.Marshal(plugins)
+	fields[originKey], _ = json.Marshal(from)
 	// Those of the sub-folder would run after keybridge, and one of them may make the interface.
-	if inlined, _ := libcni.NetworkConfFromBytes(list.Bytes); len(inlined.Plugins) < len(list.Plugins) {
+	inlined, _ := libcni.NetworkConfFromBytes(list.Bytes)
+	if len(inlined.Plugins) < len(list.Plugins) {
 		fields["loadOnlyInlinedPlugins"] = json.RawMessage("true")
 	}
-	fields["plugins"], _ = json.Marshal(plugins)
 	data, _ = json.MarshalIndent(fields, "", "  ")
 	// A copy that keybridge would refuse, for an old cniVersion say, would stop every pod on the node.
 	_, err = conflist.Parse(data, i.ConfDir, nil)
 	return append(data, '\n'), err
 }
 
-// appendedTo returns the plugins that others, such as a mesh's installer, have put after keybridge in its copy.
-func appendedTo(copies []string) []*libcni.PluginConfig {
-	if len(copies) == 0 {
-		return nil
-	}
-	data, _ := conflist.ReadFile(copies[0])
-	list, err := libcni.NetworkConfFromBytes(data)
+// leaveChain leaves the node's conflists as they would be had there never been a copy.
+func (n Node) leaveChain() error {
+	files, err := conflist.Files(n.ConfDir)
 	if err != nil {
-		return nil
+		return err
 	}
-	own := slices.IndexFunc(list.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.Type == config.PluginType })
-	if own < 0 {
-		return nil
+	former := readCopy(files)
+	if err := n.passRemovalsOn(former); err != nil {
+		return err
 	}
-	return list.Plugins[own+1:]
+	if err := releaseMultus(files, former); err != nil {
+		return err
+	}
+	return n.removeCopies("")
 }
 
 func (n Node) removeCopies(keep string) error {
-	files, err := libcni.ConfFiles(n.ConfDir, []string{".conflist"})
+	files, err := conflist.Files(n.ConfDir)
 	for _, path := range files {
-		if path != keep && strings.HasSuffix(path, copySuffix) {
+		if path != keep && isCopy(path) {
 			err = errors.Join(err, os.Remove(path))
 		}
 	}

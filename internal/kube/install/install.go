@@ -114,7 +114,7 @@ func (i *Installer) round(ctx context.Context) error {
 	if _, missing := os.Stat(pinned); missing != nil {
 		return errors.Join(err, missing)
 	} else if !i.Chain || unfit != nil {
-		return errors.Join(err, unfit, i.removeCopies(""))
+		return errors.Join(err, unfit, i.leaveChain())
 	}
 	return errors.Join(err, i.chain())
 }

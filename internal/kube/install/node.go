@@ -25,12 +25,18 @@ func (n Node) checkBinDir(list *libcni.NetworkConfigList) error {
 	if len(list.Plugins) == 0 {
 		return errors.New("it has no plugin")
 	}
-	first := list.Plugins[0].Network.Type
-	// A link may lead to where this container cannot see.
-	if _, err := os.Lstat(filepath.Join(n.BinDir, first)); err != nil {
-		return fmt.Errorf("%w: the plugin %q is not in %s, so that is not the runtime's folder; mount the right one there", errCannotWork, first, n.BinDir)
+	first := typeOf(list.Plugins[0])
+	if !n.hasPlugin(first) {
+		return fmt.Errorf("%w: the plugin %q is not in %s, so that is not the runtime's folder; mount the right one there",
+			errCannotWork, first, n.BinDir)
 	}
 	return nil
+}
+
+func (n Node) hasPlugin(name string) bool {
+	// A link may lead to where this container cannot see.
+	_, err := os.Lstat(filepath.Join(n.BinDir, name))
+	return err == nil
 }
 
 // nodeObject is what the installer reads of its node.
@@ -61,17 +67,23 @@ func (i *Installer) checkNode(ctx context.Context) error {
 	return nil
 }
 
-// removeTaint lets pods onto a node that was started with the taint.
-func (i *Installer) removeTaint(ctx context.Context) error {
+func isStartupTaint(taint kube.Object) bool {
+	return taint["key"] == kube.StartupTaint || taint["key"] == kube.AutoscalerTaint
+}
+
+// removeTaints lets pods onto a node that was started with one of keybridge's.
+func (i *Installer) removeTaints(ctx context.Context) error {
 	var node nodeObject
 	if err := i.Send(ctx, http.MethodGet, i.nodePath(), nil, &node); err != nil {
 		return err
 	}
-	others := slices.DeleteFunc(slices.Clone(node.Spec.Taints), func(taint kube.Object) bool { return taint["key"] == kube.StartupTaint })
-	if len(others) == len(node.Spec.Taints) {
+	if !slices.ContainsFunc(node.Spec.Taints, isStartupTaint) {
 		return nil
 	}
-	i.Log.Info("removing the taint", "key", kube.StartupTaint)
-	patch := kube.Object{"metadata": kube.Object{"resourceVersion": node.Metadata.ResourceVersion}, "spec": kube.Object{"taints": others}}
+	i.Log.Info("removing the node's start-up taint")
+	patch := kube.Object{
+		"metadata": kube.Object{"resourceVersion": node.Metadata.ResourceVersion},
+		"spec":     kube.Object{"taints": slices.DeleteFunc(node.Spec.Taints, isStartupTaint)},
+	}
 	return i.Send(ctx, http.MethodPatch, i.nodePath(), patch, nil)
 }

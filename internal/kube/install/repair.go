@@ -82,7 +82,7 @@ func (i *Installer) finishStartUp(ctx context.Context) {
 	for pause, tainted := repairInterval, true; ; {
 		var taintErr error
 		if tainted {
-			taintErr = i.removeTaint(ctx)
+			taintErr = i.removeTaints(ctx)
 			tainted = taintErr != nil
 		}
 		more, err := r.round(ctx)
