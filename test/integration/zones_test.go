@@ -234,3 +234,39 @@ func TestTunnelHasAForwarderOnlyForZones(t *testing.T) {
 	_, err = bounded.Add(l.w)
 	lab.RequireCode(t, err, 100, "outside allow.zones")
 }
+
+func TestTunnelResolvesThroughAMeshsProxy(t *testing.T) {
+	const second = "10.77.53.2"
+	ask := func(t *testing.T, w *lab.Workload, proxy *lab.AmbientProxy, name, want string) {
+		t.Helper()
+		for _, network := range []string{"udp", "tcp"} {
+			before := proxy.Queries()
+			assert.Equal(t, want, w.AnsweredBy(lab.Call{Network: network, Addr: cluster, Timeout: 8 * time.Second}, name), network)
+			assert.Equal(t, before+1, proxy.Queries(), "over %s, it passes the proxy once", network)
+		}
+	}
+	t.Run("zones", func(t *testing.T) {
+		l := newZonesLab(t)
+		proxy := l.w.CaptureDNS(cluster)
+		for range 2 {
+			ask(t, l.w, proxy, inside, cluster)
+			ask(t, l.w, proxy, "inside.service.consul.", consul)
+			ask(t, l.w, proxy, outside, provider4)
+			// That makes keybridge's chains the newer ones.
+			l.w.DeleteKillSwitch()
+			l.Ctl(0, "sync")
+		}
+	})
+	for name, servers := range map[string]string{"one server": provider4, "two servers": provider4 + ", " + second} {
+		t.Run(name, func(t *testing.T) {
+			l := newLab(t)
+			l.Gateway.Configure("lo", provider4+"/32", second+"/32")
+			l.Gateway.NameServer(provider4, 53)
+			l.Secret("vpn", onlyDNS(servers))
+			w := l.Network().Attach(vpn)
+			w.SeenAs(lab.Inside4)
+			ask(t, w, w.CaptureDNS(cluster), outside, provider4)
+			assert.Zero(t, l.InClear())
+		})
+	}
+}

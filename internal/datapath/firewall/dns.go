@@ -25,9 +25,14 @@ const (
 	instant, moment = time.Millisecond, 50 * time.Millisecond
 )
 
+// A mesh's proxy in the workload gets a query first, since it has names of its own. What it asks in turn is redirected like any other.
+var afterOtherRedirects = nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest + 1)
+
+var beforeOtherRedirects = nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest - 1)
+
 // redirectDNS sends every query to the tunnel's first server of its family that is not silent.
 func (r *ruleset) redirectDNS(p Policy) {
-	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, afterOtherRedirects)
 	c.add("an endpoint may listen on port 53", marked(datapath.Mark), accept)
 	c.add("a resolver inside the workload", via("lo"), accept)
 	for _, server := range p.DNS {
@@ -48,14 +53,14 @@ func (r *ruleset) redirectDNS(p Policy) {
 
 // redirectToForwarder sends every query there, whichever resolver it is meant for.
 func (r *ruleset) redirectToForwarder(p Policy) {
-	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
+	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, afterOtherRedirects)
 	c.add("an endpoint, or the forwarder's query for a zone", marked(datapath.Mark), accept)
 	c.add("the forwarder's query through the tunnel", marked(datapath.ForwardedMark), accept)
 	toForwarder := clause{
 		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED},
 	}
 	if p.ShutsDockerResolver {
-		c.Priority = new(*c.Priority - 1) // Docker's own chain leads that address to its resolver's port.
+		c.Priority = beforeOtherRedirects // Docker's own chain leads that address to its resolver's port.
 		for _, name := range transports {
 			c.add("in the place of Docker's resolver, "+name, to(spec.DockerZone.Resolver.Addr()), query(name), toForwarder)
 		}
@@ -68,6 +73,34 @@ func (r *ruleset) redirectToForwarder(p Policy) {
 				c.add("to the forwarder, "+name, protocol(protocols[name]), f.toEndpoint(set), toForwarder)
 			}
 		}
+	}
+}
+
+// shieldForwarder keeps a mesh's capture from leading the forwarder's queries back to it, as that of Istio's ambient mode would.
+func (r *ruleset) shieldForwarder() {
+	// The first chain that translates a flow is the last to be asked, even if it changes nothing.
+	c := r.chain("dns-own", nftables.ChainTypeNAT, nftables.ChainHookOutput, beforeOtherRedirects)
+	c.add("a resolver inside the workload", via("lo"), accept)
+	for _, f := range families {
+		unchanged := clause{f.address(f.daddr), &expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.protocol), RegAddrMin: 1}}
+		c.add(f.tag("the forwarder's query through the tunnel"), marked(datapath.ForwardedMark), f.is(), unchanged)
+		if set := r.resolvers[f]; set != nil {
+			c.add(f.tag("the forwarder's query for a zone"), marked(datapath.Mark), f.toEndpoint(set), unchanged)
+		}
+	}
+	// The first zone that a packet is given counts. Istio's would part the forwarder's queries and answers from each other.
+	early := nftables.ChainPriorityRef(*nftables.ChainPriorityRaw - 1)
+	out := r.chain("dns-zone-out", nftables.ChainTypeFilter, nftables.ChainHookOutput, early)
+	out.add("queries stay in conntrack's default zone", query("udp"), inZone(0))
+	back := r.chain("dns-zone-in", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, early)
+	back.add("so do answers", protocol(unix.IPPROTO_UDP), equal(sourcePort(), be16(dnsPort)...), inZone(0))
+}
+
+// inZone puts a packet into a zone of conntrack's, and ends the chain.
+func inZone(zone int) clause {
+	return clause{
+		&expr.Immediate{Register: 1, Data: binaryutil.NativeEndian.PutUint16(uint16(zone))},
+		&expr.Ct{Key: expr.CtKeyZONE, Register: 1, SourceRegister: true}, accept[0],
 	}
 }
 
@@ -86,9 +119,6 @@ func (r *ruleset) failOver(p Policy, f family, servers []netip.Addr, nat *chain)
 	}
 	zonesOut, zonesIn := filter("zones-out", nftables.ChainHookOutput, nftables.ChainPriorityRaw), filter("zones-in", nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	queries, answers := filter("queries", nftables.ChainHookPostrouting, nftables.ChainPriorityFilter), filter("answers", nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
-	zone := func(i int) clause {
-		return clause{&expr.Immediate{Register: 1, Data: binaryutil.NativeEndian.PutUint16(uint16(i))}, &expr.Ct{Key: expr.CtKeyZONE, Register: 1, SourceRegister: true}, accept[0]}
-	}
 
 	// silent[i] matches while the servers up to i are all silent. Each set has one element at most.
 	key, fromServer := meta(expr.MetaKeyNFPROTO), equal(sourcePort(), be16(dnsPort)...)
@@ -115,13 +145,13 @@ func (r *ruleset) failOver(p Policy, f family, servers []netip.Addr, nat *chain)
 		}
 	}
 	for i, server := range servers {
-		zonesOut.add(why, to(server), query("udp"), zone(i))
-		zonesIn.add(why, from(p.Link), fromAddress(server), protocol(unix.IPPROTO_UDP), fromServer, zone(i))
+		zonesOut.add(why, to(server), query("udp"), inZone(i))
+		zonesIn.add(why, from(p.Link), fromAddress(server), protocol(unix.IPPROTO_UDP), fromServer, inZone(i))
 	}
 	// When all are silent, the tunnel itself is, and the first server is the one to come back to.
 	for i := range slices.Backward(servers) {
 		next := (i + 1) % len(servers)
-		zonesOut.add(why, f.is(), via(p.Link), query("udp"), silent[i], zone(next))
+		zonesOut.add(why, f.is(), via(p.Link), query("udp"), silent[i], inZone(next))
 		for _, name := range transports {
 			nat.add(why, f.is(), query(name), silent[i], redirect(servers[next]))
 		}

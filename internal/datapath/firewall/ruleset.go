@@ -80,6 +80,7 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	r.reset(p)
 	if len(p.Resolvers) > 0 {
 		r.redirectToForwarder(p)
+		r.shieldForwarder()
 	} else if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
