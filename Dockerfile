@@ -1,4 +1,4 @@
 # The context is bin/, after make build.
 FROM scratch
-COPY keybridge keybridgectl keybridge-webhook /
+COPY keybridge keybridgectl keybridge-webhook keybridge-gateway /
 ENTRYPOINT ["/keybridgectl"]

@@ -90,10 +90,10 @@ e2e-host:
 e2e-lab:
 	$(E2E) -skip 'RealHost$$|KernelEngine'
 
-## peers: the container tests on engines that take minutes to build from source; needs what e2e does
-peers: node tools
+## peers: the container and cluster tests on programs that take minutes to build from source; needs what e2e does
+peers: build tools $(OLD)/$(firstword $(RELEASES))/bin/keybridge
 	scripts/build-peers.sh
-	scripts/in-cgroup.sh go test -count=1 -timeout 30m -tags e2e,peers -run Peers ./test/e2e
+	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e,peers -run Peers ./test/e2e
 
 .PRECIOUS: $(OLD)/%/go.mod
 $(OLD)/%/go.mod:
@@ -134,6 +134,8 @@ lint:
 	GOLANGCI_LINT_CACHE=$(BUILD)/lint PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm,peers ./...
 	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
+	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge-gateway \
+		-f deploy/kubernetes/examples/gateway-values.yaml --set-json "config=$$(cat deploy/gateway/replicas.json)"
 	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
 	diff -r -x kustomization.yaml $(BUILD)/manifests deploy/kubernetes/base
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the container engines that make peers tests, from the Go module proxy, into .build/peers/bin.
+# Builds the programs that make peers tests, from the Go module proxy, into .build/peers/bin.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 peers=$PWD/.build/peers
@@ -26,3 +26,4 @@ build github.com/docker/docker@v28.5.2+incompatible -tags exclude_graphdriver_bt
 	-ldflags '-X github.com/docker/docker/dockerversion.Version=28.5.2' ./cmd/dockerd ./cmd/docker-proxy
 build github.com/containerd/containerd/v2@v2.4.2 -tags no_btrfs ./cmd/containerd ./cmd/ctr ./cmd/containerd-shim-runc-v2
 build github.com/containerd/nerdctl/v2@v2.4.2 ./cmd/nerdctl
+build sigs.k8s.io/kube-network-policies@v0.8.0 ./cmd

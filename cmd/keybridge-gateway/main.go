@@ -55,7 +55,8 @@ func main() {
 }
 
 func (c *cli) serve() *cobra.Command {
-	return &cobra.Command{
+	var downAtExit bool
+	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the gateway", Args: cobra.NoArgs,
 		Long:    "Run the gateway. It follows changes of its configuration. After SIGTERM the kernel's link goes on carrying.",
 		Example: "  keybridge-gateway serve --config gateway.json",
@@ -68,7 +69,10 @@ func (c *cli) serve() *cobra.Command {
 			if c.json {
 				handler = slog.NewJSONHandler(os.Stderr, nil)
 			}
-			return gateway.Serve(ctx, c.config, reload, slog.New(handler))
+			server := gateway.Server{Path: c.config, Reload: reload, DownAtExit: downAtExit, Log: slog.New(handler)}
+			return server.Run(ctx)
 		},
 	}
+	cmd.Flags().BoolVar(&downAtExit, "down-at-exit", false, "after SIGTERM, remove the link, the routing rules and the table, as down does")
+	return cmd
 }

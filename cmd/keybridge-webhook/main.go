@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"strings"
 
@@ -19,9 +20,7 @@ import (
 	metrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	server "sigs.k8s.io/controller-runtime/pkg/webhook"
 
-	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/kube/install"
 	"github.com/keybridge-cni/keybridge/internal/kube/webhook"
 	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 )
@@ -45,6 +44,7 @@ func main() {
 	flags.StringArrayVar(&o.defaults, "default", nil, "a setting for pods and service accounts that give none, as mtu=1380")
 	flags.StringSliceVar(&o.RuntimeClasses, "runtime-classes", nil, "the runtime classes that a tunnelled pod may name")
 	flags.StringVar(&o.GuardImage, "guard-image", "", "the image with keybridgectl")
+	flags.StringArrayVar(&o.GuardPullSecrets, "guard-pull-secret", nil, "a Secret for that image, which is added to each pod that gets the guard")
 	flags.StringVar(&o.namespace, "namespace", "keybridge-system", "the namespace of the webhook's Service and Secret")
 	flags.IntVar(&o.port, "port", 9443, "the webhook's port")
 	flags.StringVar(&o.metrics, "metrics", ":8080", "where to serve /metrics")
@@ -55,35 +55,24 @@ func main() {
 	}
 }
 
-// readPolicy is called for each pod, because the nodes follow the ConfigMap without a restart too.
-func (o *options) readPolicy() (*config.Config, error) {
-	pinned, err := install.Pinned(o.policy, install.Facts{})
-	if err != nil {
-		return nil, err
-	}
-	return config.ParsePolicy(pinned)
-}
-
-func (o *options) readDefaults() error {
+func (o *options) openPolicy(log *slog.Logger) (*webhook.PolicyFile, error) {
 	o.Defaults = map[string]string{}
 	for _, pair := range o.defaults {
 		name, value, _ := strings.Cut(pair, "=")
 		o.Defaults[settings.AnnotationPrefix+name] = value
 	}
-	c, err := o.readPolicy()
-	if err != nil {
-		return err
-	}
 	layer, err := settings.AnnotationLayer(o.Defaults)
-	if err = errors.Join(err, c.Allow.Check([]settings.Layer{layer}, nil)); err != nil {
-		return fmt.Errorf("--default: %s", fault.Message(err))
+	if err != nil {
+		return nil, fmt.Errorf("--default: %s", fault.Message(err))
 	}
-	return nil
+	return &webhook.PolicyFile{Path: o.policy, Defaults: layer, Log: log}, nil
 }
 
 func (o *options) run(ctx context.Context) error {
-	ctrl.SetLogger(logr.FromSlogHandler(slog.NewTextHandler(os.Stderr, nil)))
-	if err := o.readDefaults(); err != nil {
+	handler := slog.NewTextHandler(os.Stderr, nil)
+	ctrl.SetLogger(logr.FromSlogHandler(handler))
+	policy, err := o.openPolicy(slog.New(handler))
+	if err != nil {
 		return err
 	}
 	cluster, err := ctrl.GetConfig()
@@ -95,16 +84,28 @@ func (o *options) run(ctx context.Context) error {
 		return err
 	}
 	certificate := &webhook.Certificate{Client: direct, Namespace: o.namespace}
-	hooks := server.NewServer(server.Options{Port: o.port, TLSOpts: []func(*tls.Config){func(c *tls.Config) { c.GetCertificate = certificate.Get }}})
-	manager, err := ctrl.NewManager(cluster, ctrl.Options{WebhookServer: hooks, Metrics: metrics.Options{BindAddress: o.metrics}, HealthProbeBindAddress: o.health})
+	useCertificate := func(c *tls.Config) { c.GetCertificate = certificate.Get }
+	hooks := server.NewServer(server.Options{Port: o.port, TLSOpts: []func(*tls.Config){useCertificate}})
+	manager, err := ctrl.NewManager(cluster, ctrl.Options{
+		WebhookServer: hooks, Metrics: metrics.Options{BindAddress: o.metrics}, HealthProbeBindAddress: o.health,
+	})
 	if err != nil {
 		return err
 	}
-	o.Policy, o.Cache, o.API = o.readPolicy, manager.GetCache(), direct
+	o.Policy = policy.Read
+	o.Cache = manager.GetCache()
+	o.API = direct
 	manager.GetWebhookServer().Register("/pods", &server.Admission{Handler: &o.Admitter})
-	_, err = manager.GetCache().GetInformer(ctx, webhook.NewServiceAccount())
-	// The readiness check shakes hands, so it passes only once there is a certificate.
-	err = errors.Join(err, manager.Add(certificate), manager.AddHealthzCheck("ping", healthz.Ping), manager.AddReadyzCheck("webhook", hooks.StartedChecker()))
+	if _, err := manager.GetCache().GetInformer(ctx, webhook.NewServiceAccount()); err != nil {
+		return err
+	}
+	err = errors.Join(
+		manager.Add(certificate),
+		manager.AddHealthzCheck("ping", healthz.Ping),
+		// This one shakes hands, so it passes only once there is a certificate.
+		manager.AddReadyzCheck("webhook", hooks.StartedChecker()),
+		manager.AddReadyzCheck("policy", func(*http.Request) error { return policy.Ready() }),
+	)
 	if err != nil {
 		return err
 	}

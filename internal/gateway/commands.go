@@ -12,8 +12,6 @@ import (
 
 	"go.etcd.io/bbolt"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath"
-	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 )
 
@@ -168,12 +166,5 @@ func (c Commands) Down(_ string, _ *string) error {
 	if c.g.serving {
 		return errors.New("the gateway is running, and would restore them: stop it first")
 	}
-	if err := c.g.hub.Remove(); err != nil {
-		return err
-	}
-	differences, err := routing.Fence{Link: c.g.Link}.Compare()
-	if err == nil {
-		_, err = datapath.Apply(differences)
-	}
-	return errors.Join(err, c.g.table.Remove())
+	return c.g.removeDatapath()
 }

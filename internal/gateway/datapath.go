@@ -228,3 +228,15 @@ func (g *Gateway) age(by time.Duration) error {
 		return l.silent > g.LeaseTime+by
 	}))
 }
+
+// removeDatapath takes the link first, which the rules and the table fence in.
+func (g *Gateway) removeDatapath() error {
+	if err := g.hub.Remove(); err != nil {
+		return err
+	}
+	differences, err := routing.Fence{Link: g.Link}.Compare()
+	if err == nil {
+		_, err = datapath.Apply(differences)
+	}
+	return errors.Join(err, g.table.Remove())
+}

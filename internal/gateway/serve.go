@@ -80,11 +80,20 @@ func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Dura
 	return g, nil
 }
 
-// Serve runs the gateway of a file until ctx ends. It follows changes of the file, and reads that again for each value
-// of reload. It leaves the table, and the kernel's link, which go on carrying.
-func Serve(ctx context.Context, path string, reload <-chan os.Signal, log *slog.Logger) error {
-	text, _ := config.Read(path) // Load says what is wrong. Should the file change in between, it is applied twice.
-	c, err := config.Load(path)
+// A Server runs the gateway of a file, and follows the file's changes.
+type Server struct {
+	Path string
+	// Reload has the file read at once.
+	Reload <-chan os.Signal
+	// DownAtExit removes the table and the kernel's link, which otherwise go on carrying.
+	DownAtExit bool
+	Log        *slog.Logger
+}
+
+// Run returns when ctx has ended.
+func (s Server) Run(ctx context.Context) error {
+	text, _ := config.Read(s.Path) // Load says what is wrong. Should the file change in between, it is applied twice.
+	c, err := config.Load(s.Path)
 	if err != nil {
 		return err
 	}
@@ -92,7 +101,7 @@ func Serve(ctx context.Context, path string, reload <-chan os.Signal, log *slog.
 	if err != nil {
 		return err
 	}
-	g, err := open(c, engine, log, 5*time.Second)
+	g, err := open(c, engine, s.Log, 5*time.Second)
 	if err != nil {
 		return err
 	}
@@ -102,10 +111,18 @@ func Serve(ctx context.Context, path string, reload <-chan os.Signal, log *slog.
 	}
 	g.makeHub(engine)
 	g.serving = true
-	g.path = path
+	g.path = s.Path
 	g.seen = text
 	g.metrics = newMetrics(g)
+	err = g.serve(ctx, engine, s.Reload)
+	if err != nil || !s.DownAtExit {
+		return err
+	}
+	g.mu.Lock() // It stays locked, so that no late enrolment restores anything.
+	return g.removeDatapath()
+}
 
+func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan os.Signal) error {
 	group, ctx := errgroup.WithContext(ctx)
 	changes, err := firewall.Changes(ctx)
 	if err != nil {
@@ -115,10 +132,11 @@ func Serve(ctx context.Context, path string, reload <-chan os.Signal, log *slog.
 	if err != nil {
 		return err
 	}
-	if err := g.locked(func() error { return errors.Join(g.watchConnections(ctx), g.apply()) }); err != nil {
+	err = g.locked(func() error { return errors.Join(g.watchConnections(ctx), g.apply()) })
+	if err != nil {
 		return err
 	}
-	log.Info("serving", "endpoint", c.Endpoint.String(), "engine", engine, "link", c.Link, "tickets", len(g.tickets), "leases", len(g.leases))
+	g.log.Info("serving", "endpoint", g.Endpoint.String(), "engine", engine, "link", g.Link, "tickets", len(g.tickets), "leases", len(g.leases))
 	for listener, serve := range servers {
 		context.AfterFunc(ctx, func() { _ = listener.Close() })
 		group.Go(func() error { return serve(listener) })

@@ -18,18 +18,26 @@ const providerDNS = "10.77.53.1"
 
 // TestRealCluster follows docs/kubernetes.md. Each step builds on those before it.
 func TestRealCluster(t *testing.T) {
-	l := lab.New(t)
-	l.Gateway.Configure("lo", providerDNS+"/32")
-	l.Gateway.NameServer(providerDNS, 53)
-	c, began := startRealCluster(t, l), time.Now()
+	c := newRealCluster(t, lab.New(t))
+	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.takeover, c.removeGateway,
+		c.reboot, c.uninstall, c.earlyPods)
+}
+
+// follow boots the node, and takes steps.
+func (c *realCluster) follow(steps ...func()) {
+	began := time.Now()
+	c.lab.Gateway.Configure("lo", providerDNS+"/32")
+	c.lab.Gateway.NameServer(providerDNS, 53)
+	c.machine = c.boot("1")
+	c.kubectl.do("apply", "-f", nodeFiles+"/services.yaml")
 	defer func() {
-		if t.Failed() {
+		if c.t.Failed() {
 			c.diagnose()
 		}
 	}()
-	for i, step := range []func(){c.upgrade, c.services, c.health, c.revival, c.badRollout, c.tickets, c.reboot, c.uninstall, c.earlyPods} {
+	for i, step := range steps {
 		step()
-		t.Logf("step %d is done after %s", i+1, time.Since(began).Round(time.Second))
+		c.t.Logf("step %d is done after %s", i+1, time.Since(began).Round(time.Second))
 	}
 }
 
@@ -72,7 +80,8 @@ func (c *realCluster) upgrade() {
 	old := c.copyManifests(released, "s|newTag: dev|newTag: released|")
 	c.kubectl.do("apply", "-k", old)
 	c.kubectl.do("apply", "-f", old+"/examples/secret-reader.yaml")
-	c.secretFor("default", "vpn", c.lab.Gateway.NewClient())
+	c.web = c.lab.Gateway.NewClient()
+	c.secretFor("default", "vpn", c.web)
 	c.rolledOut(system, "daemonset/keybridge")
 	c.rolledOut(system, "deployment/keybridge-webhook")
 	c.kubectl.do("apply", "-f", old+"/examples/deployment.yaml")
@@ -107,6 +116,17 @@ func (c *realCluster) services() {
 	for _, container := range []string{"install", "agent"} {
 		c.kubectl.do("exec", "-n", system, "daemonset/keybridge", "-c", container, "--", "/keybridgectl", "doctor")
 	}
+}
+
+// newSecret makes the old key void, so the pod gets through only with the new one.
+func (c *realCluster) newSecret() {
+	c.web.Rekey()
+	changed := time.Now()
+	c.kubectl.do("patch", "secret/vpn", "--patch-file", c.lab.WriteFile("servers/patch", lab.Encode(JSON{"stringData": JSON{"wireguard": c.web.File()}})))
+	c.seenAs("deployment/web", webAddress)
+	c.t.Logf("on a real node, a new key counts after %s at most", time.Since(changed).Round(time.Second/10))
+	// A pass would have brought it too, but only after minutes.
+	assert.Less(c.t, time.Since(changed), time.Minute)
 }
 
 func (c *realCluster) health() {
@@ -154,33 +174,11 @@ func (c *realCluster) badRollout() {
 	c.rolledOut(system, "daemonset/keybridge")
 }
 
-// tickets rolls a Deployment whose replicas share one.
-func (c *realCluster) tickets() {
-	g := c.lab.NewTicketGateway().Start()
-	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": lab.Encode(lab.Listed(g))}}))
-	// The kubelet updates a pod's volumes when the pod changes, and otherwise after a minute.
-	c.kubectl.do("annotate", "-n", system, "pods", "--all", "policy=tickets")
-	c.kubectl.do("create", "secret", "generic", "billing", "--from-file=wireguard="+c.lab.WriteFile("servers/ticket", g.Ticket("billing")))
-	c.until(g.Own4, func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
-	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/ticket.yaml")
-	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
-	c.rolledOut("default", "deployment/billing")
-	c.kubectl.do("rollout", "restart", "deployment/billing")
-	c.rolledOut("default", "deployment/billing")
-	pods := c.await(`^(\S+\n){2}\S+$`, "get", "pods", "-l", "app=billing", "-o", "name")
-	for pod := range strings.FieldsSeq(pods) {
-		c.seenAs(pod, g.Source4)
-	}
-	assert.Len(c.t, g.List().Leases, 6)
-	assert.NotContains(c.t, c.kubectl.do("events"), "TunnelKeyShared")
-	c.kubectl.do("delete", "deployment/billing", "--cascade=foreground")
-}
-
 func (c *realCluster) reboot() {
 	c.onNode("sync")
-	_, _ = c.machine.Process.Kill(), c.machine.Wait()
+	powerOff(c.machine)
 	c.lab.InClear()
-	c.boot()
+	c.machine = c.boot("1")
 	c.seenAs("deployment/web", webAddress)
 	assert.Zero(c.t, c.lab.InClear())
 }
@@ -199,7 +197,8 @@ func (c *realCluster) earlyPods() {
 	c.await("created", "run", "bare", "--image=busybox", "--image-pull-policy=Never", "--annotations=keybridge/secret=vpn-0")
 	c.await(`(?s)bare .*Init:(Error|CrashLoop).*web-\S+ .*Init:(Error|CrashLoop)`, "get", "pods")
 	backend := c.kubectl.do("get", "pods", "-l", "app=backend", "-o", "name")
-	c.kubectl.do("taint", "node", nodeName, "keybridge/not-ready:NoSchedule", "other:PreferNoSchedule")
+	c.kubectl.do("taint", "node", nodeName, "keybridge/not-ready:NoSchedule", "other:PreferNoSchedule",
+		"startup-taint.cluster-autoscaler.kubernetes.io/keybridge:NoSchedule")
 
 	c.configure("UNINSTALL", "false")
 	c.rolledOut(system, "daemonset/keybridge")

@@ -20,20 +20,26 @@ import (
 
 // A realCluster has a kubelet, which changes the settings of a whole kernel and so runs in a virtual machine.
 //
-//	 virtual machine              the lab's node                    the lab's internet
+//	 virtual machines             the lab's node                    the lab's internet
 //	┌──────────────────────┐     ┌─────────────────────────────┐
-//	│ kubelet, containerd, │     │ control plane               │
-//	│ kube-proxy, the pods ├─────┤ tap0 192.168.50.1    uplink ├───── gateways and servers
-//	│        192.168.50.2  │     │ the upstream resolver       │
-//	└──────────────────────┘     └─────────────────────────────┘
+//	│ node-1  192.168.50.2 │     │ control plane               │
+//	│ kube-proxy, the pods ├──┬──┤ lan 192.168.50.1     uplink ├───── gateways and servers
+//	├──────────────────────┤  │  │ the upstream resolver       │
+//	│ node-2  192.168.50.3 ├──┘  └─────────────────────────────┘
+//	│ for a while, as the  │
+//	│ gateway's other node │
+//	└──────────────────────┘
 type realCluster struct {
 	t       *testing.T
 	lab     *lab.Lab
 	kubectl cli
-	// dir has the machine's disk, and the folder that it sees as /share.
-	dir      string
-	machine  *exec.Cmd
-	upstream *lab.NameServer
+	// dir has the machines' disks, and the folder that they see as /share.
+	dir string
+	// machine is node-1's, and second is node-2's.
+	machine, second *exec.Cmd
+	upstream        *lab.NameServer
+	// web is the account of the example's Deployment.
+	web *lab.Client
 }
 
 const (
@@ -44,10 +50,12 @@ const (
 
 var nodeFiles = filepath.Join(lab.Root, "test", "e2e", "node")
 
-func startRealCluster(t *testing.T, l *lab.Lab) *realCluster {
+// newRealCluster starts the control plane. node-1 boots with the images that it has been given by then.
+func newRealCluster(t *testing.T, l *lab.Lab) *realCluster {
 	t.Helper()
 	c := &realCluster{t: t, lab: l, dir: t.TempDir()}
-	run(t, l.Node, "sh", "-ec", `ip tuntap add tap0 mode tap; ip address add "$0/24" dev tap0; ip link set tap0 up; ip route add 10.96.0.0/16 via "$1"
+	run(t, l.Node, "sh", "-ec", `ip link add lan address 52:54:00:00:01:00 up type bridge; ip address add "$0/24" dev lan
+		for n in 1 2; do ip tuntap add tap$n mode tap; ip link set tap$n master lan up; done; ip route add 10.96.0.0/16 via "$1"
 		echo 1 >/proc/sys/net/ipv4/ip_forward; iptables -t nat -A POSTROUTING -o uplink -j MASQUERADE`, controlPlane, machine)
 	c.upstream = l.Node.NameServer(controlPlane, 53)
 	var kubeconfig string
@@ -57,43 +65,55 @@ func startRealCluster(t *testing.T, l *lab.Lab) *realCluster {
 	startServer(t, l, "kube-controller-manager", append(common, "--node-monitor-grace-period=20m",
 		"--root-ca-file", l.Path("servers", "api", "apiserver.crt"), "--service-account-private-key-file", l.Path("servers", "signer.key"))...)
 
-	run(t, l.Node, "sh", "-ec", `cd "$0"; "$1/build.sh" "$2/.build/e2e" "$3"; mkdir share; cp "$1/init.sh" "$1/kubelet.yaml" share; cp "$4" share/kubeconfig`,
+	run(t, l.Node, "sh", "-ec", `cd "$0"; "$1/build.sh" "$2/.build/e2e" "$3"; mv disk disk-1; cp --sparse=always disk-1 disk-2
+		mkdir -p share/images-1 share/images-2; cp "$1/init.sh" "$1/kubelet.yaml" share; cp "$4" share/kubeconfig`,
 		c.dir, nodeFiles, lab.Root, lab.Tools, kubeconfig)
 	c.addImage("docker.io/library/busybox:latest", busyboxRoot(l), "/bin/sh", "-c", "trap exit TERM; sleep 9999d & wait")
-	for name, programs := range map[string]string{
-		"localhost/coredns:test": command(t, "coredns").Path, "localhost/keybridge:dev": lab.Bin + "/*", "localhost/keybridge:released": released + "/bin/*",
-	} {
-		root := t.TempDir()
-		run(t, l.Node, "sh", "-ec", `chmod 755 "$0"; cp $1 "$0"`, root, programs)
-		c.addImage(name, root, "/coredns")
-	}
-	c.boot()
-	c.kubectl.do("apply", "-f", nodeFiles+"/services.yaml")
+	c.addPrograms("localhost/coredns:test", command(t, "coredns").Path)
+	c.addPrograms("localhost/keybridge:dev", lab.Bin+"/*")
+	c.addPrograms("localhost/keybridge:released", released+"/bin/*")
+	c.addKeepalived()
+	run(t, l.Node, "sh", "-ec", `cd "$0/share/images-1"; ln busybox* keybridge:dev* keepalived* ../images-2`, c.dir)
 	return c
+}
+
+// addPrograms makes an image of the static programs that a pattern matches.
+func (c *realCluster) addPrograms(name, pattern string) {
+	root := c.t.TempDir()
+	run(c.t, c.lab.Node, "sh", "-ec", `chmod 755 "$0"; cp $1 "$0"`, root, pattern)
+	c.addImage(name, root, "/coredns")
 }
 
 func (c *realCluster) addImage(name, root string, entrypoint ...string) {
 	archive := packImage(c.lab, root, name, JSON{"Env": []string{"PATH=/bin"}, "Entrypoint": entrypoint})
-	run(c.t, c.lab.Node, "mv", archive, filepath.Join(c.dir, "share", filepath.Base(name)+".tar"))
+	run(c.t, c.lab.Node, "mv", archive, filepath.Join(c.dir, "share", "images-1", filepath.Base(name)+".tar"))
 }
 
-func (c *realCluster) boot() {
+// boot starts the machine of node-1 or node-2.
+func (c *realCluster) boot(node string) *exec.Cmd {
 	kernel := filepath.Join(lab.Root, ".build", "e2e", "kernel")
 	images, _ := filepath.Glob(kernel + "/boot/vmlinuz-*")
 	require.Len(c.t, images, 1, "run scripts/install-e2e.sh")
 	args := []string{
 		"-accel", "tcg,tb-size=1024", "-smp", "2", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", images[0], "-initrd", c.dir + "/initramfs", "-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off apparmor=0",
-		"-drive", "file=" + c.dir + "/disk,format=raw,if=virtio,cache=unsafe",
-		"-netdev", "tap,id=link,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=link,romfile=",
+		"-kernel", images[0], "-initrd", c.dir + "/initramfs",
+		"-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off apparmor=0 NODE=" + node,
+		"-drive", "file=" + c.dir + "/disk-" + node + ",format=raw,if=virtio,cache=unsafe",
+		"-netdev", "tap,id=link,script=no,downscript=no,ifname=tap" + node,
+		"-device", "virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0" + node,
 	}
 	for tag, path := range map[string]string{"usr": "/usr", "kernel": kernel, "share": c.dir + "/share"} {
 		args = append(args, "-virtfs", "local,security_model=none,readonly=on,multidevs=remap,mount_tag="+tag+",path="+path)
 	}
-	c.machine = startServer(c.t, c.lab, "qemu-system-x86_64", args...)
+	return startServer(c.t, c.lab, "qemu-system-x86_64", args...)
 }
 
-// onNode runs a shell's line in the machine, and returns what it has printed.
+func powerOff(machine *exec.Cmd) {
+	_ = machine.Process.Kill()
+	_ = machine.Wait()
+}
+
+// onNode runs a shell's line on node-1, and returns what it has printed.
 func (c *realCluster) onNode(line string) string {
 	var conn net.Conn
 	if c.lab.Node.Do(func() (err error) { conn, err = net.DialTimeout("tcp", machine+":2323", 5*time.Second); return err }) != nil {
@@ -135,7 +155,8 @@ func (c *realCluster) rolledOut(namespace, workload string) {
 
 // diagnose is for a test that has failed.
 func (c *realCluster) diagnose() {
-	for _, args := range []string{"get pods -A -o wide", "get events -A --field-selector type=Warning", "logs -n " + system + " daemonset/keybridge --all-containers --tail 20"} {
+	for _, args := range []string{"get pods -A -o wide", "get events -A --field-selector type=Warning", "logs -n " + system + " daemonset/keybridge --all-containers --tail 20",
+		"logs -n " + system + " -l app.kubernetes.io/name=keybridge-gateway --all-containers --prefix --tail 15 --ignore-errors"} {
 		output, _ := c.kubectl.try(strings.Fields(args)...)
 		c.t.Log(output[max(0, len(output)-5000):])
 	}

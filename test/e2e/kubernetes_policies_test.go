@@ -108,3 +108,30 @@ func (d *deployed) agentRights(t *testing.T) {
 		}
 	}
 }
+
+// badPolicy breaks the ConfigMap as only an edit by hand can, under the running webhook and under a new one.
+func (d *deployed) badPolicy(t *testing.T) {
+	l := d.lab
+	bad := map[string]string{"policy.json": `{"gateway": ["gw.example.net:51820"]}`}
+	d.project("webhook", "config", bad)
+	admitted, err := d.submit(newPod("team", "a", "keybridge/secret", "vpn"), "--dry-run=server")
+	require.NoError(t, err)
+	assert.Len(t, admitted.Spec.InitContainers, 1, "the guard")
+	_, err = d.submit(newPod("team", "a", "keybridge/secret", "vpn"), "--dry-run=server", "--warnings-as-errors")
+	require.ErrorContains(t, err, "did you mean gateways?")
+	assert.Equal(t, "ok", l.Node.Get("http://10.88.0.2:8081/readyz"))
+	d.project("webhook", "config", map[string]string{"policy.json": "{}"})
+
+	pod := d.create(d.podOf(system, "deployment/keybridge-webhook", "second"))
+	second := d.start(pod, false)
+	container := d.configOf(pod, pod.Spec.Containers[0])
+	d.project("second", "config", bad)
+	second.start(container)
+	readiness := func() string { return second.host().Get("http://127.0.0.1:8081/readyz") }
+	l.Eventually("it serves, and is not ready", func() bool {
+		return strings.Contains(readiness(), "[-]policy failed") && strings.Contains(readiness(), "[+]webhook ok")
+	})
+	d.project("second", "config", map[string]string{"policy.json": "{}"})
+	l.Eventually("it is ready", func() bool { return readiness() == "ok" })
+	second.remove()
+}

@@ -42,7 +42,7 @@ func TestKubernetes(t *testing.T) {
 	d := &deployed{cluster: startCluster(t, l)}
 	// In order: each step builds on those before it.
 	for _, step := range []func(*testing.T){
-		d.unfitNodes, d.install, d.presets, d.renewal, d.admission, d.misplacedSecrets, d.guardResources, d.agentRights, d.debugging,
+		d.unfitNodes, d.install, d.presets, d.renewal, d.admission, d.badPolicy, d.misplacedSecrets, d.guardResources, d.agentRights, d.debugging,
 		d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall,
 	} {
 		if step(t); t.Failed() {
@@ -83,7 +83,10 @@ func (d *deployed) install(t *testing.T) {
 	l := d.lab
 	d.addNode(nodeName, "containerd")
 	cli{l, "helm", d.kubectl.env}.do("install", "keybridge", lab.Root+chart, "--namespace", system, "--create-namespace",
-		"--set", "clusterCIDRs={10.96.0.0/16},agent.revive=false,policy.timeout=20s,policy.logLevel=info,policy.tunnel.name=wg0")
+		"--set", "clusterCIDRs={10.96.0.0/16},agent.revive=false,policy.timeout=20s,policy.logLevel=info,policy.tunnel.name=wg0",
+		"--set", "image.pullSecrets[0].name=registry,webhook.defaults.failover=3s",
+		// A quota admits no pod until its controller has run.
+		"--set", "resourceQuota.enabled=false")
 	for _, namespace := range []string{"team", "other", "opted"} {
 		d.kubectl.do("create", "namespace", namespace)
 		d.kubectl.do("create", "-n", namespace, "serviceaccount", "default")
@@ -136,7 +139,7 @@ func (d *deployed) presets(t *testing.T) {
 	}
 	assert.Regexp(t, `(?s)--listen=:9762.*kind: PodMonitor`, helm.do(append(render, "podMonitor.enabled=true")...))
 	output, _ := helm.try(append(render, "preset=eks")...)
-	assert.Contains(t, output, "preset must be")
+	assert.Contains(t, output, "'/preset': value must be one of")
 }
 
 // renewal gives the webhook a certificate that is about to end.
@@ -158,7 +161,8 @@ func (d *deployed) admission(t *testing.T) {
 	pod := newPod("opted", "inherits", "keybridge/mtu", "1340")
 	pod.Spec.ServiceAccountName, pod.Spec.InitContainers = "tunnelled", []corev1.Container{{Name: "own", Image: busyboxImage}}
 	pod = d.create(pod)
-	assert.Equal(t, map[string]string{"keybridge/secret": "vpn", "keybridge/mtu": "1340", "keybridge/inbound": "80/tcp"}, pod.Annotations)
+	assert.Equal(t, map[string]string{"keybridge/secret": "vpn", "keybridge/mtu": "1340", "keybridge/inbound": "80/tcp", "keybridge/failover": "3s"}, pod.Annotations)
+	assert.Equal(t, []corev1.LocalObjectReference{{Name: "registry"}}, pod.Spec.ImagePullSecrets, "for the guard")
 	assert.Equal(t, "keybridge-guard", pod.Spec.InitContainers[0].Name)
 	for _, container := range []corev1.Container{pod.Spec.InitContainers[1], pod.Spec.Containers[0]} {
 		assert.Equal(t, []corev1.Capability{"NET_RAW"}, container.SecurityContext.Capabilities.Drop)

@@ -3,9 +3,12 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -13,7 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// TestPeers runs the container tests on what scripts/build-peers.sh has built.
+// TestPeers runs the container and cluster tests on what scripts/build-peers.sh has built.
 func TestPeers(t *testing.T) {
 	t.Setenv("PATH", filepath.Join(lab.Root, ".build", "peers", "bin")+":"+os.Getenv("PATH"))
 	for program, version := range map[string]string{"dockerd": "version 28.", "containerd": "containerd/v2 2."} {
@@ -25,6 +28,50 @@ func TestPeers(t *testing.T) {
 	t.Run("Docker's resolver", TestDockersResolverSeesNoName)
 	t.Run("containerd", TestContainerd)
 	t.Run("nerdctl", testNerdctl)
+	t.Run("Kubernetes", TestKubernetes)
+	t.Run("cluster", testClusterWithPolicies)
+}
+
+func testClusterWithPolicies(t *testing.T) {
+	c := newRealCluster(t, lab.New(t))
+	// go build names the program after its folder.
+	c.addPrograms("localhost/kube-network-policies:test", filepath.Join(lab.Root, ".build", "peers", "bin", "cmd"))
+	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.networkPolicy, c.takeover, c.removeGateway,
+		c.reboot, c.uninstall, c.earlyPods)
+}
+
+// networkPolicy has the manual's example enforced, and in between one that allows only the partner.
+func (c *realCluster) networkPolicy() {
+	assert.Contains(c.t, c.kubectl.do("get", "node", nodeName, "-o", "jsonpath={.status.nodeInfo.containerRuntimeVersion}"), "containerd://2.")
+	c.kubectl.do("apply", "-f", nodeFiles+"/network-policies.yaml")
+	c.rolledOut("kube-system", "daemonset/kube-network-policies")
+	pod := c.billingPods()[0]
+	enforce := func(address, port string) {
+		edits := strings.NewReplacer("203.0.113.9", address, "{protocol: UDP, port: 51820}", port)
+		policy := edits.Replace(c.lab.Shipped(manifests + "/examples/network-policy.yaml"))
+		c.kubectl.do("apply", "--validate=strict", "-f", c.lab.WriteFile("servers/policy.yaml", policy))
+	}
+	call := func(to string) []string {
+		return []string{"exec", pod, "--", "sh", "-c", "nc -w 3 " + to + " </dev/null || echo blocked"}
+	}
+	backend, partner := call("backend.default.svc.cluster.local 80"), call(lab.Inside4+" 7")
+	c.await("^backend", backend...)
+
+	// A policy counts only for new flows, so the node is made to forget each as soon as it is idle.
+	const timeouts = "sysctl net.netfilter.nf_conntrack_udp_timeout=%[1]d net.netfilter.nf_conntrack_udp_timeout_stream=%[1]d"
+	c.onNode(fmt.Sprintf(timeouts, 2))
+	enforce(lab.Inside4, "{protocol: TCP, port: 7}")
+	c.until("^blocked", func() string {
+		time.Sleep(4 * time.Second)
+		return c.kubectl.do(partner...)
+	})
+	c.t.Log(c.await("TunnelUnanswered.*have the pod's NetworkPolicy allow UDP", "events", "--for", pod))
+	c.onNode(fmt.Sprintf(timeouts, 120))
+
+	enforce(gatewayEndpoint, "{protocol: UDP, port: 51820}")
+	c.seenAs(pod, gatewaySource)
+	c.await("Name:.*\nAddress: 10.96", "exec", pod, "--", "nslookup", "-type=a", "backend.default.svc.cluster.local.")
+	c.await("^blocked", backend...)
 }
 
 func testNerdctl(t *testing.T) {

@@ -1,7 +1,16 @@
+# values.schema.json refuses every value that is not here, and every one that is malformed.
+
 image:
   repository: localhost/keybridge
   tag: dev
+  # As sha256:..., which then counts in the place of the tag.
+  digest: ""
+  pullPolicy: ""
+  # Names, or {name: ...}. A tunnelled pod gets them too, for its guard, and so needs Secrets of these names in its namespace
+  # unless the image is on its node already.
   pullSecrets: []
+# The same, where other charts have it.
+imagePullSecrets: []
 
 # The ranges of the cluster's services and of its pods. They go around every tunnel.
 clusterCIDRs: []
@@ -29,26 +38,88 @@ paths:
 policy:
   store: {type: kubernetes}
 
+# For every object of the chart.
+commonLabels: {}
+
+# These are for the DaemonSet's pods. A tunnelled pod does not start on a node that has none.
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
+priorityClassName: system-node-critical
+podLabels: {}
+podAnnotations: {}
+podSecurityContext:
+  # Where SELinux is enforced, no other type may write the node's plugins.
+  seLinuxOptions: {type: spc_t}
+updateStrategy: {}
+extraVolumes: []
+
 install:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+  extraArgs: []
+  extraEnv: []
+  extraVolumeMounts: []
 agent:
   # To revive workers and DNS forwarders, the agent is privileged and sees the node's processes.
   # With false it has four capabilities, and only reports them.
   revive: true
   resources:
     requests: {cpu: 10m, memory: 32Mi}
+  # Such as --interval=15m.
+  extraArgs: []
+  extraEnv: []
+  extraVolumeMounts: []
+
 webhook:
   replicas: 2
   # The runtime classes that use the pod's own network namespace, as runc and crun do.
   runtimeClasses: []
+  # Settings for the pods that it sees, where neither they nor their service accounts give them, as {mtu: 1380}.
+  defaults: {}
+  timeoutSeconds: 10
+  # true where the API server cannot reach pods, as on EKS with another CNI. The ports are then the node's.
+  hostNetwork: false
+  ports: {webhook: 9443, metrics: 8080, health: 8081}
   resources:
     requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector:
+    kubernetes.io/os: linux
+  # keybridge's own start-up taints are always tolerated.
+  tolerations: []
+  affinity: {}
+  # Without any, the replicas are spread over the nodes.
+  topologySpreadConstraints: []
+  priorityClassName: system-cluster-critical
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+  strategy: {}
+  podDisruptionBudget:
+    enabled: true
+    # Or minAvailable, which then counts in its place.
+    maxUnavailable: 1
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# GKE admits pods of the two critical priority classes only under a quota.
+resourceQuota:
+  enabled: true
+  pods: 20000
 
 # Needs the Prometheus operator. The agent then serves its metrics on the node's addresses, without authentication.
 podMonitor:
   enabled: false
   labels: {}
+  annotations: {}
+  interval: ""
+  scrapeTimeout: ""
+  relabelings: []
+  metricRelabelings: []
 
 # For manifests that are rendered and applied without Helm.
 createNamespace: false

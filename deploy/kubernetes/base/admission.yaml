@@ -3,12 +3,18 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 webhooks:
   # Every new pod of a namespace that has opted in.
   - name: namespaces.pods.keybridge
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: 10
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: keybridge-system, path: /pods}
@@ -21,6 +27,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: 10
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: keybridge-system, path: /pods}
@@ -37,6 +44,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: 10
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: keybridge-system, path: /pods}
@@ -54,6 +62,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: 10
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: keybridge-system, path: /pods}

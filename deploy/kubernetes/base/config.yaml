@@ -5,10 +5,33 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# GKE admits pods of these classes only under a quota.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: keybridge
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
+  namespace: keybridge-system
+spec:
+  hard:
+    pods: "20000"
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: keybridge
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 data:
   # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.

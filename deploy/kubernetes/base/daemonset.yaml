@@ -2,25 +2,34 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: keybridge
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: keybridge}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: keybridge}
+      labels:
+        app.kubernetes.io/component: node
+        app.kubernetes.io/instance: keybridge
+        app.kubernetes.io/name: keybridge
+        app.kubernetes.io/part-of: keybridge
       annotations:
+        checksum/config: ff91953dbd87
         kubectl.kubernetes.io/default-container: agent
-        checksum/config: "ff91953dbd87"
     spec:
       serviceAccountName: keybridge-agent
       hostNetwork: true
       # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
       hostPID: true
-      priorityClassName: system-node-critical
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      priorityClassName: "system-node-critical"
+      securityContext: {"seLinuxOptions":{"type":"spc_t"}}
+      tolerations: [{"operator":"Exists"}]
       containers:
         - name: install
           image: keybridge

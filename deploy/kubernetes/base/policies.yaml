@@ -3,6 +3,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -34,12 +39,13 @@ spec:
           oldObject.status.all(k, k in object.status) &&
           object.status.?conditions.orValue([]).filter(c, c.type != 'keybridge/tunnel') ==
           oldObject.status.?conditions.orValue([]).filter(c, c.type != 'keybridge/tunnel')
-    - message: keybridge's agent may only remove the taint keybridge/not-ready from a node
+    - message: keybridge's agent may only remove the taints of keybridge from a node
       expression: >-
         variables.kind != 'nodes' ||
           object.spec.all(k, k == 'taints' || k in oldObject.spec && object.spec[k] == oldObject.spec[k]) &&
           oldObject.spec.all(k, k == 'taints' || k in object.spec) &&
-          object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t, t.key != 'keybridge/not-ready')
+          object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t,
+            !(t.key in ['keybridge/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/keybridge']))
     - message: keybridge's agent may change no metadata
       expression: >-
         request.operation != 'UPDATE' || ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(k,
@@ -50,6 +56,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: keybridge-misplaced-secret
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -68,6 +79,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: keybridge-unread-account
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -88,6 +104,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 spec:
   policyName: keybridge-agent
   validationActions: [Deny]
@@ -96,6 +117,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: keybridge-misplaced-secret
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 spec:
   policyName: keybridge-misplaced-secret
   validationActions: [Deny]
@@ -104,6 +130,11 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: keybridge-unread-account
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 spec:
   policyName: keybridge-unread-account
   validationActions: [Warn]

@@ -3,6 +3,11 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: keybridge-node
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 ---
 # The DaemonSet's. The ValidatingAdmissionPolicy keybridge-agent holds what it writes to its own node.
@@ -10,12 +15,22 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 ---
 # To verify a pod's UID and node.
@@ -23,6 +38,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keybridge-node
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
 ---
@@ -31,6 +51,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keybridge-secret-reader
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 ---
@@ -39,6 +64,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keybridge-token-requester
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 rules:
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
 ---
@@ -46,6 +76,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 rules:
   # To replace the pods that started before the installer.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, delete]}
@@ -58,6 +93,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 rules:
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [get, list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -69,6 +109,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: keybridge-node
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-node}
 subjects:
   - {kind: ServiceAccount, name: keybridge-node, namespace: keybridge-system}
@@ -77,6 +122,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-agent}
 subjects:
   - {kind: ServiceAccount, name: keybridge-agent, namespace: keybridge-system}
@@ -85,6 +135,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-webhook}
 subjects:
   - {kind: ServiceAccount, name: keybridge-webhook, namespace: keybridge-system}
@@ -94,6 +149,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 rules:
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [keybridge-node], verbs: [create]}
@@ -102,6 +162,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [keybridge-webhook], verbs: [get, update]}
@@ -110,6 +175,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: keybridge-agent
+  labels:
+    app.kubernetes.io/component: node
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keybridge-agent}
 subjects:
@@ -119,6 +189,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keybridge-webhook}
 subjects:

@@ -2,6 +2,11 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 spec:
   maxUnavailable: 1
@@ -13,23 +18,38 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 spec:
   selector: {app.kubernetes.io/name: keybridge-webhook}
   ports:
     - {name: webhook, port: 443, targetPort: 9443}
-    - {name: metrics, port: 8080}
+    - {name: metrics, port: 8080, targetPort: 8080}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: keybridge-webhook
+  labels:
+    app.kubernetes.io/component: webhook
+    app.kubernetes.io/instance: keybridge
+    app.kubernetes.io/name: keybridge-webhook
+    app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 spec:
   replicas: 2
@@ -37,16 +57,29 @@ spec:
     matchLabels: {app.kubernetes.io/name: keybridge-webhook}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: keybridge-webhook}
+      labels:
+        app.kubernetes.io/component: webhook
+        app.kubernetes.io/instance: keybridge
+        app.kubernetes.io/name: keybridge-webhook
+        app.kubernetes.io/part-of: keybridge
       annotations:
-        checksum/config: "4f53cda18c2b"
+        checksum/config: 4f53cda18c2b
     spec:
       serviceAccountName: keybridge-webhook
-      priorityClassName: system-cluster-critical
-      nodeSelector: {kubernetes.io/os: linux}
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      priorityClassName: "system-cluster-critical"
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: keybridge-webhook}
       # It needs no tunnel, and a new cluster's nodes all have the taint.
       tolerations:
         - {key: keybridge/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/keybridge, operator: Exists}
       containers:
         - name: webhook
           image: keybridge
@@ -56,10 +89,16 @@ spec:
             - --namespace=keybridge-system
             - --runtime-classes=$(RUNTIME_CLASSES)
             - --guard-image=$(GUARD_IMAGE)
+            - --port=9443
+            - --metrics=:8080
+            - --health=:8081
           env:
             - {name: GUARD_IMAGE, value: "keybridge"}
             - name: RUNTIME_CLASSES
               valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
+          ports:
+            - {name: webhook, containerPort: 9443}
+            - {name: metrics, containerPort: 8080}
           readinessProbe:
             httpGet: {port: 8081, path: /readyz}
             timeoutSeconds: 5

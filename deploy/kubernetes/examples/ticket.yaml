@@ -1,4 +1,5 @@
 # The Secret "billing" holds a ticket, so any number of replicas share it, and they can roll.
+# It has no keybridge/readiness: an outage of the gateway would take every replica out of its Service at once.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,7 +13,6 @@ spec:
       labels: {app: billing}
       annotations:
         keybridge/secret: billing
-        keybridge/readiness: "true"
     spec:
       containers:
         - name: billing

@@ -33,13 +33,15 @@ const cacheGrace = 500 * time.Millisecond
 
 // Admitter handles the admission of pods.
 type Admitter struct {
-	// Policy returns the nodes' pinned configuration.
+	// Policy returns the nodes' pinned configuration. Beside an error it returns the last that was good, if there was one.
 	Policy func() (*config.Config, error)
 	// Defaults are annotations for pods and service accounts that do not give them.
 	Defaults map[string]string
 	// RuntimeClasses are those that use the namespace's own network stack.
 	RuntimeClasses []string
 	GuardImage     string
+	// GuardPullSecrets are added to each pod that gets the guard.
+	GuardPullSecrets []string
 	// Cache and API both read service accounts.
 	Cache, API client.Reader
 }
@@ -50,25 +52,40 @@ func (a *Admitter) Handle(ctx context.Context, req admission.Request) admission.
 	if err := json.Unmarshal(req.Object.Raw, &pod); err != nil {
 		return admission.Errored(http.StatusBadRequest, err)
 	}
-	if req.Operation == admissionv1.Update {
-		if err := json.Unmarshal(req.OldObject.Raw, &old); err != nil {
-			return admission.Errored(http.StatusBadRequest, err)
-		} else if req.SubResource == "ephemeralcontainers" {
-			return protectEphemeral(&old, &pod)
-		} else if !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
-			return admission.Denied("keybridge/ annotations take effect when a pod starts, and cannot be changed: recreate the pod")
-		}
-		return admission.Allowed("")
+	if req.Operation != admissionv1.Update {
+		pod.Namespace = req.Namespace
+		return a.admitNew(ctx, &pod)
 	}
-	pod.Namespace = req.Namespace
+	if err := json.Unmarshal(req.OldObject.Raw, &old); err != nil {
+		return admission.Errored(http.StatusBadRequest, err)
+	}
+	if req.SubResource == "ephemeralcontainers" {
+		return protectEphemeral(&old, &pod)
+	}
+	if !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
+		return admission.Denied("keybridge/ annotations take effect when a pod starts, and cannot be changed: recreate the pod")
+	}
+	return admission.Allowed("")
+}
+
+func (a *Admitter) admitNew(ctx context.Context, pod *corev1.Pod) admission.Response {
+	c, policyErr := a.Policy()
+	if c == nil {
+		return admission.Denied("keybridge's policy is broken: " + fault.Message(policyErr))
+	}
 	changed := pod.DeepCopy()
-	p, err := a.resolve(ctx, changed)
+	w, err := a.resolve(ctx, c, changed)
 	if err != nil {
 		return admission.Denied(fault.Message(err))
-	} else if p.Secret == nil {
-		return admission.Allowed("").WithWarnings(p.Warnings...)
 	}
-	return a.protect(&pod, changed)
+	if w.Secret == nil {
+		return admission.Allowed("").WithWarnings(w.Warnings...)
+	}
+	response := a.protect(pod, changed)
+	if policyErr != nil {
+		return response.WithWarnings("keybridge's policy is broken, so the one before it still counts: " + fault.Message(policyErr))
+	}
+	return response
 }
 
 // own picks keybridge's annotations.
@@ -83,11 +100,7 @@ func own(annotations map[string]string) map[string]string {
 }
 
 // resolve writes the resolved annotations on the pod, and decides as the plugin will.
-func (a *Admitter) resolve(ctx context.Context, pod *corev1.Pod) (*resolve.Workload, error) {
-	c, err := a.Policy()
-	if err != nil {
-		return nil, fmt.Errorf("keybridge's policy is broken: %s", fault.Message(err))
-	}
+func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Pod) (*resolve.Workload, error) {
 	id := identity.Identity{Namespace: pod.Namespace, Workload: cmp.Or(pod.Spec.ServiceAccountName, "default")}
 	for _, owner := range pod.OwnerReferences {
 		id.Index = cmp.Or(id.Index, kubernetes.Index(pod.Name, pod.Annotations, owner.Kind, owner.Name))

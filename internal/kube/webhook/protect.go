@@ -30,8 +30,15 @@ func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
 	if changed.Annotations[settings.ReadinessAnnotation] == "true" && !slices.Contains(changed.Spec.ReadinessGates, gate) {
 		changed.Spec.ReadinessGates = append(changed.Spec.ReadinessGates, gate)
 	}
+	guarded := changed.Annotations[settings.GuardAnnotation] != "false"
+	for _, name := range a.GuardPullSecrets {
+		secret := corev1.LocalObjectReference{Name: name}
+		if guarded && !slices.Contains(changed.Spec.ImagePullSecrets, secret) {
+			changed.Spec.ImagePullSecrets = append(changed.Spec.ImagePullSecrets, secret)
+		}
+	}
 	response := patch(pod, changed)
-	if changed.Annotations[settings.GuardAnnotation] != "false" {
+	if guarded {
 		response.Patches = append(response.Patches, a.placeGuard(&changed.Spec)...)
 	}
 	return response.WithWarnings(warnings...)

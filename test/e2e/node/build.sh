@@ -16,7 +16,8 @@ echo 'nameserver 192.168.50.1' >root/etc/resolv.conf
 printf '%032d\n' 1 >root/etc/machine-id
 
 cp "$plugins"/{bridge,host-local,loopback,portmap} root/opt/cni/bin/
-cp "$e2e"/bin/{kubelet,kube-proxy} /usr/bin/{containerd,containerd-shim-runc-v2,ctr} /usr/sbin/runc root/opt/bin/
+cp "$e2e"/bin/{kubelet,kube-proxy} /usr/sbin/runc root/opt/bin/
+for name in containerd containerd-shim-runc-v2 ctr; do cp "$(command -v $name)" root/opt/bin/; done
 printf '#!/bin/sh\nexec /usr/sbin/modprobe -d /kernel "$@"\n' >root/opt/bin/modprobe
 chmod +x root/opt/bin/modprobe
 cat >root/etc/cni/net.d/10-main.conflist <<'END'

@@ -1,5 +1,6 @@
 #!/bin/bash
 # The first process of the cluster's node, a virtual machine. See cluster_test.go.
+# The kernel's command line sets NODE to 1, or to 2 for a node that runs only pods of the host's network.
 export PATH=/opt/bin:/usr/sbin:/usr/bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -13,9 +14,10 @@ mount --make-rshared /
 
 echo /opt/bin/modprobe >/proc/sys/kernel/modprobe
 modprobe -a overlay br_netfilter tun
-hostname node-1
+address=192.168.50.$((NODE + 1))
+hostname "node-$NODE"
 ip link set lo up
-ip address add 192.168.50.2/24 dev eth0
+ip address add "$address/24" dev eth0
 ip link set eth0 up
 ip route add default via 192.168.50.1
 echo 1 >/proc/sys/net/ipv4/ip_forward
@@ -33,9 +35,14 @@ supervise() {
 supervise containerd
 until ctr version >/dev/null 2>&1; do sleep 1; done
 if [ ! -e /var/lib/imported ]; then
-	for image in /share/*.tar; do ctr -n k8s.io images import "$image"; done
+	for image in "/share/images-$NODE"/*.tar; do ctr -n k8s.io images import "$image"; done
 	touch /var/lib/imported
 fi
-supervise kubelet --config /share/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip 192.168.50.2 --housekeeping-interval 60s
-supervise kube-proxy --kubeconfig /share/kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables --conntrack-max-per-core 0
+kubelet=(kubelet --config /share/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip "$address" --housekeeping-interval 60s)
+if [ "$NODE" = 1 ]; then
+	supervise "${kubelet[@]}"
+	supervise kube-proxy --kubeconfig /share/kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables --conntrack-max-per-core 0
+else
+	supervise "${kubelet[@]}" --register-with-taints gateway:NoSchedule
+fi
 while true; do wait; done

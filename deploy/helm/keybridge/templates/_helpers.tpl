@@ -1,14 +1,16 @@
+{{- /* With --reuse-values, Helm does not add the defaults of values that are new. So a template gives each that is not empty again. */}}
+
 {{- define "keybridge.image" -}}
-{{ .Values.image.repository }}{{ with .Values.image.tag }}:{{ . }}{{ end }}
+{{- with .Values.image }}{{ .repository }}{{ with .tag }}:{{ . }}{{ end }}{{ with .digest }}@{{ . }}{{ end }}{{ end }}
 {{- end }}
 
+{{- /* The names, as a JSON list. */}}
 {{- define "keybridge.pullSecrets" -}}
-{{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-{{- range . }}
-        - name: {{ . | quote }}
+{{- $names := list }}
+{{- range concat (.Values.image.pullSecrets | default list) (.Values.imagePullSecrets | default list) }}
+{{- if kindIs "map" . }}{{ $names = append $names .name }}{{ else }}{{ $names = append $names . }}{{ end }}
 {{- end }}
-{{- end }}
+{{- uniq $names | toJson }}
 {{- end }}
 
 {{- define "keybridge.paths" -}}
@@ -17,7 +19,61 @@
   "rke2" (dict)
   "gke" (dict "cniBin" "/home/kubernetes/bin")
   "talos" (dict "config" "/var/lib/keybridge") }}
-{{- if not (hasKey $presets .Values.preset) }}{{ fail "preset must be k3s, rke2, gke, talos or empty" }}{{ end }}
 {{- $usual := dict "cniBin" "/opt/cni/bin" "cniConf" "/etc/cni/net.d" "config" "/etc/keybridge" "netns" "/run/netns" }}
 {{- merge (deepCopy .Values.paths) (get $presets .Values.preset) $usual | toJson }}
+{{- end }}
+
+{{- /* Takes the root, the component, and further labels. The selectors go by the name alone, which no other label overrides. */}}
+{{- define "keybridge.labels" -}}
+{{- $root := index . 0 }}
+{{- $component := index . 1 }}
+{{- $labels := dict
+  "app.kubernetes.io/name" (eq $component "webhook" | ternary "keybridge-webhook" "keybridge")
+  "app.kubernetes.io/component" $component
+  "app.kubernetes.io/instance" $root.Release.Name
+  "app.kubernetes.io/managed-by" $root.Release.Service }}
+{{- range append (slice . 2) $root.Values.commonLabels }}{{ $labels = merge $labels (. | default dict) }}{{ end }}
+{{- $usual := dict "app.kubernetes.io/part-of" "keybridge" "helm.sh/chart" (printf "%s-%s" $root.Chart.Name $root.Chart.Version | replace "+" "_") }}
+{{- with $root.Values.image.tag }}
+{{- $_ := set $usual "app.kubernetes.io/version" (toString . | splitList "@" | first | trunc 63 | trimAll "_.-") }}
+{{- end }}
+{{- merge $labels $usual | toYaml }}
+{{- end }}
+
+{{- /* Takes the root, the component and the object's name. */}}
+{{- define "keybridge.clusterMetadata" -}}
+metadata:
+  name: {{ index . 2 }}
+  labels:
+    {{- include "keybridge.labels" (slice . 0 2) | nindent 4 }}
+{{- end }}
+
+{{- define "keybridge.metadata" -}}
+{{ include "keybridge.clusterMetadata" . }}
+  namespace: {{ (first .).Release.Namespace }}
+{{- end }}
+
+{{- /* Writes those of a map's keys that have a value. */}}
+{{- define "keybridge.given" -}}
+{{- range $key, $value := . }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- /* Writes the items of a list, to follow others. */}}
+{{- define "keybridge.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "keybridge.imagePullSecrets" -}}
+{{- with include "keybridge.pullSecrets" . | fromJsonArray }}
+imagePullSecrets:
+{{- range . }}
+  - name: {{ quote . }}
+{{- end }}
+{{- end }}
 {{- end }}

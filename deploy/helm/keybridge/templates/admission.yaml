@@ -1,14 +1,15 @@
+{{- $timeout := .Values.webhook.timeoutSeconds | default 10 }}
 # No pod but these depends on the webhook.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
-metadata:
-  name: keybridge-webhook
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-webhook") }}
 webhooks:
   # Every new pod of a namespace that has opted in.
   - name: namespaces.pods.keybridge
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: {{ $timeout }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: {{ .Release.Namespace }}, path: /pods}
@@ -21,6 +22,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: {{ $timeout }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: {{ .Release.Namespace }}, path: /pods}
@@ -37,6 +39,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: {{ $timeout }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: {{ .Release.Namespace }}, path: /pods}
@@ -54,6 +57,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Fail
+    timeoutSeconds: {{ $timeout }}
     reinvocationPolicy: IfNeeded
     clientConfig:
       service: {name: keybridge-webhook, namespace: {{ .Release.Namespace }}, path: /pods}

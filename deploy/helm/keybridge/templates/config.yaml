@@ -9,9 +9,7 @@ metadata:
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  name: keybridge
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge") }}
 data:
   # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.
   CLUSTER_CIDRS: {{ join "," .Values.clusterCIDRs | quote }}
@@ -26,3 +24,17 @@ data:
   # The operator's part of pinned.json on every node.
   policy.json: |
     {{- toPrettyJson .Values.policy | nindent 4 }}
+{{- $quota := .Values.resourceQuota | default dict }}
+{{- if dig "enabled" true $quota }}
+---
+# GKE admits pods of these classes only under a quota.
+apiVersion: v1
+kind: ResourceQuota
+{{ include "keybridge.metadata" (list . "node" "keybridge") }}
+spec:
+  hard:
+    pods: {{ dig "pods" 20000 $quota | int | quote }}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
+{{- end }}

@@ -1,18 +1,20 @@
 {{- $paths := include "keybridge.paths" . | fromJson }}
+{{- $values := .Values.AsMap }}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata:
-  name: keybridge
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge") }}
 spec:
+  {{- include "keybridge.given" (dict "updateStrategy" .Values.updateStrategy) | indent 2 }}
   selector:
     matchLabels: {app.kubernetes.io/name: keybridge}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: keybridge}
+      labels:
+        {{- include "keybridge.labels" (list . "node" .Values.podLabels) | nindent 8 }}
       annotations:
-        kubectl.kubernetes.io/default-container: agent
-        checksum/config: {{ list .Values.clusterCIDRs .Values.clusterDNS .Values.chain .Values.uninstall | toJson | sha256sum | trunc 12 | quote }}
+        {{- $checksum := list .Values.clusterCIDRs .Values.clusterDNS .Values.chain .Values.uninstall | toJson | sha256sum | trunc 12 }}
+        {{- $annotations := dict "checksum/config" $checksum "kubectl.kubernetes.io/default-container" "agent" }}
+        {{- merge $annotations (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: keybridge-agent
       hostNetwork: true
@@ -20,14 +22,17 @@ spec:
       # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
       hostPID: true
       {{- end }}
-      priorityClassName: system-node-critical
-      nodeSelector: {kubernetes.io/os: linux}
-      tolerations:
-        - operator: Exists
-      {{- include "keybridge.pullSecrets" . }}
+      {{- include "keybridge.given" (dict
+        "priorityClassName" (dig "priorityClassName" "system-node-critical" $values)
+        "nodeSelector" (.Values.nodeSelector | default (dict "kubernetes.io/os" "linux"))
+        "tolerations" (dig "tolerations" (list (dict "operator" "Exists")) $values)
+        "securityContext" (dig "podSecurityContext" (dict "seLinuxOptions" (dict "type" "spc_t")) $values)
+        "affinity" .Values.affinity) | indent 6 }}
+      {{- include "keybridge.imagePullSecrets" . | indent 6 }}
       containers:
         - name: install
           image: {{ include "keybridge.image" . }}
+          {{- include "keybridge.given" (dict "imagePullPolicy" .Values.image.pullPolicy "args" .Values.install.extraArgs) | indent 10 }}
           command:
             - /keybridgectl
             - install
@@ -45,6 +50,7 @@ spec:
             - name: {{ . }}
               valueFrom: {configMapKeyRef: {name: keybridge, key: {{ . }} }}
             {{- end }}
+            {{- include "keybridge.items" .Values.install.extraEnv | indent 12 }}
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 9763, path: /readyz}
             periodSeconds: 5
@@ -62,8 +68,10 @@ spec:
             - {name: etc, mountPath: {{ $paths.config }} }
             - {name: state, mountPath: /run/keybridge}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
+            {{- include "keybridge.items" .Values.install.extraVolumeMounts | indent 12 }}
         - name: agent
           image: {{ include "keybridge.image" . }}
+          {{- include "keybridge.given" (dict "imagePullPolicy" .Values.image.pullPolicy "args" .Values.agent.extraArgs) | indent 10 }}
           command:
             - /keybridgectl
             - agent
@@ -75,6 +83,7 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: KEYBRIDGE_REVIVE, value: {{ .Values.agent.revive | quote }} }
+            {{- include "keybridge.items" .Values.agent.extraEnv | indent 12 }}
           {{- if .Values.podMonitor.enabled }}
           ports:
             - {name: metrics, containerPort: 9762}
@@ -104,6 +113,7 @@ spec:
             # Runtimes use both names, and the image has no link from one to the other.
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
             {{- end }}
+            {{- include "keybridge.items" .Values.agent.extraVolumeMounts | indent 12 }}
       volumes:
         - name: config
           configMap: {name: keybridge}
@@ -119,3 +129,4 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: netns
           hostPath: {path: {{ $paths.netns }}, type: DirectoryOrCreate}
+        {{- include "keybridge.items" .Values.extraVolumes | indent 8 }}

@@ -1,8 +1,7 @@
 # What the DaemonSet's pod on one node may write. Its token names that node.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata:
-  name: keybridge-agent
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-agent") }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -34,12 +33,13 @@ spec:
           oldObject.status.all(k, k in object.status) &&
           object.status.?conditions.orValue([]).filter(c, c.type != 'keybridge/tunnel') ==
           oldObject.status.?conditions.orValue([]).filter(c, c.type != 'keybridge/tunnel')
-    - message: keybridge's agent may only remove the taint keybridge/not-ready from a node
+    - message: keybridge's agent may only remove the taints of keybridge from a node
       expression: >-
         variables.kind != 'nodes' ||
           object.spec.all(k, k == 'taints' || k in oldObject.spec && object.spec[k] == oldObject.spec[k]) &&
           oldObject.spec.all(k, k == 'taints' || k in object.spec) &&
-          object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t, t.key != 'keybridge/not-ready')
+          object.spec.?taints.orValue([]) == oldObject.spec.?taints.orValue([]).filter(t,
+            !(t.key in ['keybridge/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/keybridge']))
     - message: keybridge's agent may change no metadata
       expression: >-
         request.operation != 'UPDATE' || ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(k,
@@ -47,8 +47,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: keybridge-agent
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-agent") }}
 spec:
   policyName: keybridge-agent
   validationActions: [Deny]
@@ -56,8 +55,7 @@ spec:
 # A pod that asks for a tunnel in a way that nothing reads would run in clear.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata:
-  name: keybridge-misplaced-secret
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-misplaced-secret") }}
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -74,16 +72,14 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: keybridge-misplaced-secret
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-misplaced-secret") }}
 spec:
   policyName: keybridge-misplaced-secret
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata:
-  name: keybridge-unread-account
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-unread-account") }}
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -102,8 +98,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: keybridge-unread-account
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-unread-account") }}
 spec:
   policyName: keybridge-unread-account
   validationActions: [Warn]

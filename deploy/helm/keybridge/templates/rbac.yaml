@@ -1,22 +1,18 @@
 # The plugin's own account. It changes nothing in the cluster.
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: keybridge-node
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge-node") }}
 ---
 # To verify a pod's UID and node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: keybridge-node
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-node") }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata:
-  name: keybridge-node
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-node") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-node}
 subjects:
   - {kind: ServiceAccount, name: keybridge-node, namespace: {{ .Release.Namespace }} }
@@ -24,30 +20,25 @@ subjects:
 # Not bound here. A namespace opts in with a RoleBinding; see examples/.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: keybridge-secret-reader
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-secret-reader") }}
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 ---
 # The same, for Vault's kubernetes login.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: keybridge-token-requester
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-token-requester") }}
 rules:
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
 ---
 # The DaemonSet's. The ValidatingAdmissionPolicy keybridge-agent holds what it writes to its own node.
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: keybridge-agent
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge-agent") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: keybridge-agent
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-agent") }}
 rules:
   # To replace the pods that started before the installer.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, delete]}
@@ -58,8 +49,7 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata:
-  name: keybridge-agent
+{{ include "keybridge.clusterMetadata" (list . "node" "keybridge-agent") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-agent}
 subjects:
   - {kind: ServiceAccount, name: keybridge-agent, namespace: {{ .Release.Namespace }} }
@@ -67,31 +57,24 @@ subjects:
 # To give the plugin a token that outlives the DaemonSet's pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata:
-  name: keybridge-agent
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge-agent") }}
 rules:
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [keybridge-node], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata:
-  name: keybridge-agent
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "node" "keybridge-agent") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keybridge-agent}
 subjects:
   - {kind: ServiceAccount, name: keybridge-agent, namespace: {{ .Release.Namespace }} }
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: keybridge-webhook
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "webhook" "keybridge-webhook") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: keybridge-webhook
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-webhook") }}
 rules:
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [get, list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -101,25 +84,20 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata:
-  name: keybridge-webhook
+{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-webhook") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keybridge-webhook}
 subjects:
   - {kind: ServiceAccount, name: keybridge-webhook, namespace: {{ .Release.Namespace }} }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata:
-  name: keybridge-webhook
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "webhook" "keybridge-webhook") }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [keybridge-webhook], verbs: [get, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata:
-  name: keybridge-webhook
-  namespace: {{ .Release.Namespace }}
+{{ include "keybridge.metadata" (list . "webhook" "keybridge-webhook") }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keybridge-webhook}
 subjects:
   - {kind: ServiceAccount, name: keybridge-webhook, namespace: {{ .Release.Namespace }} }
