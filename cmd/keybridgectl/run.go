@@ -12,9 +12,9 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )

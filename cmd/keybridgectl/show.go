@@ -10,7 +10,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // details is the JSON form of show: list's, and what the record adds.

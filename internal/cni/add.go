@@ -12,9 +12,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )

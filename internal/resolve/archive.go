@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // This file decides, by their names alone, which of a secret's fields are servers.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 

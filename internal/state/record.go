@@ -30,8 +30,8 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 

@@ -16,7 +16,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
 )
 

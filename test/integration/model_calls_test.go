@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 

@@ -15,9 +15,9 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"

@@ -10,8 +10,8 @@ import (
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )

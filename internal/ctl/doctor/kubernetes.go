@@ -9,7 +9,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 

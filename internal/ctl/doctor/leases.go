@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )

@@ -7,8 +7,8 @@ import (
 	"github.com/containernetworking/cni/pkg/invoke"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
 )
 

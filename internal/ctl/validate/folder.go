@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 

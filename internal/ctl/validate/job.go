@@ -13,7 +13,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 

@@ -25,7 +25,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // cacheGrace is how long a service account may take to reach the cache.

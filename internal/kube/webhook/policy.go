@@ -8,7 +8,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/kube/install"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // A PolicyFile is the operator's part of pinned.json. The nodes follow it without a restart, and keep the

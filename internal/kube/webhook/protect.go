@@ -15,7 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/keybridge-cni/keybridge/internal/kube"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // protect returns the patch from pod to changed, with NET_RAW dropped and the guard in front.

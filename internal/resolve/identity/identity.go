@@ -6,7 +6,7 @@ import (
 	"context"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 

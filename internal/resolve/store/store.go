@@ -7,8 +7,8 @@ import (
 	"errors"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )

@@ -18,8 +18,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 

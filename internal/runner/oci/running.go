@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/resolve/settings"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // This file tells doctor and the packages' scripts of the containers that run on this node.

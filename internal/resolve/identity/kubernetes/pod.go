@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 )
 

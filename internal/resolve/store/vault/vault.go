@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"

@@ -11,7 +11,7 @@ import (
 	"go4.org/netipx"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )

@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/keybridge-cni/keybridge/internal/resolve/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
