@@ -110,7 +110,8 @@ func (c *cli) list() *cobra.Command {
 			listing, err := call[gateway.Listing](c, "List", "")
 			if err != nil {
 				return err
-			} else if c.json {
+			}
+			if c.json {
 				return output.JSON(listing)
 			}
 			tickets := output.Table{{"TICKET", "PROFILE", "ISSUED", "LEASES", "NAME", "EXPIRES"}}
@@ -157,9 +158,11 @@ func (c *cli) revoke() *cobra.Command {
 // ticketID does not repeat a name that leads nowhere, since that may be a token.
 func ticketID(name string) (string, error) {
 	f, err := os.Stdin, error(nil)
-	if id, notHex := hex.DecodeString(name); notHex == nil && len(id) == 8 {
+	id, notHex := hex.DecodeString(name)
+	if notHex == nil && len(id) == 8 {
 		return hex.EncodeToString(id), nil
-	} else if name != "-" {
+	}
+	if name != "-" {
 		f, err = os.Open(name)
 	}
 	if err != nil {

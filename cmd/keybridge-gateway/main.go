@@ -43,7 +43,8 @@ func main() {
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list and in the log")
 	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.backup(), c.down())
 
-	switch cmd, err := root.ExecuteC(); {
+	cmd, err := root.ExecuteC()
+	switch {
 	case err == nil:
 	case !c.started:
 		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())

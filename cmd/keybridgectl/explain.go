@@ -91,7 +91,8 @@ func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*
 	p, err := f.resolve(ctx, &network.Policy)
 	if err != nil && p == nil && network.Orchestrated() && f.id == (identity.Identity{}) && fault.CodeOf(err) != fault.BadArgs {
 		return nil, fmt.Errorf("%w; to explain a workload that does not run, give --namespace and --workload", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	e := &explanation{
@@ -102,7 +103,8 @@ func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*
 		e.Delegate = network.Delegate.Call(p.Values, p.Args)
 	}
 	if p.Secret != nil {
-		e.Store, e.Passed = network.StoreType, network.PassSecrets
+		e.Store = network.StoreType
+		e.Passed = network.PassSecrets
 	}
 	return e, nil
 }
@@ -123,7 +125,9 @@ func recorded(dir state.Dir, key state.Key) (*explanation, error) {
 	}
 	lookup, err := resolve.ParseLookup(revision.Secret.Lookup)
 	if err == nil {
-		e.Secret, e.Store, e.Version = &revision.Secret.Ref, lookup.StoreType, revision.Secret.Version
+		e.Secret = &revision.Secret.Ref
+		e.Store = lookup.StoreType
+		e.Version = revision.Secret.Version
 		e.Location, err = lookup.Store.Locate(revision.Secret.Ref)
 	}
 	return e, err

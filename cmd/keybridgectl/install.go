@@ -43,7 +43,8 @@ func (c *cli) install() *cobra.Command {
 		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 			if i.NodeName == "" || i.Server == "" {
 				return errors.New("outside the DaemonSet, give --node-name and --server")
-			} else if !slices.Contains(config.PinnedDirs, i.ConfigDir) {
+			}
+			if !slices.Contains(config.PinnedDirs, i.ConfigDir) {
 				return fmt.Errorf("--config-dir must be one of %v, where the plugin looks", config.PinnedDirs)
 			}
 			return nil
@@ -75,7 +76,9 @@ func (c *cli) install() *cobra.Command {
 		})}
 		defer ready.Close()
 		go func() { _ = ready.Serve(listener) }()
-		i.Log, i.State, i.Cluster = c.logger(), c.dir(), kubernetes.InPod(i.Server, i.ServiceAccountDir)
+		i.Log = c.logger()
+		i.State = c.dir()
+		i.Cluster = kubernetes.InPod(i.Server, i.ServiceAccountDir)
 		return i.Run(cmd.Context())
 	}
 	return cmd

@@ -35,7 +35,8 @@ STATE is one of these, and all but the first three are findings:
 			return err
 		}
 		flagged := slices.ContainsFunc(reports, func(r *reconcile.Report) bool { return len(r.Flags) > 0 })
-		if _, piped := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS); piped == nil && !*wide {
+		_, piped := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS)
+		if piped == nil && !*wide {
 			return c.print(reports, flagged, shortList(reports, flagged)...)
 		}
 		return c.print(reports, flagged, longList(reports, *wide))
@@ -147,7 +148,8 @@ func handshakeOf(t *reconcile.TunnelReport) string {
 func portOf(t *reconcile.TunnelReport) string {
 	if t.ForwardedPort == nil {
 		return ""
-	} else if *t.ForwardedPort == 0 {
+	}
+	if *t.ForwardedPort == 0 {
 		return "none"
 	}
 	return fmt.Sprint(*t.ForwardedPort)

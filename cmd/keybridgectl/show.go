@@ -42,7 +42,9 @@ func (c *cli) show() *cobra.Command {
 			var tables []output.Table
 			for _, r := range reports {
 				d := c.detail(r)
-				all, tables, flagged = append(all, d), append(tables, d.table()), flagged || len(r.Flags) > 0
+				all = append(all, d)
+				tables = append(tables, d.table())
+				flagged = flagged || len(r.Flags) > 0
 			}
 			return c.print(all, flagged, tables...)
 		},
@@ -55,9 +57,12 @@ func (c *cli) detail(report *reconcile.Report) details {
 	if r == nil {
 		return d
 	}
-	d.NetNS, d.Added, d.Settings = r.NetNS.Path, r.Added, r.Revision().Settings
+	d.NetNS = r.NetNS.Path
+	d.Added = r.Added
+	d.Settings = r.Revision().Settings
 	if t := r.Tunnel(); t != nil {
-		d.Protected, d.DNS = t.Spec.Protected, t.Server().DNS
+		d.Protected = t.Spec.Protected
+		d.DNS = t.Server().DNS
 	}
 	return d
 }

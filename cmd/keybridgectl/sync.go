@@ -81,7 +81,8 @@ func (c *cli) sync() *cobra.Command {
 			return err
 		}
 		outcomes := append(agent.Merge(synced, restored), collected...)
-		rows, failed := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}, cmd.Context().Err() != nil
+		rows := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}
+		failed := cmd.Context().Err() != nil
 		for _, o := range outcomes {
 			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
 			failed = failed || o.Problem != ""

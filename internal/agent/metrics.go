@@ -52,7 +52,8 @@ func newMetrics(dir state.Dir, q *queue) *metrics {
 
 func (m *metrics) fetched(storeType string, took time.Duration, err error) {
 	outcome := "error"
-	switch code := fault.CodeOf(err); {
+	code := fault.CodeOf(err)
+	switch {
 	case err == nil:
 		outcome = "ok"
 	case errors.Is(err, store.ErrGone):

@@ -212,7 +212,8 @@ func (a *Agent) dropMonitor(key state.Key) {
 // take makes a record the monitor's.
 func (m *monitor) take(r *state.Record) {
 	t := r.Tunnel()
-	if former := m.trip.Load(); former == nil || !former.isOn(r) {
+	former := m.trip.Load()
+	if former == nil || !former.isOn(r) {
 		next := &trip{path: t.Path(), netns: r.NetNS.ID, tunnel: probe.Tunnel{NetNS: r.NetNS, Link: t.Spec.Link}}
 		next.ended, next.end = context.WithCancel(context.Background())
 		next.probed = make(chan health.Probed, 1)

@@ -56,7 +56,8 @@ func (l *lease) isIn(r *state.Record) bool {
 
 // publish opens the lease's port, and closes the one before it.
 func (l *lease) publish(ctx context.Context, a *reconcile.Attachment, on *trip) error {
-	if why := fault.Message(l.why); why != "" && why != a.Record.Status.NoPort {
+	why := fault.Message(l.why)
+	if why != "" && why != a.Record.Status.NoPort {
 		a.Log.Warn("there is no forwarded port: " + why)
 	}
 	err := a.Adopt(ctx, reconcile.Observed{Port: &reconcile.ForwardedPort{Path: on.path, Mapping: l.port()}})

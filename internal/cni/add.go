@@ -213,7 +213,8 @@ func (a *adder) attach(ctx context.Context, plan addPlan) error {
 func (a *adder) inherit(plan addPlan) {
 	r, e := a.Record, a.earlier
 	if e != nil && e.Applied != nil && (a.offer.Proposal != nil || e.AnyTunnel() == nil) {
-		r.Applied, r.Pending = e.Applied, e.Pending
+		r.Applied = e.Applied
+		r.Pending = e.Pending
 		r.Status = e.Status
 	}
 	if plan.repeated && r.Applied == nil {
@@ -250,7 +251,8 @@ func (a *adder) report() {
 	if hasTunnel {
 		a.WarnOfLimits()
 	}
-	if changed := a.Changes.Words(); a.earlier != nil && len(changed) > 0 {
+	changed := a.Changes.Words()
+	if a.earlier != nil && len(changed) > 0 {
 		a.Log.Warn("a repeated ADD has changed the attachment", "changed", changed)
 	}
 	a.Log.Info("attached", "tunnel", hasTunnel)
@@ -263,7 +265,8 @@ func (a *adder) result() *current.Result {
 		previous = delegate.WithoutLoopback(previous)
 	}
 	result := delegate.Merge(previous, a.Record.Result)
-	if t := a.Record.Tunnel(); t != nil && len(t.Server().DNS) > 0 {
+	t := a.Record.Tunnel()
+	if t != nil && len(t.Server().DNS) > 0 {
 		result.DNS = types.DNS{Search: t.Server().Search}
 		for _, server := range a.Resolvers() {
 			result.DNS.Nameservers = append(result.DNS.Nameservers, server.String())

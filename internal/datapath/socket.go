@@ -25,7 +25,8 @@ func Sockaddr(at netip.AddrPort) unix.Sockaddr {
 // process without privileges could not give to a new one.
 func Disconnect(fd int) error {
 	none := unix.RawSockaddr{Family: unix.AF_UNSPEC}
-	if _, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&none)), unsafe.Sizeof(none)); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&none)), unsafe.Sizeof(none))
+	if errno != 0 {
 		return errno
 	}
 	return nil

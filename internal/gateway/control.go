@@ -36,7 +36,8 @@ func (g *Gateway) listenForCommands() (listener *net.UnixListener, err error) {
 		_ = os.Remove(path) // This process has the database, so the socket is a dead one's.
 		// The socket has its mode from the start, whatever the folder's is.
 		defer syscall.Umask(syscall.Umask(0o077))
-		if listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: path}); err == nil {
+		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: path})
+		if err == nil {
 			listener.SetUnlinkOnClose(false)
 		}
 		return err

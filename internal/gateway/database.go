@@ -89,7 +89,8 @@ func openDatabase(dir string, wait time.Duration) (*database, error) {
 	}
 	if errors.Is(err, berrors.ErrTimeout) {
 		return nil, errLocked
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fmt.Errorf("cannot open the database in %s; run as root, make room, or restore it from a backup: %w", dir, err)
 	}
 	if err := d.loadIdentity(dir); err != nil {

@@ -129,7 +129,8 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 		parts = append(parts, partTable)
 	}
 	some, err := g.hub.Restore()
-	if parts = append(parts, some...); err != nil {
+	parts = append(parts, some...)
+	if err != nil {
 		return parts, err
 	}
 	differences, err := g.fence().Compare()
@@ -156,8 +157,10 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 		parts = append(parts, datapath.PartPeers)
 	}
 	for _, peer := range found {
-		if l := g.byKey[enrol.Key(peer.PublicKey)]; l != nil && l.received != peer.ReceiveBytes {
-			l.silent, l.received = 0, peer.ReceiveBytes
+		l := g.byKey[enrol.Key(peer.PublicKey)]
+		if l != nil && l.received != peer.ReceiveBytes {
+			l.silent = 0
+			l.received = peer.ReceiveBytes
 		}
 	}
 	if len(parts) > 0 {

@@ -105,9 +105,11 @@ func (c change) outcome() string {
 }
 
 func refusalFor(err error) *refusal {
-	if r, ok := errors.AsType[*refusal](err); ok {
+	r, ok := errors.AsType[*refusal](err)
+	if ok {
 		return r
-	} else if errors.Is(err, errUnwritable) {
+	}
+	if errors.Is(err, errUnwritable) {
 		return refusedDisk
 	}
 	return refusedDatapath

@@ -35,7 +35,8 @@ func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
 				}
 			}
 		}
-		changed, err = true, errors.Join(err, os.WriteFile(path, []byte("1"), 0))
+		changed = true
+		err = errors.Join(err, os.WriteFile(path, []byte("1"), 0))
 	}
 	if err != nil {
 		return changed, fmt.Errorf("cannot turn IP forwarding on: set net.ipv4.ip_forward and net.ipv6.conf.all.forwarding to 1: %w", err)
@@ -75,7 +76,8 @@ func (g *Gateway) warnOfHost() {
 	masquerades := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return len(p.Sources) == 0 })
 	for name, p := range g.Profiles {
 		for _, source := range p.Sources {
-			if routes, _ := netlink.RouteGet(source.AsSlice()); len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
+			routes, _ := netlink.RouteGet(source.AsSlice())
+			if len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
 				if p.RequiresSource {
 					continue
 				}

@@ -31,7 +31,8 @@ type keeper struct {
 
 func (g *Gateway) maintain(ctx context.Context, reload <-chan os.Signal, changes <-chan struct{}) {
 	k := &keeper{Gateway: g}
-	ticks, addresses := time.Tick(tick), addressChanges(ctx)
+	ticks := time.Tick(tick)
+	addresses := addressChanges(ctx)
 	for reported := ""; ; time.Sleep(settleTime) {
 		work := k.look
 		select {
@@ -95,10 +96,11 @@ func (g *Gateway) apply() error {
 	g.indexTickets()
 	g.publishAdmission()
 	g.findUnserved()
-	if err := errors.Join(g.dropDeclared(), g.endMisfits()); err != nil && !errors.Is(err, errUnwritable) {
+	err := errors.Join(g.dropDeclared(), g.endMisfits())
+	if err != nil && !errors.Is(err, errUnwritable) {
 		return err
 	}
-	_, err := g.restore(true)
+	_, err = g.restore(true)
 	g.warnOfHost()
 	return err
 }

@@ -78,7 +78,8 @@ func (r *registry) issue(profile string) (secret.Value, error) {
 
 // find returns a token's ticket, or nil. The id is part of a hash, so its look-up tells nothing of a token.
 func find(tickets map[string]*ticket, token secret.Value) *ticket {
-	hash, t := enrol.Hash(token), tickets[enrol.TicketID(token)]
+	hash := enrol.Hash(token)
+	t := tickets[enrol.TicketID(token)]
 	if t == nil || subtle.ConstantTimeCompare(hash[:], t.Hash) != 1 {
 		return nil
 	}

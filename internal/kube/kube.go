@@ -62,7 +62,8 @@ type Event struct {
 // Post writes an Event on a pod.
 func (a API) Post(ctx context.Context, pod PodRef, e Event) error {
 	at := time.Now()
-	now, kind := at.UTC().Format(time.RFC3339), "Normal"
+	now := at.UTC().Format(time.RFC3339)
+	kind := "Normal"
 	// The timestamps have whole seconds, and kubectl lists the Events of one second by name.
 	name := fmt.Sprintf("%s.%x", strings.TrimRight(fmt.Sprintf("%.200s", pod.Name), ".-"), at.UnixNano())
 	if e.Warning {

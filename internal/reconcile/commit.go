@@ -111,7 +111,8 @@ func (a *Attachment) promote(next *state.Revision) error {
 	}
 	promoted.Applied.Installed = digests
 	// After the first save the change stands. Without the digests, the next sync only installs the same rules again.
-	if err := a.Entry.Save(&promoted); err != nil && !narrows {
+	err := a.Entry.Save(&promoted)
+	if err != nil && !narrows {
 		return err
 	}
 	*r = promoted

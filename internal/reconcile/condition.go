@@ -95,7 +95,8 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) 
 			HasHost: wanted.Host != "", Handshake: p.LastHandshakeTime,
 			Received: p.ReceiveBytes, Transmitted: p.TransmitBytes, Keepalive: p.PersistentKeepaliveInterval,
 		}
-		if i := slices.Index(endpoints, wireguard.EndpointOf(p)); i >= 0 && notesErr == nil {
+		i := slices.Index(endpoints, wireguard.EndpointOf(p))
+		if i >= 0 && notesErr == nil {
 			peer.Notes = health.Notes(notes[i])
 		}
 		look.Peers = append(look.Peers, peer)

@@ -35,7 +35,8 @@ func (a *Attachment) Protect(wanted Wanted) error {
 	if err != nil {
 		return err
 	}
-	if err := a.stage(draft); err != nil || draft.Tunnel == nil {
+	err = a.stage(draft)
+	if err != nil || draft.Tunnel == nil {
 		return err
 	}
 	return a.protect(draft.Tunnel)
@@ -137,7 +138,8 @@ func hasAlternative(p *spec.Proposal) bool {
 // awaitAnswer challenges a tunnel that has just been applied, and then makes its probe.
 func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time.Duration) error {
 	deadline := time.Now().Add(limit)
-	if err := a.awaitHandshake(t, deadline); err != nil || !t.Spec.Probe.IsValid() {
+	err := a.awaitHandshake(t, deadline)
+	if err != nil || !t.Spec.Probe.IsValid() {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(time.Until(deadline), leastTurn))

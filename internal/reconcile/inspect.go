@@ -244,7 +244,8 @@ func (a *Attachment) inspectStatus(report *Report) {
 		port, why := PublicPort(a.Record, time.Now())
 		report.Tunnel.ForwardedPort = &port
 		// The agent may have a lease that it cannot write down.
-		if unwritable := a.Dir.Writable(); port == 0 && unwritable != nil {
+		unwritable := a.Dir.Writable()
+		if port == 0 && unwritable != nil {
 			why = fault.Message(unwritable)
 			report.prescribe(FlagNoPort, "the agent publishes one as soon as it can write the state folder")
 		}

@@ -59,7 +59,8 @@ func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservat
 		others = window(others, round)
 	}
 	var fresh, shared, mute []spec.Server
-	if present := wanted.Server(s.present); present != nil && present.HasKey() && needsResolver(*present) {
+	present := wanted.Server(s.present)
+	if present != nil && present.HasKey() && needsResolver(*present) {
 		fresh = append(fresh, *present)
 	}
 	wasLeft := a.Record.Status.Mute

@@ -129,7 +129,8 @@ func (a *Attachment) firstFree(ctx context.Context, offer Offer, servers []spec.
 		if err == nil {
 			err = check(selected.Wanted)
 		}
-		switch code := fault.CodeOf(err); {
+		code := fault.CodeOf(err)
+		switch {
 		case err == nil:
 			return selected, nil
 		case isNotEnrolled(err) || code == fault.Unusable:
@@ -161,12 +162,14 @@ func (a *Attachment) nextStep(ctx context.Context, offer Offer, from *spec.Tunne
 	inUse := addressesOf(from)
 	var hosts spec.Hosts
 	name := from.Choices.Server
-	if current := offer.Proposal.Spec.Server(name); current != nil && current.HasKey() {
+	current := offer.Proposal.Spec.Server(name)
+	if current != nil && current.HasKey() {
 		hosts, _ = hostsOf(ctx, offer, current) // Without addresses there are still the other servers.
 	}
 
 	left := slices.Concat(tried, inUse)
-	if fresh := untried(hosts, left, a.reaches); fresh != nil && len(tried) < maxTried {
+	fresh := untried(hosts, left, a.reaches)
+	if fresh != nil && len(tried) < maxTried {
 		return step{offer.at(name, fresh), left}, nil
 	}
 	selected, err := a.firstFree(ctx, offer, serversAfter(offer.Proposal.Spec, name), a.canPlan)

@@ -60,7 +60,8 @@ func (a *archive) findServers(item store.Item, field string, patterns []string) 
 	slices.Sort(all)
 	hasServer := slices.ContainsFunc(all, func(name string) bool { return store.RoleOf(name) == store.Server })
 	for _, name := range all {
-		switch role := store.RoleOf(name); {
+		role := store.RoleOf(name)
+		switch {
 		case role == store.Other:
 		case role == store.Server || !hasServer || matches(patterns, name):
 			a.names = append(a.names, name)

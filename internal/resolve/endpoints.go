@@ -56,9 +56,11 @@ func lookUpHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 
 func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
+	dns, ok := errors.AsType[*net.DNSError](err)
+	if ok && dns.IsNotFound {
 		return nil, fault.New(fault.Unusable, "Endpoint: the name %q has no address: correct it", host)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer in time: check it, and try again: %w", err)
 	}
 	for i := range addrs {

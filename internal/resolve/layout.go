@@ -54,7 +54,8 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	}
 
 	bypass := l.narrowBypass(values.Bypass, file.DNS)
-	l.Protects.Protected, l.Routed = cidr.Subtract(l.widen(allowed), bypass), cidr.Subtract(carried, bypass)
+	l.Protects.Protected = cidr.Subtract(l.widen(allowed), bypass)
+	l.Routed = cidr.Subtract(carried, bypass)
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
 	}
@@ -138,7 +139,9 @@ func (l *layout) chooseDNS(file *wgconf.Config, carried []netip.Prefix, mode set
 	reached := cidr.Set(carried)
 	for _, server := range file.DNS {
 		if server.IsGlobalUnicast() && reached.Contains(server) && !slices.Contains(l.DNS, server) {
-			l.DNS, l.Search, l.Protects.ProtectsDNS = append(l.DNS, server), file.Search, true
+			l.DNS = append(l.DNS, server)
+			l.Search = file.Search
+			l.Protects.ProtectsDNS = true
 		}
 	}
 	switch {

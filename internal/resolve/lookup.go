@@ -66,7 +66,8 @@ func (l *Lookup) Orchestrated() bool { return l.OrchestratorType != "" && l.Orch
 // ReadLookup reads the keys orchestrator, store, gateways, passSecrets and timeout.
 func ReadLookup(o *strictjson.Object) Lookup {
 	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout, Gateways: readGateways(o), PassSecrets: o.Strings("passSecrets")}
-	if timeout, err := time.ParseDuration(o.String("timeout", defaultTimeout.String())); err != nil || timeout <= 0 || timeout > maxTimeout {
+	timeout, err := time.ParseDuration(o.String("timeout", defaultTimeout.String()))
+	if err != nil || timeout <= 0 || timeout > maxTimeout {
 		o.Invalid("timeout", `must be a duration with a unit, such as "10s", above zero and at most 10m`)
 	} else {
 		l.Timeout = timeout

@@ -86,7 +86,8 @@ func Identify(ctx context.Context, p *Policy, containerID, cniArgs string) (*Wor
 	claim := identity.Claim{ContainerID: containerID, Args: args}
 	annotations := p.Annotations
 	if source, ok := p.Orchestrator.(identity.Annotator); ok && annotations == nil {
-		if annotations, err = source.Annotations(ctx, claim); err != nil {
+		annotations, err = source.Annotations(ctx, claim)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -121,13 +122,15 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 		w.layers = append(w.layers, layer)
 	}
 	w.Settings = settings.Merge(w.layers)
-	if w.Values, err = w.Settings.Values(); err != nil {
+	w.Values, err = w.Settings.Values()
+	if err != nil {
 		return nil, err
 	}
 	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkTunnel(), w.checkSecret()); err != nil {
 		return nil, err
 	}
-	if idle := w.Settings.JobTunnelSettings(); len(idle) > 0 && w.Values.Secret == "" {
+	idle := w.Settings.JobTunnelSettings()
+	if len(idle) > 0 && w.Values.Secret == "" {
 		w.Warnings = append(w.Warnings, fmt.Sprintf("the job sets %v but no secret, so there is no tunnel and its traffic leaves in clear", idle))
 	}
 	return w, nil
@@ -162,7 +165,8 @@ func (w *Workload) checkSecret() error {
 		return nil
 	}
 	for _, key := range []string{"NOMAD_ALLOC_ID", "K8S_POD_UID"} {
-		if _, ok := w.Args.Get(key); ok && w.policy.OrchestratorType == "" {
+		_, ok := w.Args.Get(key)
+		if ok && w.policy.OrchestratorType == "" {
 			return fault.New(fault.BadConfig,
 				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: set orchestrator.type, if need be to "none"`, key)
 		}
@@ -189,11 +193,13 @@ func (w *Workload) Fetch(ctx context.Context) error { return AboutSecret(w.Secre
 
 func (w *Workload) fetch(ctx context.Context) (err error) {
 	p := w.policy
-	if w.Item, err = p.Store.Fetch(ctx, *w.Secret); err != nil {
+	w.Item, err = p.Store.Fetch(ctx, *w.Secret)
+	if err != nil {
 		return err
 	}
 	w.Warnings = append(w.Warnings, w.Item.Warnings...)
-	if w.Passed, err = p.passed(w.Item); err != nil {
+	w.Passed, err = p.passed(w.Item)
+	if err != nil {
 		return err
 	}
 	if p.Engine == spec.EngineNone {

@@ -64,7 +64,9 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 		var key enrol.Key
 		_, _ = rand.Read(key[:]) // It cannot fail.
 		public, _ := curve25519.X25519(key[:], curve25519.Basepoint)
-		server.PrivateKey, server.PublicKey, ticket.KeyMade = secret.NewValue(key.String()), enrol.Key(public).String(), time.Now().Unix()
+		server.PrivateKey = secret.NewValue(key.String())
+		server.PublicKey = enrol.Key(public).String()
+		ticket.KeyMade = time.Now().Unix()
 	}
 	if err := request.PublicKey.UnmarshalText([]byte(server.PublicKey)); err != nil {
 		return server, err

@@ -39,7 +39,8 @@ func (n *Namespace) planBridge(dir state.Dir) error {
 		used = append(used, p.Subnet)
 	}
 	for _, text := range ranges {
-		if subnet, _, ok := cidr.Set(cidr.Subtract([]netip.Prefix{netip.MustParsePrefix(text)}, used)).RemoveFreePrefix(30); ok {
+		subnet, _, ok := cidr.Set(cidr.Subtract([]netip.Prefix{netip.MustParsePrefix(text)}, used)).RemoveFreePrefix(30)
+		if ok {
 			n.Bridge = "kb" + datapath.Digest([]string{n.Name})[:10]
 			n.Subnet = subnet
 			return nil

@@ -28,9 +28,11 @@ type Call struct {
 // FindPlugins says how to install those that are missing.
 func FindPlugins(names ...string) error {
 	for _, name := range names {
-		if _, err := invoke.FindInPath(name, conflist.PluginFolders()); err == nil {
+		_, err := invoke.FindInPath(name, conflist.PluginFolders())
+		if err == nil {
 			continue
-		} else if name == config.PluginType {
+		}
+		if name == config.PluginType {
 			return fault.New(fault.BadConfig, "the plugin keybridge is neither in /opt/cni/bin nor beside this program: install keybridge again, or set CNI_PATH")
 		}
 		return fault.New(fault.BadConfig, "the CNI plugin %q is missing: install the package containernetworking-plugins (cni-plugins on Arch and Alpine), "+
@@ -129,7 +131,8 @@ func (c Call) callAlone(ctx context.Context, verb string, plugin *libcni.PluginC
 
 // unwrap leaves a plugin's own words and code.
 func unwrap(err error) error {
-	if reply, ok := errors.AsType[*types.Error](err); ok && reply.Code != 0 {
+	reply, ok := errors.AsType[*types.Error](err)
+	if ok && reply.Code != 0 {
 		return fault.New(fault.Code(reply.Code), "%s", reply.Error())
 	}
 	return err

@@ -101,7 +101,8 @@ func (c *covers) renew() (err error) {
 
 // mount covers a place that exists and is bare. Unlike a bind mount, it covers a symbolic link itself, wherever that leads.
 func (c *covers) mount(source, place string) error {
-	if err := c.changes.Add(filepath.Dir(place)); err != nil && !errors.Is(err, unix.ENOENT) {
+	err := c.changes.Add(filepath.Dir(place))
+	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("cannot watch %s: %w", place, err)
 	}
 	own, _ := os.Stat(source)

@@ -84,7 +84,8 @@ func (n *Namespace) isolate() error {
 	ns, err := netns.Open(n.Path())
 	if errors.Is(err, netns.ErrGone) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer ns.Close()

@@ -57,7 +57,8 @@ func locate(secret string) (name string, store object, err error) {
 	if err != nil {
 		return "", nil, fault.New(fault.Missing, "cannot open the secret: %w", err)
 	}
-	if name = strings.TrimSuffix(filepath.Base(secret), ".conf"); !placeholder.IsName(name) {
+	name = strings.TrimSuffix(filepath.Base(secret), ".conf")
+	if !placeholder.IsName(name) {
 		name = "file"
 	}
 	return name, object{"type": "file", "file": path}, nil

@@ -48,7 +48,8 @@ func (n *Namespace) publish() error {
 	if len(n.Publish) == 0 {
 		return nil
 	}
-	if err := n.ports().Install(); err != nil || n.Bridge == "" {
+	err := n.ports().Install()
+	if err != nil || n.Bridge == "" {
 		return err
 	}
 	// Then a caller on the node's loopback gets its replies.

@@ -39,7 +39,8 @@ func ParsePort(text string) (Port, error) {
 	}
 	from, _ := strconv.ParseUint(outer, 10, 32)
 	to, _ := strconv.ParseUint(ports[min(colon+1, len(ports)):], 10, 32)
-	if _, err := netip.ParseAddr(address); address != "" && err != nil || min(from, to) == 0 || max(from, to) > 65535 || protocol != "tcp" && protocol != "udp" {
+	_, err = netip.ParseAddr(address)
+	if address != "" && err != nil || min(from, to) == 0 || max(from, to) > 65535 || protocol != "tcp" && protocol != "udp" {
 		return Port{}, errors.New("must be the node's port and then the program's, as in 8080:80, 127.0.0.1:8080:80 or 5353:53/udp")
 	}
 	return Port{address, uint16(from), uint16(to), protocol}, nil
@@ -63,7 +64,8 @@ func (p Port) forPasta() string {
 }
 
 func (p Port) overlaps(other Port) bool {
-	mine, its := p.onNode().Addr(), other.onNode().Addr()
+	mine := p.onNode().Addr()
+	its := other.onNode().Addr()
 	return p.Protocol == other.Protocol && p.HostPort == other.HostPort && (mine == its || mine.IsUnspecified() || its.IsUnspecified())
 }
 

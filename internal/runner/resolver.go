@@ -57,8 +57,10 @@ func resolverFiles(own types.DNS, bypass *netipx.IPSet) (files map[string][]byte
 // nodeResolvers returns those that are not on the node's loopback, where systemd-resolved has its stub.
 func nodeResolvers() (servers, search []string) {
 	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
-		if c, err := dns.ClientConfigFromFile(path); err == nil && len(servers) == 0 {
-			search, servers = c.Search, slices.DeleteFunc(c.Servers, func(text string) bool {
+		c, err := dns.ClientConfigFromFile(path)
+		if err == nil && len(servers) == 0 {
+			search = c.Search
+			servers = slices.DeleteFunc(c.Servers, func(text string) bool {
 				addr, err := netip.ParseAddr(text)
 				return err != nil || addr.IsLoopback() || addr.Zone() != ""
 			})

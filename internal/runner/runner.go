@@ -173,9 +173,11 @@ func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 		return nil, err
 	}
 	defer all.Close()
-	if _, err := os.Stat(n.folder); err == nil {
+	_, err = os.Stat(n.folder)
+	if err == nil {
 		return nil, fmt.Errorf("%s is up already: run keybridgectl down %[1]s first", n.Name)
-	} else if _, err := os.Lstat(n.Path()); err == nil {
+	}
+	if _, err := os.Lstat(n.Path()); err == nil {
 		return nil, fmt.Errorf("%s exists, and is not keybridge's: choose another name", n.Path())
 	}
 	if err := checkPorts(dir, o.Publish); err != nil {
@@ -197,7 +199,9 @@ func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 func (n *Namespace) call(args cniargs.Args) (Call, error) {
 	list, err := libcni.NetworkConfFromBytes(n.Conflist)
 	c := Call{List: list, CacheDir: n.file("cache"), Args: args}
-	c.ContainerID, c.NetNS, c.IfName = n.Name, n.Path(), Key(n.Name).IfName
+	c.ContainerID = n.Name
+	c.NetNS = n.Path()
+	c.IfName = Key(n.Name).IfName
 	if len(n.Publish) > 0 {
 		c.CapabilityArgs = map[string]any{"portMappings": n.Publish}
 	}
@@ -269,11 +273,13 @@ func (n *Namespace) del(ctx context.Context, c Call) error {
 // open locks a namespace that exists.
 func open(dir state.Dir, name string, how int) (n *Namespace, err error) {
 	n = &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
-	if n.lock, err = lock(n.folder, how); err != nil {
+	n.lock, err = lock(n.folder, how)
+	if err != nil {
 		return nil, err
 	}
 	// Without a plan nothing has been made.
-	if n.plan, err = readPlan(n.folder); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	n.plan, err = readPlan(n.folder)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, errors.Join(fmt.Errorf("%s is damaged: %w", n.file(planFile), err), n.lock.Close())
 	}
 	return n, nil
@@ -288,7 +294,8 @@ func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string
 	if err != nil {
 		return "", nil, err
 	}
-	if warnings, err = n.publishResolver(dir); err == nil {
+	warnings, err = n.publishResolver(dir)
+	if err == nil {
 		n.Lasting = true
 		err = n.save()
 	}
@@ -309,7 +316,8 @@ func Down(ctx context.Context, dir state.Dir, name string) (found bool, err erro
 	n, err := open(dir, name, unix.LOCK_EX)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return false, err
 	}
 	return true, n.remove(ctx)
@@ -324,7 +332,8 @@ func Collect(ctx context.Context, dir state.Dir) (removed []string, err error) {
 	names, err := all.Readdirnames(0)
 	var abandoned []*Namespace
 	for _, name := range names {
-		switch n, openErr := open(dir, name, unix.LOCK_EX|unix.LOCK_NB); {
+		n, openErr := open(dir, name, unix.LOCK_EX|unix.LOCK_NB)
+		switch {
 		case errors.Is(openErr, unix.EWOULDBLOCK) || errors.Is(openErr, fs.ErrNotExist):
 		case openErr != nil:
 			err = errors.Join(err, openErr)
@@ -336,7 +345,8 @@ func Collect(ctx context.Context, dir state.Dir) (removed []string, err error) {
 	}
 	_ = all.Close()
 	for _, n := range abandoned {
-		if removeErr := n.remove(ctx); removeErr == nil {
+		removeErr := n.remove(ctx)
+		if removeErr == nil {
 			removed = append(removed, n.Name)
 		} else {
 			err = errors.Join(err, removeErr)

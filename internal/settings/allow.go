@@ -33,10 +33,12 @@ type within func(v *Values, who placeholder.Values) bool
 func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
 	allow := Allow{MTU: {}, Inbound: {}, Wait: {}, Probe: {}, Failover: {}, Servers: {}, Order: {}, Status: {}, Forward: {}}
 	if !forcedTunnel {
-		allow[Secret], allow[DNS] = bound{}, bound{}
+		allow[Secret] = bound{}
+		allow[DNS] = bound{}
 	}
 	if !orchestrated {
-		allow[IPs], allow[MAC] = bound{}, bound{}
+		allow[IPs] = bound{}
+		allow[MAC] = bound{}
 	}
 	return allow
 }
@@ -60,7 +62,8 @@ func ReadAllow(o *strictjson.Object) Allow {
 		case !ok || !isList:
 			o.Invalid(key, "must be true, false or a list")
 		default:
-			if within, err := r.bound(items); err != nil {
+			within, err := r.bound(items)
+			if err != nil {
 				o.Invalid(key, "%v", err)
 			} else {
 				allow[r.name] = bound{items, within}

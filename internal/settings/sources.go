@@ -81,7 +81,8 @@ func AnnotationLayer(annotations map[string]string) (Layer, error) {
 		}
 		// YAML's block scalars end in a newline.
 		text := strings.TrimSpace(annotations[key])
-		if i := slices.Index(known, key); i < 0 {
+		i := slices.Index(known, key)
+		if i < 0 {
 			problems = append(problems, fault.New(fault.BadConfig, "annotation %.80q is unknown: %s", key, spelling.Hint(key, known)))
 		} else if err := table[i].check(text); err != nil {
 			problems = append(problems, fault.New(fault.BadConfig, "annotation %s: %w", key, err))
@@ -164,7 +165,8 @@ func (l Layer) read(o *strictjson.Object, r row) {
 // jsonItems turns a string, a number or a list of those into text.
 func jsonItems(raw json.RawMessage) (items []string, isList, ok bool) {
 	var list []json.RawMessage
-	if isList = json.Unmarshal(raw, &list) == nil; !isList {
+	isList = json.Unmarshal(raw, &list) == nil
+	if !isList {
 		list = []json.RawMessage{raw}
 	}
 	for _, item := range list {

@@ -54,10 +54,12 @@ func parseNumber(text string, least, most int) (int, error) {
 // parseRange reads "N" or "N-M".
 func parseRange(text string, most int) (first, last int, err error) {
 	low, high, isRange := strings.Cut(text, "-")
-	if first, err = parseNumber(low, 1, most); err != nil || !isRange {
+	first, err = parseNumber(low, 1, most)
+	if err != nil || !isRange {
 		return first, first, err
 	}
-	if last, err = parseNumber(high, first, most); err != nil {
+	last, err = parseNumber(high, first, most)
+	if err != nil {
 		return 0, 0, fmt.Errorf("a range must run upwards and end at %d at most", most)
 	}
 	return first, last, nil
@@ -77,7 +79,8 @@ func parseItems[T any](items []string, parse func(string) (T, error)) ([]T, erro
 	values := make([]T, len(items))
 	for i, item := range items {
 		var err error
-		if values[i], err = parse(strings.TrimSpace(item)); err != nil {
+		values[i], err = parse(strings.TrimSpace(item))
+		if err != nil {
 			return nil, fmt.Errorf("item %d: %w", i+1, err)
 		}
 	}
@@ -133,7 +136,8 @@ func parsePattern(text string) (string, error) {
 }
 
 func parseOrder(text string) (spec.Order, error) {
-	switch order := spec.Order(text); order {
+	order := spec.Order(text)
+	switch order {
 	case "name":
 		return spec.OrderName, nil
 	case spec.OrderRandom, spec.OrderFastest:
@@ -144,7 +148,8 @@ func parseOrder(text string) (spec.Order, error) {
 
 func parseAddressAndPort(text string) (netip.AddrPort, error) {
 	at, err := netip.ParseAddrPort(text)
-	if addr := at.Addr(); err != nil || at.Port() == 0 || addr.Zone() != "" || addr.Is4In6() || !addr.IsGlobalUnicast() {
+	addr := at.Addr()
+	if err != nil || at.Port() == 0 || addr.Zone() != "" || addr.Is4In6() || !addr.IsGlobalUnicast() {
 		return netip.AddrPort{}, errors.New("must be an IP address and a port, such as 192.0.2.1:443 or [2001:db8::1]:443, and not a name")
 	}
 	return at, nil
@@ -175,7 +180,8 @@ func parseZone(text string) (spec.Zone, error) {
 	if addr, bare := netip.ParseAddr(strings.Trim(address, "[]")); bare == nil {
 		resolver, err = netip.AddrPortFrom(addr, 53), nil
 	}
-	switch addr := resolver.Addr(); {
+	addr := resolver.Addr()
+	switch {
 	case err != nil || len(domain) > 254 || !domainName().MatchString(domain) || resolver.Port() == 0 || addr.Zone() != "" || addr.Is4In6():
 		return spec.Zone{}, errors.New("must be a domain and its resolver's address, such as cluster.local@10.96.0.10 or consul@10.59.0.1:8600")
 	case addr.IsLoopback() || addr.IsUnspecified() || addr.IsMulticast() || addr.Is6() && addr.IsLinkLocalUnicast():
@@ -193,7 +199,8 @@ func parseMAC(text string) (net.HardwareAddr, error) {
 }
 
 func parseDNS(text string) (DNSMode, error) {
-	if mode := DNSMode(text); mode == DNSTunnel || mode == DNSKeep {
+	mode := DNSMode(text)
+	if mode == DNSTunnel || mode == DNSKeep {
 		return mode, nil
 	}
 	return "", errors.New("must be tunnel or keep")

@@ -134,7 +134,8 @@ func (t *tunnel1) migrate(engine string) *tunnel2 {
 	for _, old := range t.Peers {
 		peer := peer2{PublicKey: old.PublicKey}
 		if old.Endpoint.IsValid() {
-			peer.Host, peer.Port = old.Endpoint.Addr().String(), old.Endpoint.Port()
+			peer.Host = old.Endpoint.Addr().String()
+			peer.Port = old.Endpoint.Port()
 		}
 		if endpoint := cmp.Or(old.Endpoint, old.LastEndpoint); endpoint.IsValid() {
 			choices.Endpoints[old.PublicKey] = endpoint

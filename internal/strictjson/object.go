@@ -87,7 +87,8 @@ func (o *Object) Raw(key string) json.RawMessage {
 // Replace gives key another value, or none.
 func (o *Object) Replace(key string, value json.RawMessage) {
 	o.fields = o.Fields()
-	if delete(o.fields, key); value != nil {
+	delete(o.fields, key)
+	if value != nil {
 		o.fields[key] = value
 	}
 }

@@ -90,7 +90,8 @@ func Parse(text string) (Args, error) {
 	for i, pair := range pairs {
 		key, value, found := strings.Cut(pair, "=")
 		earlier, repeated := seen[key]
-		switch reason := checkPair(key, value, lenient); {
+		reason := checkPair(key, value, lenient)
+		switch {
 		case pair == "":
 			problems = append(problems, pairError(i, "", "is empty: remove the leading, doubled or trailing ';'"))
 		case !found:

@@ -110,7 +110,8 @@ func (p *parser) readPresharedKey(value string) error {
 func (p *parser) readAddress(value string) error {
 	prefixes, err := parsePrefixes(value, maxAddresses-len(p.Addresses), maxAddresses)
 	for i, prefix := range prefixes {
-		if addr := prefix.Addr(); addr.IsUnspecified() || addr.IsMulticast() || addr.IsLoopback() {
+		addr := prefix.Addr()
+		if addr.IsUnspecified() || addr.IsMulticast() || addr.IsLoopback() {
 			return fmt.Errorf("item %d cannot be an interface's address: give the one that the gateway expects", i+1)
 		}
 		if !slices.ContainsFunc(p.Addresses, func(have netip.Prefix) bool { return have.Addr() == prefix.Addr() }) {
@@ -194,7 +195,8 @@ func ParseEndpoint(value string) (Endpoint, error) {
 	if strings.HasPrefix(host, "[") && strings.HasSuffix(host, "]") {
 		host = host[1 : len(host)-1]
 	}
-	if addr, err := netip.ParseAddr(host); err == nil && addr.Zone() == "" && !addr.IsUnspecified() {
+	addr, err := netip.ParseAddr(host)
+	if err == nil && addr.Zone() == "" && !addr.IsUnspecified() {
 		host = addr.Unmap().String()
 	} else if !isDomain(host) {
 		return Endpoint{}, errors.New("must start with a host name or an IP address, as in gw.example.net:51820 or [2001:db8::1]:51820")
@@ -228,8 +230,10 @@ func parsePrefixes(value string, room, limit int) ([]netip.Prefix, error) {
 	prefixes := make([]netip.Prefix, len(items))
 	for i, item := range items {
 		prefix, err := netip.ParsePrefix(item)
-		if addr, addrErr := netip.ParseAddr(item); addrErr == nil && addr.Zone() == "" {
-			prefix, err = netip.PrefixFrom(addr, addr.BitLen()), nil
+		addr, addrErr := netip.ParseAddr(item)
+		if addrErr == nil && addr.Zone() == "" {
+			prefix = netip.PrefixFrom(addr, addr.BitLen())
+			err = nil
 		}
 		if err != nil || prefix.Addr().Is4In6() {
 			return nil, fmt.Errorf("item %d must be an IP address or a CIDR, such as 10.0.0.0/24 or fd00::/64", i+1)

@@ -62,7 +62,8 @@ func (last *Parser) Parse(data []byte) (*Config, error) {
 	}
 	p := parser{last: last}
 	for line := range strings.Lines(text) {
-		if p.line++; len(p.problems) >= maxProblems {
+		p.line++
+		if len(p.problems) >= maxProblems {
 			break
 		}
 		p.unfinished = !strings.HasSuffix(line, "\n")
@@ -86,7 +87,8 @@ func Unfinished(data []byte) (field string, unfinished bool) {
 	text, _ := decode(data)
 	last := text[strings.LastIndexByte(text, '\n')+1:]
 	key, _, isPair := strings.Cut(last, "=")
-	if i := findField(squeeze(key)); isPair && i >= 0 {
+	i := findField(squeeze(key))
+	if isPair && i >= 0 {
 		field = fields[i].name
 	}
 	return field, last != ""
@@ -122,7 +124,8 @@ func (p *parser) readLine(line string) {
 	case p.section == unknownSection:
 	case p.section == otherSection:
 		// A peer under a header that is not understood would lose its routes.
-		if i := findField(squeeze(key)); isPair && i >= 0 && fields[i].read != nil {
+		i := findField(squeeze(key))
+		if isPair && i >= 0 && fields[i].read != nil {
 			p.fail(p.line, fields[i].name, fmt.Sprintf("belongs under %s, and stands in an unknown section", fields[i].section))
 		}
 	case line[0] == ';':

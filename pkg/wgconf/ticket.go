@@ -35,7 +35,8 @@ func IsTicket(data []byte) bool {
 	text, _ := decode(data[:min(len(data), MaxTicketSize)])
 	for line := range strings.Lines(text) {
 		line, _, _ = strings.Cut(line, "#")
-		if line = squeeze(line); line != "" {
+		line = squeeze(line)
+		if line != "" {
 			return strings.EqualFold(line, ticketHeader)
 		}
 	}
@@ -46,7 +47,8 @@ func IsTicket(data []byte) bool {
 func ParseTicket(data []byte) (*Ticket, error) {
 	if len(data) > MaxTicketSize {
 		return nil, Problem{Reason: fmt.Sprintf("the ticket has %d bytes, and the limit is %d", len(data), MaxTicketSize)}
-	} else if !IsTicket(data) {
+	}
+	if !IsTicket(data) {
 		return nil, Problem{Reason: "this is not a ticket, which begins with " + ticketHeader}
 	}
 	text, _ := decode(data)

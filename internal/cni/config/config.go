@@ -134,7 +134,8 @@ func (c *Config) readTunnel(o *strictjson.Object) {
 
 // readWorkload reads the sources of settings, their policy, and the delegate that gets the outcome.
 func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
-	args, runtime := o.Object("args"), o.Object("runtimeConfig")
+	args := o.Object("args")
+	runtime := o.Object("runtimeConfig")
 	argsCNI := args.Object("cni")
 	if args.Has(settings.ObjectKey) {
 		args.Invalid(settings.ObjectKey, "belongs inside args.cni")
@@ -145,13 +146,15 @@ func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 	c.Overrides = []settings.Layer{job, settings.SharedLayer(runtime, settings.FromRuntimeConfig)}
 	if pinnedDefaults != nil {
 		// Whoever wrote this configuration is then no more than a job.
-		c.Defaults[0].Job, c.Overrides[1].Job = true, true
+		c.Defaults[0].Job = true
+		c.Overrides[1].Job = true
 		c.Defaults = slices.Insert(c.Defaults, 0, settings.DefaultsLayer(pinnedDefaults, settings.FromPinned))
 	}
 
 	if slices.Contains(runtime.Keys(), AnnotationsCapability) {
 		c.Annotations = map[string]string{}
-		if raw := runtime.Raw(AnnotationsCapability); raw != nil && json.Unmarshal(raw, &c.Annotations) != nil {
+		raw := runtime.Raw(AnnotationsCapability)
+		if raw != nil && json.Unmarshal(raw, &c.Annotations) != nil {
 			o.Report(fault.New(fault.Undecodable, "%s: must map strings to strings", runtime.Place(AnnotationsCapability)))
 		}
 	}
@@ -161,7 +164,8 @@ func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 		c.Allow = settings.ReadAllow(o.Object("allow"))
 	}
 
-	if c.Chained = !o.Has("delegate"); !c.Chained {
+	c.Chained = !o.Has("delegate")
+	if !c.Chained {
 		shared := delegate.Shared{
 			CNIVersion: c.CNIVersion, Name: c.Name,
 			Args: args.Fields(), ArgsCNI: settings.WithoutSettings(argsCNI), Runtime: settings.WithoutSettings(runtime),
@@ -210,7 +214,8 @@ func OwnKey(word string) (key string, ok bool) { return spelling.Nearest(word, o
 // refuseSlips reports near misses. Any other top-level key belongs to the runtime.
 func refuseSlips(o *strictjson.Object) {
 	for _, key := range o.Keys() {
-		if meant, ok := OwnKey(key); ok && meant != key {
+		meant, ok := OwnKey(key)
+		if ok && meant != key {
 			o.Invalid(key, "unknown key: did you mean %s?", meant)
 		}
 	}

@@ -40,7 +40,8 @@ var pinnedKeys = map[string][]string{
 // findPinned returns nil where the node has no such file.
 func findPinned() (data []byte, err error) {
 	for _, dir := range PinnedDirs {
-		if data, err = readPinned(filepath.Join(dir, PinnedFile)); data != nil || err != nil {
+		data, err = readPinned(filepath.Join(dir, PinnedFile))
+		if data != nil || err != nil {
 			break
 		}
 	}
@@ -52,11 +53,13 @@ func readPinned(path string) ([]byte, error) {
 	// The folder may be closed to a user who only validates or explains. The plugin runs as root.
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) && os.Geteuid() != 0 {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fault.New(fault.BadConfig, "cannot read the pinned policy: %w", err)
 	}
 	defer f.Close()
-	if info, err := f.Stat(); err != nil || info.Sys().(*syscall.Stat_t).Uid != 0 || info.Mode()&0o022 != 0 {
+	info, err := f.Stat()
+	if err != nil || info.Sys().(*syscall.Stat_t).Uid != 0 || info.Mode()&0o022 != 0 {
 		return nil, fault.New(fault.BadConfig, "%s must belong to root, and nobody else may write it: chown and chmod it", path)
 	}
 	return io.ReadAll(io.LimitReader(f, MaxSize))
@@ -78,7 +81,8 @@ func pin(o *strictjson.Object, data []byte) *strictjson.Object {
 		o.Replace(key, value)
 	}
 	for _, key := range fallbackKeys {
-		if value := pinned.Raw(key); value != nil && o.Raw(key) == nil {
+		value := pinned.Raw(key)
+		if value != nil && o.Raw(key) == nil {
 			o.Replace(key, value)
 		}
 	}

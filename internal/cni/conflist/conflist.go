@@ -102,7 +102,8 @@ func Parse(data []byte, dir string, capabilities map[string]json.RawMessage) (*N
 		return nil, err
 	}
 	n := &Network{NetworkConfigList: list}
-	if n.Index = slices.IndexFunc(list.Plugins, isKeybridge); n.Index < 0 {
+	n.Index = slices.IndexFunc(list.Plugins, isKeybridge)
+	if n.Index < 0 {
 		return nil, ErrNoEntry
 	}
 	plugin := list.Plugins[n.Index]

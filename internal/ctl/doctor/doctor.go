@@ -56,7 +56,8 @@ type doctor struct {
 // Run checks the node and the networks in paths, each a file or a folder. Without any, it looks in the usual folders.
 func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []Result {
 	d := &doctor{subject: "node", cniPath: filepath.SplitList(cniPath)}
-	if d.confined = inPod() && !canEnterNamespaces(); d.confined {
+	d.confined = inPod() && !canEnterNamespaces()
+	if d.confined {
 		d.check("kernel", notHere, netns.Supported())
 	} else {
 		d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
@@ -78,7 +79,8 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 			if isFolder && errors.Is(err, conflist.ErrNoEntry) {
 				continue
 			}
-			d.subject, found = file, true
+			d.subject = file
+			found = true
 			if d.check("configuration", "is valid", err) {
 				d.network(ctx, network)
 				dirs = append(dirs, state.Dir(network.Config.StateDir))

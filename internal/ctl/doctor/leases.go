@@ -46,11 +46,13 @@ func findLeases(n *conflist.Network, config json.RawMessage, before time.Time) e
 	for _, entry := range entries {
 		info, infoErr := entry.Info()
 		owner, readErr := os.ReadFile(filepath.Join(folder, entry.Name()))
-		if _, err := netip.ParseAddr(entry.Name()); err != nil || infoErr != nil || readErr != nil || info.ModTime().After(before) {
+		_, err := netip.ParseAddr(entry.Name())
+		if err != nil || infoErr != nil || readErr != nil || info.ModTime().After(before) {
 			continue
 		}
 		id, ifName, _ := strings.Cut(strings.TrimSpace(string(owner)), "\r\n")
-		if _, err := os.Stat(state.Dir(n.Config.StateDir).Path(state.Key{Network: n.Name, ContainerID: id, IfName: ifName})); err != nil {
+		_, err = os.Stat(state.Dir(n.Config.StateDir).Path(state.Key{Network: n.Name, ContainerID: id, IfName: ifName}))
+		if err != nil {
 			left = append(left, entry.Name())
 		}
 	}

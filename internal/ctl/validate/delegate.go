@@ -32,7 +32,8 @@ func (c *checker) delegate(source string, n *conflist.Network) {
 	}{{"delegate.type", call.Type, interfacePlugins}, {"delegate.ipam.type", call.IPAM, ipamPlugins}} {
 		place := fmt.Sprintf("plugins[%d].%s: ", n.Index, p.key)
 		_, missing := invoke.FindInPath(p.name, conflist.PluginFolders())
-		switch _, slip := spelling.Nearest(p.name, p.fitting); {
+		_, slip := spelling.Nearest(p.name, p.fitting)
+		switch {
 		case p.name == "" || slices.Contains(p.fitting, p.name):
 		case slices.Contains(slices.Concat(interfacePlugins, ipamPlugins, otherPlugins), p.name):
 			c.report(Error, source, place, fmt.Errorf("the plugin %s has another job: use one of %v", p.name, p.fitting))

@@ -28,11 +28,13 @@ func parseJob(data []byte) (*api.Job, error) {
 	var top struct{ Job, TaskGroups json.RawMessage }
 	if json.Unmarshal(data, &top) != nil || top.Job == nil && top.TaskGroups == nil {
 		return nil, nil
-	} else if top.Job != nil {
+	}
+	if top.Job != nil {
 		data = top.Job
 	}
 	parsed := new(api.Job)
-	if err := json.Unmarshal(data, parsed); err != nil || parsed.ID == nil || slices.Contains(parsed.TaskGroups, nil) {
+	err := json.Unmarshal(data, parsed)
+	if err != nil || parsed.ID == nil || slices.Contains(parsed.TaskGroups, nil) {
 		return nil, errors.New("this is not a job as nomad job run -output prints it")
 	}
 	return parsed, nil
@@ -97,7 +99,8 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 	id := identity.Identity{Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0"}
 	for _, network := range networks {
 		// Where there are gateways the secret may be a ticket, which replicas can share.
-		if p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id); p != nil && p.Secret != nil && len(network.Config.Gateways) == 0 {
+		p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id)
+		if p != nil && p.Secret != nil && len(network.Config.Gateways) == 0 {
 			c.sharedKey(j, group, place, p)
 		}
 	}

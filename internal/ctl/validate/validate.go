@@ -101,7 +101,8 @@ func (c *checker) file(path string) {
 	data, err := conflist.ReadFile(cmp.Or(map[string]string{"-": "/dev/stdin"}[path], path))
 	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
 	isJSON := bytes.HasPrefix(bytes.TrimLeft(data, " \t\r\n\x00\xef\xbb\xbf\xff\xfe"), []byte("{"))
-	switch ext := filepath.Ext(path); {
+	ext := filepath.Ext(path)
+	switch {
 	case err != nil:
 		c.report(Error, path, "", err)
 	case filepath.Base(path) == filepath.Base(oci.PolicyFile):
@@ -122,7 +123,8 @@ func (c *checker) json(path string, data []byte) {
 	// A job may come through PowerShell's redirection. A conflist must be as a runtime reads it.
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if parsed, err := parseJob(text); parsed != nil || err != nil {
-		if c.report(Error, path, "", err); err == nil {
+		c.report(Error, path, "", err)
+		if err == nil {
 			c.jobs = append(c.jobs, job{parsed, path})
 		}
 		return
@@ -153,7 +155,8 @@ func (c *checker) gateway(path string, text []byte) {
 
 func (c *checker) network(path string, data []byte) {
 	network, err := conflist.Parse(data, filepath.Dir(path), nil)
-	if c.report(Error, path, "", err); network != nil {
+	c.report(Error, path, "", err)
+	if network != nil {
 		c.networks = append(c.networks, network)
 		c.delegate(path, network)
 	}
@@ -161,7 +164,8 @@ func (c *checker) network(path string, data []byte) {
 
 func (c *checker) wireGuard(path string, data []byte) {
 	file, err := wgconf.Parse(data)
-	if c.report(Error, path, "", err); err != nil {
+	c.report(Error, path, "", err)
+	if err != nil {
 		return
 	}
 	for _, warning := range resolve.Review(file) {
@@ -172,7 +176,8 @@ func (c *checker) wireGuard(path string, data []byte) {
 func (c *checker) args(text string) {
 	const source = "--args"
 	args, err := resolve.ParseArgs(text)
-	if c.report(Error, source, "", err); err != nil {
+	c.report(Error, source, "", err)
+	if err != nil {
 		args = soundPairs(text) // These can still be held against allow.
 	}
 	for _, network := range c.networks {
@@ -198,7 +203,8 @@ func (c *checker) mergeSettings(source, place string, n *conflist.Network, args 
 	case placeholder.In(p.Values.Secret):
 		c.warn(source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", place)
 	}
-	if c.report(Error, source, place, err); err != nil {
+	c.report(Error, source, place, err)
+	if err != nil {
 		return nil
 	}
 	for _, warning := range p.Warnings {

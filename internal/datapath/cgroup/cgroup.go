@@ -79,7 +79,8 @@ func (g Group) Prepare() (folder *os.File) {
 			write(dir, "memory.limit_in_bytes", limit)
 			write(dir, "tasks", "0")
 		default:
-			if _, err := os.Stat(filepath.Join(dir, "memory.max")); err != nil && h.mount == mounts {
+			_, err := os.Stat(filepath.Join(dir, "memory.max"))
+			if err != nil && h.mount == mounts {
 				write(h.mount, "cgroup.subtree_control", "+memory")
 				write(filepath.Dir(dir), "cgroup.subtree_control", "+memory")
 			}

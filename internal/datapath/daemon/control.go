@@ -79,7 +79,8 @@ func (d Daemon) Start(l Launch) error {
 	netns, err := filepath.Abs(l.NetNS)
 	folder := d.Cgroup().Prepare()
 	defer folder.Close()
-	if err = errors.Join(err, sealThread()); err != nil {
+	err = errors.Join(err, sealThread())
+	if err != nil {
 		return err
 	}
 	cmd, err := startIn(exec.Cmd{
@@ -165,7 +166,8 @@ func (d Daemon) Stop() error {
 	process, err := unix.PidfdOpen(pid, 0)
 	if errors.Is(err, unix.ESRCH) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("cannot stop the %s: %w", d.Kind, err)
 	}
 	defer unix.Close(process)
@@ -180,7 +182,8 @@ func (d Daemon) Stop() error {
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(process), Events: unix.POLLIN}}, int(timeout.Milliseconds()))
 		if n > 0 {
 			return nil
-		} else if !errors.Is(err, unix.EINTR) {
+		}
+		if !errors.Is(err, unix.EINTR) {
 			return fmt.Errorf("the %s, process %d, does not end", d.Kind, pid)
 		}
 	}

@@ -25,11 +25,13 @@ func watchNamespace(path string) (l *namespaceWatch, err error) {
 		path = target // /proc/138/ns/net has no target, and stays as it is.
 	}
 	l = &namespaceWatch{name: filepath.Base(path)}
-	if l.dir, err = unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_CLOEXEC, 0); err == nil {
+	l.dir, err = unix.Open(filepath.Dir(path), unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err == nil {
 		err = unix.Fstatat(l.dir, l.name, &l.was, 0)
 	}
 	var parent unix.Statfs_t
-	if err = errors.Join(err, unix.Fstatfs(l.dir, &parent)); err != nil {
+	err = errors.Join(err, unix.Fstatfs(l.dir, &parent))
+	if err != nil {
 		return nil, fmt.Errorf("cannot watch %q: %w", path, err)
 	}
 	l.mounted = parent.Type != unix.PROC_SUPER_MAGIC
@@ -38,7 +40,8 @@ func watchNamespace(path string) (l *namespaceWatch, err error) {
 
 func (l *namespaceWatch) isHeld() bool {
 	var now unix.Stat_t
-	switch err := unix.Fstatat(l.dir, l.name, &now, 0); {
+	err := unix.Fstatat(l.dir, l.name, &now, 0)
+	switch {
 	case err == nil:
 		return now.Dev == l.was.Dev && now.Ino == l.was.Ino
 	case errors.Is(err, unix.EACCES) && l.mounted:

@@ -20,7 +20,8 @@ func sealThread() error {
 	var sets [2]unix.CapUserData
 	err := unix.Capget(new(capabilityHeader), &sets[0])
 	// Root's capabilities survive an exec through either the bounding set or this one.
-	sets[0].Inheritable, sets[1].Inheritable = sets[0].Permitted, sets[1].Permitted
+	sets[0].Inheritable = sets[0].Permitted
+	sets[1].Inheritable = sets[1].Permitted
 	if err == nil && unix.Capset(new(capabilityHeader), &sets[0]) == nil {
 		for capability := uintptr(0); unix.Prctl(unix.PR_CAPBSET_DROP, capability, 0, 0, 0) == nil; capability++ {
 			continue
@@ -39,7 +40,8 @@ func dropPrivileges() error {
 	var none, left [2]unix.CapUserData
 	// Go refuses this in a program that links C. The check below tells whether that mattered.
 	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(&capabilityHeader)), uintptr(unsafe.Pointer(&none)), 0)
-	if err = errors.Join(err, unix.Capget(&capabilityHeader, &left[0])); err != nil {
+	err = errors.Join(err, unix.Capget(&capabilityHeader, &left[0]))
+	if err != nil {
 		return fmt.Errorf("cannot give up root: %w", err)
 	}
 	if left[0].Permitted|left[1].Permitted != 0 {

@@ -68,7 +68,8 @@ func parseConnection(data []byte) (c Connection) {
 
 func parseTuple(data []byte) (protocol uint8, from, to netip.AddrPort) {
 	tuple := attributes(data)
-	addresses, ports := attributes(tuple[nl.CTA_TUPLE_IP]), attributes(tuple[nl.CTA_TUPLE_PROTO])
+	addresses := attributes(tuple[nl.CTA_TUPLE_IP])
+	ports := attributes(tuple[nl.CTA_TUPLE_PROTO])
 	end := func(v4, v6, port uint16) netip.AddrPort {
 		addr, _ := netip.AddrFromSlice(append(addresses[v4], addresses[v6]...))
 		return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(append(ports[port], 0, 0)))

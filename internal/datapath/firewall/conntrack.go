@@ -48,7 +48,8 @@ func forget(subnets []netip.Prefix, filter netlink.CustomConntrackFilter) error 
 			continue
 		}
 		// An entry may expire between being listed and being removed.
-		if _, err := netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, filter); err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		_, err := netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, filter)
+		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, netlink.ErrDumpInterrupted) {
 			return fmt.Errorf("cannot look for flows with the wrong NAT; load the module nf_conntrack_netlink: %w", err)
 		}
 	}

@@ -117,11 +117,14 @@ func (r *ruleset) failOver(p Policy, f family, servers []netip.Addr, nat *chain)
 	filter := func(name string, hook *nftables.ChainHook, priority *nftables.ChainPriority) *chain {
 		return r.chain("dns"+f.suffix+"-"+name, nftables.ChainTypeFilter, hook, priority)
 	}
-	zonesOut, zonesIn := filter("zones-out", nftables.ChainHookOutput, nftables.ChainPriorityRaw), filter("zones-in", nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
-	queries, answers := filter("queries", nftables.ChainHookPostrouting, nftables.ChainPriorityFilter), filter("answers", nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
+	zonesOut := filter("zones-out", nftables.ChainHookOutput, nftables.ChainPriorityRaw)
+	zonesIn := filter("zones-in", nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	queries := filter("queries", nftables.ChainHookPostrouting, nftables.ChainPriorityFilter)
+	answers := filter("answers", nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
 
 	// silent[i] matches while the servers up to i are all silent. Each set has one element at most.
-	key, fromServer := meta(expr.MetaKeyNFPROTO), equal(sourcePort(), be16(dnsPort)...)
+	key := meta(expr.MetaKeyNFPROTO)
+	fromServer := equal(sourcePort(), be16(dnsPort)...)
 	firstPackets := []clause{protocol(unix.IPPROTO_UDP), tcpFlags(syn, syn)}
 	silent := make([]clause, len(servers))
 	for i, server := range servers {

@@ -70,7 +70,8 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 	if err := g.conn.Flush(); err != nil {
 		return g.failed(err)
 	}
-	g.generation, g.rules = generation, (&ruleset{chains: r.chains}).digest()
+	g.generation = generation
+	g.rules = (&ruleset{chains: r.chains}).digest()
 	return nil
 }
 

@@ -100,7 +100,8 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 	case len(present) == 0:
 		// The kernel refuses the second of two ADDs that race for one namespace.
 		k.conn.CreateTable(mainTable)
-		if err = k.send(r, memory{}); errors.Is(err, unix.EEXIST) {
+		err = k.send(r, memory{})
+		if errors.Is(err, unix.EEXIST) {
 			return "", false, ErrTaken
 		}
 	case k.IsInstalled(digest):
@@ -225,7 +226,8 @@ func (k *KillSwitch) Remove() error {
 	for _, table := range present {
 		k.conn.DelTable(table)
 	}
-	if err = errors.Join(err, k.conn.Flush()); err != nil {
+	err = errors.Join(err, k.conn.Flush())
+	if err != nil {
 		return fmt.Errorf("cannot remove the kill switch: %w", err)
 	}
 	return nil

@@ -128,7 +128,8 @@ func isLocal(addr netip.Addr) bool {
 func (p Ports) Remove() error {
 	conn := new(nftables.Conn)
 	conn.DelTable(p.table())
-	if err := conn.Flush(); err != nil && !errors.Is(err, unix.ENOENT) {
+	err := conn.Flush()
+	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("cannot withdraw the published ports: %w", err)
 	}
 	return nil

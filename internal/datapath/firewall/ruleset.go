@@ -57,10 +57,13 @@ type chain struct {
 
 func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	r := &ruleset{table: table, protected: map[family]func(uint32) clause{}}
-	r.endpoints, r.traffic, r.resolvers = map[family]*nftables.Set{}, map[family]*nftables.Set{}, map[family]*nftables.Set{}
+	r.endpoints = map[family]*nftables.Set{}
+	r.traffic = map[family]*nftables.Set{}
+	r.resolvers = map[family]*nftables.Set{}
 	for _, f := range families {
 		r.resolvers[f] = r.endpointSet("resolvers", f, p.Resolvers)
-		if r.endpoints[f] = r.endpointSet("endpoints", f, p.Endpoints); r.endpoints[f] != nil {
+		r.endpoints[f] = r.endpointSet("endpoints", f, p.Endpoints)
+		if r.endpoints[f] != nil {
 			r.traffic[f] = r.dynamicSet(trafficSet+f.suffix, f.trafficKey(), noteLasts)
 			r.sets[len(r.sets)-1].outdated = func(e nftables.SetElement) bool {
 				return len(e.Key) != int(f.size)+8 || !slices.Contains(p.Endpoints, f.endpointOf(e.Key))

@@ -55,7 +55,8 @@ func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftab
 	if len(elements) == 0 {
 		return nil
 	}
-	s.Table, s.ID = r.table, uint32(len(r.sets)+1)
+	s.Table = r.table
+	s.ID = uint32(len(r.sets) + 1)
 	r.sets = append(r.sets, set{Set: s, elements: elements})
 	return s
 }

@@ -70,13 +70,15 @@ func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf
 	for _, c := range chains {
 		if c.Table.Name == table.Name {
 			rules, err := rulesOf(table, c)
-			r.chains, problems = append(r.chains, &chain{c, rules}), append(problems, err)
+			r.chains = append(r.chains, &chain{c, rules})
+			problems = append(problems, err)
 		}
 	}
 	for _, s := range sets {
 		if withSets && !s.HasTimeout {
 			elements, err := conn.GetSetElements(s)
-			r.sets, problems = append(r.sets, set{Set: s, elements: elements}), append(problems, err)
+			r.sets = append(r.sets, set{Set: s, elements: elements})
+			problems = append(problems, err)
 		}
 	}
 	if err := errors.Join(problems...); err != nil {
@@ -135,7 +137,8 @@ func (k *KillSwitch) VerifyProtection(owner string, wanted spec.Protection) erro
 		return err
 	}
 	for _, name := range []string{owner, egressChain, ingressChain, forwardChain} {
-		if c := r.chainNamed(name); c == nil || name != owner && len(c.rules) == 0 {
+		c := r.chainNamed(name)
+		if c == nil || name != owner && len(c.rules) == 0 {
 			return fmt.Errorf("the kill switch lacks its chain %s", name)
 		}
 	}

@@ -49,7 +49,8 @@ func (f Forwarder) Runs(zones []spec.Zone) bool {
 
 // Replace stops the forwarder, and starts one for these zones if there are any. helpers may be nil.
 func (f Forwarder) Replace(ns *netns.NS, zones []spec.Zone, helpers *os.File) error {
-	if err := f.Stop(); err != nil || len(zones) == 0 {
+	err := f.Stop()
+	if err != nil || len(zones) == 0 {
 		return err
 	}
 	if err := ns.RaiseLoopback(); err != nil {

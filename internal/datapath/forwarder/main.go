@@ -43,7 +43,8 @@ func setUp(_ string, args []string) (serve func(), err error) {
 			continue
 		}
 		streams, streamErr := net.Listen("tcp", at.String())
-		if err = cmp.Or(err, streamErr); err != nil {
+		err = cmp.Or(err, streamErr)
+		if err != nil {
 			return nil, err
 		}
 		loops = append(loops, func() { r.serveUDP(datagrams) }, func() { r.serveTCP(netutil.LimitListener(streams, maxQueries)) })

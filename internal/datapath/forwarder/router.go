@@ -26,7 +26,8 @@ func newRouter(zones []string, serversFile *os.File) (r *router, err error) {
 		domain, resolver, _ := strings.Cut(zone, "@")
 		r.zones[domain] = append(r.zones[domain], netip.MustParseAddrPort(resolver))
 	}
-	if r.underlay, err = newWay(datapath.Mark); err == nil {
+	r.underlay, err = newWay(datapath.Mark)
+	if err == nil {
 		r.tunnel, err = newWay(datapath.ForwardedMark)
 	}
 	return r, err
@@ -66,7 +67,8 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 	code := dns.RcodeServerFailure
 	switch {
 	case err != nil || len(query.Question) != 1:
-		code, query.Question = dns.RcodeFormatError, nil
+		code = dns.RcodeFormatError
+		query.Question = nil
 	case query.Opcode != dns.OpcodeQuery || query.Question[0].Qtype == dns.TypeAXFR || query.Question[0].Qtype == dns.TypeIXFR:
 		code = dns.RcodeNotImplemented
 	default:
@@ -74,7 +76,8 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 	}
 	if reply == nil {
 		reply = new(dns.Msg).SetRcode(&query, code)
-		if reply.RecursionAvailable = true; query.IsEdns0() != nil {
+		reply.RecursionAvailable = true
+		if query.IsEdns0() != nil {
 			reply.SetEdns0(udpSize, false)
 		}
 	}
@@ -124,7 +127,10 @@ func (r *router) askDocker(query *dns.Msg) *dns.Msg {
 // could carry any name past the zones.
 func bare(query *dns.Msg) *dns.Msg {
 	out := &dns.Msg{Question: query.Question}
-	out.Id, out.RecursionDesired, out.CheckingDisabled, out.AuthenticatedData = dns.Id(), query.RecursionDesired, query.CheckingDisabled, query.AuthenticatedData
+	out.Id = dns.Id()
+	out.RecursionDesired = query.RecursionDesired
+	out.CheckingDisabled = query.CheckingDisabled
+	out.AuthenticatedData = query.AuthenticatedData
 	if edns := query.IsEdns0(); edns != nil {
 		out.SetEdns0(uint16(sizeOf(query)), edns.Do())
 	}

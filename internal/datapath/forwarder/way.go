@@ -56,7 +56,8 @@ func newWay(mark int) (*way, error) {
 			if errors.Is(err, unix.EAFNOSUPPORT) {
 				delete(w.pools, p)
 				break
-			} else if err == nil {
+			}
+			if err == nil {
 				err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, mark)
 			}
 			if err != nil {
@@ -76,7 +77,8 @@ func (w *way) ask(query *dns.Msg, servers []netip.AddrPort, overTCP bool) (last 
 	}
 	var fresh, stale []netip.AddrPort
 	for _, server := range servers {
-		if at, ok := w.failed.Load(server); ok && time.Since(at.(time.Time)) < passOver {
+		at, ok := w.failed.Load(server)
+		if ok && time.Since(at.(time.Time)) < passOver {
 			stale = append(stale, server)
 		} else {
 			fresh = append(fresh, server)
@@ -97,7 +99,8 @@ func (w *way) ask(query *dns.Msg, servers []netip.AddrPort, overTCP bool) (last 
 			continue
 		}
 		w.failed.Delete(server)
-		if last = reply; reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
+		last = reply
+		if reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
 			break
 		}
 	}
@@ -105,7 +108,8 @@ func (w *way) ask(query *dns.Msg, servers []netip.AddrPort, overTCP bool) (last 
 }
 
 func (w *way) exchange(query *dns.Msg, server netip.AddrPort, overTCP bool, timeout time.Duration) (*dns.Msg, error) {
-	deadline, sockets := time.Now().Add(timeout), w.pools[pool{server.Addr().Is6(), overTCP}]
+	deadline := time.Now().Add(timeout)
+	sockets := w.pools[pool{server.Addr().Is6(), overTCP}]
 	if sockets == nil {
 		return nil, unix.EAFNOSUPPORT
 	}
@@ -120,12 +124,14 @@ func (w *way) exchange(query *dns.Msg, server netip.AddrPort, overTCP bool, time
 	if overTCP {
 		data = append(binary.BigEndian.AppendUint16(nil, uint16(len(data))), data...)
 	}
-	if err = cmp.Or(err, socket.SetDeadline(deadline), connect(socket, server)); err == nil {
+	err = cmp.Or(err, socket.SetDeadline(deadline), connect(socket, server))
+	if err == nil {
 		_, err = socket.Write(data)
 	}
 	for err == nil {
 		var reply dns.Msg
-		if data, err = read(socket, overTCP, sizeOf(query)); err == nil && reply.Unpack(data) == nil && answers(&reply, query) {
+		data, err = read(socket, overTCP, sizeOf(query))
+		if err == nil && reply.Unpack(data) == nil && answers(&reply, query) {
 			return &reply, nil
 		}
 	}

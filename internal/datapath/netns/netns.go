@@ -77,22 +77,26 @@ func Reopen(path string, id ID) (*NS, error) {
 }
 
 func (n *NS) identify() (err error) {
-	if kind, err := unix.IoctlRetInt(n.Fd(), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
+	kind, err := unix.IoctlRetInt(n.Fd(), unix.NS_GET_NSTYPE)
+	if err != nil || kind != unix.CLONE_NEWNET {
 		return fault.New(fault.BadNetNS, "%w: %q is not a network namespace", ErrGone, n.Path)
 	}
 	node, err := cookie()
 	if err != nil {
 		return err
 	}
-	if n.ID.Boot, err = bootID(); err != nil {
+	n.ID.Boot, err = bootID()
+	if err != nil {
 		return err
 	}
-	if err := n.Do(func() (err error) {
-		if n.ID.Cookie, err = cookie(); err == nil {
+	err = n.Do(func() (err error) {
+		n.ID.Cookie, err = cookie()
+		if err == nil {
 			n.Netlink, err = netlinksafe.NewHandle(unix.NETLINK_ROUTE)
 		}
 		return err
-	}); err != nil {
+	})
+	if err != nil {
 		return fault.New(fault.BadNetNS, "cannot enter the namespace %q, which takes root: %w", n.Path, err)
 	}
 	if n.ID.Cookie == node {

@@ -21,7 +21,8 @@ func (n *NS) Processes() (pids []int) {
 		if err != nil || fileID(dir+"/ns/net") != id {
 			continue
 		}
-		if name, _ := os.ReadFile(dir + "/cmdline"); !bytes.HasPrefix(name, []byte(datapath.OwnerPrefix)) && !hasThreadOutside(dir, id) {
+		name, _ := os.ReadFile(dir + "/cmdline")
+		if !bytes.HasPrefix(name, []byte(datapath.OwnerPrefix)) && !hasThreadOutside(dir, id) {
 			pids = append(pids, pid)
 		}
 	}

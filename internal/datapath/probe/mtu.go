@@ -38,12 +38,14 @@ func (t Tunnel) PathMTU(ctx context.Context, mtu int, targets []netip.Addr) (int
 		s, err := t.dial(ctx, unix.SOCK_RAW, protocol, netip.AddrPortFrom(target, 0))
 		if errors.Is(err, unix.EPERM) {
 			return 0, fmt.Errorf("a ping takes the capability NET_RAW: %w", err)
-		} else if err != nil {
+		}
+		if err != nil {
 			continue
 		}
 		p := &pinger{socket: s, six: target.Is6(), id: uint16(rand.Uint32()), reply: make([]byte, mtu+1)}
 		size := p.search(mtu)
-		if s.close(); size > 0 || ctx.Err() != nil {
+		s.close()
+		if size > 0 || ctx.Err() != nil {
 			return size, ctx.Err()
 		}
 	}
@@ -63,7 +65,8 @@ type pinger struct {
 func (p *pinger) search(mtu int) int {
 	if !p.passes(min(floor, mtu), tries) {
 		return 0
-	} else if p.passes(mtu, firstTries) {
+	}
+	if p.passes(mtu, firstTries) {
 		return mtu
 	}
 	for lost := (mtu + step - 1) / step; lost-p.largest/step > 1; {
@@ -73,16 +76,20 @@ func (p *pinger) search(mtu int) int {
 	}
 	// The tunnel may have been down for a while, or the host may limit its answers.
 	found := p.largest
-	if p.largest = 0; !p.passes(found, firstTries) {
+	p.largest = 0
+	if !p.passes(found, firstTries) {
 		return 0
-	} else if p.passes(mtu, firstTries) {
+	}
+	if p.passes(mtu, firstTries) {
 		return mtu
 	}
 	return found
 }
 
 func (p *pinger) passes(size, tries int) bool {
-	header, request, reply := 20, byte(8), byte(0)
+	header := 20
+	request := byte(8)
+	reply := byte(0)
 	if p.six {
 		header, request, reply = 40, 128, 129
 	}

@@ -75,7 +75,8 @@ func (s *socket) mapBoth(wish spec.Mapping) (Lease, error) {
 		_, _ = s.request(opUDP, spec.Mapping{Internal: wish.Internal}, 0)
 		udp, err = s.request(opUDP, tcp.Mapping, leaseTime)
 	}
-	switch tcp.Lifetime = min(tcp.Lifetime, udp.Lifetime); {
+	tcp.Lifetime = min(tcp.Lifetime, udp.Lifetime)
+	switch {
 	case err != nil:
 		return Lease{}, err
 	case tcp.Public != udp.Public:
@@ -94,20 +95,23 @@ func (s *socket) request(op byte, wish spec.Mapping, lifetime uint32) (Lease, er
 		_, err := s.Write(message)
 		for _ = s.SetReadDeadline(time.Now().Add(firstPause << try)); err == nil; {
 			var n int
-			if n, err = s.Read(reply); n < 4 || reply[0] != 0 || reply[1] != 128+op {
+			n, err = s.Read(reply)
+			if n < 4 || reply[0] != 0 || reply[1] != 128+op {
 				continue
 			}
 			if result := be.Uint16(reply[2:]); result != 0 {
 				return Lease{}, fmt.Errorf("%w: %s", ErrRefused, cmp.Or(refusals[result], fmt.Sprint("result ", result)))
 			}
 			// A late answer to a deletion is none to a mapping.
-			if granted := be.Uint32(reply[12:]); n == len(reply) && (granted != 0 || lifetime == 0 || try == requests-1) {
+			granted := be.Uint32(reply[12:])
+			if n == len(reply) && (granted != 0 || lifetime == 0 || try == requests-1) {
 				return Lease{spec.Mapping{Public: be.Uint16(reply[10:]), Internal: wish.Internal}, time.Duration(min(granted, leaseTime)) * time.Second}, nil
 			}
 		}
 		if errors.Is(err, unix.ECONNREFUSED) {
 			return Lease{}, errors.New("the gateway does not speak NAT-PMP")
-		} else if !errors.Is(err, os.ErrDeadlineExceeded) {
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			return Lease{}, err
 		}
 	}

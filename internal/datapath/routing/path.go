@@ -43,7 +43,8 @@ func routeMTU(h *netlink.Handle, addr netip.Addr, mark uint32) int {
 	}
 	// What ICMP has taught the kernel expires, and would move the tunnel's MTU to and fro.
 	if routes[0].MTU != 0 {
-		if routes, err = h.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: mark, FIBMatch: true}); err == nil && routes[0].MTU != 0 {
+		routes, err = h.RouteGetWithOptions(addr.AsSlice(), &netlink.RouteGetOptions{Mark: mark, FIBMatch: true})
+		if err == nil && routes[0].MTU != 0 {
 			return min(routes[0].MTU, link.Attrs().MTU)
 		}
 	}

@@ -69,7 +69,8 @@ func (r Routing) eachFamily(f func(i int, rules []netlink.Rule) error) error {
 		rules, err := r.NS.Netlink.RuleList(family.number)
 		if err == nil && len(rules) == 0 || errors.Is(err, unix.EAFNOSUPPORT) {
 			continue // The kernel has been started without IPv6.
-		} else if err != nil {
+		}
+		if err != nil {
 			return fmt.Errorf("cannot read the routing rules: %w", err)
 		}
 		if err := f(i, rules); err != nil {
@@ -89,7 +90,8 @@ type route struct {
 func (r route) netlink() *netlink.Route {
 	out := &netlink.Route{Table: r.table, Dst: netipx.PrefixIPNet(r.dst), Protocol: protocol, LinkIndex: r.link, Priority: liveMetric}
 	if r.link == 0 {
-		out.Type, out.Priority = unix.RTN_UNREACHABLE, twinMetric
+		out.Type = unix.RTN_UNREACHABLE
+		out.Priority = twinMetric
 	}
 	return out
 }
@@ -138,7 +140,8 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 	link, linkErr := r.liveLink()
 	listed, err := r.NS.Netlink.RouteListFiltered(f.number,
 		&netlink.Route{Protocol: protocol}, netlink.RT_FILTER_PROTOCOL|netlink.RT_FILTER_TABLE)
-	if err = errors.Join(linkErr, err); err != nil {
+	err = errors.Join(linkErr, err)
+	if err != nil {
 		return nil, fmt.Errorf("cannot read the routes: %w", err)
 	}
 	present := map[route]bool{}
@@ -198,7 +201,8 @@ func SampleDestinations(link netlink.Link) (addrs []netip.Addr) {
 				return []netip.Addr{nobody}
 			}
 		}
-		if last := netipx.PrefixLastIP(prefix); last.IsGlobalUnicast() && len(addrs) < 8 {
+		last := netipx.PrefixLastIP(prefix)
+		if last.IsGlobalUnicast() && len(addrs) < 8 {
 			addrs = append(addrs, last)
 		}
 	}

@@ -74,17 +74,26 @@ func (r Routing) rules(f family) (rules []*netlink.Rule) {
 	}
 	add := func(priority int, fill func(*netlink.Rule)) {
 		rule := netlink.NewRule()
-		rule.Family, rule.Priority, rule.Protocol = f.number, priority, protocol
+		rule.Family = f.number
+		rule.Priority = priority
+		rule.Protocol = protocol
 		fill(rule)
 		rules = append(rules, rule)
 	}
 	from := func(priority int, source netip.Prefix, invert bool, target int) {
-		add(priority, func(r *netlink.Rule) { r.Src, r.Invert, r.Goto = netipx.PrefixIPNet(source), invert, target })
+		add(priority, func(r *netlink.Rule) {
+			r.Src = netipx.PrefixIPNet(source)
+			r.Invert = invert
+			r.Goto = target
+		})
 	}
 	add(end, func(r *netlink.Rule) { r.Type = nl.FR_ACT_NOP })
 	add(protected, func(r *netlink.Rule) { r.Table = tunnelTable })
 	// Under dns: keep this table is empty.
-	add(queries, func(r *netlink.Rule) { r.Dport, r.Table = netlink.NewRulePortRange(53, 53), dnsTable })
+	add(queries, func(r *netlink.Rule) {
+		r.Dport = netlink.NewRulePortRange(53, 53)
+		r.Table = dnsTable
+	})
 	for _, address := range r.Server().Addresses {
 		if f.all.Contains(address.Addr()) {
 			from(tunnelSource, cidr.Single(address.Addr()), false, queries)
@@ -97,7 +106,10 @@ func (r Routing) rules(f family) (rules []*netlink.Rule) {
 		from(otherSource, netip.MustParsePrefix("::/1"), false, end)
 		from(otherSource, netip.MustParsePrefix("8000::/1"), false, end)
 	}
-	add(ownDatagrams, func(r *netlink.Rule) { r.Mark, r.Goto = datapath.Mark, end })
+	add(ownDatagrams, func(r *netlink.Rule) {
+		r.Mark = datapath.Mark
+		r.Goto = end
+	})
 	return rules
 }
 

@@ -63,10 +63,12 @@ func (l *Link) Configure() (parts []datapath.Part, err error) {
 		parts = append(parts, datapath.PartSocket)
 	}
 	if d.PublicKey.String() != l.Server().PublicKey {
-		config.PrivateKey, parts = new(key(l.Server().PrivateKey.Reveal())), append(parts, datapath.PartKey)
+		config.PrivateKey = new(key(l.Server().PrivateKey.Reveal()))
+		parts = append(parts, datapath.PartKey)
 	}
 	var part datapath.Part
-	if config.Peers, part = l.comparePeers(d); len(config.Peers) > 0 {
+	config.Peers, part = l.comparePeers(d)
+	if len(config.Peers) > 0 {
 		parts = append(parts, part)
 	}
 	if len(parts) == 0 {
@@ -101,16 +103,20 @@ func (l *Link) comparePeer(have *wgtypes.Peer, want spec.Peer) (change wgtypes.P
 		have, differs = new(wgtypes.Peer), true
 	}
 	if preshared := key(want.PresharedKey.Reveal()); have.PresharedKey != preshared {
-		change.PresharedKey, differs = &preshared, true
+		change.PresharedKey = &preshared
+		differs = true
 	}
 	if endpoint := l.Choices.Endpoints[want.PublicKey]; want.Host != "" && EndpointOf(*have) != endpoint {
-		change.Endpoint, differs = net.UDPAddrFromAddrPort(endpoint), true
+		change.Endpoint = net.UDPAddrFromAddrPort(endpoint)
+		differs = true
 	}
 	if keepalive := time.Duration(want.Keepalive) * time.Second; have.PersistentKeepaliveInterval != keepalive {
-		change.PersistentKeepaliveInterval, differs = &keepalive, true
+		change.PersistentKeepaliveInterval = &keepalive
+		differs = true
 	}
 	if !sameAllowedIPs(have, want) {
-		change.ReplaceAllowedIPs, differs = true, true
+		change.ReplaceAllowedIPs = true
+		differs = true
 		for _, prefix := range want.AllowedIPs {
 			change.AllowedIPs = append(change.AllowedIPs, *netipx.PrefixIPNet(prefix))
 		}

@@ -40,7 +40,8 @@ func ChooseEngine(wanted spec.Engine) (spec.Engine, error) {
 		_, err := netlink.GenlFamilyGet(unix.WG_GENL_NAME)
 		if err == nil {
 			return spec.EngineKernel, nil
-		} else if wanted == spec.EngineKernel {
+		}
+		if wanted == spec.EngineKernel {
 			return "", fault.New(fault.BadConfig, "tunnel.engine is kernel, but this kernel has no WireGuard: install the module, or use auto")
 		}
 	}
@@ -126,7 +127,8 @@ func (l *Link) openTUN() (fd int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	if fd, err = unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+	fd, err = unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
 		return 0, fmt.Errorf("%s: %w", tunPath, err)
 	}
 	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_TUN_EXCL)

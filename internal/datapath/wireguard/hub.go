@@ -39,7 +39,8 @@ func (h *Hub) find() (netlink.Link, error) {
 	if link == nil {
 		return nil, err
 	}
-	if addresses, _ := l.NS.Addresses(link); !l.owns(link) || link.Attrs().Alias == "" && len(addresses) > 0 {
+	addresses, _ := l.NS.Addresses(link)
+	if !l.owns(link) || link.Attrs().Alias == "" && len(addresses) > 0 {
 		return nil, fmt.Errorf("the link %s is not this gateway's: delete it, or set link to another name", l.Spec.Link)
 	}
 	return link, nil
@@ -51,7 +52,8 @@ func (h *Hub) Restore() (parts []datapath.Part, err error) {
 	link, err := h.find()
 	if err != nil {
 		return nil, err
-	} else if link == nil || link.Type() != l.engine().linkType() {
+	}
+	if link == nil || link.Type() != l.engine().linkType() {
 		if err := h.create(); err != nil {
 			return nil, fmt.Errorf("cannot make the link %s: %w", l.Spec.Link, err)
 		}
@@ -63,7 +65,8 @@ func (h *Hub) Restore() (parts []datapath.Part, err error) {
 			return parts, err
 		}
 		some, err := datapath.Apply(differences)
-		if parts = append(parts, some...); err != nil {
+		parts = append(parts, some...)
+		if err != nil {
 			return parts, err
 		}
 	}
@@ -75,9 +78,11 @@ func (h *Hub) Restore() (parts []datapath.Part, err error) {
 
 func (h *Hub) create() error {
 	l := &h.link
-	if err := h.Remove(); err != nil {
+	err := h.Remove()
+	if err != nil {
 		return err
-	} else if l.Choices.Engine == spec.EngineKernel {
+	}
+	if l.Choices.Engine == spec.EngineKernel {
 		return l.engine().create(0)
 	}
 	fd, err := l.openTUN()
@@ -152,9 +157,13 @@ func (h *Hub) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err er
 	if err != nil {
 		return nil, false, err
 	}
-	server, present, add := h.link.Server(), peersOf(d), Peers{}
-	if changed = d.PublicKey.String() != server.PublicKey || h.link.movesPort(d); changed {
-		if err := h.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))}); err != nil {
+	server := h.link.Server()
+	present := peersOf(d)
+	add := Peers{}
+	changed = d.PublicKey.String() != server.PublicKey || h.link.movesPort(d)
+	if changed {
+		err := h.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))})
+		if err != nil {
 			return nil, true, fmt.Errorf("cannot give the link its key and the port %d: %w", server.ListenPort, err)
 		}
 	}

@@ -43,7 +43,8 @@ type bind struct {
 
 func newBind(port, mark int, l *link) (b *bind, err error) {
 	b = &bind{link: l, datagram: make([]byte, 1<<16), control: make([]byte, 128)}
-	if b.socket, err = net.ListenUDP("udp", &net.UDPAddr{Port: port}); err == nil {
+	b.socket, err = net.ListenUDP("udp", &net.UDPAddr{Port: port})
+	if err == nil {
 		b.raw, err = b.socket.SyscallConn()
 	}
 	if err != nil {
@@ -78,7 +79,8 @@ func (b *bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
 		}
 		local, err := unix.Getsockname(fd)
 		own, _ := readEndpoint(local, nil)
-		port, b.opened = own.to.Port(), true
+		port = own.to.Port()
+		b.opened = true
 		return err
 	})
 	return []conn.ReceiveFunc{b.receive}, port, errors.Join(err, b.socket.SetReadDeadline(time.Time{}))
@@ -107,13 +109,17 @@ func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (
 		if len(b.rest) == 0 {
 			if n > len(buffers)-maxSegments {
 				break
-			} else if err := b.read(n == 0); errors.Is(err, os.ErrDeadlineExceeded) {
+			}
+			err := b.read(n == 0)
+			if errors.Is(err, os.ErrDeadlineExceeded) {
 				return 0, net.ErrClosed
-			} else if err != nil {
+			}
+			if err != nil {
 				break
 			}
 		}
-		sizes[n], senders[n] = copy(buffers[n], b.rest[:min(b.segment, len(b.rest))]), b.sender
+		sizes[n] = copy(buffers[n], b.rest[:min(b.segment, len(b.rest))])
+		senders[n] = b.sender
 		b.rest = b.rest[sizes[n]:]
 		b.link.inbound.admit(buffers[n], carriesPacket(buffers[n][:sizes[n]]))
 	}
@@ -123,14 +129,16 @@ func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (
 func (b *bind) read(wait bool) (err error) {
 	var size, controlSize int
 	var sender unix.Sockaddr
-	if waitErr := b.raw.Read(func(fd uintptr) bool {
+	waitErr := b.raw.Read(func(fd uintptr) bool {
 		size, controlSize, _, sender, err = unix.Recvmsg(int(fd), b.datagram, b.control, 0)
 		return !wait || !errors.Is(err, unix.EAGAIN)
-	}); waitErr != nil || err != nil {
+	})
+	if waitErr != nil || err != nil {
 		return cmp.Or(waitErr, err)
 	}
 	b.sender, b.segment = readEndpoint(sender, b.control[:controlSize])
-	b.rest, b.segment = b.datagram[:size], cmp.Or(b.segment, size)
+	b.rest = b.datagram[:size]
+	b.segment = cmp.Or(b.segment, size)
 	return nil
 }
 
@@ -157,7 +165,8 @@ func (b *bind) Send(datagrams [][]byte, to conn.Endpoint) error {
 // runLength counts the datagrams that can leave together. Only the last may be shorter than the first.
 func runLength(datagrams [][]byte) int {
 	size := len(datagrams[0])
-	n, most := 1, min(len(datagrams), maxSegments, maxDatagram/size)
+	n := 1
+	most := min(len(datagrams), maxSegments, maxDatagram/size)
 	for n < most && len(datagrams[n-1]) == size && len(datagrams[n]) <= size {
 		n++
 	}
@@ -174,10 +183,11 @@ func (b *bind) send(run [][]byte, to *endpoint) (err error) {
 		binary.NativeEndian.PutUint16(message[unix.CmsgLen(0):], uint16(len(run[0])))
 		control = append(control, message...)
 	}
-	if waitErr := b.raw.Write(func(fd uintptr) bool {
+	waitErr := b.raw.Write(func(fd uintptr) bool {
 		_, err = unix.SendmsgBuffers(int(fd), run, control, datapath.Sockaddr(to.to), 0)
 		return !errors.Is(err, unix.EAGAIN)
-	}); waitErr != nil || err == nil || len(run) == 1 {
+	})
+	if waitErr != nil || err == nil || len(run) == 1 {
 		return cmp.Or(waitErr, err)
 	}
 	// The kernel fragments no run, and segments none for a link without checksum offload.

@@ -58,7 +58,8 @@ func (p *process) startDevice(fd, port, mark int) error {
 	}
 	p.link = &link{Device: tunDevice, events: make(chan tun.Event, 1), outbound: newWindow(), inbound: newWindow()}
 	p.link.outbound.onStall = p.dropStaged
-	if p.socket, err = newBind(port, mark, p.link); err != nil {
+	p.socket, err = newBind(port, mark, p.link)
+	if err != nil {
 		return errors.Join(err, tunDevice.Close())
 	}
 	p.device = device.NewDevice(p.link, p.socket, device.NewLogger(device.LogLevelSilent, ""))

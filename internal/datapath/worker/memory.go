@@ -22,10 +22,12 @@ type trimmer struct {
 
 // tick takes the count of all packets so far.
 func (t *trimmer) tick(packets int64) {
-	if t.quiet++; packets-t.packets > burstPackets {
+	t.quiet++
+	if packets-t.packets > burstPackets {
 		t.quiet = 0
 	}
-	if t.packets = packets; t.quiet == quietTicks {
+	t.packets = packets
+	if t.quiet == quietTicks {
 		runtime.GC() // A pool gives its buffers up only at the second collection.
 		debug.FreeOSMemory()
 	}

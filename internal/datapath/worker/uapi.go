@@ -154,7 +154,8 @@ func (w Worker) ask(request string, read func(key, value string)) error {
 		}
 		lines := bufio.NewScanner(conn)
 		for lines.Scan() {
-			switch key, value, _ := strings.Cut(lines.Text(), "="); {
+			key, value, _ := strings.Cut(lines.Text(), "=")
+			switch {
 			case key != "errno":
 				read(key, value)
 			case value == "0":

@@ -47,7 +47,8 @@ func (w *window) await(buffers [][]byte) {
 	w.handed = w.handed[:0]
 
 	// A few packets that were dropped would narrow the window for good, so now and then it has to empty.
-	limit, now := int64(windowSize), time.Now()
+	limit := int64(windowSize)
+	now := time.Now()
 	if now.Sub(w.drained) > drainEvery {
 		limit = 1
 	}
@@ -56,7 +57,8 @@ func (w *window) await(buffers [][]byte) {
 		case <-w.room:
 			checks = 0
 		case <-time.After(stallPause):
-			if checks++; w.writers.Load() > 0 {
+			checks++
+			if w.writers.Load() > 0 {
 				checks = 0
 			} else if checks == stallChecks {
 				w.reset()

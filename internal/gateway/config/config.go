@@ -115,16 +115,19 @@ func readConfig(o *strictjson.Object) *Config {
 		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute), Profiles: map[string]Profile{},
 	}
 	var err error
-	if c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", "")); err != nil {
+	c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", ""))
+	if err != nil {
 		o.Invalid("endpoint", "%v", err)
 	}
-	if c.Port = c.Endpoint.Port; utils.ValidateInterfaceName(c.Link) != nil || !placeholder.IsName(c.Link) {
+	c.Port = c.Endpoint.Port
+	if utils.ValidateInterfaceName(c.Link) != nil || !placeholder.IsName(c.Link) {
 		o.Invalid("link", "must be an interface name of at most 15 letters, digits, '.', '_' and '-'")
 	}
 	c.readSubnets(o)
 	requiresSource := readBool(o, "requireSource", c.IdentityFile != "")
 	profiles := o.Object("profiles")
-	if n := len(profiles.Keys()); n == 0 || n > maxProfiles {
+	n := len(profiles.Keys())
+	if n == 0 || n > maxProfiles {
 		o.Invalid("profiles", `must have 1 to %d, as in {"default": {}}`, maxProfiles)
 	} else {
 		for _, name := range profiles.Keys() {
@@ -197,7 +200,8 @@ func readList[T netip.Addr | netip.Prefix](o *strictjson.Object, key string, lim
 		return nil
 	}
 	for i, item := range items {
-		if value, err := parse(strings.TrimSpace(item)); err != nil {
+		value, err := parse(strings.TrimSpace(item))
+		if err != nil {
 			o.Invalid(key, "item %d %v", i+1, err)
 		} else {
 			list = append(list, value)

@@ -39,8 +39,11 @@ func (i *Installer) token(ctx context.Context) (string, error) {
 		path := fmt.Sprintf("/api/v1/namespaces/%s/serviceaccounts/%s/token", url.PathEscape(string(namespace)), url.PathEscape(i.TokenAccount))
 		err = i.Send(ctx, http.MethodPost, path, kube.Object{"spec": kube.Object{"expirationSeconds": tokenLife.Seconds()}}, &reply)
 	}
-	if i.tokenErr, i.renewAt = err, time.Now().Add(5*time.Second); err == nil {
-		i.granted, i.renewAt = secret.NewValue(reply.Status.Token), time.Now().Add(time.Until(reply.Status.ExpirationTimestamp)/5)
+	i.tokenErr = err
+	i.renewAt = time.Now().Add(5 * time.Second)
+	if err == nil {
+		i.granted = secret.NewValue(reply.Status.Token)
+		i.renewAt = time.Now().Add(time.Until(reply.Status.ExpirationTimestamp) / 5)
 	}
 	return i.granted.Reveal(), err
 }

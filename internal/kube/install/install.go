@@ -87,11 +87,13 @@ func (i *Installer) Run(ctx context.Context) error {
 	started := sync.OnceFunc(func() { go i.finishStartUp(ctx) })
 	for reported := ""; ; {
 		err := i.round(ctx)
-		if i.ready.Store(err == nil); err == nil && !i.Remove {
+		i.ready.Store(err == nil)
+		if err == nil && !i.Remove {
 			started()
 		}
 		if message := fault.Message(err); message != reported {
-			if reported = message; err != nil {
+			reported = message
+			if err != nil {
 				i.Log.Warn("not ready: " + message)
 			}
 		}
@@ -111,9 +113,11 @@ func (i *Installer) round(ctx context.Context) error {
 	pinned := filepath.Join(i.ConfigDir, config.PinnedFile)
 	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(pinned))
 	// Without a policy the plugin must not be chained. With an older one it must stay current.
-	if _, missing := os.Stat(pinned); missing != nil {
+	_, missing := os.Stat(pinned)
+	if missing != nil {
 		return errors.Join(err, missing)
-	} else if !i.Chain || unfit != nil {
+	}
+	if !i.Chain || unfit != nil {
 		return errors.Join(err, unfit, i.leaveChain())
 	}
 	return errors.Join(err, i.chain())
@@ -129,7 +133,8 @@ func (i *Installer) writePinned(path string) error {
 
 // write replaces a file in one step, and only if it differs.
 func (i *Installer) write(path string, data []byte, mode fs.FileMode) error {
-	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
+	old, err := os.ReadFile(path)
+	if err == nil && bytes.Equal(old, data) {
 		return nil
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {

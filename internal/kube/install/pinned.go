@@ -22,7 +22,8 @@ type Facts struct {
 func Pinned(policyPath string, facts Facts) (_ []byte, err error) {
 	text := []byte("{}")
 	if policyPath != "" {
-		if text, err = os.ReadFile(policyPath); err != nil {
+		text, err = os.ReadFile(policyPath)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -32,7 +33,8 @@ func Pinned(policyPath string, facts Facts) (_ []byte, err error) {
 // PinnedFrom is [Pinned] for the text of a policy.
 func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 	policy := strictjson.Parse(text, "policy")
-	fields, defaults := policy.Fields(), policy.Object("defaults").Fields()
+	fields := policy.Fields()
+	defaults := policy.Object("defaults").Fields()
 	fallBack := func(object map[string]json.RawMessage, key string, value any) {
 		if object[key] == nil {
 			object[key], _ = json.Marshal(value)
@@ -41,7 +43,8 @@ func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 	for key, list := range map[string][]string{"bypass": facts.ClusterCIDRs, "zones": facts.ClusterDNS} {
 		if len(list) == 0 {
 			continue
-		} else if defaults[key] != nil {
+		}
+		if defaults[key] != nil {
 			policy.Invalid("defaults."+key, "is given beside the ConfigMap's CLUSTER_CIDRS or CLUSTER_DNS: put the whole list in one of the two")
 		}
 		fallBack(defaults, key, list)

@@ -52,7 +52,8 @@ const (
 // verdict is passed for a pod without a guard too.
 func (p *podObject) verdict() verdict {
 	for _, c := range p.Status.InitContainerStatuses {
-		switch ended := cmp.Or(c.State.Terminated, c.LastState.Terminated); {
+		ended := cmp.Or(c.State.Terminated, c.LastState.Terminated)
+		switch {
 		case c.Name != kube.GuardContainer:
 		case ended != nil && ended.ExitCode == 0:
 			return passed
@@ -86,7 +87,8 @@ func (i *Installer) finishStartUp(ctx context.Context) {
 			tainted = taintErr != nil
 		}
 		more, err := r.round(ctx)
-		if err = errors.Join(taintErr, err); err != nil && ctx.Err() == nil {
+		err = errors.Join(taintErr, err)
+		if err != nil && ctx.Err() == nil {
 			i.Log.Warn("cannot see to the node's taint or its early pods: " + fault.Message(err))
 		} else if !more && time.Since(r.chained) > 2*chainGrace {
 			return
@@ -127,7 +129,8 @@ func (r *repair) round(ctx context.Context) (more bool, err error) {
 			more = true
 		case stopped:
 			one := r.replace(ctx, pod)
-			r.handled[pod.Metadata.UID], err = one == nil, errors.Join(err, one)
+			r.handled[pod.Metadata.UID] = one == nil
+			err = errors.Join(err, one)
 		}
 	}
 	return more, err
@@ -143,7 +146,8 @@ func (r *repair) replace(ctx context.Context, pod *podObject) error {
 		return err
 	}
 	r.Log.Info("deleting a pod that started without its tunnel", "namespace", ref.Namespace, "pod", ref.Name)
-	if err := r.Send(ctx, http.MethodDelete, ref.Path(), kube.Object{"preconditions": kube.Object{"uid": ref.UID}}, nil); err != nil {
+	err := r.Send(ctx, http.MethodDelete, ref.Path(), kube.Object{"preconditions": kube.Object{"uid": ref.UID}}, nil)
+	if err != nil {
 		return err
 	}
 	event.Message += "keybridge has deleted it, so that its controller makes another."

@@ -31,7 +31,8 @@ func (s sight) problem() kube.Event {
 
 // events returns what there is to say between two looks.
 func events(before, now sight, server, whyMoved string) (all []kube.Event) {
-	was, is := before.problem(), now.problem()
+	was := before.problem()
+	is := now.problem()
 	if is.Warning && is.Reason != was.Reason {
 		all = append(all, is)
 	}

@@ -154,8 +154,10 @@ func (r *Reporter) Run(ctx context.Context) {
 				first = cmp.Or(first, err)
 			}
 		}
-		if message := fault.Message(first); message != reported && ctx.Err() == nil {
-			if reported = message; first != nil {
+		message := fault.Message(first)
+		if message != reported && ctx.Err() == nil {
+			reported = message
+			if first != nil {
 				r.Log.Warn("cannot report to Kubernetes: " + message)
 			}
 		}
@@ -195,14 +197,17 @@ func (r *Reporter) setGate(ctx context.Context, p *pod, seen sight) error {
 				ReadinessGates []struct{ ConditionType string }
 			}
 		}
-		if err := r.Send(ctx, http.MethodGet, p.Path(), nil, &object); err != nil {
+		err := r.Send(ctx, http.MethodGet, p.Path(), nil, &object)
+		if err != nil {
 			return err
-		} else if !slices.Contains(object.Spec.ReadinessGates, struct{ ConditionType string }{kube.ReadinessGate}) {
+		}
+		if !slices.Contains(object.Spec.ReadinessGates, struct{ ConditionType string }{kube.ReadinessGate}) {
 			p.gate = noGate
 		}
 	}
 	status, why := "True", kube.Event{Reason: "TunnelAnswers"}
-	if problem := seen.problem(); problem.Warning {
+	problem := seen.problem()
+	if problem.Warning {
 		status, why = "False", problem
 	} else if !seen.Look.HasAnswered() {
 		status, why = "False", kube.Event{Reason: "TunnelStarting", Message: "The tunnel has not answered yet."}

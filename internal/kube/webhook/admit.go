@@ -125,7 +125,8 @@ func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Po
 	}
 	if err != nil {
 		return nil, err
-	} else if p.Values.Secret == "" {
+	}
+	if p.Values.Secret == "" {
 		return resolve.MergeSettings(&c.Policy, nil, pod.Annotations) // Nothing is inherited by a pod without a tunnel.
 	}
 	pod.Annotations = inherited

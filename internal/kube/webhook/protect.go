@@ -92,8 +92,10 @@ func names(capabilities []corev1.Capability, wanted ...string) bool {
 
 // placeGuard also moves a guard back to the front, when another webhook has put something before it.
 func (a *Admitter) placeGuard(pod *corev1.PodSpec) (patches []jsonpatch.Operation) {
-	guard, inits := a.guard(guardResources(pod.Containers)), pod.InitContainers
-	switch i := slices.IndexFunc(inits, func(c corev1.Container) bool { return c.Name == kube.GuardContainer }); {
+	guard := a.guard(guardResources(pod.Containers))
+	inits := pod.InitContainers
+	i := slices.IndexFunc(inits, func(c corev1.Container) bool { return c.Name == kube.GuardContainer })
+	switch {
 	case len(inits) == 0:
 		return []jsonpatch.Operation{jsonpatch.NewOperation("add", "/spec/initContainers", []corev1.Container{guard})}
 	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 && inits[0].RestartPolicy == nil:
@@ -112,7 +114,8 @@ func guardResources(containers []corev1.Container) (r corev1.ResourceRequirement
 	}
 	limit := func(c corev1.Container) int64 { return cmp.Or(c.Resources.Limits.Memory().Value(), math.MaxInt64) }
 	largest := slices.MaxFunc(containers, func(a, b corev1.Container) int { return cmp.Compare(limit(a), limit(b)) })
-	r.Limits, r.Requests = largest.Resources.Limits.DeepCopy(), largest.Resources.Requests.DeepCopy()
+	r.Limits = largest.Resources.Limits.DeepCopy()
+	r.Requests = largest.Resources.Requests.DeepCopy()
 	for _, list := range []corev1.ResourceList{r.Limits, r.Requests} {
 		// It has no use for a device, or for huge pages.
 		maps.DeleteFunc(list, func(name corev1.ResourceName, _ resource.Quantity) bool {

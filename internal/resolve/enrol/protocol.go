@@ -84,7 +84,8 @@ func (w Workload) Bounded() Workload {
 func ParseRequest(data []byte) (Request, error) {
 	var r Request
 	if len(data) <= MaxRequest && json.Unmarshal(data, &r) == nil && r.PublicKey != (Key{}) {
-		if id, err := hex.DecodeString(r.Lease); err == nil && len(id) == sha256.Size {
+		id, err := hex.DecodeString(r.Lease)
+		if err == nil && len(id) == sha256.Size {
 			r.Workload = r.Workload.Bounded()
 			return r, nil
 		}

@@ -40,7 +40,8 @@ func ReadEndpoint(o *strictjson.Object, fallback string) Endpoint {
 		serverName: o.String("serverName", ""),
 	}
 	allowHTTP := o.Bool("allowHTTP")
-	switch u, err := url.Parse(e.Address); {
+	u, err := url.Parse(e.Address)
+	switch {
 	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || e.Address != u.Scheme+"://"+u.Host:
 		o.Invalid("address", "must be like https://host:port, without a user or a path")
 	case u.Scheme == "http" && e.caFile+e.certFile != "":

@@ -88,7 +88,8 @@ func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.Body != nil {
 		defer req.Body.Close()
 		var err error
-		if body, err = io.ReadAll(req.Body); err != nil {
+		body, err = io.ReadAll(req.Body)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -165,9 +166,11 @@ func describe(status int) error {
 }
 
 func parseRetryAfter(value string) time.Duration {
-	if seconds, err := strconv.ParseUint(value, 10, 31); err == nil {
+	seconds, err := strconv.ParseUint(value, 10, 31)
+	if err == nil {
 		return time.Duration(seconds) * time.Second
-	} else if at, err := http.ParseTime(value); err == nil {
+	}
+	if at, err := http.ParseTime(value); err == nil {
 		return max(time.Until(at), 0)
 	}
 	return 0

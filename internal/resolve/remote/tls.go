@@ -65,7 +65,8 @@ func (c *Client) For(t TLS) (*http.Client, error) {
 func (t TLS) config(ca, cert, key []byte) (*tls.Config, error) {
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.ServerName}
 	if ca != nil {
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(ca) {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(ca) {
 			return nil, fault.New(fault.BadConfig, "the CA %q must hold certificates in PEM", t.CA.File)
 		}
 	}

@@ -26,7 +26,8 @@ func Compare(ctx context.Context, bridge string) (differences []datapath.Differe
 		differences = append(differences, datapath.Difference{Part: partIptables, Apply: func() error { return changeRule(ctx, "--insert", rule) }})
 	}
 	// A zone that the operator has chosen stands.
-	if zone, err := zoneOf(ctx, bridge); err == nil && zone == "" {
+	zone, err := zoneOf(ctx, bridge)
+	if err == nil && zone == "" {
 		differences = append(differences, datapath.Difference{Part: partFirewalld, Apply: func() error { return enterZone(ctx, bridge) }})
 	}
 	return differences

@@ -59,11 +59,13 @@ func (w *wrapper) protect(ctx context.Context, b *bundle, s status) error {
 		return err
 	}
 	holder := s
-	if infra, isMember := c.infra(s); isMember && owner == "" {
+	infra, isMember := c.infra(s)
+	if isMember && owner == "" {
 		holder = infra
 	}
 	u, noInterface := findUnderlay(ns)
-	switch own := (state.Key{Network: network, ContainerID: holder.ID, IfName: u.name}).Owner(); {
+	own := (state.Key{Network: network, ContainerID: holder.ID, IfName: u.name}).Owner()
+	switch {
 	case owner != "" && owner != own:
 		return c.checkShared(owner)
 	case c.values.Secret == "":
@@ -108,7 +110,8 @@ func (c *container) checkShared(owner string) error {
 	dir := state.Dir(c.config.StateDir)
 	keys, err := dir.All()
 	if i := slices.IndexFunc(keys, func(key state.Key) bool { return key.Owner() == owner }); i >= 0 {
-		if r, _ := dir.Load(keys[i]); r != nil && r.Phase == state.Ready && r.Revision().Secret != nil {
+		r, _ := dir.Load(keys[i])
+		if r != nil && r.Phase == state.Ready && r.Revision().Secret != nil {
 			if c.hasOwnSecret() && c.values.Secret != r.Revision().Secret.Name {
 				return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
 			}
@@ -156,7 +159,8 @@ func findUnderlay(ns *netns.NS) (u underlay, err error) {
 		}
 		hasGateway := slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index && r.Gw != nil })
 		if len(addresses) > 0 && (u.name == "" || hasGateway) {
-			u.name, u.addresses = link.Attrs().Name, addresses
+			u.name = link.Attrs().Name
+			u.addresses = addresses
 		}
 	}
 	if u.name == "" {
@@ -178,7 +182,9 @@ func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (
 	}
 
 	call = runner.Call{Args: c.args, CacheDir: filepath.Join(c.dir, "keybridge")}
-	call.ContainerID, call.NetNS, call.IfName = s.ID, s.netns(), u.name
+	call.ContainerID = s.ID
+	call.NetNS = s.netns()
+	call.IfName = u.name
 	call.CapabilityArgs = map[string]any{config.AnnotationsCapability: c.annotations}
 	if zones := c.zonesBeside(u); zones != nil {
 		call.CapabilityArgs[settings.ObjectKey] = map[settings.Name][]string{settings.Zones: zones}

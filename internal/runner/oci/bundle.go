@@ -26,7 +26,8 @@ func (b *bundle) file() string { return filepath.Join(b.dir, "config.json") }
 
 func readBundle(dir string) (b *bundle, err error) {
 	b = new(bundle)
-	if b.dir, err = filepath.Abs(dir); err != nil {
+	b.dir, err = filepath.Abs(dir)
+	if err != nil {
 		return nil, err
 	}
 	return b, readJSON(b.file(), &b.spec)
@@ -82,7 +83,8 @@ func edit(data json.RawMessage, keys []string, change change) (json.RawMessage, 
 		return change(data)
 	}
 	var object map[string]json.RawMessage
-	if err := json.Unmarshal(data, &object); err != nil || object[keys[0]] == nil {
+	err := json.Unmarshal(data, &object)
+	if err != nil || object[keys[0]] == nil {
 		return data, err
 	}
 	inner, err := edit(object[keys[0]], keys[1:], change)

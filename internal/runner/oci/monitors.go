@@ -26,7 +26,8 @@ func monitors() (found []monitor) {
 	processes, _ := procfs.AllProcs() // Without /proc there is no container either.
 	for _, p := range processes {
 		// It may have ended.
-		switch name, _ := p.Comm(); name {
+		name, _ := p.Comm()
+		switch name {
 		case "conmon":
 			args, _ := p.CmdLine()
 			if slices.Contains(args, "-e") {

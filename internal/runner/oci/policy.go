@@ -133,7 +133,8 @@ func (p *policy) findRuntime(id string) (string, error) {
 	self, _ := os.Stat("/proc/self/exe")
 	for _, name := range names {
 		path := lookPath(name)
-		if found, err := os.Stat(path); err == nil && !os.SameFile(found, self) {
+		found, err := os.Stat(path)
+		if err == nil && !os.SameFile(found, self) {
 			return path, nil
 		}
 	}

@@ -52,7 +52,8 @@ func (r Running) Check() error {
 		return fmt.Errorf("%s has the annotation keybridge/secret and no tunnel, so it runs in clear: create it anew, with keybridge-runc as its runtime",
 			r.Name)
 	}
-	if joined, _ := r.bundle.netns(); owner != "" && joined != "" && isCutOff(path) {
+	joined, _ := r.bundle.netns()
+	if owner != "" && joined != "" && isCutOff(path) {
 		return fmt.Errorf("%s has joined a container that has stopped or restarted since, and so has no network: "+
 			"restart it, or give it a secret of its own in the place of network_mode", r.Name)
 	}

@@ -36,7 +36,8 @@ func parseCommandLine(args []string) commandLine {
 	for i := 0; i < len(args); i++ {
 		if !strings.HasPrefix(args[i], "-") {
 			return commandLine{args[:i], args[i], args[i+1:]}
-		} else if slices.Contains(valued, strings.TrimLeft(args[i], "-")) {
+		}
+		if slices.Contains(valued, strings.TrimLeft(args[i], "-")) {
 			i++
 		}
 	}
@@ -49,7 +50,8 @@ func option(args []string, names ...string) string {
 		name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
 		if !strings.HasPrefix(arg, "-") || !slices.Contains(names, name) {
 			continue
-		} else if !joined && i+1 < len(args) {
+		}
+		if !joined && i+1 < len(args) {
 			return args[i+1]
 		}
 		return value
@@ -72,9 +74,11 @@ type wrapper struct {
 func Main(args []string) int {
 	w := &wrapper{commandLine: parseCommandLine(args)}
 	err := w.run(args)
-	if code, ok := errors.AsType[exitCode](err); ok {
+	code, ok := errors.AsType[exitCode](err)
+	if ok {
 		return int(code)
-	} else if err != nil {
+	}
+	if err != nil {
 		w.report(err)
 		return 1
 	}
@@ -87,7 +91,8 @@ func (w *wrapper) run(args []string) (err error) {
 	}
 	// A broken policy starts no container, but must not keep one from being stopped.
 	w.policy = readPolicy()
-	if w.runtime, err = w.policy.findRuntime(w.id()); err != nil {
+	w.runtime, err = w.policy.findRuntime(w.id())
+	if err != nil {
 		return err
 	}
 	switch {
@@ -114,7 +119,9 @@ func (w *wrapper) real(args ...string) *exec.Cmd {
 // pass runs the engine's own call, and waits for it.
 func (w *wrapper) pass() error {
 	cmd := w.real(append([]string{w.verb}, w.rest...)...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	cmd.Stdin = os.Stdin
+	cmd.Stdout = os.Stdout
+	cmd.Stderr = os.Stderr
 	err := cmd.Run()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return exitCode(max(exit.ExitCode(), 1))

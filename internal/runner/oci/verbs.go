@@ -19,9 +19,11 @@ import (
 func tunnelOwner(path string) (string, error) {
 	a := new(reconcile.Attachment)
 	defer a.Close()
-	if err := a.Enter(netns.Open(path)); errors.Is(err, netns.ErrGone) {
+	err := a.Enter(netns.Open(path))
+	if errors.Is(err, netns.ErrGone) {
 		return "", nil // It is the node's own, or the real runtime reports it.
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", err
 	}
 	return a.TunnelOwner()
@@ -54,7 +56,8 @@ func (w *wrapper) create() error {
 	if !needed || err != nil {
 		return err
 	}
-	switch path, own := c.netns(); {
+	path, own := c.netns()
+	switch {
 	case w.verb != "create":
 		return fmt.Errorf("%s would start the program before it has a tunnel: create the container anew, and start it", w.verb)
 	case !own || isNodes(path):
@@ -81,7 +84,8 @@ func (w *wrapper) start() error {
 	s, err := w.status(w.id())
 	if err != nil {
 		return err
-	} else if s.Status != "created" {
+	}
+	if s.Status != "created" {
 		return w.pass() // The real runtime refuses it.
 	}
 	b, err := readBundle(s.Bundle)
@@ -156,7 +160,8 @@ func (s status) netns() string { return fmt.Sprintf("/proc/%d/ns/net", s.Pid) }
 
 func (w *wrapper) delete() error {
 	err := w.pass()
-	if _, gone := w.status(w.id()); err != nil && gone == nil {
+	_, gone := w.status(w.id())
+	if err != nil && gone == nil {
 		return err
 	}
 	// The agent or sync removes what stays, and the engine has no use for a container that it cannot delete.
@@ -172,8 +177,10 @@ func (w *wrapper) detach(id string) error {
 	for _, key := range keys {
 		if key.ContainerID == id {
 			call := runner.Call{CacheDir: filepath.Join(c.StateDir, ".cache")}
-			call.ContainerID, call.IfName = id, key.IfName
-			if call.List, err = w.policy.list(nil); err == nil {
+			call.ContainerID = id
+			call.IfName = key.IfName
+			call.List, err = w.policy.list(nil)
+			if err == nil {
 				err = call.Del(context.Background())
 			}
 		}

@@ -118,7 +118,8 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, header
 	_ = json.NewDecoder(reply.Body).Decode(&status) // A proxy's page has no status.
 	if status.Reason == "NotFound" && status.Details.Name != "" {
 		return ErrNotFound
-	} else if reply.StatusCode == http.StatusUnauthorized {
+	}
+	if reply.StatusCode == http.StatusUnauthorized {
 		cure = "the node's token has expired or been revoked; keybridgectl install renews it"
 	}
 	return remote.Refusal(server, reply.StatusCode, cmp.Or(status.Message, reply.Status), cure, conn.token)
@@ -126,7 +127,8 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, header
 
 // Probe checks that the credential may read pods.
 func (c *Cluster) Probe(ctx context.Context) error {
-	if err := c.Get(ctx, "/api/v1/namespaces/default/pods/keybridge-probe", readPodsCure, new(pod)); !errors.Is(err, ErrNotFound) {
+	err := c.Get(ctx, "/api/v1/namespaces/default/pods/keybridge-probe", readPodsCure, new(pod))
+	if !errors.Is(err, ErrNotFound) {
 		return err
 	}
 	return nil

@@ -56,11 +56,13 @@ func connect(path string, kept *remote.Client) (*connection, error) {
 		Contexts, Clusters, Users []entry
 	}
 	// A parser's error may quote the line with the token.
-	if data, err := os.ReadFile(path); err != nil || yaml.Unmarshal(data, &file) != nil {
+	data, err := os.ReadFile(path)
+	if err != nil || yaml.Unmarshal(data, &file) != nil {
 		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %q is missing or no kubeconfig: is keybridgectl install running?", path)
 	}
 	current := named(file.Contexts, file.CurrentContext).Context
-	cluster, user := named(file.Clusters, current.Cluster).Cluster, named(file.Users, current.User).User
+	cluster := named(file.Clusters, current.Cluster).Cluster
+	user := named(file.Users, current.User).User
 	if !strings.HasPrefix(cluster.Server, "https://") || len(user.Exec) > len("null") {
 		return nil, fault.New(fault.BadConfig,
 			"orchestrator.kubeconfig: its current context must have an https server, and a token or a certificate; keybridge runs no credential helper")

@@ -50,8 +50,10 @@ func (c *Cluster) Annotations(ctx context.Context, claim identity.Claim) (map[st
 // Identify accepts a pod that has the claimed UID and is on this node.
 func (c *Cluster) Identify(ctx context.Context, claim identity.Claim) (_ identity.Identity, err error) {
 	p := c.pod
-	if uid, _ := claim.Args.Get("K8S_POD_UID"); p == nil || p.Metadata.UID != uid {
-		if p, err = c.verify(ctx, claim); err != nil {
+	uid, _ := claim.Args.Get("K8S_POD_UID")
+	if p == nil || p.Metadata.UID != uid {
+		p, err = c.verify(ctx, claim)
+		if err != nil {
 			return identity.Identity{}, err
 		}
 	}

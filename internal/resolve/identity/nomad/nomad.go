@@ -83,9 +83,11 @@ func (a *Agent) Probe(ctx context.Context) error {
 
 func (a *Agent) nodeID(ctx context.Context) (string, error) {
 	var self struct{ Stats map[string]map[string]string }
-	if err := a.Get(ctx, "/v1/agent/self", "", "agent:read", &self); err != nil {
+	err := a.Get(ctx, "/v1/agent/self", "", "agent:read", &self)
+	if err != nil {
 		return "", err
-	} else if id := self.Stats["client"]["node_id"]; id != "" {
+	}
+	if id := self.Stats["client"]["node_id"]; id != "" {
 		return id, nil
 	}
 	return "", fault.New(fault.BadConfig, "%s is not a client agent: set orchestrator.address to this node's", a.endpoint.Address)
@@ -127,10 +129,11 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 	case alloc.ID != claim.ContainerID || alloc.Job.Region == "":
 		return none, fault.New(fault.Denied, "Nomad's reply is not that allocation with its job: check orchestrator.address")
 	}
-	if err := claim.Agrees("the allocation", map[string]string{
+	err = claim.Agrees("the allocation", map[string]string{
 		"NOMAD_ALLOC_ID": alloc.ID, "NOMAD_NAMESPACE": alloc.Namespace, "NOMAD_JOB_ID": alloc.JobID,
 		"NOMAD_GROUP_NAME": alloc.TaskGroup, "NOMAD_REGION": alloc.Job.Region,
-	}); err != nil {
+	})
+	if err != nil {
 		return none, err
 	}
 

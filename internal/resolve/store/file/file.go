@@ -120,7 +120,8 @@ func (s *Store) open() (*reader, error) {
 	root, err := os.OpenRoot(s.dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fault.New(fault.Missing, "the store's folder %q does not exist: create it, or correct store.dir", s.dir)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, fault.New(fault.Denied, "cannot open the store's folder: %w", err)
 	}
 	return newReader(root), nil

@@ -43,7 +43,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	err = s.cluster.Get(ctx, path, "bind the ClusterRole keybridge-secret-reader in the pod's namespace", &object)
 	if errors.Is(err, kubernetes.ErrNotFound) {
 		return store.Item{}, store.Gone("there is no such Secret in the namespace %q: create it there", ref.Namespace)
-	} else if err != nil {
+	}
+	if err != nil {
 		return store.Item{}, err
 	}
 	fields := map[string]string{}

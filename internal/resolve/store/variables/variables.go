@@ -53,7 +53,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	err = s.agent.Get(ctx, "/v1/var/"+path, ref.Namespace, fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace), &variable)
 	if errors.Is(err, nomad.ErrNotFound) {
 		return store.Item{}, store.Gone("there is no Variable %q in the namespace %q: create it with nomad var put", path, ref.Namespace)
-	} else if err != nil {
+	}
+	if err != nil {
 		return store.Item{}, err
 	}
 	item, err := store.NewItem(variable.Items, strconv.FormatUint(variable.ModifyIndex, 10))

@@ -52,13 +52,16 @@ func readLogin(o *strictjson.Object, endpoint remote.Endpoint, namespace string)
 		l.tokenFile = o.Path("tokenFile", "")
 	case "approle":
 		o.Require("roleIDFile", "secretIDFile")
-		l.roleIDFile, l.secretIDFile = o.Path("roleIDFile", ""), o.Path("secretIDFile", "")
+		l.roleIDFile = o.Path("roleIDFile", "")
+		l.secretIDFile = o.Path("secretIDFile", "")
 	case "jwt":
 		o.Require("role", "jwtFile")
-		l.role, l.jwtFile = o.String("role", ""), o.Path("jwtFile", "")
+		l.role = o.String("role", "")
+		l.jwtFile = o.Path("jwtFile", "")
 	case asPod:
 		o.Require("role", "audience")
-		l.role, l.audience = o.String("role", ""), o.String("audience", "")
+		l.role = o.String("role", "")
+		l.audience = o.String("audience", "")
 	default:
 		return l
 	}
@@ -249,9 +252,11 @@ func (s *session) send(ctx context.Context, g *grant, method, path string, objec
 	}
 	// A caching proxy says so in this header. It hands one token to every equal login, and renews it itself.
 	r := &reply{status: raw.Status, cached: raw.Header.Get("X-Cache") != ""}
-	if err := json.Unmarshal(raw.Body, r); err != nil && (r.status == http.StatusOK || r.status == http.StatusNotFound) {
+	err = json.Unmarshal(raw.Body, r)
+	if err != nil && (r.status == http.StatusOK || r.status == http.StatusNotFound) {
 		return nil, remote.Failure(s.server(), err)
-	} else if err != nil {
+	}
+	if err != nil {
 		r.Errors = []string{string(raw.Body)} // It is a proxy's page.
 	}
 	return r, nil

@@ -45,7 +45,8 @@ func New(o *strictjson.Object, orchestrator identity.Orchestrator) *Store {
 		mount: readName(o, "mount", "secret"), path: store.ReadPath(o, "keybridge/{namespace}/{secret}"), kvVersion: o.Int("kvVersion"),
 		finding: semaphore.NewWeighted(1),
 	}
-	if s.cluster, _ = orchestrator.(*kubernetes.Cluster); s.cluster == nil && s.login.method == asPod {
+	s.cluster, _ = orchestrator.(*kubernetes.Cluster)
+	if s.cluster == nil && s.login.method == asPod {
 		o.Invalid("auth", "the kubernetes login needs a pod: set orchestrator.type to kubernetes")
 	}
 	if s.kvVersion < 0 || s.kvVersion > 2 {
@@ -78,7 +79,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	var session *session
 	if s.login.method == asPod {
 		// Never shared: what Vault grants one pod must not serve the next.
-		if session, err = s.podSession(ctx, ref.Identity); err != nil {
+		session, err = s.podSession(ctx, ref.Identity)
+		if err != nil {
 			return store.Item{}, err
 		}
 		defer func() { session.revoke(ctx, session.last) }()
@@ -166,7 +168,8 @@ func (s *Store) findVersion(ctx context.Context, session *session) (int, error) 
 	r, err := session.read(ctx, "sys/internal/ui/mounts/"+s.mount)
 	if fault.CodeOf(err) == fault.Denied && !errors.As(err, new(loginError)) {
 		return 0, fault.New(fault.Denied, "the mount %q does not exist, or the token has expired or has no right in it: %w", s.mount, err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return 0, err
 	}
 	var mount struct {
@@ -175,7 +178,8 @@ func (s *Store) findVersion(ctx context.Context, session *session) (int, error) 
 	}
 	if json.Unmarshal(r.Data, &mount) != nil || mount.Type != "kv" && mount.Type != "generic" || mount.Path != s.mount+"/" {
 		return 0, fault.New(fault.BadConfig, "%q is not the mount of a KV engine: correct store.mount, or set store.kvVersion", s.mount)
-	} else if mount.Options.Version == "2" {
+	}
+	if mount.Options.Version == "2" {
 		return 2, nil
 	}
 	return 1, nil
@@ -201,7 +205,8 @@ func (r *reply) item(location string, kvVersion int) (store.Item, error) {
 	}
 	version := ""
 	if kvVersion == 2 && json.Unmarshal(r.Data, &versioned) == nil && versioned.Metadata.Version != 0 {
-		r.Data, version = versioned.Data, strconv.Itoa(versioned.Metadata.Version)
+		r.Data = versioned.Data
+		version = strconv.Itoa(versioned.Metadata.Version)
 	}
 	switch {
 	case r.status != http.StatusNotFound:
