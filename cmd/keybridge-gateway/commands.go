@@ -42,7 +42,8 @@ func printSecret(text string, err error) error {
 func (c *cli) identity() *cobra.Command {
 	return &cobra.Command{
 		Use: "identity", Short: "Print the gateway's identity, which its replicas share", Args: cobra.NoArgs,
-		Long:    "Print the identity in the gateway's stateDir, or a new one if there is none. It is a secret, and all tickets are void without it.",
+		Long: "Print the identity in the gateway's stateDir, or a new one if there is none. " +
+			"It is a secret, and all tickets are void without it.",
 		Example: "  keybridge-gateway identity >gateway.identity",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			loaded, err := config.Load(c.config)

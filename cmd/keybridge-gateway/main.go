@@ -30,7 +30,8 @@ func main() {
 	c := new(cli)
 	root := &cobra.Command{
 		Use: "keybridge-gateway", Short: "A WireGuard server that hands out tickets", Version: buildversion.BuildVersion,
-		Long: "A WireGuard server that hands out tickets. Any number of workloads share one, and each gets a key and an address of its own.\n\n" +
+		Long: "A WireGuard server that hands out tickets. " +
+			"Any number of workloads share one, and each gets a key and an address of its own.\n\n" +
 			"The exit code is 0 for success, 1 for a failure and 2 for misuse.",
 		Example:       "  keybridge-gateway serve\n  keybridge-gateway ticket billing >vpn.conf",
 		SilenceErrors: true, SilenceUsage: true,
@@ -47,7 +48,8 @@ func main() {
 	switch {
 	case err == nil:
 	case !c.started:
-		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
+		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n",
+			fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
 		os.Exit(2)
 	default:
 		fmt.Fprintln(os.Stderr, "keybridge-gateway:", fault.Message(err))

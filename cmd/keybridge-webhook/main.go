@@ -44,7 +44,8 @@ func main() {
 	flags.StringArrayVar(&o.defaults, "default", nil, "a setting for pods and service accounts that give none, as mtu=1380")
 	flags.StringSliceVar(&o.RuntimeClasses, "runtime-classes", nil, "the runtime classes that a tunnelled pod may name")
 	flags.StringVar(&o.GuardImage, "guard-image", "", "the image with keybridgectl")
-	flags.StringArrayVar(&o.GuardPullSecrets, "guard-pull-secret", nil, "a Secret for that image, which is added to each pod that gets the guard")
+	flags.StringArrayVar(&o.GuardPullSecrets, "guard-pull-secret", nil,
+		"a Secret for that image, which is added to each pod that gets the guard")
 	flags.StringVar(&o.namespace, "namespace", "keybridge-system", "the namespace of the webhook's Service and Secret")
 	flags.IntVar(&o.port, "port", 9443, "the webhook's port")
 	flags.StringVar(&o.metrics, "metrics", ":8080", "where to serve /metrics")

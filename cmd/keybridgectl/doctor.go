@@ -12,9 +12,10 @@ import (
 
 func (c *cli) doctor() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "doctor [CONFLIST or FOLDER]...",
-		Short:   "Check this node, and give the cure for each finding",
-		Long:    "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
+		Use:   "doctor [CONFLIST or FOLDER]...",
+		Short: "Check this node, and give the cure for each finding",
+		Long: "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, " +
+			"/etc/cni/net.d and /opt/cni/config.",
 		Example: "  keybridgectl doctor\n  keybridgectl doctor keybridge.conflist --cni-path /usr/lib/cni",
 	}
 	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")

@@ -71,7 +71,8 @@ func (c *cli) explain() *cobra.Command {
 	flags.StringVar(&f.args, "args", "", "CNI_ARGS")
 	flags.StringVar(&f.capArgs, "cap-args", "{}", "the runtime's capability arguments, as cnitool's CAP_ARGS")
 	flags.StringArrayVar(&f.annotations, "annotation", nil, "a pod's annotation, as KEY=VALUE")
-	flags.StringVar(&f.containerID, "container-id", "example", "CNI_CONTAINERID; or the name, or the start of the id, of a workload that runs")
+	flags.StringVar(&f.containerID, "container-id", "example",
+		"CNI_CONTAINERID; or the name, or the start of the id, of a workload that runs")
 	flags.StringVar(&f.id.Namespace, "namespace", "", "take this for {namespace}, and do not ask the orchestrator")
 	flags.StringVar(&f.id.Workload, "workload", "", "the same for {workload}")
 	flags.StringVar(&f.id.Group, "group", "", "the same for {group}")

@@ -21,7 +21,8 @@ import (
 func nodeFlags(cmd *cobra.Command, n *install.Node) {
 	cmd.Flags().StringVar(&n.BinDir, "bin-dir", "/opt/cni/bin", "the runtime's folder of plugins")
 	cmd.Flags().StringVar(&n.ConfDir, "conf-dir", "/etc/cni/net.d", "the runtime's folder of conflists")
-	cmd.Flags().StringVar(&n.ConfigDir, "config-dir", config.PinnedDirs[0], "the folder of pinned.json and the kubeconfig; or "+config.PinnedDirs[1]+" where /etc is read-only")
+	cmd.Flags().StringVar(&n.ConfigDir, "config-dir", config.PinnedDirs[0],
+		"the folder of pinned.json and the kubeconfig; or "+config.PinnedDirs[1]+" where /etc is read-only")
 }
 
 const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -55,7 +56,8 @@ func (c *cli) install() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&i.Plugin, "plugin", filepath.Join(filepath.Dir(self), config.PluginType), "the binary to install")
 	flags.StringVar(&i.Policy, "policy", "", "a file with the operator's part of pinned.json")
-	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil, "the ranges of services and pods: they go around tunnels, and without --cluster-dns, dns defaults to keep")
+	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil,
+		"the ranges of services and pods: they go around tunnels, and without --cluster-dns, dns defaults to keep")
 	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil, "the default for zones, as cluster.local@10.96.0.10")
 	flags.BoolVar(&i.Remove, "uninstall", false, "take keybridge off the node instead, and be ready once nothing is left")
 	flags.StringVar(&i.TokenAccount, "token-account", "", "the service account for the plugin's own token, which outlives this pod")

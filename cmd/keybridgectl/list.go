@@ -18,7 +18,8 @@ import (
 )
 
 func (c *cli) list() *cobra.Command {
-	help := "Show each attachment and its tunnel. On a terminal the table is short; piped, or with --wide, it has every column.\n" + aboutWorkloads + `
+	help := "Show each attachment and its tunnel. On a terminal the table is short; piped, or with --wide, it has every column.\n" +
+		aboutWorkloads + `
 
 STATE is one of these, and all but the first three are findings:
   ok                 nothing is known to be wrong
@@ -27,7 +28,10 @@ STATE is one of these, and all but the first three are findings:
 	for _, flag := range slices.Sorted(maps.Keys(reconcile.Flags)) {
 		help += fmt.Sprintf("\n  %-18s %s", flag, reconcile.Flags[flag].Meaning)
 	}
-	cmd := &cobra.Command{Use: "list [WORKLOAD]...", Short: "Show each attachment and its tunnel", Long: help, Example: "  keybridgectl list\n  keybridgectl list --wide web"}
+	cmd := &cobra.Command{
+		Use: "list [WORKLOAD]...", Short: "Show each attachment and its tunnel", Long: help,
+		Example: "  keybridgectl list\n  keybridgectl list --wide web",
+	}
 	wide := cmd.Flags().Bool("wide", false, "show every column")
 	cmd.RunE = func(_ *cobra.Command, names []string) error {
 		reports, err := c.inspect(names...)
@@ -89,7 +93,10 @@ func shortList(reports []*reconcile.Report, flagged bool) []output.Table {
 }
 
 func longList(reports []*reconcile.Report, wide bool) output.Table {
-	rows := output.Table{{"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX", "TX", "STOPPED", "SERVER", "PORT"}}
+	rows := output.Table{{
+		"CONTAINER", "WORKLOAD", "NETWORK", "ADDRESS", "STATE", "ENGINE", "SECRET", "VERSION", "PUBLIC KEY", "ENDPOINT", "HANDSHAKE", "RX",
+		"TX", "STOPPED", "SERVER", "PORT",
+	}}
 	if wide {
 		rows[0] = append(rows[0], "TUNNEL ADDRESS")
 	}

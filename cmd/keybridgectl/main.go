@@ -52,9 +52,10 @@ func main() {
 func run() int {
 	c := new(cli)
 	root := &cobra.Command{
-		Use:           "keybridgectl",
-		Short:         "Run programs behind a tunnel, and look after a node's tunnels",
-		Long:          "Run programs behind a tunnel, and look after a node's tunnels.\n\nThe exit code is 0 for success, 1 for a finding and 2 for misuse.",
+		Use:   "keybridgectl",
+		Short: "Run programs behind a tunnel, and look after a node's tunnels",
+		Long: "Run programs behind a tunnel, and look after a node's tunnels.\n\nThe exit code is 0 for success, " +
+			"1 for a finding and 2 for misuse.",
 		Example:       "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
 		Version:       buildversion.BuildVersion,
 		SilenceErrors: true,
@@ -64,7 +65,8 @@ func run() int {
 			return daemon.ForbidDumps()
 		},
 	}
-	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir, "the networks' stateDir; without root, $XDG_RUNTIME_DIR/keybridge")
+	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir,
+		"the networks' stateDir; without root, $XDG_RUNTIME_DIR/keybridge")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
 	root.AddCommand(c.run(), c.exec(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(),
 		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse())
@@ -81,7 +83,8 @@ func run() int {
 	case err == nil:
 		return 0
 	case !c.started:
-		fmt.Fprintf(os.Stderr, "keybridgectl: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
+		fmt.Fprintf(os.Stderr, "keybridgectl: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")),
+			cmd.CommandPath())
 		return exitMisuse
 	case errors.Is(err, errReported):
 	case c.json:

@@ -27,10 +27,12 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 			given[setting.Name] = flags.StringArray(string(setting.Name), nil, setting.Help)
 		}
 	}
-	publish := flags.StringArrayP("publish", "p", nil, "lead a port of the node's into the namespace, as `8080:80` or 127.0.0.1:5353:53/udp")
+	publish := flags.StringArrayP("publish", "p", nil,
+		"lead a port of the node's into the namespace, as `8080:80` or 127.0.0.1:5353:53/udp")
 	flags.StringVar(&o.Network, "network", "", "a conflist's `name` or path, in the place of the built-in network")
 	flags.StringArrayVar(&o.Gateways, "gateway", nil, "a `host:port` that a ticket may name")
-	onPort := flags.String("on-port", "", "a shell `command` that is run in the tunnel for each new forwarded port, which is in $KEYBRIDGE_PORT")
+	onPort := flags.String("on-port", "",
+		"a shell `command` that is run in the tunnel for each new forwarded port, which is in $KEYBRIDGE_PORT")
 	return func(*cobra.Command, []string) error {
 		if *onPort != "" && len(*given[settings.Forward]) == 0 && o.Network == "" {
 			return errors.New("--on-port needs a forwarded port: add --forward natpmp")
@@ -60,7 +62,8 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 
 func warn(text string) { fmt.Fprintln(os.Stderr, "keybridgectl: warning:", fault.Printable(text)) }
 
-const aboutExitCodes = "The exit code is the program's; or 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing."
+const aboutExitCodes = "The exit code is the program's; " +
+	"or 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing."
 
 // runsProgram gives cmd what run and exec share. do gets the argument before the program's.
 func (c *cli) runsProgram(cmd *cobra.Command, subject string, program *runner.Program, do func(string) (int, error)) {
@@ -92,7 +95,8 @@ func (c *cli) run() *cobra.Command {
 			"SECRET is a path if it has a / or ends in .conf, and otherwise a name in the store.\n" + aboutExitCodes,
 		Example: "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}
-	cmd.Flags().BoolVar(&program.Keep, "keep", false, "last until every process in the tunnel has ended, as a program that goes into the background needs")
+	cmd.Flags().BoolVar(&program.Keep, "keep", false,
+		"last until every process in the tunnel has ended, as a program that goes into the background needs")
 	c.runsProgram(cmd, "secret", &program, func(secret string) (int, error) {
 		o.Secret = secret
 		if o.OnPort != nil {
@@ -178,7 +182,8 @@ func (c *cli) down() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.print(map[string]bool{"removed": found}, false, output.Table{{args[0] + map[bool]string{true: " is down", false: " was not up"}[found]}})
+			return c.print(map[string]bool{"removed": found}, false,
+				output.Table{{args[0] + map[bool]string{true: " is down", false: " was not up"}[found]}})
 		},
 	}
 }

@@ -29,7 +29,8 @@ const defaultConcurrency, defaultInterval = 8, 5 * time.Minute
 func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", defaultConcurrency, "how many attachments to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", podServer() != "" && os.Getenv("KEYBRIDGE_REVIVE") != "true",
-		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, unless KEYBRIDGE_REVIVE is true)")
+		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, "+
+			"unless KEYBRIDGE_REVIVE is true)")
 	cmd.Args = func(*cobra.Command, []string) error {
 		if *concurrency < 1 {
 			return errors.New("--concurrency must be 1 or more")
@@ -111,7 +112,9 @@ func (c *cli) collect(ctx context.Context) (outcomes []agent.Outcome) {
 	}
 	removed, err := runner.Collect(ctx, c.dir())
 	for _, name := range removed {
-		outcomes = append(outcomes, agent.Outcome{Key: runner.Key(name), Changed: []string{"removed it, since its keybridgectl was killed"}})
+		outcomes = append(outcomes, agent.Outcome{
+			Key: runner.Key(name), Changed: []string{"removed it, since its keybridgectl was killed"},
+		})
 	}
 	if err != nil {
 		outcomes = append(outcomes, agent.Outcome{Key: runner.Key("*"), Changed: []string{}, Problem: fault.Message(err)})

@@ -148,7 +148,9 @@ var (
 )
 
 func (attachments) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{flagged, up, answering, moves, forwardedPort, handshakeAge, received, sent, stopped, rotations} {
+	for _, desc := range []*prometheus.Desc{
+		flagged, up, answering, moves, forwardedPort, handshakeAge, received, sent, stopped, rotations,
+	} {
 		descs <- desc
 	}
 }

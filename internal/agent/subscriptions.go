@@ -23,7 +23,9 @@ const (
 
 // newRewatchPauses draws each pause from zero to twice its mean, so that the nodes which a store has dropped together return apart.
 func newRewatchPauses() *backoff.ExponentialBackOff {
-	return &backoff.ExponentialBackOff{InitialInterval: 2 * time.Second, RandomizationFactor: 1, Multiplier: 2, MaxInterval: 30 * time.Second}
+	return &backoff.ExponentialBackOff{
+		InitialInterval: 2 * time.Second, RandomizationFactor: 1, Multiplier: 2, MaxInterval: 30 * time.Second,
+	}
 }
 
 // A scope is what one watch covers.

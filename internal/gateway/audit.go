@@ -11,7 +11,9 @@ import (
 
 // This file logs the connections of the profiles that ask for it, so that a partner's log line leads to a workload.
 
-var protocolNames = map[uint8]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_ICMPV6: "icmp"}
+var protocolNames = map[uint8]string{
+	unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_ICMPV6: "icmp",
+}
 
 // watchConnections begins with the first such profile, since the kernel then tells of every connection on the machine.
 func (g *Gateway) watchConnections(ctx context.Context) (err error) {

@@ -120,7 +120,8 @@ func (c Commands) List(_ string, out *Listing) error {
 	for _, l := range c.g.leases {
 		counts[l.Ticket]++
 		out.Leases = append(out.Leases, LeaseInfo{
-			l.Addresses, l.Profile, l.Ticket, l.PublicKey, l.From, l.Enrolled, int(l.silent.Seconds()), l.TicketName, enrol.Workload(l.Workload),
+			l.Addresses, l.Profile, l.Ticket, l.PublicKey, l.From, l.Enrolled, int(l.silent.Seconds()), l.TicketName,
+			enrol.Workload(l.Workload),
 		})
 	}
 	for _, t := range c.g.tickets {
@@ -136,7 +137,8 @@ func (c Commands) Revoke(id string, leases *int) error {
 	c.g.mu.Lock()
 	defer c.g.mu.Unlock()
 	if c.g.tickets[id] == nil {
-		return fmt.Errorf("there is no ticket %.16q: it has been revoked, or is another gateway's; keybridge-gateway list shows the ids", id)
+		return fmt.Errorf("there is no ticket %.16q: it has been revoked, or is another gateway's; keybridge-gateway list shows the ids",
+			id)
 	}
 	if name := c.g.tickets[id].name; name != "" {
 		return fmt.Errorf("the ticket is declared as %s: remove that entry from the configuration, which revokes it on every replica", name)
@@ -144,7 +146,8 @@ func (c Commands) Revoke(id string, leases *int) error {
 	*leases = len(c.g.pick(func(l *lease) bool { return l.Ticket == id }))
 	err := c.g.revoke(id)
 	if errors.Is(err, errUnwritable) {
-		return fmt.Errorf("the ticket's tunnels are stopped, but would come back at the gateway's next start: make room, and revoke it again: %w", err)
+		return fmt.Errorf("the ticket's tunnels are stopped, but would come back at the gateway's next start: "+
+			"make room, and revoke it again: %w", err)
 	}
 	return err
 }

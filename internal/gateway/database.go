@@ -107,7 +107,8 @@ func (d *database) loadIdentity(dir string) error {
 	if stored, ok := found[identityKey]; ok {
 		d.identity = stored
 		if !stored.isWhole() {
-			return fmt.Errorf("the database in %s has format %d, or is damaged: upgrade keybridge-gateway, or restore a backup", dir, stored.Format)
+			return fmt.Errorf("the database in %s has format %d, or is damaged: upgrade keybridge-gateway, or restore a backup",
+				dir, stored.Format)
 		}
 		return nil
 	}

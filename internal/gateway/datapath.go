@@ -35,7 +35,8 @@ func (g *Gateway) makeHub(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)
 	g.publicKey = enrol.Key(key.PublicKey())
 	g.hub = wireguard.NewHub(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
-		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port, Addresses: g.Addresses(config.OwnSlot),
+		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port,
+		Addresses: g.Addresses(config.OwnSlot),
 	})
 }
 
@@ -45,7 +46,9 @@ func (g *Gateway) carries(l *lease) bool {
 }
 
 func (g *Gateway) fence() routing.Fence {
-	return routing.Fence{Link: g.Link, Subnets: slices.DeleteFunc(slices.Clone(g.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() })}
+	return routing.Fence{
+		Link: g.Link, Subnets: slices.DeleteFunc(slices.Clone(g.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() }),
+	}
 }
 
 func (g *Gateway) policy() firewall.GatewayPolicy {

@@ -35,16 +35,24 @@ var (
 	refusedTicket  = &refusal{"unknown-ticket", http.StatusForbidden, "the ticket is unknown, or has been revoked"}
 	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
 	// A node takes this for error 11, and tries its next server without a wait.
-	refusedStandby   = &refusal{"standby", http.StatusInternalServerError, "this gateway does not have the profile's source now, and so does not serve it"}
-	refusedProfile   = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
-	refusedSource    = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from"}
-	refusedRequest   = &refusal{"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 1 KiB of JSON"}
-	refusedRate      = &refusal{"too-fast", http.StatusTooManyRequests, "this ticket enrols too often"}
-	refusedKey       = &refusal{"key-in-use", http.StatusConflict, "another lease has that public key"}
-	refusedFull      = &refusal{"profile-full", http.StatusConflict, "the profile has its maxPeers: raise that, or wait until silent leases end"}
-	refusedExhausted = &refusal{"subnet-exhausted", http.StatusConflict, "the gateway's subnet has no address left: widen it, or wait until silent leases end"}
-	refusedDisk      = &refusal{"disk", http.StatusInsufficientStorage, errUnwritable.Error()}
-	refusedDatapath  = &refusal{"datapath", http.StatusServiceUnavailable, "the gateway cannot set its link or its rules"}
+	refusedStandby = &refusal{
+		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source now, and so does not serve it",
+	}
+	refusedProfile = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
+	refusedSource  = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from"}
+	refusedRequest = &refusal{
+		"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 1 KiB of JSON",
+	}
+	refusedRate = &refusal{"too-fast", http.StatusTooManyRequests, "this ticket enrols too often"}
+	refusedKey  = &refusal{"key-in-use", http.StatusConflict, "another lease has that public key"}
+	refusedFull = &refusal{
+		"profile-full", http.StatusConflict, "the profile has its maxPeers: raise that, or wait until silent leases end",
+	}
+	refusedExhausted = &refusal{
+		"subnet-exhausted", http.StatusConflict, "the gateway's subnet has no address left: widen it, or wait until silent leases end",
+	}
+	refusedDisk     = &refusal{"disk", http.StatusInsufficientStorage, errUnwritable.Error()}
+	refusedDatapath = &refusal{"datapath", http.StatusServiceUnavailable, "the gateway cannot set its link or its rules"}
 )
 
 // An enrolment is one request on its way.
@@ -77,7 +85,8 @@ func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
 		return
 	}
 	g.metrics.enrolments.WithLabelValues(e.outcome()).Inc()
-	g.log.Info("enrolled", "from", e.from, "outcome", e.outcome(), "addresses", fmt.Sprint(e.now.Addresses), "publicKey", e.PublicKey, e.now.holder())
+	g.log.Info("enrolled", "from", e.from, "outcome", e.outcome(), "addresses", fmt.Sprint(e.now.Addresses), "publicKey", e.PublicKey,
+		e.now.holder())
 	w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(w).Encode(e.grant) // The node asks again, and gets the same.
 }

@@ -62,7 +62,8 @@ func (g *Gateway) acceptGaps() error {
 // warnOfHost says where the machine will not do what the configuration expects.
 func (g *Gateway) warnOfHost() {
 	for _, c := range firewall.DroppingChains() {
-		g.log.Warn("a forward chain drops what it does not know, as Docker's and ufw's do: accept what comes in and goes out by the link there",
+		g.log.Warn("a forward chain drops what it does not know, as Docker's and ufw's do: "+
+			"accept what comes in and goes out by the link there",
 			"table", c.Table.Name, "chain", c.Name, "link", g.Link)
 	}
 	// The machine's own address is the one by which it would reach the world. Nothing is sent.
@@ -81,9 +82,11 @@ func (g *Gateway) warnOfHost() {
 				if p.RequiresSource {
 					continue
 				}
-				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: add it with ip address add", "profile", name, "source", source)
+				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: "+
+					"add it with ip address add", "profile", name, "source", source)
 			} else if masquerades && slices.Contains(own, source) {
-				g.log.Warn("a source is the machine's own, by which the profiles without one leave too: give each profile a source", "profile", name, "source", source)
+				g.log.Warn("a source is the machine's own, by which the profiles without one leave too: give each profile a source",
+					"profile", name, "source", source)
 			}
 		}
 	}

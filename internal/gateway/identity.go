@@ -37,7 +37,8 @@ func (i identity1) text() string {
 // parseIdentity repeats nothing of the text.
 func parseIdentity(text []byte) (i identity1, err error) {
 	if json.Unmarshal(text, &i) != nil || !i.isWhole() {
-		return identity1{}, errors.New("this is not what keybridge-gateway identity prints, or is from a later release: copy the whole file again")
+		return identity1{}, errors.New("this is not what keybridge-gateway identity prints, or is from a later release: " +
+			"copy the whole file again")
 	}
 	return i, nil
 }
@@ -93,7 +94,9 @@ func (r *registry) adoptIdentity() error {
 // certificate says nothing but its key, which tickets name.
 func (i identity1) certificate() (tls.Certificate, error) {
 	key := ed25519.NewKeyFromSeed(i.TLSSeed)
-	template := &x509.Certificate{SerialNumber: big.NewInt(1), NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC)}
+	template := &x509.Certificate{
+		SerialNumber: big.NewInt(1), NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC),
+	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {
 		return tls.Certificate{}, err

@@ -42,7 +42,9 @@ func (g *Gateway) enrolmentServer(listener net.Listener) (*http.Server, net.List
 		g.metrics.dropped.Inc()
 		warn.Do(func() { g.log.Warn("refused", "outcome", "too-many-connections", "from", from) })
 	}
-	return server, tls.NewListener(limited, &tls.Config{MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{certificate}, SessionTicketsDisabled: true}), err
+	return server, tls.NewListener(limited, &tls.Config{
+		MinVersion: tls.VersionTLS13, Certificates: []tls.Certificate{certificate}, SessionTicketsDisabled: true,
+	}), err
 }
 
 // A sourceListener closes a connection, before any TLS, if its source has too many or comes too often.

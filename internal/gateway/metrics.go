@@ -31,11 +31,18 @@ func newMetrics(g *Gateway) *metrics {
 	registry.MustRegister(holdings{g}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with := promauto.With(registry)
 	m := &metrics{
-		registry:    registry,
-		enrolments:  with.NewCounterVec(prometheus.CounterOpts{Name: "keybridge_gateway_enrolments_total", Help: "Requests, by what came of them."}, []string{"outcome"}),
-		dropped:     with.NewCounter(prometheus.CounterOpts{Name: "keybridge_gateway_dropped_connections_total", Help: "Connections past a source's limits."}),
-		restores:    with.NewCounter(prometheus.CounterOpts{Name: "keybridge_gateway_restores_total", Help: "Times that the link or the table had to be restored."}),
-		staleConfig: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_gateway_reload_failed", Help: "1 while the file is one that cannot be applied."}),
+		registry: registry,
+		enrolments: with.NewCounterVec(prometheus.CounterOpts{Name: "keybridge_gateway_enrolments_total",
+			Help: "Requests, by what came of them."}, []string{"outcome"}),
+		dropped: with.NewCounter(prometheus.CounterOpts{
+			Name: "keybridge_gateway_dropped_connections_total", Help: "Connections past a source's limits.",
+		}),
+		restores: with.NewCounter(prometheus.CounterOpts{
+			Name: "keybridge_gateway_restores_total", Help: "Times that the link or the table had to be restored.",
+		}),
+		staleConfig: with.NewGauge(prometheus.GaugeOpts{
+			Name: "keybridge_gateway_reload_failed", Help: "1 while the file is one that cannot be applied.",
+		}),
 	}
 	// An alert sees no increase in a series that begins at 1.
 	for _, r := range []*refusal{refusedFull, refusedExhausted, refusedDisk, refusedDatapath} {
@@ -54,7 +61,8 @@ var (
 	servingGauge = prometheus.NewDesc("keybridge_gateway_serving", "0 while the profile's source is elsewhere.", []string{"profile"}, nil)
 	expiryGauge  = prometheus.NewDesc("keybridge_gateway_ticket_expiry_timestamp_seconds", "When a declared ticket expires, if it does.",
 		[]string{"profile", "ticket"}, nil)
-	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total", "Connections that logConnections may have missed.", nil, nil)
+	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total",
+		"Connections that logConnections may have missed.", nil, nil)
 )
 
 func (h holdings) Describe(descs chan<- *prometheus.Desc) {

@@ -49,7 +49,8 @@ func openRegistry(c *config.Config, wait time.Duration) (*registry, error) {
 		return nil, err
 	}
 	r := &registry{
-		Config: c, db: db, leases: map[string]*lease{}, byKey: map[enrol.Key]*lease{}, bySlot: map[config.Slot]*lease{}, peers: map[string]int{},
+		Config: c, db: db, leases: map[string]*lease{}, byKey: map[enrol.Key]*lease{}, bySlot: map[config.Slot]*lease{},
+		peers: map[string]int{},
 	}
 	stored, ticketsErr := load[ticket1](db, ticketsBucket)
 	leases, leasesErr := load[storedLease](db, leasesBucket)

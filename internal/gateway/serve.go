@@ -66,7 +66,8 @@ type Gateway struct {
 
 func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
 	g = &Gateway{
-		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, term: newTerm(), waiting: make(chan *enrolment, maxConnections),
+		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, term: newTerm(),
+		waiting: make(chan *enrolment, maxConnections),
 	}
 	g.registry, err = openRegistry(c, wait)
 	if err != nil {
@@ -136,7 +137,8 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 	if err != nil {
 		return err
 	}
-	g.log.Info("serving", "endpoint", g.Endpoint.String(), "engine", engine, "link", g.Link, "tickets", len(g.tickets), "leases", len(g.leases))
+	g.log.Info("serving", "endpoint", g.Endpoint.String(), "engine", engine, "link", g.Link, "tickets", len(g.tickets), "leases",
+		len(g.leases))
 	for listener, serve := range servers {
 		context.AfterFunc(ctx, func() { _ = listener.Close() })
 		group.Go(func() error { return serve(listener) })

@@ -35,7 +35,9 @@ func (r *registry) indexTickets() {
 	for _, p := range r.Profiles {
 		for _, declared := range p.Tickets {
 			id := hex.EncodeToString(declared.Hash[:8])
-			r.tickets[id] = &ticket{ticket1: ticket1{Hash: declared.Hash[:], Profile: p.Name}, id: id, name: declared.Name, expires: declared.Expires}
+			r.tickets[id] = &ticket{
+				ticket1: ticket1{Hash: declared.Hash[:], Profile: p.Name}, id: id, name: declared.Name, expires: declared.Expires,
+			}
 		}
 	}
 	for id, t := range r.tickets {

@@ -74,7 +74,9 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 		before = from.Choices
 	}
 
-	to := &spec.Tunnel{Spec: abridged(p.Spec, p.Server), Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server}}
+	to := &spec.Tunnel{
+		Spec: abridged(p.Spec, p.Server), Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server},
+	}
 	to.Choices.Endpoints = chooseEndpoints(to.Server().Peers, p.Hosts, before.Endpoints, observed.Underlay)
 	if from != nil && slices.Equal(to.Endpoints(), from.Endpoints()) {
 		inherit(to, from)

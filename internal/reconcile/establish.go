@@ -110,7 +110,8 @@ func (a *Attachment) establishAnswered(ctx context.Context, try step, wait time.
 			return err
 		}
 		if trace != (Trace{}) {
-			return fault.New(fault.TryAgain, "the tunnel to %s did not answer within %s (%w): %s", describeServer(next.Tunnel), wait, err, trace)
+			return fault.New(fault.TryAgain, "the tunnel to %s did not answer within %s (%w): %s",
+				describeServer(next.Tunnel), wait, err, trace)
 		}
 		further, err := a.nextStep(within, try.at(next.Tunnel.Choices.Server, nil), next.Tunnel, try.tried)
 		if err == nil {

@@ -68,7 +68,9 @@ func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, err
 	defer cancel()
 	err := a.Dir.WithTrials(lockCtx, func() error {
 		neighbours := a.Dir.Neighbours(a.Record.Key)
-		free := slices.DeleteFunc(slices.Clone(p.Spec.Servers), func(server spec.Server) bool { return neighbours.On(server.Seat()) != nil })
+		free := slices.DeleteFunc(slices.Clone(p.Spec.Servers), func(server spec.Server) bool {
+			return neighbours.On(server.Seat()) != nil
+		})
 		trials, cancel := context.WithTimeout(ctx, 2*trialTimeout)
 		defer cancel()
 		find := quickest(trials, spread(free, 0), s.tryServer, s.isApplicable)

@@ -189,7 +189,8 @@ func reportOf(r *state.Record) *Report {
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
-			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Moves: r.Status.Moves, MTU: t.Choices.MTU, Ticket: t.Server().Ticket.ID,
+			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Moves: r.Status.Moves, MTU: t.Choices.MTU,
+			Ticket: t.Server().Ticket.ID,
 		}
 		if move := r.Status.LastMove; !move.At.IsZero() {
 			report.Tunnel.LastMove = new(MoveReport(move))

@@ -38,7 +38,8 @@ func (j journey) blocked(cure, format string, args ...any) Trace {
 func (j journey) judge() Trace {
 	switch {
 	case j.hop.Link == "":
-		return j.blocked("use an Endpoint in an address family that the network has, or restart the workload", "has no route in the workload")
+		return j.blocked("use an Endpoint in an address family that the network has, or restart the workload",
+			"has no route in the workload")
 	case j.refused:
 		return j.blocked("remove that rule", "is dropped in the workload's own namespace, %s", placeOf(j.inWorkload))
 	case j.onNode.Reached == "" && j.hop.Unreachable:
@@ -58,7 +59,8 @@ func (j journey) judge() Trace {
 }
 
 var hookAfter = map[firewall.Station]string{
-	firewall.Arrived: "at prerouting", firewall.Admitted: "at the input", firewall.Routed: "in the forwarding", firewall.Forwarded: "at postrouting",
+	firewall.Arrived: "at prerouting", firewall.Admitted: "at the input", firewall.Routed: "in the forwarding",
+	firewall.Forwarded: "at postrouting",
 }
 
 func (j journey) serverCure() string {
@@ -73,11 +75,14 @@ func (j journey) judgeRouting() Trace {
 	case !j.nodeRoutes:
 		return j.blocked("bring the node's uplink up, or give it a route", "has no route on the node")
 	}
-	return j.blocked("check the node's ip rule, its rp_filter, and the forwarding of the workload's bridge", "is dropped by the node's routing")
+	return j.blocked("check the node's ip rule, its rp_filter, and the forwarding of the workload's bridge",
+		"is dropped by the node's routing")
 }
 
 func (j journey) judgeDeparture() Trace {
-	left := Trace{Finding: fmt.Sprintf("a datagram to %s leaves the node", j.endpoint), Cure: "check the way there and back, and " + j.serverCure()}
+	left := Trace{
+		Finding: fmt.Sprintf("a datagram to %s leaves the node", j.endpoint), Cure: "check the way there and back, and " + j.serverCure(),
+	}
 	const untranslated = "leaves the node with the workload's own address %s, since no rule masquerades it"
 	switch {
 	case j.onNode.Reached == firewall.Delivered || j.onNode.Source != j.hop.Source:
@@ -129,7 +134,8 @@ const policyCure = "have the pod's NetworkPolicy allow UDP to that endpoint"
 func ownerOf(trail firewall.Trail) owner {
 	suspects := []firewall.ChainName{trail.StoppedBy}
 	if trail.ByPolicy && trail.StoppedBy.Chain == "FORWARD" {
-		suspects = slices.DeleteFunc(slices.Clone(trail.Visited), func(c firewall.ChainName) bool { return c.Table != trail.StoppedBy.Table })
+		suspects = slices.DeleteFunc(slices.Clone(trail.Visited),
+			func(c firewall.ChainName) bool { return c.Table != trail.StoppedBy.Table })
 	}
 	for _, o := range owners {
 		isOwn := func(c firewall.ChainName) bool {

@@ -80,7 +80,9 @@ func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause,
 		}
 	}
 	return a.UpdateStatus(func(s *state.Status) {
-		s.Mute = slices.DeleteFunc(slices.Clone(s.Mute), func(name string) bool { return name == server.Name || name == from.Choices.Server })
+		s.Mute = slices.DeleteFunc(slices.Clone(s.Mute), func(name string) bool {
+			return name == server.Name || name == from.Choices.Server
+		})
 		if cause == health.ProbeFails && server.Name != from.Choices.Server {
 			s.Mute = lastOf(append(s.Mute, from.Choices.Server), maxMute)
 		}

@@ -35,7 +35,8 @@ func checkNarrowing(applied *state.Revision, wanted Wanted) error {
 		return nil
 	}
 	sign := signOfCutOff(from, p, lost)
-	// Nothing tells which files have always been unusable in another secret, whose tunnel a killed ADD can leave, or in one that is recorded in part.
+	// Nothing tells which files have always been unusable in another secret, whose tunnel a killed ADD can leave, or in one that is
+	// recorded in part.
 	sharesFile := slices.ContainsFunc(from.Spec.Servers, func(old spec.Server) bool { return p.Spec.Server(old.Name) != nil })
 	knowsFiles := sharesFile && from.Spec.Omitted == 0 && !from.Spec.IsFiltered
 	if sign == "" && len(p.Unusable) > 0 && (!knowsFiles || wanted.Secret.Ref != applied.Secret.Ref) {

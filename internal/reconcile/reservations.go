@@ -69,8 +69,9 @@ func (a *Attachment) refuseSharedSeat(ctx context.Context, server spec.Server) e
 	}
 	for _, other := range a.Dir.Neighbours(a.Record.Key).On(server.Seat()) {
 		if !a.hasEnded(other) {
-			return fault.New(fault.Denied, "the secret's key is in use on each of its servers, and a second tunnel would cut the first off: "+
-				"share that one with keybridgectl exec %s -- COMMAND, or use a file with another key or server", other.ContainerID)
+			return fault.New(fault.Denied,
+				"the secret's key is in use on each of its servers, and a second tunnel would cut the first off: "+
+					"share that one with keybridgectl exec %s -- COMMAND, or use a file with another key or server", other.ContainerID)
 		}
 	}
 	return nil

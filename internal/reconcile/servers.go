@@ -205,7 +205,9 @@ func untried(hosts spec.Hosts, tried []netip.Addr, usable func(netip.Addr) bool)
 
 // serversAfter goes round once from the server with that name, and leaves out those that cannot get their keys.
 func serversAfter(s *spec.Spec, name string) []spec.Server {
-	i, _ := slices.BinarySearchFunc(s.Servers, name, func(server spec.Server, name string) int { return strings.Compare(server.Name, name) })
+	i, _ := slices.BinarySearchFunc(s.Servers, name, func(server spec.Server, name string) int {
+		return strings.Compare(server.Name, name)
+	})
 	return inOrder(s, slices.DeleteFunc(slices.Concat(s.Servers[i:], s.Servers[:i]), func(server spec.Server) bool {
 		return server.Name == name || !server.HasKey() && !server.CanEnrol()
 	}))

@@ -42,10 +42,12 @@ func sortFields(item store.Item, field string, patterns []string) (archive, erro
 		}
 	}
 	if len(a.selected) == 0 {
-		return a, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern", sample(slices.Concat(a.names, spare)))
+		return a, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern",
+			sample(slices.Concat(a.names, spare)))
 	}
 	if len(spare) > 0 && patterns == nil {
-		a.warnings = append(a.warnings, fmt.Sprintf("passed over, since they may be backups: %s. To use them, name them in servers, as with *", sample(spare)))
+		a.warnings = append(a.warnings,
+			fmt.Sprintf("passed over, since they may be backups: %s. To use them, name them in servers, as with *", sample(spare)))
 	}
 	return a, nil
 }

@@ -57,7 +57,8 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	l.Protects.Protected = cidr.Subtract(l.widen(allowed), bypass)
 	l.Routed = cidr.Subtract(carried, bypass)
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
-		return nil, fault.New(fault.Unusable, "the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
+		return nil, fault.New(fault.Unusable,
+			"the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
 	}
 	if err := l.takeInbound(file, values); err != nil {
 		return nil, err
@@ -74,7 +75,9 @@ func (l *layout) narrowBypass(bypass []netip.Prefix, servers []netip.Addr) []net
 	if len(bypass) == 0 {
 		return nil
 	}
-	elsewhere := cidr.Set(slices.DeleteFunc(slices.Clone(bypass), func(p netip.Prefix) bool { return slices.ContainsFunc(l.Addresses, p.Overlaps) }))
+	elsewhere := cidr.Set(slices.DeleteFunc(slices.Clone(bypass), func(p netip.Prefix) bool {
+		return slices.ContainsFunc(l.Addresses, p.Overlaps)
+	}))
 	own := slices.Clone(l.Addresses)
 	for _, server := range servers {
 		if slices.Contains(l.DNS, server) || !elsewhere.Contains(server) {
@@ -102,7 +105,8 @@ func (l *layout) takeInbound(file *wgconf.Config, values settings.Values) error 
 		l.Gateway = cmp.Or(l.Gateway, file.DNS[i])
 	}
 	if !cidr.Set(l.Routed).Contains(l.Gateway) {
-		return fault.New(fault.Unusable, "forward has no gateway that the tunnel reaches: write natpmp@ADDRESS with an IPv4 address inside AllowedIPs")
+		return fault.New(fault.Unusable,
+			"forward has no gateway that the tunnel reaches: write natpmp@ADDRESS with an IPv4 address inside AllowedIPs")
 	}
 	return nil
 }
@@ -147,9 +151,11 @@ func (l *layout) chooseDNS(file *wgconf.Config, carried []netip.Prefix, mode set
 	switch {
 	case len(l.DNS) > 0:
 	case mode == settings.DNSTunnel:
-		return fault.New(fault.Unusable, "dns is tunnel, but the file names no DNS server that the tunnel reaches: add one inside AllowedIPs, or set dns to keep")
+		return fault.New(fault.Unusable,
+			"dns is tunnel, but the file names no DNS server that the tunnel reaches: add one inside AllowedIPs, or set dns to keep")
 	case len(file.DNS) > 0:
-		l.warn("DNS: no server is reached through the tunnel, so the workload keeps its resolver: name one inside AllowedIPs that is not link-local")
+		l.warn("DNS: no server is reached through the tunnel, so the workload keeps its resolver: " +
+			"name one inside AllowedIPs that is not link-local")
 	case len(file.Search) > 0:
 		l.warn("DNS: a name is a search domain and not a server, so the workload keeps its resolver: give the server's address")
 	}

@@ -131,7 +131,8 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 	}
 	idle := w.Settings.JobTunnelSettings()
 	if len(idle) > 0 && w.Values.Secret == "" {
-		w.Warnings = append(w.Warnings, fmt.Sprintf("the job sets %v but no secret, so there is no tunnel and its traffic leaves in clear", idle))
+		w.Warnings = append(w.Warnings,
+			fmt.Sprintf("the job sets %v but no secret, so there is no tunnel and its traffic leaves in clear", idle))
 	}
 	return w, nil
 }
@@ -139,10 +140,12 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 func (w *Workload) checkVLAN() error {
 	switch {
 	case w.Values.VLAN != 0 && w.policy.Chained:
-		return fault.New(fault.BadConfig, "vlan needs a delegate, and keybridge is chained here: set it on the plugin that makes the interface")
+		return fault.New(fault.BadConfig,
+			"vlan needs a delegate, and keybridge is chained here: set it on the plugin that makes the interface")
 	case w.Settings.FromJob(settings.VLAN) && w.policy.Gateway:
 		return fault.New(fault.BadConfig,
-			"a job's vlan needs a delegate that is not a gateway, since bridge would put one address on every VLAN: remove isGateway and isDefaultGateway")
+			"a job's vlan needs a delegate that is not a gateway, since bridge would put one address on every VLAN: "+
+				"remove isGateway and isDefaultGateway")
 	}
 	return nil
 }
@@ -152,7 +155,8 @@ func (w *Workload) checkTunnel() error {
 		return fault.New(fault.BadConfig, "forward would open the status port to the world: give them different ports")
 	}
 	if w.Values.Wait > w.policy.Timeout {
-		return fault.New(fault.BadConfig, "wait is longer than this network's timeout of %s: shorten it, or have the operator raise timeout", w.policy.Timeout)
+		return fault.New(fault.BadConfig,
+			"wait is longer than this network's timeout of %s: shorten it, or have the operator raise timeout", w.policy.Timeout)
 	}
 	return nil
 }

@@ -28,8 +28,9 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 	}
 	p := &spec.Proposal{
 		Spec: &spec.Spec{
-			Link: link, Inbound: values.Inbound, Probe: values.Probe, Failover: values.Failover, Status: uint16(values.Status), Forward: values.Forward,
-			Order: values.Order,
+			Link: link, Inbound: values.Inbound, Probe: values.Probe, Failover: values.Failover, Status: uint16(values.Status),
+			Forward: values.Forward,
+			Order:   values.Order,
 		},
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{},
@@ -50,7 +51,8 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 	if p.Spec.ProtectsDNS {
 		p.Spec.Zones = values.Zones
 	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !hasTicket {
-		warnings = append(warnings, "zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
+		warnings = append(warnings,
+			"zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
 	}
 	return p, warnings, nil
 }

@@ -41,7 +41,8 @@ func (g Gateways) Check(ticket *wgconf.Ticket) error {
 	if slices.ContainsFunc(g, func(e wgconf.Endpoint) bool { return strings.EqualFold(e.String(), ticket.Endpoint.String()) }) {
 		return nil
 	}
-	return fault.New(fault.Denied, "the ticket names the gateway %s, which this network does not list: have the operator add it to gateways", ticket.Endpoint)
+	return fault.New(fault.Denied,
+		"the ticket names the gateway %s, which this network does not list: have the operator add it to gateways", ticket.Endpoint)
 }
 
 // server returns that of a ticket which is not enrolled yet.
@@ -114,5 +115,6 @@ func asFile(g *enrol.Grant, key secret.Value, endpoint wgconf.Endpoint) []byte {
 		g.DNS[i] = server.WithZone("")
 	}
 	return fmt.Appendf(nil, "[Interface]\nPrivateKey = %s\nAddress = %s\nDNS = %s\n[Peer]\nPublicKey = %s\nAllowedIPs = %s\nEndpoint = %s\nPersistentKeepalive = %d\n",
-		key.Reveal(), list(fmt.Sprint(g.Addresses)), list(fmt.Sprint(g.DNS)), g.PublicKey, list(fmt.Sprint(g.AllowedIPs)), endpoint, g.Keepalive)
+		key.Reveal(), list(fmt.Sprint(g.Addresses)), list(fmt.Sprint(g.DNS)), g.PublicKey, list(fmt.Sprint(g.AllowedIPs)), endpoint,
+		g.Keepalive)
 }

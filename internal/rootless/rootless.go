@@ -45,7 +45,8 @@ func StateDir() (string, error) {
 		dir = fmt.Sprint("/run/user/", uid)
 	}
 	if _, err := os.Stat(dir); err != nil {
-		return "", fmt.Errorf("there is no folder for this user's state: log in as that user, or set XDG_RUNTIME_DIR to a private folder: %w", err)
+		return "", fmt.Errorf("there is no folder for this user's state: "+
+			"log in as that user, or set XDG_RUNTIME_DIR to a private folder: %w", err)
 	}
 	return filepath.Join(dir, "keybridge"), nil
 }

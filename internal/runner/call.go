@@ -33,10 +33,12 @@ func FindPlugins(names ...string) error {
 			continue
 		}
 		if name == config.PluginType {
-			return fault.New(fault.BadConfig, "the plugin keybridge is neither in /opt/cni/bin nor beside this program: install keybridge again, or set CNI_PATH")
+			return fault.New(fault.BadConfig,
+				"the plugin keybridge is neither in /opt/cni/bin nor beside this program: install keybridge again, or set CNI_PATH")
 		}
-		return fault.New(fault.BadConfig, "the CNI plugin %q is missing: install the package containernetworking-plugins (cni-plugins on Arch and Alpine), "+
-			"or unpack a release of github.com/containernetworking/plugins into /opt/cni/bin", name)
+		return fault.New(fault.BadConfig,
+			"the CNI plugin %q is missing: install the package containernetworking-plugins (cni-plugins on Arch and Alpine), "+
+				"or unpack a release of github.com/containernetworking/plugins into /opt/cni/bin", name)
 	}
 	return nil
 }

@@ -213,7 +213,8 @@ func signalAll(pids []int, s syscall.Signal) {
 
 func explainStart(err error) error {
 	if errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("%w: a program whose file asks for NET_RAW or NET_ADMIN cannot run here, as with some builds of ping; use a copy of the file", err)
+		return fmt.Errorf("%w: a program whose file asks for NET_RAW or NET_ADMIN cannot run here, as with some builds of ping; "+
+			"use a copy of the file", err)
 	}
 	return err
 }

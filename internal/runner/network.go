@@ -116,7 +116,9 @@ func named(store object, o Options) (object, error) {
 		return nil, fault.Each(fault.BadConfig, path+": ", err)
 	case len(o.Gateways) > 0:
 		return nil, errors.New("--gateway is for the built-in network: put it into this one's gateways")
-	case len(o.Publish) > 0 && !slices.ContainsFunc(network.Plugins, func(p *libcni.PluginConfig) bool { return p.Network.Capabilities["portMappings"] }):
+	case len(o.Publish) > 0 && !slices.ContainsFunc(network.Plugins, func(p *libcni.PluginConfig) bool {
+		return p.Network.Capabilities["portMappings"]
+	}):
 		return nil, fmt.Errorf("%s publishes no ports: chain portmap there", path)
 	}
 	var plugins []map[string]json.RawMessage

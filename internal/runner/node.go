@@ -31,7 +31,9 @@ func (n *Namespace) ports() firewall.Ports {
 	address := n.Subnet.Addr().Next().Next() // The bridge has the first.
 	for _, port := range n.Publish {
 		if from := port.onNode(); from.Addr().Is4() {
-			table.Ports = append(table.Ports, firewall.Port{Protocol: port.Protocol, From: from, To: netip.AddrPortFrom(address, port.ContainerPort)})
+			table.Ports = append(table.Ports, firewall.Port{
+				Protocol: port.Protocol, From: from, To: netip.AddrPortFrom(address, port.ContainerPort),
+			})
 		}
 	}
 	return table

@@ -101,7 +101,8 @@ func (n *Namespace) pastaIsReady() bool {
 // pastaArgs leave the namespace no way to this machine's loopback, and none in but the published ports.
 func (n *Namespace) pastaArgs() []string {
 	args := []string{
-		"--foreground", "--quiet", "--config-net", "--netns", n.file("netns"), "--pid", n.file("pasta.pid"), "--ns-ifname", Key(n.Name).IfName,
+		"--foreground", "--quiet", "--config-net", "--netns", n.file("netns"), "--pid", n.file("pasta.pid"), "--ns-ifname",
+		Key(n.Name).IfName,
 		"--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--tcp-ns", "none", "--udp-ns", "none",
 	}
 	for _, protocol := range []string{"tcp", "udp"} {

@@ -35,8 +35,9 @@ func resolverFiles(own types.DNS, bypass *netipx.IPSet) (files map[string][]byte
 	}
 	isBypassed := func(server string) bool { return bypass.Contains(netip.MustParseAddr(server)) }
 	if len(own.Nameservers) == 0 && !slices.ContainsFunc(servers, isBypassed) {
-		warnings = append(warnings, fmt.Sprintf("the tunnel has no DNS server, so the node's are asked (%s), which a full tunnel may not reach: "+
-			"add DNS to the WireGuard file, or --bypass for the resolver", strings.Join(servers, ", ")))
+		warnings = append(warnings,
+			fmt.Sprintf("the tunnel has no DNS server, so the node's are asked (%s), which a full tunnel may not reach: "+
+				"add DNS to the WireGuard file, or --bypass for the resolver", strings.Join(servers, ", ")))
 	}
 	resolver := []byte(marker)
 	for _, server := range servers {

@@ -87,7 +87,8 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 			var v Values
 			if b, allowed := a[r.name]; !allowed {
 				problems = append(problems, fault.New(fault.Denied,
-					"%s sets %s, which this network does not allow: remove it, or have the operator %s", layer.Source, r.name, a.cure(r.name)))
+					"%s sets %s, which this network does not allow: remove it, or have the operator %s",
+					layer.Source, r.name, a.cure(r.name)))
 			} else if b.within != nil && (r.parse(&v, text) != nil || !b.within(&v, who)) {
 				problems = append(problems, fault.New(fault.Denied,
 					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, r.name, r.name, strings.Join(b.items, ", ")))

@@ -183,9 +183,11 @@ func parseZone(text string) (spec.Zone, error) {
 	addr := resolver.Addr()
 	switch {
 	case err != nil || len(domain) > 254 || !domainName().MatchString(domain) || resolver.Port() == 0 || addr.Zone() != "" || addr.Is4In6():
-		return spec.Zone{}, errors.New("must be a domain and its resolver's address, such as cluster.local@10.96.0.10 or consul@10.59.0.1:8600")
+		return spec.Zone{}, errors.New("must be a domain and its resolver's address, " +
+			"such as cluster.local@10.96.0.10 or consul@10.59.0.1:8600")
 	case addr.IsLoopback() || addr.IsUnspecified() || addr.IsMulticast() || addr.Is6() && addr.IsLinkLocalUnicast():
-		return spec.Zone{}, errors.New("the resolver must be reached from the workload: for one on the node, give the node's address on the bridge")
+		return spec.Zone{}, errors.New("the resolver must be reached from the workload: " +
+			"for one on the node, give the node's address on the bridge")
 	}
 	return spec.Zone{Domain: domain, Resolver: resolver}, nil
 }

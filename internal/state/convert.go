@@ -57,7 +57,9 @@ func encodeStatus(s Status) status3 {
 
 func (s status3) decode() Status {
 	// Without the names, a new field fails to compile here.
-	return Status{s.Cut, s.Rotations, s.Moves, Move(s.LastMove), s.Mute, s.Silent, s.Tried, s.NoStatus, s.NoPort, s.LeaseEnds, s.NotEnrolled}
+	return Status{
+		s.Cut, s.Rotations, s.Moves, Move(s.LastMove), s.Mute, s.Silent, s.Tried, s.NoStatus, s.NoPort, s.LeaseEnds, s.NotEnrolled,
+	}
 }
 
 func encodeRevision(r *Revision) *revision3 {

@@ -63,7 +63,10 @@ var fields = []field{
 	{name: "CheckAliveInterval", ignored: otherClient},
 	{name: "Name", ignored: otherClient},
 	{name: "DisallowedIPs", refused: "is for another client: remove it, and put its ranges into the bypass setting"},
-	{name: "Socks5Proxy", refused: "is for another client, and keybridge calls the Endpoint without a proxy: remove it if that is all right"},
+	{
+		name: "Socks5Proxy", refused: "is for another client, and keybridge calls the Endpoint without a proxy: " +
+			"remove it if that is all right",
+	},
 }
 
 var (
@@ -209,7 +212,8 @@ func parseKey(value string) (text string, key []byte, err error) {
 	text = squeeze(value)
 	key, err = base64.StdEncoding.Strict().DecodeString(text)
 	if err != nil || len(text) != length || len(key) != curve25519.ScalarSize {
-		return "", nil, fmt.Errorf("must be %d characters of base64 that end in '=' (this has %d): copy it again, without quotes", length, len([]rune(text)))
+		return "", nil, fmt.Errorf("must be %d characters of base64 that end in '=' (this has %d): copy it again, without quotes",
+			length, len([]rune(text)))
 	}
 	return text, key, nil
 }

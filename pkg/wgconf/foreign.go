@@ -13,9 +13,18 @@ var foreignFormats = []struct{ pattern, name, cure string }{
 	{`\A(.PNG\n|.{4}\x00\x10JFIF|GIF8[79]a)`, "an image", "download the text file that its QR code stands for"},
 	{`\A\{\\rtf`, "a rich text document", "save it as plain text"},
 	{`(?im)^\s*\[Ticket\]`, "a ticket, or has one in it", "a ticket is a file of its own, and begins with [Ticket]"},
-	{`(?im)^\s*(Jc|Jmin|Jmax|[SHI][1-5])\s*=|\A\s*vpn://`, "an AmneziaWG file, whose protocol WireGuard does not speak", exportIt + ", for a server without obfuscation"},
-	{`(?m)^\s*\[(connection|wireguard|wireguard-peer\..*)\]`, "a NetworkManager profile", "use the file that it was imported from, or add Address to the output of wg showconf"},
-	{`(?m)^\s*\[(NetDev|WireGuard|WireGuardPeer)\]`, "a systemd-networkd .netdev file", "add the Address of its .network file to the output of wg showconf"},
+	{
+		`(?im)^\s*(Jc|Jmin|Jmax|[SHI][1-5])\s*=|\A\s*vpn://`, "an AmneziaWG file, whose protocol WireGuard does not speak",
+		exportIt + ", for a server without obfuscation",
+	},
+	{
+		`(?m)^\s*\[(connection|wireguard|wireguard-peer\..*)\]`, "a NetworkManager profile",
+		"use the file that it was imported from, or add Address to the output of wg showconf",
+	},
+	{
+		`(?m)^\s*\[(NetDev|WireGuard|WireGuardPeer)\]`, "a systemd-networkd .netdev file",
+		"add the Address of its .network file to the output of wg showconf",
+	},
 	{`(?m)^\s*(<ca>|client\s*$|dev\s+t(un|ap)|remote\s+\S+\s+\d)`, "an OpenVPN file", "download the provider's WireGuard file instead"},
 	{`(?m)^\s*(config\s+(interface|wireguard_)|option\s+private_key)`, "an OpenWrt configuration", exportIt},
 	{`(?m)^\s*/interface[ /]wireguard`, "a RouterOS script", exportIt},

@@ -160,7 +160,8 @@ func (p *parser) readHeader(header string) {
 // isOtherSection is false for whatever may have been meant as one of WireGuard's own.
 func isOtherSection(header string) bool {
 	_, slip := spelling.Nearest(header, []string{string(interfaceSection), string(peerSection)})
-	return !slip && regexp.MustCompile(`^\[[A-Za-z][\w.-]{0,31}\]$`).MatchString(header) && !regexp.MustCompile(`(?i)peer|interface`).MatchString(header)
+	return !slip && regexp.MustCompile(`^\[[A-Za-z][\w.-]{0,31}\]$`).MatchString(header) &&
+		!regexp.MustCompile(`(?i)peer|interface`).MatchString(header)
 }
 
 func (p *parser) readPair(key, value string) {
@@ -246,8 +247,9 @@ func (p *parser) checkOverlaps() {
 		if len(lost) == len(peer.AllowedIPs) {
 			outcome = "gets nothing"
 		}
-		p.warn(p.peerLines[i], "AllowedIPs", fmt.Sprintf("the [Peer] of line %d lists %s too, so this peer %s: give each server a file of its own",
-			p.peerLines[owners[lost[0]]], lost[0], outcome))
+		p.warn(p.peerLines[i], "AllowedIPs",
+			fmt.Sprintf("the [Peer] of line %d lists %s too, so this peer %s: give each server a file of its own",
+				p.peerLines[owners[lost[0]]], lost[0], outcome))
 	}
 }
 

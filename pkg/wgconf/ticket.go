@@ -27,7 +27,8 @@ type Ticket struct {
 
 // Text returns the ticket as it is stored.
 func (t Ticket) Text() secret.Value {
-	return secret.NewValue(fmt.Sprintf("%s\nEndpoint = %s\nFingerprint = %s\nToken = %s\n", ticketHeader, t.Endpoint, t.Fingerprint, t.Token.Reveal()))
+	return secret.NewValue(fmt.Sprintf("%s\nEndpoint = %s\nFingerprint = %s\nToken = %s\n",
+		ticketHeader, t.Endpoint, t.Fingerprint, t.Token.Reveal()))
 }
 
 // IsTicket reports whether a text begins with the section [Ticket], after any comments.

@@ -59,7 +59,8 @@ func verb(name string, run func(context.Context, cni.Request) error) func(*skel.
 		// DEL and CHECK work from the record, whatever has happened to the configuration since.
 		if err == nil || name == "DEL" || name == "CHECK" {
 			err = run(context.Background(), cni.Request{
-				Config: c, ContainerID: args.ContainerID, IfName: args.IfName, NetNS: args.Netns, Args: args.Args, Path: args.Path, Log: log,
+				Config: c, ContainerID: args.ContainerID, IfName: args.IfName, NetNS: args.Netns, Args: args.Args,
+				Path: args.Path, Log: log,
 			})
 		}
 		if err == nil {

@@ -21,7 +21,9 @@ func Folders() []string {
 // PluginFolders returns $CNI_PATH, this program's own folder, and those where distributions keep plugins.
 func PluginFolders() []string {
 	self, _ := os.Executable()
-	usual := []string{filepath.Dir(self), "/opt/cni/bin", "/usr/local/lib/cni", "/usr/local/libexec/cni", "/usr/lib/cni", "/usr/libexec/cni"}
+	usual := []string{
+		filepath.Dir(self), "/opt/cni/bin", "/usr/local/lib/cni", "/usr/local/libexec/cni", "/usr/lib/cni", "/usr/libexec/cni",
+	}
 	return append(filepath.SplitList(os.Getenv("CNI_PATH")), usual...)
 }
 

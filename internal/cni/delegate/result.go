@@ -19,7 +19,8 @@ func Upgrade(result types.Result) (upgraded *current.Result, err error) {
 		}
 	}()
 	upgraded, err = current.NewResultFromResult(result)
-	if err == nil && (slices.Contains(upgraded.Interfaces, nil) || slices.Contains(upgraded.IPs, nil) || slices.Contains(upgraded.Routes, nil)) {
+	if err == nil && (slices.Contains(upgraded.Interfaces, nil) || slices.Contains(upgraded.IPs, nil) ||
+		slices.Contains(upgraded.Routes, nil)) {
 		return nil, errNull
 	}
 	return upgraded, err

@@ -93,7 +93,8 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 		if named || inPod() {
 			d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
 		} else {
-			d.check("configuration", "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; for a runtime's, name the file or its folder",
+			d.check("configuration", "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; "+
+				"for a runtime's, name the file or its folder",
 				runner.FindPlugins(config.PluginType, "bridge", "host-local"))
 		}
 	}
@@ -179,7 +180,8 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	if c.OrchestratorType == "kubernetes" && c.Chained {
 		d.check("cluster ranges", "no pod is outside them", podRange(c))
 	} else {
-		d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
+		d.check("forwarding", "nothing is known to stop it",
+			errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
@@ -210,8 +212,9 @@ func (d *doctor) findPlugins(ctx context.Context, plugins, chain []string, versi
 		} else if err != nil {
 			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
 		} else if slices.Contains(chain, plugin) && !slices.Contains(info.SupportedVersions(), version) {
-			problems = append(problems, fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
-				path, strings.Join(info.SupportedVersions(), ", "), version))
+			problems = append(problems,
+				fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
+					path, strings.Join(info.SupportedVersions(), ", "), version))
 		}
 	}
 	return errors.Join(problems...)

@@ -28,7 +28,8 @@ func forwardPolicy(ctx context.Context, hasFirewall bool) error {
 		if c.Name == "FORWARD" {
 			iptablesDrops = true
 		} else {
-			problems = append(problems, fmt.Errorf("the chain %q of the table %q drops what it does not know: accept the bridge's traffic there", c.Name, c.Table.Name))
+			problems = append(problems, fmt.Errorf("the chain %q of the table %q drops what it does not know: "+
+				"accept the bridge's traffic there", c.Name, c.Table.Name))
 		}
 	}
 	if iptablesDrops && !hasFirewall {

@@ -37,8 +37,9 @@ func lackingRules(ctx context.Context, namespaces []*runner.Namespace) error {
 	var problems []error
 	for _, lack := range runner.Lacks(ctx, namespaces) {
 		for _, part := range lack.Parts {
-			problems = append(problems, fmt.Errorf("%s: the node has lost its %s, as when a firewall starts: run keybridgectl sync, or the agent",
-				lack.Key, part))
+			problems = append(problems,
+				fmt.Errorf("%s: the node has lost its %s, as when a firewall starts: run keybridgectl sync, or the agent",
+					lack.Key, part))
 		}
 	}
 	return errors.Join(problems...)
@@ -58,7 +59,8 @@ func exposedResolvers(namespaces []*runner.Namespace) error {
 
 // failedUnits also finds those that are between two tries, or in a later one.
 func failedUnits(ctx context.Context) error {
-	output, err := exec.CommandContext(ctx, "systemctl", "show", "--all", "--property=Id,ActiveState,SubState,NRestarts", "keybridge-netns@*").Output()
+	output, err := exec.CommandContext(ctx, "systemctl", "show", "--all", "--property=Id,ActiveState,SubState,NRestarts",
+		"keybridge-netns@*").Output()
 	if err != nil {
 		return fmt.Errorf("systemd does not answer: %w", err)
 	}
@@ -78,7 +80,8 @@ func failedUnits(ctx context.Context) error {
 }
 
 func lastWords(ctx context.Context, unit string) string {
-	output, _ := exec.CommandContext(ctx, "journalctl", "--boot", "--lines=1", "--output=cat", "--identifier=keybridgectl", "--unit="+unit).Output()
+	output, _ := exec.CommandContext(ctx, "journalctl", "--boot", "--lines=1", "--output=cat", "--identifier=keybridgectl",
+		"--unit="+unit).Output()
 	if words, found := strings.CutPrefix(strings.TrimSpace(string(output)), "keybridgectl: "); found {
 		return words
 	}

@@ -19,7 +19,8 @@ func inPod() bool { return os.Getenv("KUBERNETES_SERVICE_HOST") != "" }
 
 func canEnterNamespaces() bool {
 	var sets [2]unix.CapUserData
-	return unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
+	return unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) == nil &&
+		sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }
 
 // podRange finds a default bypass that has the services' range without the pods'. A headless Service
@@ -33,7 +34,8 @@ func podRange(c *config.Config) error {
 	for _, r := range reports {
 		for _, address := range r.Addresses {
 			if !cidr.Set(values.Bypass).Contains(address.Addr()) {
-				return fmt.Errorf("a pod has the address %s, which tunnelled pods cannot reach, so headless Services hang: add the pods' range to CLUSTER_CIDRS", address.Addr())
+				return fmt.Errorf("a pod has the address %s, which tunnelled pods cannot reach, so headless Services hang: "+
+					"add the pods' range to CLUSTER_CIDRS", address.Addr())
 			}
 		}
 	}

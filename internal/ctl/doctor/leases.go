@@ -59,7 +59,8 @@ func findLeases(n *conflist.Network, config json.RawMessage, before time.Time) e
 	if len(left) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%d in %s belong to no workload (%.200s): delete those files, and set ipam.dataDir to a folder in /run, which a reboot empties",
+	return fmt.Errorf("%d in %s belong to no workload (%.200s): "+
+		"delete those files, and set ipam.dataDir to a folder in /run, which a reboot empties",
 		len(left), folder, strings.Join(left, ", "))
 }
 

@@ -41,7 +41,8 @@ func (c *checker) delegate(source string, n *conflist.Network) {
 		case slip || !placeholder.IsName(p.name):
 			c.report(Error, source, place, fmt.Errorf("there is no such plugin: %s", spelling.Hint(p.name, p.fitting)))
 		default:
-			c.warn(source, "%s%q is no reference plugin, and is not installed here: check its name, and run keybridgectl doctor on the node", place, p.name)
+			c.warn(source, "%s%q is no reference plugin, and is not installed here: "+
+				"check its name, and run keybridgectl doctor on the node", place, p.name)
 		}
 	}
 }

@@ -22,7 +22,8 @@ func (c *checker) folder(path string, args *string) {
 	if err != nil {
 		return
 	}
-	c.report(Note, path, "", fmt.Errorf("servers: %d; left out by the setting servers: %d; unusable: %d", len(p.Spec.Servers), len(p.Unselected), len(p.Unusable)))
+	c.report(Note, path, "", fmt.Errorf("servers: %d; left out by the setting servers: %d; unusable: %d",
+		len(p.Spec.Servers), len(p.Unselected), len(p.Unusable)))
 }
 
 func (c *checker) propose(path string, args *string) (*spec.Proposal, []string, error) {

@@ -87,7 +87,8 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 		c.warn(j.source, "%sgive the conflist of %q too, to check that it calls keybridge and allows these arguments", place, name)
 	default:
 		c.report(Error, j.source, place, fmt.Errorf(
-			"it has KEYBRIDGE_ arguments, but the mode %q does not call keybridge, so it would run in clear: use cni/ and the network's name", block.Mode))
+			"it has KEYBRIDGE_ arguments, but the mode %q does not call keybridge, so it would run in clear: "+
+				"use cni/ and the network's name", block.Mode))
 	}
 
 	// As Nomad adds them. The allocation's id shows a conflist that lacks its orchestrator.
@@ -110,7 +111,8 @@ func (c *checker) sharedKey(j job, group *api.TaskGroup, place string, p *resolv
 	first, second := p.Location, p.Secret.Identity
 	second.Index = "1"
 	if valueOr(group.Count, 1) > 1 && p.Locate(second) == nil && p.Location == first {
-		c.warn(j.source, "%sall %d replicas would share one key, and the gateway answers only one: use {index} in the secret's name", place, *group.Count)
+		c.warn(j.source, "%sall %d replicas would share one key, and the gateway answers only one: use {index} in the secret's name",
+			place, *group.Count)
 	}
 	canaries := valueOr(valueOr(j.Update, api.UpdateStrategy{}).Canary, 0)
 	if valueOr(valueOr(group.Update, api.UpdateStrategy{}).Canary, canaries) > 0 {

@@ -110,7 +110,8 @@ func (c *checker) file(path string) {
 	case isJSON || ext == ".conflist" || ext == ".json":
 		c.json(path, data)
 	case ext == ".hcl" || ext == ".nomad" || regexp.MustCompile(`(?m)^\s*job\s+"[^"]*"\s*\{`).Match(data):
-		c.report(Error, path, "", errors.New("this is a job in HCL, which only Nomad reads: run nomad job run -output FILE | keybridgectl validate - CONFLIST"))
+		c.report(Error, path, "",
+			errors.New("this is a job in HCL, which only Nomad reads: run nomad job run -output FILE | keybridgectl validate - CONFLIST"))
 	case wgconf.IsTicket(data):
 		c.tickets[path], err = wgconf.ParseTicket(data)
 		c.report(Error, path, "", err)

@@ -75,7 +75,8 @@ func parseTuple(data []byte) (protocol uint8, from, to netip.AddrPort) {
 		return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(append(ports[port], 0, 0)))
 	}
 	protocol = append(ports[nl.CTA_PROTO_NUM], 0)[0]
-	return protocol, end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	return protocol, end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST,
+		nl.CTA_PROTO_DST_PORT)
 }
 
 // attributes returns copies, by their types.

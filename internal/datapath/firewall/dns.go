@@ -57,7 +57,9 @@ func (r *ruleset) redirectToForwarder(p Policy) {
 	c.add("an endpoint, or the forwarder's query for a zone", marked(datapath.Mark), accept)
 	c.add("the forwarder's query through the tunnel", marked(datapath.ForwardedMark), accept)
 	toForwarder := clause{
-		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED},
+		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{
+			RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED,
+		},
 	}
 	if p.ShutsDockerResolver {
 		c.Priority = beforeOtherRedirects // Docker's own chain leads that address to its resolver's port.

@@ -28,8 +28,10 @@ type family struct {
 }
 
 var (
-	ipv4     = family{"4", unix.NFPROTO_IPV4, 4, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, 3, netip.MustParsePrefix("224.0.0.0/4")}
-	ipv6     = family{"6", unix.NFPROTO_IPV6, 16, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, 1, netip.MustParsePrefix("ff00::/8")}
+	ipv4 = family{"4", unix.NFPROTO_IPV4, 4, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, 3, netip.MustParsePrefix("224.0.0.0/4")}
+	ipv6 = family{
+		"6", unix.NFPROTO_IPV6, 16, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, 1, netip.MustParsePrefix("ff00::/8"),
+	}
 	families = []family{ipv4, ipv6}
 
 	transports = []string{"udp", "tcp"}

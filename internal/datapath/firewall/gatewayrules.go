@@ -60,7 +60,8 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	input := r.chain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, nftables.ChainPriorityFilter)
 	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
 	// This runs before a general masquerade that the machine may have.
-	nat := r.chain("sources", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
+	nat := r.chain("sources", nftables.ChainTypeNAT, nftables.ChainHookPostrouting,
+		nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
 
 	// This runs after the replies have got their peers' addresses back.
 	marks := r.chain("marks", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
@@ -68,7 +69,8 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	for _, own := range p.Addresses {
 		f := familyOf(own.Addr())
 		marks.add(f.tag("and so may replies"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, own.Masked()), setMark(datapath.GatewayMark))
-		peers.add(f.tag("a peer's address from elsewhere"), notFrom(p.Link), notFrom("lo"), f.is(), inPrefix(f.saddr, expr.CmpOpEq, own.Masked()), drop)
+		peers.add(f.tag("a peer's address from elsewhere"), notFrom(p.Link), notFrom("lo"), f.is(),
+			inPrefix(f.saddr, expr.CmpOpEq, own.Masked()), drop)
 	}
 	keepConnections(input, p.Profiles)
 
@@ -102,7 +104,8 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	for _, name := range transports {
 		forward.add("a resolver in a container", from(p.Link), query(name), accept)
 	}
-	forward.add("the gateway's own services in containers", from(p.Link), masked(ct(expr.CtKeySTATUS), u32(dnatted), expr.CmpOpNeq, u32(0)), drop)
+	forward.add("the gateway's own services in containers",
+		from(p.Link), masked(ct(expr.CtKeySTATUS), u32(dnatted), expr.CmpOpNeq, u32(0)), drop)
 	return r
 }
 
@@ -111,7 +114,8 @@ func keepConnections(input *chain, profiles []Profile) {
 	for _, p := range profiles {
 		for _, source := range p.Sources {
 			if p.RequiresSource {
-				input.add(p.Name+"'s connections from before a move", to(source), tcpFlags(syn, 0), state(expr.CtStateBitNEW|expr.CtStateBitINVALID), drop)
+				input.add(p.Name+"'s connections from before a move", to(source), tcpFlags(syn, 0),
+					state(expr.CtStateBitNEW|expr.CtStateBitINVALID), drop)
 			}
 		}
 	}
@@ -128,7 +132,9 @@ func setMark(bit uint32) clause {
 // admitProfile adds the set and the rules of one profile, in the family of own.
 func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, link string, own netip.Addr) {
 	f := familyOf(own)
-	members := set{Set: &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: peersSet(generation, p.Name, f), KeyType: f.addrType}}
+	members := set{Set: &nftables.Set{
+		Table: r.table, ID: uint32(len(r.sets) + 1), Name: peersSet(generation, p.Name, f), KeyType: f.addrType,
+	}}
 	for _, addr := range p.Peers {
 		if familyOf(addr) == f {
 			members.elements = append(members.elements, nftables.SetElement{Key: addr.AsSlice()})
@@ -150,7 +156,11 @@ func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, 
 	}
 	translate := clause{&expr.Masq{}}
 	if source := p.SourceFor(own); source.IsValid() {
-		translate = clause{&expr.Immediate{Register: 1, Data: source.AsSlice()}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(f.protocol), RegAddrMin: 1}}
+		translate = clause{
+			&expr.Immediate{Register: 1, Data: source.AsSlice()}, &expr.NAT{
+				Type: expr.NATTypeSourceNAT, Family: uint32(f.protocol), RegAddrMin: 1,
+			},
+		}
 	}
 	nat.add(f.tag(p.Name), from(link), member, translate)
 }

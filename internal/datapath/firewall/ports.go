@@ -53,7 +53,8 @@ func (p Ports) ruleset() *ruleset {
 	// A server that is bound to no address can answer only the node outside the tunnel.
 	for _, port := range p.Ports {
 		if port.Protocol == "udp" {
-			source.add("callers by UDP", via(p.Bridge), protocol(unix.IPPROTO_UDP), ports(port.To.Port(), port.To.Port()), to(port.To.Addr()), clause{&expr.Masq{}})
+			source.add("callers by UDP", via(p.Bridge), protocol(unix.IPPROTO_UDP), ports(port.To.Port(), port.To.Port()),
+				to(port.To.Addr()), clause{&expr.Masq{}})
 		}
 	}
 	guard := r.chain("loopback", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)

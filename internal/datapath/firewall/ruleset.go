@@ -146,7 +146,8 @@ func (r *ruleset) reset(p Policy) {
 	c.add("inbound connections that conntrack knows", hasBit(inboundBit), accept)
 	for _, f := range families {
 		if protected := r.protected[f]; protected != nil {
-			c.add(f.tag("inbound connections that it has forgotten"), notVia(p.Link), notVia("lo"), tcpFlags(syn|rst, 0), in(r.served, sourcePort()),
+			c.add(f.tag("inbound connections that it has forgotten"), notVia(p.Link), notVia("lo"), tcpFlags(syn|rst, 0),
+				in(r.served, sourcePort()),
 				protected(f.daddr), clause{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 		}
 	}

@@ -63,7 +63,9 @@ func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftab
 
 // dynamicSet adds a set that packets fill. Without a timeout its elements stay.
 func (r *ruleset) dynamicSet(name string, key nftables.SetDatatype, timeout time.Duration) *nftables.Set {
-	s := &nftables.Set{Table: r.table, ID: uint32(len(r.sets) + 1), Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout}
+	s := &nftables.Set{
+		Table: r.table, ID: uint32(len(r.sets) + 1), Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout,
+	}
 	r.sets = append(r.sets, set{Set: s})
 	return s
 }

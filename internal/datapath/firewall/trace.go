@@ -52,7 +52,9 @@ type ChainName struct {
 	Family, Table, Chain string
 }
 
-var familyNames = map[byte]string{unix.NFPROTO_INET: "inet", unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_BRIDGE: "bridge"}
+var familyNames = map[byte]string{
+	unix.NFPROTO_INET: "inet", unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_BRIDGE: "bridge",
+}
 
 // A Trail is the way of one datagram.
 type Trail struct {

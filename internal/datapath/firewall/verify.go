@@ -30,7 +30,8 @@ func (r *ruleset) digest() string {
 	for _, c := range r.chains {
 		line := "chain " + c.Name
 		if c.Hooknum != nil {
-			line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ", c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
+			line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ",
+				c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
 		}
 		words := []string{line}
 		for _, rule := range c.rules {

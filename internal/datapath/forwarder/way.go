@@ -144,7 +144,8 @@ func answers(reply, query *dns.Msg) bool {
 		return false
 	}
 	return len(reply.Question) == 0 && reply.Rcode != dns.RcodeSuccess ||
-		len(reply.Question) == 1 && strings.EqualFold(reply.Question[0].Name, query.Question[0].Name) && reply.Question[0].Qtype == query.Question[0].Qtype
+		len(reply.Question) == 1 && strings.EqualFold(reply.Question[0].Name, query.Question[0].Name) &&
+			reply.Question[0].Qtype == query.Question[0].Qtype
 }
 
 func read(socket *os.File, overTCP bool, size int) ([]byte, error) {

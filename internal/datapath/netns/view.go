@@ -64,7 +64,8 @@ func (r Ref) Open() (*NS, error) {
 	bare := unix.Statfs(r.Path, &fs) == nil && fs.Type != unix.NSFS_MAGIC
 	if boot == r.ID.Boot && r.View.hides(viewOf(r.Path), bare) {
 		return nil, fault.New(fault.BadNetNS,
-			"%w: run keybridgectl on the node, or mount the folder of %q into its container, with propagation from the host", ErrHidden, r.Path)
+			"%w: run keybridgectl on the node, or mount the folder of %q into its container, with propagation from the host",
+			ErrHidden, r.Path)
 	}
 	return nil, err
 }

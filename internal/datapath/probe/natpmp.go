@@ -31,7 +31,8 @@ const (
 var ErrRefused = errors.New("the gateway refuses")
 
 var refusals = map[uint16]string{
-	1: "it speaks another version", 2: "port forwarding is off for this key or server", 3: "it has no public address", 4: "it has no port left", 5: "it maps no ports",
+	1: "it speaks another version", 2: "port forwarding is off for this key or server", 3: "it has no public address",
+	4: "it has no port left", 5: "it maps no ports",
 }
 
 // Lease is a public port, for TCP and UDP.
@@ -105,7 +106,10 @@ func (s *socket) request(op byte, wish spec.Mapping, lifetime uint32) (Lease, er
 			// A late answer to a deletion is none to a mapping.
 			granted := be.Uint32(reply[12:])
 			if n == len(reply) && (granted != 0 || lifetime == 0 || try == requests-1) {
-				return Lease{spec.Mapping{Public: be.Uint16(reply[10:]), Internal: wish.Internal}, time.Duration(min(granted, leaseTime)) * time.Second}, nil
+				return Lease{
+					spec.Mapping{Public: be.Uint16(reply[10:]), Internal: wish.Internal},
+					time.Duration(min(granted, leaseTime)) * time.Second,
+				}, nil
 			}
 		}
 		if errors.Is(err, unix.ECONNREFUSED) {

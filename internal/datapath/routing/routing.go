@@ -184,7 +184,8 @@ func LeadsInto(link netlink.Link) error {
 	routes, routesErr := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
 		&netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
 	if len(routes) == 0 || !slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Table == tunnelTable }) {
-		return errors.Join(errors.New("nothing is routed into the tunnel: check bypass, and run keybridgectl sync on the node"), rulesErr, routesErr)
+		return errors.Join(errors.New("nothing is routed into the tunnel: check bypass, and run keybridgectl sync on the node"),
+			rulesErr, routesErr)
 	}
 	return nil
 }

@@ -74,7 +74,9 @@ func (l *Link) Configure() (parts []datapath.Part, err error) {
 	if len(parts) == 0 {
 		return nil, nil
 	}
-	_, err = datapath.Apply([]datapath.Difference{{Part: parts[len(parts)-1], Apply: func() error { return l.changing().configure(config) }}})
+	_, err = datapath.Apply([]datapath.Difference{{
+		Part: parts[len(parts)-1], Apply: func() error { return l.changing().configure(config) },
+	}})
 	return parts, err
 }
 

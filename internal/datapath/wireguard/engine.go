@@ -42,7 +42,8 @@ func ChooseEngine(wanted spec.Engine) (spec.Engine, error) {
 			return spec.EngineKernel, nil
 		}
 		if wanted == spec.EngineKernel {
-			return "", fault.New(fault.BadConfig, "tunnel.engine is kernel, but this kernel has no WireGuard: install the module, or use auto")
+			return "", fault.New(fault.BadConfig,
+				"tunnel.engine is kernel, but this kernel has no WireGuard: install the module, or use auto")
 		}
 	}
 	if err := unix.Access(tunPath, unix.R_OK|unix.W_OK); err != nil {

@@ -20,7 +20,9 @@ func (l *Link) TriggerHandshake() error {
 	} {
 		var config wgtypes.Config
 		for _, peer := range l.Server().Peers {
-			change := wgtypes.PeerConfig{PublicKey: key(peer.PublicKey), PersistentKeepaliveInterval: new(time.Duration(interval(peer)) * time.Second)}
+			change := wgtypes.PeerConfig{
+				PublicKey: key(peer.PublicKey), PersistentKeepaliveInterval: new(time.Duration(interval(peer)) * time.Second),
+			}
 			// With an endpoint the device also forgets which interface it has last used for it.
 			if peer.Host != "" {
 				change.Endpoint = net.UDPAddrFromAddrPort(l.Choices.Endpoints[peer.PublicKey])

@@ -35,7 +35,8 @@ func (l *Link) validateAddresses(own netlink.Link) error {
 		ip, _ := netipx.FromStdIP(addr.IP)
 		elsewhere := own == nil || addr.LinkIndex != own.Attrs().Index
 		if elsewhere && slices.ContainsFunc(wanted, func(p netip.Prefix) bool { return p.Addr() == ip }) {
-			return fault.New(fault.Unusable, "the tunnel's Address %s is the workload's address on the node too: give the network another subnet", ip)
+			return fault.New(fault.Unusable,
+				"the tunnel's Address %s is the workload's address on the node too: give the network another subnet", ip)
 		}
 	}
 	// A link that is yet to be made, or to get a large enough MTU, starts from the namespace's default.
@@ -44,7 +45,8 @@ func (l *Link) validateAddresses(own netlink.Link) error {
 		model = own.Attrs().Name
 	}
 	if !slices.ContainsFunc(wanted, isIPv4) && (l.Choices.MTU < spec.MinIPv6MTU || !l.NS.HasIPv6(model)) {
-		return fault.New(fault.Unusable, "the tunnel has only IPv6 addresses: enable IPv6 in the namespace, and keep the MTU at 1280 or more")
+		return fault.New(fault.Unusable,
+			"the tunnel has only IPv6 addresses: enable IPv6 in the namespace, and keep the MTU at 1280 or more")
 	}
 	return err
 }

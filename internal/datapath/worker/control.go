@@ -47,8 +47,9 @@ type Options struct {
 func (w Worker) Start(tun *os.File, o Options) error {
 	w.frozen.Store(false)
 	return w.Daemon.Start(daemon.Launch{
-		NetNS: o.NetNS, Label: version, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun, Helpers: o.Helpers,
-		Env: []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
+		NetNS: o.NetNS, Label: version, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun,
+		Helpers: o.Helpers,
+		Env:     []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
 	})
 }
 

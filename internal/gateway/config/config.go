@@ -112,7 +112,8 @@ func readConfig(o *strictjson.Object) *Config {
 			StateDir: o.Path("stateDir", DefaultStateDir), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
 			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")), IdentityFile: o.Path("identityFile", ""),
 		},
-		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute), Profiles: map[string]Profile{},
+		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute),
+		Profiles: map[string]Profile{},
 	}
 	var err error
 	c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", ""))
@@ -132,7 +133,8 @@ func readConfig(o *strictjson.Object) *Config {
 	} else {
 		for _, name := range profiles.Keys() {
 			if !placeholder.IsName(name) || len(name) > maxProfileName {
-				profiles.Invalid(name, "a profile's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'", maxProfileName)
+				profiles.Invalid(name, "a profile's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'",
+					maxProfileName)
 			}
 			c.Profiles[name] = c.readProfile(profiles.Object(name), name, requiresSource)
 		}
@@ -147,7 +149,8 @@ func (c *Config) readSubnets(o *strictjson.Object) {
 	for _, subnet := range subnets {
 		i := map[bool]int{true: 0, false: 1}[subnet.Addr().Is4()]
 		if c.Subnets[i].IsValid() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || subnet.Addr().BitLen()-subnet.Bits() < 2 {
-			o.Invalid("subnets", "must be a range of at least four addresses, such as 10.78.0.0/16, and at most one for each address family")
+			o.Invalid("subnets",
+				"must be a range of at least four addresses, such as 10.78.0.0/16, and at most one for each address family")
 		}
 		c.Subnets[i] = subnet
 	}
@@ -158,8 +161,12 @@ func (c *Config) readSubnets(o *strictjson.Object) {
 
 func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource bool) Profile {
 	p := Profile{
-		Profile: firewall.Profile{Name: name, Sources: readList(o, "source", 2, parseAddress), Destinations: cidr.Union(readList(o, "destinations", maxList, parsePrefix))},
-		From:    readList(o, "from", maxList, parsePrefix), MaxPeers: o.Int("maxPeers"), KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
+		Profile: firewall.Profile{
+			Name: name, Sources: readList(o, "source", 2, parseAddress),
+			Destinations: cidr.Union(readList(o, "destinations", maxList, parsePrefix)),
+		},
+		From: readList(o, "from", maxList, parsePrefix), MaxPeers: o.Int("maxPeers"),
+		KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
 	}
 	p.RequiresSource = readBool(o, "requireSource", requiresSource)
 	p.BlocksOtherTraffic = o.OneOf("otherTraffic", "direct", "direct", "block") == "block"
@@ -176,7 +183,8 @@ func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource b
 	}
 	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {
 		o.Invalid("source", "may have one address for each family")
-	} else if len(c.Addresses(OwnSlot)) > 0 && !slices.ContainsFunc(c.Addresses(OwnSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
+	} else if len(c.Addresses(OwnSlot)) > 0 &&
+		!slices.ContainsFunc(c.Addresses(OwnSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
 		o.Invalid("source", "is of another address family than subnets")
 	}
 	if o.Has("maxPeers") && p.MaxPeers < 1 {

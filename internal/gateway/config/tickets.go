@@ -30,7 +30,8 @@ type Ticket struct {
 	Expires time.Time
 }
 
-var errTicketName = fmt.Errorf("a ticket's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'", maxProfileName)
+var errTicketName = fmt.Errorf("a ticket's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'",
+	maxProfileName)
 
 func isTicketName(name string) bool { return placeholder.IsName(name) && len(name) <= maxProfileName }
 
@@ -43,7 +44,8 @@ func readTickets(all *strictjson.Object) (tickets []Ticket) {
 		t := Ticket{Name: name}
 		hash, err := hex.DecodeString(o.String("sha256", ""))
 		if err != nil || len(hash) != len(t.Hash) {
-			o.Invalid("sha256", "must be 64 hexadecimal digits, as keybridge-gateway ticket --declare writes them; a token must never stand here")
+			o.Invalid("sha256",
+				"must be 64 hexadecimal digits, as keybridge-gateway ticket --declare writes them; a token must never stand here")
 		}
 		copy(t.Hash[:], hash)
 		if o.Has("expires") {
@@ -166,7 +168,8 @@ func WithTicket(text []byte, profile string, t Ticket) ([]byte, error) {
 	changed := insertFirst(text, inside, entry)
 	after, err := Parse(changed)
 	if err != nil || len(after.Profiles[profile].Tickets) == len(present) {
-		return nil, errors.Join(fmt.Errorf("cannot add the ticket: write the profile %s and its tickets once each, and not as null", profile), err)
+		return nil, errors.Join(fmt.Errorf("cannot add the ticket: write the profile %s and its tickets once each, and not as null",
+			profile), err)
 	}
 	return changed, nil
 }
@@ -212,7 +215,8 @@ func (c *Config) Warnings(now time.Time) (warnings []string) {
 			}
 		}
 		if c.IdentityFile != "" && len(p.Sources) == 0 {
-			warnings = append(warnings, fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
+			warnings = append(warnings,
+				fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
 		}
 	}
 	return warnings

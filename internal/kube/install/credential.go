@@ -36,7 +36,8 @@ func (i *Installer) token(ctx context.Context) (string, error) {
 	}
 	namespace, err := os.ReadFile(filepath.Join(i.ServiceAccountDir, "namespace"))
 	if err == nil {
-		path := fmt.Sprintf("/api/v1/namespaces/%s/serviceaccounts/%s/token", url.PathEscape(string(namespace)), url.PathEscape(i.TokenAccount))
+		path := fmt.Sprintf("/api/v1/namespaces/%s/serviceaccounts/%s/token",
+			url.PathEscape(string(namespace)), url.PathEscape(i.TokenAccount))
 		err = i.Send(ctx, http.MethodPost, path, kube.Object{"spec": kube.Object{"expirationSeconds": tokenLife.Seconds()}}, &reply)
 	}
 	i.tokenErr = err

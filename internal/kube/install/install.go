@@ -124,7 +124,9 @@ func (i *Installer) round(ctx context.Context) error {
 }
 
 func (i *Installer) writePinned(path string) error {
-	data, err := Pinned(i.Policy, Facts{NodeName: i.NodeName, Kubeconfig: i.kubeconfig(), ClusterCIDRs: i.ClusterCIDRs, ClusterDNS: i.ClusterDNS})
+	data, err := Pinned(i.Policy, Facts{
+		NodeName: i.NodeName, Kubeconfig: i.kubeconfig(), ClusterCIDRs: i.ClusterCIDRs, ClusterDNS: i.ClusterDNS,
+	})
 	if err != nil {
 		return err
 	}

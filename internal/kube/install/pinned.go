@@ -45,7 +45,8 @@ func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 			continue
 		}
 		if defaults[key] != nil {
-			policy.Invalid("defaults."+key, "is given beside the ConfigMap's CLUSTER_CIDRS or CLUSTER_DNS: put the whole list in one of the two")
+			policy.Invalid("defaults."+key,
+				"is given beside the ConfigMap's CLUSTER_CIDRS or CLUSTER_DNS: put the whole list in one of the two")
 		}
 		fallBack(defaults, key, list)
 	}

@@ -137,7 +137,9 @@ func (r *repair) round(ctx context.Context) (more bool, err error) {
 }
 
 func (r *repair) replace(ctx context.Context, pod *podObject) error {
-	ref, event := pod.Metadata.PodRef, kube.Event{Warning: true, Reason: "TunnelMissing", Message: "This pod started before keybridge was installed on its node, and has no tunnel. "}
+	ref, event := pod.Metadata.PodRef, kube.Event{
+		Warning: true, Reason: "TunnelMissing", Message: "This pod started before keybridge was installed on its node, and has no tunnel. ",
+	}
 	if !pod.hasController() {
 		event.Message += "Delete it, and create it again."
 		return r.Post(ctx, ref, event)

@@ -41,7 +41,9 @@ func (n Node) removeFiles(cachesChain bool) error {
 		return fmt.Errorf("keybridge is out of the chain, but %d attachments still need the plugin (%.300s): "+
 			"delete their pods, or drain the node", len(needed), strings.Join(needed, ", "))
 	}
-	for _, path := range []string{filepath.Join(n.BinDir, config.PluginType), filepath.Join(n.ConfigDir, config.PinnedFile), n.kubeconfig()} {
+	for _, path := range []string{
+		filepath.Join(n.BinDir, config.PluginType), filepath.Join(n.ConfigDir, config.PinnedFile), n.kubeconfig(),
+	} {
 		err = errors.Join(err, os.RemoveAll(path))
 	}
 	return err

@@ -20,11 +20,19 @@ type sight struct {
 func (s sight) problem() kube.Event {
 	switch {
 	case s.Cut:
-		return kube.Event{Warning: true, Reason: "TunnelCut", Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back."}
+		return kube.Event{
+			Warning: true, Reason: "TunnelCut",
+			Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back.",
+		}
 	case s.Dead:
-		return kube.Event{Warning: true, Reason: "TunnelDead", Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it."}
+		return kube.Event{
+			Warning: true, Reason: "TunnelDead",
+			Message: "The tunnel's link or worker is gone. Its traffic is stopped until the agent has revived it.",
+		}
 	case s.Unanswered != 0:
-		return kube.Event{Warning: true, Reason: "TunnelUnanswered", Message: fmt.Sprintf("The tunnel is unanswered (%s): %s.", s.Unanswered, s.trace)}
+		return kube.Event{
+			Warning: true, Reason: "TunnelUnanswered", Message: fmt.Sprintf("The tunnel is unanswered (%s): %s.", s.Unanswered, s.trace),
+		}
 	}
 	return kube.Event{}
 }
@@ -45,7 +53,8 @@ func events(before, now sight, server, whyMoved string) (all []kube.Event) {
 	}
 	if now.sharesKey && !before.sharesKey {
 		all = append(all, kube.Event{Warning: true, Reason: "TunnelKeyShared",
-			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. Give each replica its own secret, as in vpn-{index}, or use a ticket."})
+			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. " +
+				"Give each replica its own secret, as in vpn-{index}, or use a ticket."})
 	}
 	return all
 }

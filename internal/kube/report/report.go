@@ -113,7 +113,9 @@ func (r *Reporter) podOf(key state.Key) *pod {
 	}
 	if r.pods[key] == nil {
 		id := record.Applied.Secret.Identity
-		r.pods[key] = &pod{PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Moves}}
+		r.pods[key] = &pod{
+			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Moves},
+		}
 	}
 	return r.pods[key]
 }
@@ -216,9 +218,11 @@ func (r *Reporter) setGate(ctx context.Context, p *pod, seen sight) error {
 		return nil
 	}
 	// With the UID, the patch cannot reach a namesake.
-	err := r.Send(ctx, http.MethodPatch, p.Path()+"/status", kube.Object{"metadata": kube.Object{"uid": p.UID}, "status": kube.Object{"conditions": []kube.Object{{
-		"type": kube.ReadinessGate, "status": status, "reason": why.Reason, "message": why.Message, "lastTransitionTime": time.Now().UTC().Format(time.RFC3339),
-	}}}}, nil)
+	err := r.Send(ctx, http.MethodPatch, p.Path()+"/status",
+		kube.Object{"metadata": kube.Object{"uid": p.UID}, "status": kube.Object{"conditions": []kube.Object{{
+			"type": kube.ReadinessGate, "status": status, "reason": why.Reason, "message": why.Message,
+			"lastTransitionTime": time.Now().UTC().Format(time.RFC3339),
+		}}}}, nil)
 	if err == nil {
 		p.gate = status + why.Reason
 	}

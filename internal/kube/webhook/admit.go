@@ -160,7 +160,8 @@ func (a *Admitter) checkRuntime(pod *corev1.Pod) error {
 		return errors.New("a hostNetwork pod meets no CNI plugin, and would run in clear: remove hostNetwork, or its keybridge secret")
 	}
 	if class := pod.Spec.RuntimeClassName; class != nil && !slices.Contains(a.RuntimeClasses, *class) {
-		return fmt.Errorf("the runtime class %q may have a network stack of its own, which goes around the kill switch: use another, or have the operator list it", *class)
+		return fmt.Errorf("the runtime class %q may have a network stack of its own, which goes around the kill switch: "+
+			"use another, or have the operator list it", *class)
 	}
 	return nil
 }

@@ -62,7 +62,9 @@ func (c *Certificate) reconcile(ctx context.Context) error {
 	}
 	pair, err := tls.X509KeyPair(stored.Data[corev1.TLSCertKey], stored.Data[corev1.TLSPrivateKeyKey])
 	if err != nil || time.Until(pair.Leaf.NotAfter) < renewBefore {
-		chain, key, err := cert.GenerateSelfSignedCertKeyWithOptions(cert.SelfSignedCertKeyOptions{Host: Name + "." + c.Namespace + ".svc", MaxAge: certificateLife})
+		chain, key, err := cert.GenerateSelfSignedCertKeyWithOptions(cert.SelfSignedCertKeyOptions{
+			Host: Name + "." + c.Namespace + ".svc", MaxAge: certificateLife,
+		})
 		if err != nil {
 			return err
 		}

@@ -74,7 +74,8 @@ func dropNetRaw(c *corev1.Container) (warnings []string) {
 	if security.Capabilities == nil {
 		security.Capabilities = new(corev1.Capabilities)
 	}
-	if !slices.Contains(security.Capabilities.Drop, "ALL") && !slices.Contains(security.Capabilities.Drop, "NET_RAW") && !names(security.Capabilities.Add, "NET_RAW") {
+	if !slices.Contains(security.Capabilities.Drop, "ALL") && !slices.Contains(security.Capabilities.Drop, "NET_RAW") &&
+		!names(security.Capabilities.Add, "NET_RAW") {
 		security.Capabilities.Drop = append(security.Capabilities.Drop, "NET_RAW")
 	}
 	if names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged {
@@ -98,7 +99,8 @@ func (a *Admitter) placeGuard(pod *corev1.PodSpec) (patches []jsonpatch.Operatio
 	switch {
 	case len(inits) == 0:
 		return []jsonpatch.Operation{jsonpatch.NewOperation("add", "/spec/initContainers", []corev1.Container{guard})}
-	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 && inits[0].RestartPolicy == nil:
+	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 &&
+		inits[0].RestartPolicy == nil:
 		return nil
 	case i >= 0:
 		patches = append(patches, jsonpatch.NewOperation("remove", fmt.Sprint("/spec/initContainers/", i), nil))

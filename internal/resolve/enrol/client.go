@@ -22,7 +22,8 @@ func Ask(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant, error) {
 		InsecureSkipVerify: true,
 		VerifyConnection: func(s tls.ConnectionState) error {
 			if Fingerprint(s.PeerCertificates[0]) != ticket.Fingerprint {
-				return fault.New(fault.Denied, "its key is not the ticket's: another server answers there, or the gateway has lost its stateDir and needs new tickets")
+				return fault.New(fault.Denied,
+					"its key is not the ticket's: another server answers there, or the gateway has lost its stateDir and needs new tickets")
 			}
 			return nil
 		},
@@ -43,7 +44,8 @@ func Ask(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant, error) {
 	defer reply.Body.Close()
 	data, _ := io.ReadAll(reply.Body) // The client has read it whole.
 	if reply.StatusCode != http.StatusOK {
-		return nil, remote.Refusal(server, reply.StatusCode, string(data), "ask its operator about the ticket "+TicketID(ticket.Token), ticket.Token)
+		return nil, remote.Refusal(server, reply.StatusCode, string(data), "ask its operator about the ticket "+TicketID(ticket.Token),
+			ticket.Token)
 	}
 	grant := new(Grant)
 	if len(data) > wgconf.MaxSize || json.Unmarshal(data, grant) != nil {

@@ -66,7 +66,8 @@ type Workload struct {
 // maxName is in bytes. With four of that length, a request is still within its limit.
 const maxName = 128
 
-// Bounded returns the workload with '?' for each character that is not printable ASCII or that JSON would escape, and no part over its limit.
+// Bounded returns the workload with '?' for each character that is not printable ASCII or that JSON would escape, and no part over
+// its limit.
 func (w Workload) Bounded() Workload {
 	bound := func(text string) string {
 		text = strings.Map(func(r rune) rune {

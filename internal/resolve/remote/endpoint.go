@@ -42,7 +42,8 @@ func ReadEndpoint(o *strictjson.Object, fallback string) Endpoint {
 	allowHTTP := o.Bool("allowHTTP")
 	u, err := url.Parse(e.Address)
 	switch {
-	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || e.Address != u.Scheme+"://"+u.Host:
+	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil ||
+		e.Address != u.Scheme+"://"+u.Host:
 		o.Invalid("address", "must be like https://host:port, without a user or a path")
 	case u.Scheme == "http" && e.caFile+e.certFile != "":
 		o.Invalid("address", "is plain HTTP, so the TLS files would have no effect: use https")
@@ -75,7 +76,8 @@ func ReadCredential(key, path string) (secret.Value, error) {
 	defer f.Close()
 	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxCredential+1), unicode.BOMOverride(transform.Nop)))
 	token := strings.TrimSpace(string(data))
-	if err != nil || token == "" || len(data) > maxCredential || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+	if err != nil || token == "" || len(data) > maxCredential ||
+		strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return secret.Value{}, fault.New(fault.BadConfig, "%s: %q must hold the credential and nothing else", key, path)
 	}
 	return secret.NewValue(token), nil

@@ -90,7 +90,8 @@ func NewClient(config *tls.Config) *http.Client {
 func sameHostOnly(req *http.Request, via []*http.Request) error {
 	if first := via[0].URL; req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
 		return fault.New(fault.TryAgain,
-			"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward", req.URL.Host)
+			"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward",
+			req.URL.Host)
 	}
 	return nil
 }

@@ -23,7 +23,9 @@ const (
 func Compare(ctx context.Context, bridge string) (differences []datapath.Difference) {
 	ctx = context.WithoutCancel(ctx)
 	for _, rule := range missingRules(ctx, bridge) {
-		differences = append(differences, datapath.Difference{Part: partIptables, Apply: func() error { return changeRule(ctx, "--insert", rule) }})
+		differences = append(differences, datapath.Difference{
+			Part: partIptables, Apply: func() error { return changeRule(ctx, "--insert", rule) },
+		})
 	}
 	// A zone that the operator has chosen stands.
 	zone, err := zoneOf(ctx, bridge)

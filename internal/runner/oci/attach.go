@@ -80,7 +80,8 @@ func (w *wrapper) protect(ctx context.Context, b *bundle, s status) error {
 
 func (c *container) errJoinsPlain() error {
 	if c.sandboxID() != "" {
-		return errors.New("another member of its pod runs without a tunnel: give every member the secret and this runtime, and restart the pod")
+		return errors.New("another member of its pod runs without a tunnel: " +
+			"give every member the secret and this runtime, and restart the pod")
 	}
 	return errors.New("it joins a container that has no tunnel: give that one the secret and this runtime")
 }

@@ -76,7 +76,8 @@ func (b *bundle) checkImage() error {
 		if monitorOf(b.dir).engineIsAtLeast(4, 6) {
 			return nil
 		}
-		return errors.New("the image is not in podman's own storage, so the annotations may be the image's: use podman 4.6 or later; or " + cure)
+		return errors.New("the image is not in podman's own storage, so the annotations may be the image's: use podman 4.6 or later; or " +
+			cure)
 	}
 	for key := range manifest.Annotations {
 		if _, passed := b.spec.Annotations[key]; passed && settings.IsAnnotation(key) {

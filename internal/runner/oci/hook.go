@@ -15,7 +15,8 @@ import (
 // hookVerb is the hook's only argument. No runtime has such a verb.
 const hookVerb = "keybridge-hook"
 
-var errOtherRuntime = errors.New("this container has a keybridge annotation, and would run in clear, since its runtime is not keybridge-runc: " +
+var errOtherRuntime = errors.New("this container has a keybridge annotation, and would run in clear, " +
+	"since its runtime is not keybridge-runc: " +
 	"add --runtime keybridge-runc. Compose drops that: for it, make keybridge-runc podman's default runtime")
 
 // runHook gets the container's state on its standard input.

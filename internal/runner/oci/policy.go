@@ -87,8 +87,13 @@ func CheckPolicy(data []byte) error { return parsePolicy(data).problems }
 func parsePolicy(data []byte) *policy {
 	data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	o := strictjson.Parse(data, "")
-	p := &policy{runtime: o.String("runtime", ""), environment: o.Bool("environment"), entry: map[string]json.RawMessage{"requireSecret": []byte("true")}}
-	for _, key := range []string{"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel"} {
+	p := &policy{
+		runtime: o.String("runtime", ""), environment: o.Bool("environment"),
+		entry: map[string]json.RawMessage{"requireSecret": []byte("true")},
+	}
+	for _, key := range []string{
+		"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
+	} {
 		if o.Has(key) {
 			p.entry[key] = o.Raw(key)
 		}
@@ -101,7 +106,9 @@ func parsePolicy(data []byte) *policy {
 
 // list returns the network, with more keys in the plugin's entry.
 func (p *policy) list(more map[string]any) (*libcni.NetworkConfigList, error) {
-	entry := map[string]any{"type": config.PluginType, "capabilities": map[string]bool{config.AnnotationsCapability: true, settings.ObjectKey: true}}
+	entry := map[string]any{
+		"type": config.PluginType, "capabilities": map[string]bool{config.AnnotationsCapability: true, settings.ObjectKey: true},
+	}
 	for key, value := range p.entry {
 		entry[key] = value
 	}

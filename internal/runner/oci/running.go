@@ -49,7 +49,8 @@ func (r Running) Check() error {
 		return fmt.Errorf("%s: %w", r.Name, err)
 	}
 	if owner == "" && r.bundle.asksForTunnel() && !r.bundle.isKubernetes() && hasStarted(r.pid) {
-		return fmt.Errorf("%s has the annotation keybridge/secret and no tunnel, so it runs in clear: create it anew, with keybridge-runc as its runtime",
+		return fmt.Errorf("%s has the annotation keybridge/secret and no tunnel, so it runs in clear: "+
+			"create it anew, with keybridge-runc as its runtime",
 			r.Name)
 	}
 	joined, _ := r.bundle.netns()

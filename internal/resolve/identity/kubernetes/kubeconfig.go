@@ -58,14 +58,16 @@ func connect(path string, kept *remote.Client) (*connection, error) {
 	// A parser's error may quote the line with the token.
 	data, err := os.ReadFile(path)
 	if err != nil || yaml.Unmarshal(data, &file) != nil {
-		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %q is missing or no kubeconfig: is keybridgectl install running?", path)
+		return nil, fault.New(fault.BadConfig, "orchestrator.kubeconfig: %q is missing or no kubeconfig: is keybridgectl install running?",
+			path)
 	}
 	current := named(file.Contexts, file.CurrentContext).Context
 	cluster := named(file.Clusters, current.Cluster).Cluster
 	user := named(file.Users, current.User).User
 	if !strings.HasPrefix(cluster.Server, "https://") || len(user.Exec) > len("null") {
 		return nil, fault.New(fault.BadConfig,
-			"orchestrator.kubeconfig: its current context must have an https server, and a token or a certificate; keybridge runs no credential helper")
+			"orchestrator.kubeconfig: "+
+				"its current context must have an https server, and a token or a certificate; keybridge runs no credential helper")
 	}
 	resolve := func(name string) string {
 		if name == "" || filepath.IsAbs(name) {

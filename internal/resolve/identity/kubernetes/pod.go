@@ -57,7 +57,9 @@ func (c *Cluster) Identify(ctx context.Context, claim identity.Claim) (_ identit
 			return identity.Identity{}, err
 		}
 	}
-	id := identity.Identity{Namespace: p.Metadata.Namespace, Workload: p.Spec.ServiceAccountName, Pod: p.Metadata.Name, PodUID: p.Metadata.UID}
+	id := identity.Identity{
+		Namespace: p.Metadata.Namespace, Workload: p.Spec.ServiceAccountName, Pod: p.Metadata.Name, PodUID: p.Metadata.UID,
+	}
 	for _, owner := range p.Metadata.OwnerReferences {
 		id.Index = cmp.Or(id.Index, Index(id.Pod, p.Metadata.Annotations, owner.Kind, owner.Name))
 	}
@@ -83,12 +85,16 @@ func (c *Cluster) find(ctx context.Context, claim identity.Claim) (*pod, error) 
 	namespace, _ := claim.Args.Get("K8S_POD_NAMESPACE")
 	name, _ := claim.Args.Get("K8S_POD_NAME")
 	if !placeholder.IsName(namespace) || !placeholder.IsName(name) {
-		return nil, fault.New(fault.Denied, "CNI_ARGS does not name a pod by K8S_POD_NAMESPACE and K8S_POD_NAME: this network is for Kubernetes' pods")
+		return nil, fault.New(fault.Denied,
+			"CNI_ARGS does not name a pod by K8S_POD_NAMESPACE and K8S_POD_NAME: this network is for Kubernetes' pods")
 	}
 	p := new(pod)
-	err := remote.Await(ctx, ErrNotFound, func() error { return c.Get(ctx, "/api/v1/namespaces/"+namespace+"/pods/"+name, readPodsCure, p) })
+	err := remote.Await(ctx, ErrNotFound, func() error {
+		return c.Get(ctx, "/api/v1/namespaces/"+namespace+"/pods/"+name, readPodsCure, p)
+	})
 	if errors.Is(err, ErrNotFound) {
-		return nil, fault.New(fault.Denied, "the API server does not know the pod %s/%s: it has been deleted, or the kubeconfig is another cluster's", namespace, name)
+		return nil, fault.New(fault.Denied,
+			"the API server does not know the pod %s/%s: it has been deleted, or the kubeconfig is another cluster's", namespace, name)
 	}
 	return p, err
 }
@@ -96,16 +102,19 @@ func (c *Cluster) find(ctx context.Context, claim identity.Claim) (*pod, error) 
 func (c *Cluster) verify(ctx context.Context, claim identity.Claim) (*pod, error) {
 	uid, _ := claim.Args.Get("K8S_POD_UID")
 	if uid == "" {
-		return nil, fault.New(fault.Denied, "CNI_ARGS has no K8S_POD_UID, without which a pod cannot be told from its namesake: use a runtime that sends it, such as containerd or CRI-O")
+		return nil, fault.New(fault.Denied, "CNI_ARGS has no K8S_POD_UID, without which a pod cannot be told from its namesake: "+
+			"use a runtime that sends it, such as containerd or CRI-O")
 	}
 	p, err := c.find(ctx, claim)
 	switch {
 	case err != nil:
 		return nil, err
 	case uid != p.Metadata.UID && uid != p.Metadata.Annotations[mirrorAnnotation]:
-		return nil, fault.New(fault.Denied, "the pod %s/%s has another UID now: this sandbox is for one that has been replaced", p.Metadata.Namespace, p.Metadata.Name)
+		return nil, fault.New(fault.Denied, "the pod %s/%s has another UID now: this sandbox is for one that has been replaced",
+			p.Metadata.Namespace, p.Metadata.Name)
 	case p.Spec.NodeName != c.nodeName:
-		return nil, fault.New(fault.Denied, "the pod is on the node %q, and this is %q: check orchestrator.nodeName", p.Spec.NodeName, c.nodeName)
+		return nil, fault.New(fault.Denied, "the pod is on the node %q, and this is %q: check orchestrator.nodeName",
+			p.Spec.NodeName, c.nodeName)
 	case p.Status.Phase == "Succeeded" || p.Status.Phase == "Failed":
 		return nil, fault.New(fault.Denied, "the pod has ended, and gets no secret")
 	}

@@ -101,7 +101,8 @@ type allocation struct {
 }
 
 func (a *allocation) hasEnded() bool {
-	return slices.Contains([]string{"stop", "evict"}, a.DesiredStatus) || slices.Contains([]string{"complete", "failed", "lost"}, a.ClientStatus)
+	return slices.Contains([]string{"stop", "evict"}, a.DesiredStatus) ||
+		slices.Contains([]string{"complete", "failed", "lost"}, a.ClientStatus)
 }
 
 // Identify accepts an allocation that is live and on this node, unless the arguments contradict it.
@@ -119,7 +120,8 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 	err = remote.Await(ctx, ErrNotFound, func() error { return a.Get(ctx, "/v1/allocation/"+claim.ContainerID, "", "read-job", alloc) })
 	switch {
 	case errors.Is(err, ErrNotFound):
-		return none, fault.New(fault.Denied, "Nomad does not show this allocation: it does not exist, or the node's token lacks read-job in its namespace")
+		return none, fault.New(fault.Denied,
+			"Nomad does not show this allocation: it does not exist, or the node's token lacks read-job in its namespace")
 	case err != nil:
 		return none, err
 	case alloc.NodeID != node:

@@ -66,12 +66,14 @@ func (s *Store) list(r *reader, ref store.Ref, entering func(folder string)) (l 
 		w := walk{Store: s, reader: r, listing: &l, entering: entering}
 		err = w.folder("", 0)
 	case errors.Is(fileErr, syscall.ENAMETOOLONG):
-		err = fault.New(fault.BadConfig, "there is no folder %q, and a file's name can have only %d characters before %s: shorten the name, or make that folder",
+		err = fault.New(fault.BadConfig,
+			"there is no folder %q, and a file's name can have only %d characters before %s: shorten the name, or make that folder",
 			r.full(l.path), unix.NAME_MAX-len(suffix), suffix)
 	case !errors.Is(fileErr, fs.ErrNotExist):
 		l.files = []file{{path: single, field: s.field}}
 	case folderErr == nil:
-		err = fault.New(fault.Missing, "%q is not read: a secret's file ends in %s, and its name is given without that", r.full(l.path), suffix)
+		err = fault.New(fault.Missing, "%q is not read: a secret's file ends in %s, and its name is given without that",
+			r.full(l.path), suffix)
 	case !errors.Is(folderErr, fs.ErrNotExist):
 		err = r.unreadable(l.path, folderErr)
 	default:

@@ -90,7 +90,8 @@ func (r *reader) missing(path string) error {
 	const message = "there is no file %q: put the WireGuard file there, or correct the secret's name"
 	entries, err := fs.ReadDir(r.root.FS(), filepath.Dir(path))
 	if err != nil {
-		return fault.New(fault.Missing, "there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there", r.full(path))
+		return fault.New(fault.Missing,
+			"there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there", r.full(path))
 	}
 	if slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), ".") }) {
 		return store.Gone(message, r.full(path))
@@ -133,9 +134,11 @@ func (r *reader) checkFile(path string, info fs.FileInfo) error {
 	case !info.Mode().IsRegular():
 		return fault.New(fault.Unusable, "%q is not a regular file: replace it with one", r.full(path))
 	case info.Size() > store.MaxSize:
-		return fault.New(fault.Unusable, "%q is over the limit of %d bytes: keep only what the network needs in it", r.full(path), store.MaxSize)
+		return fault.New(fault.Unusable, "%q is over the limit of %d bytes: keep only what the network needs in it",
+			r.full(path), store.MaxSize)
 	case info.Mode()&0o022 != 0:
-		return fault.New(fault.Unusable, "others can write %q, and so choose where traffic goes: chmod 600 it, or chmod -R go= its folder", r.full(path))
+		return fault.New(fault.Unusable, "others can write %q, and so choose where traffic goes: chmod 600 it, or chmod -R go= its folder",
+			r.full(path))
 	case info.Mode()&0o044 != 0 && len(r.warnings) == 0:
 		r.warnings = append(r.warnings, fmt.Sprintf("others can read %q: chmod 600 it", r.full(path)))
 	case info.Mode()&0o044 != 0 && len(r.warnings) == 1:

@@ -76,7 +76,8 @@ func (s *Store) watch(ctx context.Context, path, from string, tell func(version 
 	ctx, cancel := context.WithTimeout(remote.Streaming(ctx), lasts+time.Minute)
 	defer cancel()
 	query := url.Values{
-		"watch": {"true"}, "allowWatchBookmarks": {"true"}, "resourceVersion": {from}, "timeoutSeconds": {strconv.Itoa(int(lasts.Seconds()))},
+		"watch": {"true"}, "allowWatchBookmarks": {"true"}, "resourceVersion": {from},
+		"timeoutSeconds": {strconv.Itoa(int(lasts.Seconds()))},
 	}
 	err = s.cluster.Stream(ctx, path+"&"+query.Encode(), "PartialObjectMetadata", watchCure, func(d *json.Decoder) error {
 		for {

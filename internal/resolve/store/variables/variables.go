@@ -35,7 +35,8 @@ func New(o *strictjson.Object, orchestrator identity.Orchestrator) *Store {
 func (s *Store) Locate(ref store.Ref) (string, error) {
 	path, err := ref.Expand(s.path, ref.Name)
 	if err == nil && !regexp.MustCompile(`^[\w~/-]{1,128}$`).MatchString(path) {
-		return "", fault.New(fault.Denied, "%q cannot be a Variable's path, which has no dots and at most 128 characters: rename the secret or the job", path)
+		return "", fault.New(fault.Denied,
+			"%q cannot be a Variable's path, which has no dots and at most 128 characters: rename the secret or the job", path)
 	}
 	return path, err
 }
@@ -50,7 +51,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 		Items       map[string]string
 		ModifyIndex uint64
 	}
-	err = s.agent.Get(ctx, "/v1/var/"+path, ref.Namespace, fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace), &variable)
+	err = s.agent.Get(ctx, "/v1/var/"+path, ref.Namespace, fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace),
+		&variable)
 	if errors.Is(err, nomad.ErrNotFound) {
 		return store.Item{}, store.Gone("there is no Variable %q in the namespace %q: create it with nomad var put", path, ref.Namespace)
 	}

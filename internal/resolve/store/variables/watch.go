@@ -57,7 +57,9 @@ func (s *Store) listRight(namespace string) string {
 func (s *Store) list(ctx context.Context, namespace string, after uint64) (versions map[string]string, index uint64, err error) {
 	ctx, cancel := context.WithTimeout(remote.Streaming(ctx), blockFor+time.Minute)
 	defer cancel()
-	query := url.Values{"namespace": {namespace}, "prefix": {s.prefix()}, "index": {strconv.FormatUint(after, 10)}, "wait": {blockFor.String()}}
+	query := url.Values{
+		"namespace": {namespace}, "prefix": {s.prefix()}, "index": {strconv.FormatUint(after, 10)}, "wait": {blockFor.String()},
+	}
 	var variables []struct {
 		Path        string
 		ModifyIndex uint64

@@ -211,12 +211,14 @@ func (r *reply) item(location string, kvVersion int) (store.Item, error) {
 	switch {
 	case r.status != http.StatusNotFound:
 	case version != "":
-		return store.Item{}, store.Gone("the newest version (%s) of %q is deleted, and an older one is never used: undelete it, or write a new one", version, location)
+		return store.Item{}, store.Gone("the newest version (%s) of %q is deleted, and an older one is never used: "+
+			"undelete it, or write a new one", version, location)
 	// An empty list of errors is how a mount says that it has no such item.
 	case r.Errors != nil && len(r.Errors)+len(r.Warnings) == 0:
 		return store.Item{}, store.Gone("there is nothing at %q: write it with vault kv put", location)
 	default:
-		return store.Item{}, fault.New(fault.Missing, "no KV engine of version %d answers for %q: correct store.mount or store.kvVersion", kvVersion, location)
+		return store.Item{}, fault.New(fault.Missing, "no KV engine of version %d answers for %q: correct store.mount or store.kvVersion",
+			kvVersion, location)
 	}
 	var values map[string]json.RawMessage
 	if json.Unmarshal(r.Data, &values) != nil {
