@@ -7,6 +7,7 @@ linters:
     - depguard
     - errorlint
     - gocritic
+    - lll
     - misspell
     - nolintlint
     - revive
@@ -15,6 +16,7 @@ linters:
     - unparam
     - usestdlibvars
   settings:
+    lll: {line-length: 140, tab-width: 4}
     # The layers of docs/architecture.md. Each rule lists all that its packages may import from this module.
     depguard:
       rules:
@@ -36,6 +38,18 @@ linters:
           deny:
             - {pkg: github.com/keybridge-cni/keybridge, desc: these packages are at the bottom}
             - {pkg: github.com/containernetworking, desc: these packages know nothing of CNI}
+        settings:
+          files: ["**/pkg/cniargs/*.go", "**/internal/settings/*.go", "**/internal/placeholder/*.go", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/placeholder
+            - github.com/keybridge-cni/keybridge/internal/settings
+            - github.com/keybridge-cni/keybridge/internal/spec
+            - github.com/keybridge-cni/keybridge/internal/spelling
+            - github.com/keybridge-cni/keybridge/internal/strictjson
+          deny:
+            - {pkg: github.com/keybridge-cni/keybridge, desc: the settings are read before anything is looked up}
         resolve:
           files: ["**/internal/resolve/**", "!$test"]
           list-mode: lax
@@ -43,7 +57,9 @@ linters:
             - github.com/keybridge-cni/keybridge/pkg
             - github.com/keybridge-cni/keybridge/internal/cidr
             - github.com/keybridge-cni/keybridge/internal/fault
+            - github.com/keybridge-cni/keybridge/internal/placeholder
             - github.com/keybridge-cni/keybridge/internal/resolve
+            - github.com/keybridge-cni/keybridge/internal/settings
             - github.com/keybridge-cni/keybridge/internal/spec
             - github.com/keybridge-cni/keybridge/internal/spelling
             - github.com/keybridge-cni/keybridge/internal/strictjson
@@ -93,6 +109,8 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      - {path: '_test\.go$|^test/', linters: [lll]}
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

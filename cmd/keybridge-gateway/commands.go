@@ -24,7 +24,7 @@ func call[Reply string | int | []byte | gateway.Listing](c *cli, command, argume
 	if err != nil {
 		return reply, err
 	}
-	return gateway.Call[Reply](loaded, command, argument)
+	return gateway.RunCommand[Reply](loaded, command, argument)
 }
 
 // printSecret closes the file that it goes to, if any, to others.
@@ -32,7 +32,8 @@ func printSecret(text string, err error) error {
 	if err != nil {
 		return err
 	}
-	if info, err := os.Stdout.Stat(); err == nil && info.Mode().IsRegular() {
+	info, err := os.Stdout.Stat()
+	if err == nil && info.Mode().IsRegular() {
 		_ = os.Stdout.Chmod(0o600) // A file of another's keeps its mode.
 	}
 	_, err = io.WriteString(os.Stdout, text)

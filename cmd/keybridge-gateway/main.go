@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 
 	"github.com/containernetworking/plugins/pkg/utils/buildversion"
@@ -48,8 +47,7 @@ func main() {
 	switch {
 	case err == nil:
 	case !c.started:
-		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n",
-			fault.Printable(strings.Join(strings.Fields(err.Error()), " ")), cmd.CommandPath())
+		fmt.Fprintf(os.Stderr, "keybridge-gateway: %s\nSee '%s --help'.\n", fault.OneLine(err.Error()), cmd.CommandPath())
 		os.Exit(2)
 	default:
 		fmt.Fprintln(os.Stderr, "keybridge-gateway:", fault.Message(err))

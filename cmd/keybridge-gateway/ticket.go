@@ -25,7 +25,8 @@ func (c *cli) ticket() *cobra.Command {
 		Use: "ticket [--declare NAME] PROFILE", Short: "Print a new ticket",
 		Long: "Print a new ticket. It is a secret, and cannot be printed again: store it wherever a WireGuard file can be.\n\n" +
 			"With --declare, its hash goes into the configuration, where every replica finds it. That needs no running gateway.",
-		Example: "  keybridge-gateway ticket --declare billing-2027 --expires 2028-01-01 billing >vpn.conf\n  keybridge-gateway ticket billing >vpn.conf",
+		Example: "  keybridge-gateway ticket --declare billing-2027 --expires 2028-01-01 billing >vpn.conf\n" +
+			"  keybridge-gateway ticket billing >vpn.conf",
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&f.name, "declare", "", "add the ticket to the configuration, under this `name`")
@@ -57,7 +58,7 @@ func (c *cli) ticket() *cobra.Command {
 			loaded.IdentityFile = cmp.Or(f.identity, loaded.IdentityFile)
 			return printSecret(gateway.Declare(c.config, loaded, args[0], declared))
 		}
-		return printSecret(gateway.Call[string](loaded, "Ticket", args[0]))
+		return printSecret(gateway.RunCommand[string](loaded, "Ticket", args[0]))
 	}
 	return cmd
 }

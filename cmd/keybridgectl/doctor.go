@@ -14,17 +14,22 @@ func (c *cli) doctor() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor [CONFLIST or FOLDER]...",
 		Short: "Check this node, and give the cure for each finding",
-		Long: "Check this node, and give the cure for each finding.\n\nBy default the networks are those in $NETCONFPATH, " +
-			"/etc/cni/net.d and /opt/cni/config.",
+		Long: "Check this node, and give the cure for each finding.\n\n" +
+			"By default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
 		Example: "  keybridgectl doctor\n  keybridgectl doctor keybridge.conflist --cni-path /usr/lib/cni",
 	}
 	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
 		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
-		rows, failed := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}, false
+		rows := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}
+		failed := false
 		for _, r := range results {
-			rows.Add(map[bool]string{true: "ok", false: "FAIL"}[r.OK], r.Subject, r.Check, r.Detail)
-			failed = failed || !r.OK
+			verdict := "ok"
+			if !r.OK {
+				verdict = "FAIL"
+				failed = true
+			}
+			rows.Add(verdict, r.Subject, r.Check, r.Detail)
 		}
 		return c.print(results, failed, rows)
 	}

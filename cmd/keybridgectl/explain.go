@@ -54,13 +54,7 @@ func (c *cli) explain() *cobra.Command {
 			"  keybridgectl explain keybridge --args KEYBRIDGE_SECRET=vpn --namespace default --workload web\n  keybridgectl explain web",
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, names []string) error {
-			var e *explanation
-			path, err := conflist.Find(names[0])
-			if err == nil {
-				e, err = f.dryRun(cmd.Context(), c.dir(), path)
-			} else if keys, _ := c.dir().Find(names[0]); len(keys) > 0 {
-				e, err = recorded(c.dir(), keys[0])
-			}
+			e, err := f.explain(cmd.Context(), c.dir(), names[0])
 			if err != nil {
 				return err
 			}
@@ -81,6 +75,19 @@ func (c *cli) explain() *cobra.Command {
 	return cmd
 }
 
+// explain takes a name for a network's, and else for a workload's.
+func (f explainFlags) explain(ctx context.Context, dir state.Dir, name string) (*explanation, error) {
+	path, noNetwork := conflist.Find(name)
+	if noNetwork == nil {
+		return f.dryRun(ctx, dir, path)
+	}
+	keys, _ := dir.Find(name)
+	if len(keys) == 0 {
+		return nil, noNetwork
+	}
+	return recorded(dir, keys[0])
+}
+
 func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*explanation, error) {
 	network, err := f.load(path)
 	if err != nil {
@@ -90,7 +97,8 @@ func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*
 		f.containerID = keys[0].ContainerID
 	}
 	p, err := f.resolve(ctx, &network.Policy)
-	if err != nil && p == nil && network.Orchestrated() && f.id == (identity.Identity{}) && fault.CodeOf(err) != fault.BadArgs {
+	asksOrchestrator := network.Orchestrated() && f.id == (identity.Identity{})
+	if err != nil && p == nil && asksOrchestrator && fault.CodeOf(err) != fault.BadArgs {
 		return nil, fmt.Errorf("%w; to explain a workload that does not run, give --namespace and --workload", err)
 	}
 	if err != nil {

@@ -72,10 +72,7 @@ func (c *cli) install() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		ready := &http.Server{ReadHeaderTimeout: 10 * time.Second, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			status := map[bool]int{true: http.StatusOK, false: http.StatusServiceUnavailable}[i.Ready()]
-			http.Error(w, http.StatusText(status), status)
-		})}
+		ready := &http.Server{ReadHeaderTimeout: 10 * time.Second, Handler: readiness(i)}
 		defer ready.Close()
 		go func() { _ = ready.Serve(listener) }()
 		i.Log = c.logger()
@@ -84,6 +81,16 @@ func (c *cli) install() *cobra.Command {
 		return i.Run(cmd.Context())
 	}
 	return cmd
+}
+
+func readiness(i *install.Installer) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		status := http.StatusServiceUnavailable
+		if i.Ready() {
+			status = http.StatusOK
+		}
+		http.Error(w, http.StatusText(status), status)
+	}
 }
 
 func (c *cli) uninstall() *cobra.Command {

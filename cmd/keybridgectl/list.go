@@ -39,13 +39,17 @@ STATE is one of these, and all but the first three are findings:
 			return err
 		}
 		flagged := slices.ContainsFunc(reports, func(r *reconcile.Report) bool { return len(r.Flags) > 0 })
-		_, piped := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS)
-		if piped == nil && !*wide {
+		if isTerminal() && !*wide {
 			return c.print(reports, flagged, shortList(reports, flagged)...)
 		}
 		return c.print(reports, flagged, longList(reports, *wide))
 	}
 	return cmd
+}
+
+func isTerminal() bool {
+	_, err := unix.IoctlGetTermios(unix.Stdout, unix.TCGETS)
+	return err == nil
 }
 
 const aboutWorkloads = "A WORKLOAD is a name as list shows it, or the start of a container's id."

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"github.com/containernetworking/plugins/pkg/utils/buildversion"
@@ -54,8 +53,8 @@ func run() int {
 	root := &cobra.Command{
 		Use:   "keybridgectl",
 		Short: "Run programs behind a tunnel, and look after a node's tunnels",
-		Long: "Run programs behind a tunnel, and look after a node's tunnels.\n\nThe exit code is 0 for success, " +
-			"1 for a finding and 2 for misuse.",
+		Long: "Run programs behind a tunnel, and look after a node's tunnels.\n\n" +
+			"The exit code is 0 for success, 1 for a finding and 2 for misuse.",
 		Example:       "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
 		Version:       buildversion.BuildVersion,
 		SilenceErrors: true,
@@ -83,8 +82,7 @@ func run() int {
 	case err == nil:
 		return 0
 	case !c.started:
-		fmt.Fprintf(os.Stderr, "keybridgectl: %s\nSee '%s --help'.\n", fault.Printable(strings.Join(strings.Fields(err.Error()), " ")),
-			cmd.CommandPath())
+		fmt.Fprintf(os.Stderr, "keybridgectl: %s\nSee '%s --help'.\n", fault.OneLine(err.Error()), cmd.CommandPath())
 		return exitMisuse
 	case errors.Is(err, errReported):
 	case c.json:

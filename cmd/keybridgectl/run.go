@@ -21,7 +21,8 @@ import (
 
 // runnerFlags gives cmd the flags that run and up share. The function returned checks them and fills in o.
 func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
-	flags, given := cmd.Flags(), map[settings.Name]*[]string{}
+	flags := cmd.Flags()
+	given := map[settings.Name]*[]string{}
 	for _, setting := range settings.All() {
 		if setting.Name != settings.Secret {
 			given[setting.Name] = flags.StringArray(string(setting.Name), nil, setting.Help)
@@ -40,14 +41,10 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		if *onPort != "" {
 			o.OnPort = &runner.OnPort{Command: *onPort}
 		}
-		for _, setting := range settings.All() {
-			if values := given[setting.Name]; values != nil && len(*values) > 0 {
-				pair := cniargs.Pair{Key: setting.Arg, Value: strings.Join(*values, ",")}
-				if err := settings.CheckArg(pair.Key, pair.Value); err != nil {
-					return fmt.Errorf("--%s: %w", setting.Name, err)
-				}
-				o.Args = append(o.Args, pair)
-			}
+		var err error
+		o.Args, err = argsOf(given)
+		if err != nil {
+			return err
 		}
 		for _, text := range *publish {
 			port, err := runner.ParsePort(text)
@@ -58,6 +55,22 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		}
 		return nil
 	}
+}
+
+// argsOf turns the flags of the settings into CNI_ARGS.
+func argsOf(given map[settings.Name]*[]string) (args cniargs.Args, err error) {
+	for _, setting := range settings.All() {
+		values := given[setting.Name]
+		if values == nil || len(*values) == 0 {
+			continue
+		}
+		pair := cniargs.Pair{Key: setting.Arg, Value: strings.Join(*values, ",")}
+		if err := settings.CheckArg(pair.Key, pair.Value); err != nil {
+			return nil, fmt.Errorf("--%s: %w", setting.Name, err)
+		}
+		args = append(args, pair)
+	}
+	return args, nil
 }
 
 func warn(text string) { fmt.Fprintln(os.Stderr, "keybridgectl: warning:", fault.Printable(text)) }
@@ -93,7 +106,8 @@ func (c *cli) run() *cobra.Command {
 		Use: "run SECRET [flags] -- COMMAND...", Short: "Run one program behind a tunnel",
 		Long: "Run one program behind a tunnel, and remove everything when it ends. Without root, that needs pasta.\n\n" +
 			"SECRET is a path if it has a / or ends in .conf, and otherwise a name in the store.\n" + aboutExitCodes,
-		Example: "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
+		Example: "  keybridgectl run provider.conf -- curl https://example.net\n" +
+			"  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}
 	cmd.Flags().BoolVar(&program.Keep, "keep", false,
 		"last until every process in the tunnel has ended, as a program that goes into the background needs")
@@ -182,8 +196,11 @@ func (c *cli) down() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.print(map[string]bool{"removed": found}, false,
-				output.Table{{args[0] + map[bool]string{true: " is down", false: " was not up"}[found]}})
+			outcome := " was not up"
+			if found {
+				outcome = " is down"
+			}
+			return c.print(map[string]bool{"removed": found}, false, output.Table{{args[0] + outcome}})
 		},
 	}
 }

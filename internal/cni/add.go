@@ -62,7 +62,8 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 	c := req.Config
 	if c.Delegate == nil && c.PrevResult == nil {
 		return fault.New(fault.BadConfig,
-			`there is neither a delegate nor a prevResult: add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
+			`there is neither a delegate nor a prevResult: `+
+				`add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
 	}
 	w, err := resolve.Resolve(ctx, &c.Policy, req.ContainerID, req.Args)
 	if err != nil {

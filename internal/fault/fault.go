@@ -100,3 +100,16 @@ func Printable(text string) string {
 	}
 	return out.String()
 }
+
+// Last remembers a loop's latest error, so that one which lasts is logged once.
+type Last struct{ message string }
+
+// IsNew takes each round's outcome, and is true for an error that differs from the one before.
+func (l *Last) IsNew(err error) bool {
+	before := l.message
+	l.message = Message(err)
+	return err != nil && l.message != before
+}
+
+// OneLine is [Printable] with each run of white space made one blank.
+func OneLine(text string) string { return Printable(strings.Join(strings.Fields(text), " ")) }

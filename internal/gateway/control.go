@@ -61,8 +61,13 @@ func (g *Gateway) answer(conn net.Conn) {
 	server.ServeCodec(jsonrpc.NewServerCodec(conn))
 }
 
-// Call runs one of [Commands] in the running gateway, or else here.
-func Call[Reply string | int | []byte | Listing | map[string]ticket1](c *config.Config, command, argument string) (reply Reply, err error) {
+// Reply is what one of [Commands] returns.
+type Reply interface {
+	string | int | []byte | Listing | map[string]ticket1
+}
+
+// RunCommand runs one of [Commands] in the running gateway, or else here.
+func RunCommand[R Reply](c *config.Config, command, argument string) (reply R, err error) {
 	var conn net.Conn
 	for deadline := time.Now().Add(commandTimeout); conn == nil; {
 		if withSocket(c.StateDir, func(path string) (err error) { conn, err = net.Dial("unix", path); return err }) == nil {

@@ -144,9 +144,11 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	if err != nil {
 		return parts, err
 	}
-	if changed, err := enableForwarding(g.Subnets); err != nil {
+	turnedOn, err := enableForwarding(g.Subnets)
+	if err != nil {
 		return parts, err
-	} else if changed {
+	}
+	if turnedOn {
 		parts = append(parts, partForwarding)
 	}
 	if !thorough && len(parts) == 0 {

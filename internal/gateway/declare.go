@@ -32,7 +32,7 @@ func fingerprintOf(c *config.Config) (string, error) {
 		}
 		return fingerprint, nil
 	}
-	text, err := Call[string](c, "Identity", "")
+	text, err := RunCommand[string](c, "Identity", "")
 	if err != nil {
 		return "", err
 	}
@@ -46,7 +46,7 @@ func fingerprintOf(c *config.Config) (string, error) {
 // DeclareStored adds the state folder's tickets to the file at path, each under its id, and counts them. A gateway
 // drops its stored copy of a ticket as soon as it reads that it is declared.
 func DeclareStored(path string, c *config.Config) (int, error) {
-	stored, err := Call[map[string]ticket1](c, "Stored", "")
+	stored, err := RunCommand[map[string]ticket1](c, "Stored", "")
 	if err != nil {
 		return 0, err
 	}
@@ -66,6 +66,6 @@ func DeclareStored(path string, c *config.Config) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	_, err = Call[string](declared, "Follow", "")
+	_, err = RunCommand[string](declared, "Follow", "")
 	return len(stored), err
 }

@@ -23,17 +23,11 @@ import (
 // enableForwarding turns it on for each family that has a subnet.
 func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
 	for i, path := range []string{"/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"} {
-		if value, _ := os.ReadFile(path); !subnets[i].IsValid() || string(value) != "0\n" {
+		if !subnets[i].IsValid() || !sysctlIs(path, "0") {
 			continue
 		}
 		if subnets[i].Addr().Is6() {
-			// A router ignores advertisements unless this is 2, and the machine would lose its default route.
-			links, _ := filepath.Glob("/proc/sys/net/ipv6/conf/*/accept_ra")
-			for _, link := range links {
-				if value, _ := os.ReadFile(link); string(value) == "1\n" {
-					err = errors.Join(err, os.WriteFile(link, []byte("2"), 0))
-				}
-			}
+			err = errors.Join(err, keepAdvertisements())
 		}
 		changed = true
 		err = errors.Join(err, os.WriteFile(path, []byte("1"), 0))
@@ -44,13 +38,29 @@ func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
 	return changed, nil
 }
 
+// keepAdvertisements keeps the machine's default route: a router ignores advertisements unless accept_ra is 2.
+func keepAdvertisements() (err error) {
+	links, _ := filepath.Glob("/proc/sys/net/ipv6/conf/*/accept_ra")
+	for _, link := range links {
+		if sysctlIs(link, "1") {
+			err = errors.Join(err, os.WriteFile(link, []byte("2"), 0))
+		}
+	}
+	return err
+}
+
+func sysctlIs(path, value string) bool {
+	text, _ := os.ReadFile(path)
+	return string(text) == value+"\n"
+}
+
 // acceptGaps has conntrack take the packets of a connection that has gone on through another replica meanwhile.
 // They are outside the window that it knows.
 func (g *Gateway) acceptGaps() error {
 	const path = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
 	moves := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return p.RequiresSource })
-	value, _ := os.ReadFile(path) // The table has loaded conntrack.
-	if !moves || string(value) != "0\n" {
+	// The table has loaded conntrack.
+	if !moves || !sysctlIs(path, "0") {
 		return nil
 	}
 	if err := os.WriteFile(path, []byte("1"), 0); err != nil {

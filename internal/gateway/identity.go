@@ -70,7 +70,7 @@ func Identity(c *config.Config) (text string, isNew bool, err error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return newIdentity().text(), true, nil
 	}
-	text, err = Call[string](c, "Identity", "")
+	text, err = RunCommand[string](c, "Identity", "")
 	return text, false, err
 }
 

@@ -33,7 +33,8 @@ func (g *Gateway) maintain(ctx context.Context, reload <-chan os.Signal, changes
 	k := &keeper{Gateway: g}
 	ticks := time.Tick(tick)
 	addresses := addressChanges(ctx)
-	for reported := ""; ; time.Sleep(settleTime) {
+	var last fault.Last
+	for {
 		work := k.look
 		select {
 		case <-ctx.Done():
@@ -49,11 +50,11 @@ func (g *Gateway) maintain(ctx context.Context, reload <-chan os.Signal, changes
 				return nil
 			}
 		}
-		message := fault.Message(g.locked(work))
-		if message != reported && message != "" {
-			g.log.Error(message)
+		err := g.locked(work)
+		if last.IsNew(err) {
+			g.log.Error(fault.Message(err))
 		}
-		reported = message
+		time.Sleep(settleTime)
 	}
 }
 

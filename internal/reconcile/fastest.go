@@ -28,7 +28,8 @@ func spread(servers []spec.Server, round int) (some []spec.Server) {
 }
 
 // quickest tries all servers at once, and returns the accepted find with the shortest round trip, or nil. It releases the others.
-func quickest(ctx context.Context, servers []spec.Server, try func(context.Context, spec.Server) *Find, accept func(*Find) bool) (best *Find) {
+func quickest(ctx context.Context, servers []spec.Server, try func(context.Context, spec.Server) *Find, accept func(*Find) bool) *Find {
+	var best *Find
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	finds := make(chan *Find)

@@ -100,7 +100,7 @@ func (l *layout) takeInbound(file *wgconf.Config, values settings.Values) error 
 	if !values.Forward.Wanted {
 		return nil
 	}
-	l.Gateway = values.Gateway
+	l.Gateway = values.NATPMP
 	if i := slices.IndexFunc(file.DNS, netip.Addr.Is4); i >= 0 {
 		l.Gateway = cmp.Or(l.Gateway, file.DNS[i])
 	}

@@ -34,9 +34,10 @@ type Policy struct {
 	ShutDockerResolver bool
 	// RefuseSharedKey fails an ADD that would cut another workload off.
 	RefuseSharedKey bool
-	// Chained is set when an earlier plugin makes the interface, and Gateway when the delegate
-	// gives the node an address on the workload's link.
-	Chained, Gateway bool
+	// Chained is set when an earlier plugin makes the interface.
+	Chained bool
+	// DelegateRoutes is set when the delegate gives the node an address on the workload's link, as isGateway does.
+	DelegateRoutes bool
 }
 
 // ForcesSecret reports whether the operator gives every workload a secret.
@@ -85,7 +86,8 @@ func Identify(ctx context.Context, p *Policy, containerID, cniArgs string) (*Wor
 	}
 	claim := identity.Claim{ContainerID: containerID, Args: args}
 	annotations := p.Annotations
-	if source, ok := p.Orchestrator.(identity.Annotator); ok && annotations == nil {
+	source, hasAnnotations := p.Orchestrator.(identity.Annotator)
+	if hasAnnotations && annotations == nil {
 		annotations, err = source.Annotations(ctx, claim)
 		if err != nil {
 			return nil, err
@@ -126,7 +128,8 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkTunnel(), w.checkSecret()); err != nil {
+	err = errors.Join(p.Allow.Check(w.layers, nil), w.checkVLAN(), w.checkTunnel(), w.checkSecret())
+	if err != nil {
 		return nil, err
 	}
 	idle := w.Settings.JobTunnelSettings()
@@ -142,7 +145,7 @@ func (w *Workload) checkVLAN() error {
 	case w.Values.VLAN != 0 && w.policy.Chained:
 		return fault.New(fault.BadConfig,
 			"vlan needs a delegate, and keybridge is chained here: set it on the plugin that makes the interface")
-	case w.Settings.FromJob(settings.VLAN) && w.policy.Gateway:
+	case w.Settings.FromJob(settings.VLAN) && w.policy.DelegateRoutes:
 		return fault.New(fault.BadConfig,
 			"a job's vlan needs a delegate that is not a gateway, since bridge would put one address on every VLAN: "+
 				"remove isGateway and isDefaultGateway")
@@ -172,7 +175,8 @@ func (w *Workload) checkSecret() error {
 		_, ok := w.Args.Get(key)
 		if ok && w.policy.OrchestratorType == "" {
 			return fault.New(fault.BadConfig,
-				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: set orchestrator.type, if need be to "none"`, key)
+				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: `+
+					`set orchestrator.type, if need be to "none"`, key)
 		}
 	}
 	return nil

@@ -60,15 +60,10 @@ func (g Gateways) server(name string, text []byte) (spec.Server, error) {
 // Enrol has the gateway give a lease the server's key, or a new one if it has none.
 func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lease) (spec.Server, error) {
 	request := requestFor(server, lease)
-	ticket := server.Ticket
 	if !server.HasKey() {
-		var key enrol.Key
-		_, _ = rand.Read(key[:]) // It cannot fail.
-		public, _ := curve25519.X25519(key[:], curve25519.Basepoint)
-		server.PrivateKey = secret.NewValue(key.String())
-		server.PublicKey = enrol.Key(public).String()
-		ticket.KeyMade = time.Now().Unix()
+		giveNewKey(&server)
 	}
+	ticket := server.Ticket
 	if err := request.PublicKey.UnmarshalText([]byte(server.PublicKey)); err != nil {
 		return server, err
 	}
@@ -79,11 +74,7 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 	if err != nil {
 		return server, err
 	}
-	file, err := wgconf.Parse(asFile(grant, server.PrivateKey, endpoint))
-	var l *layout
-	if err == nil {
-		l, err = layOut(server.Name, file, c.Values)
-	}
+	l, err := c.layOutGrant(server.Name, asFile(grant, server.PrivateKey, endpoint))
 	if err != nil {
 		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
@@ -94,6 +85,23 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 		c.Log.Warn(warning)
 	}
 	return l.Server, nil
+}
+
+func giveNewKey(server *spec.Server) {
+	var key enrol.Key
+	_, _ = rand.Read(key[:]) // It cannot fail.
+	public, _ := curve25519.X25519(key[:], curve25519.Basepoint)
+	server.PrivateKey = secret.NewValue(key.String())
+	server.PublicKey = enrol.Key(public).String()
+	server.Ticket.KeyMade = time.Now().Unix()
+}
+
+func (c Completer) layOutGrant(name string, text []byte) (*layout, error) {
+	file, err := wgconf.Parse(text)
+	if err != nil {
+		return nil, err
+	}
+	return layOut(name, file, c.Values)
 }
 
 // requestFor returns one without its key.
@@ -114,7 +122,8 @@ func asFile(g *enrol.Grant, key secret.Value, endpoint wgconf.Endpoint) []byte {
 	for i, server := range g.DNS {
 		g.DNS[i] = server.WithZone("")
 	}
-	return fmt.Appendf(nil, "[Interface]\nPrivateKey = %s\nAddress = %s\nDNS = %s\n[Peer]\nPublicKey = %s\nAllowedIPs = %s\nEndpoint = %s\nPersistentKeepalive = %d\n",
-		key.Reveal(), list(fmt.Sprint(g.Addresses)), list(fmt.Sprint(g.DNS)), g.PublicKey, list(fmt.Sprint(g.AllowedIPs)), endpoint,
-		g.Keepalive)
+	text := fmt.Appendf(nil, "[Interface]\nPrivateKey = %s\nAddress = %s\nDNS = %s\n",
+		key.Reveal(), list(fmt.Sprint(g.Addresses)), list(fmt.Sprint(g.DNS)))
+	return fmt.Appendf(text, "[Peer]\nPublicKey = %s\nAllowedIPs = %s\nEndpoint = %s\nPersistentKeepalive = %d\n",
+		g.PublicKey, list(fmt.Sprint(g.AllowedIPs)), endpoint, g.Keepalive)
 }

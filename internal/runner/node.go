@@ -77,7 +77,7 @@ func (n *Namespace) addAgain(ctx context.Context, plugin string) error {
 	if n.Bridge != "" {
 		return nil
 	}
-	c, err := n.call(nil)
+	c, err := n.attachment(nil)
 	if err != nil {
 		return err
 	}
@@ -145,7 +145,7 @@ func Attached(dir state.Dir) (attached []*Namespace) {
 	for _, folder := range folders {
 		n := &Namespace{Name: filepath.Base(folder), folder: folder}
 		n.plan, _ = readPlan(folder) // Collect reports one that is damaged.
-		c, err := n.call(nil)
+		c, err := n.attachment(nil)
 		if err == nil && c.wasAdded() && (n.Lasting || n.OwnsProcesses) && !n.IsRootless {
 			attached = append(attached, n)
 		}

@@ -84,7 +84,7 @@ func Key(name string) state.Key {
 // Key names the namespace's attachment, on whichever network.
 func (n *Namespace) Key() state.Key {
 	key := Key(n.Name)
-	if c, err := n.call(nil); err == nil {
+	if c, err := n.attachment(nil); err == nil {
 		key.Network = c.List.Name
 	}
 	return key
@@ -196,9 +196,9 @@ func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 	return args, n.save()
 }
 
-func (n *Namespace) call(args cniargs.Args) (Call, error) {
+func (n *Namespace) attachment(args cniargs.Args) (Attachment, error) {
 	list, err := libcni.NetworkConfFromBytes(n.Conflist)
-	c := Call{List: list, CacheDir: n.file("cache"), Args: args}
+	c := Attachment{List: list, CacheDir: n.file("cache"), Args: args}
 	c.ContainerID = n.Name
 	c.NetNS = n.Path()
 	c.IfName = Key(n.Name).IfName
@@ -212,7 +212,7 @@ func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
 	if err := n.makeNamespace(ctx); err != nil {
 		return err
 	}
-	c, err := n.call(args)
+	c, err := n.attachment(args)
 	if err != nil {
 		return err
 	}
@@ -247,7 +247,7 @@ func (n *Namespace) detach(ctx context.Context) error {
 	if n.Conflist == nil {
 		return nil
 	}
-	c, err := n.call(nil)
+	c, err := n.attachment(nil)
 	if err != nil {
 		return err
 	}
@@ -261,7 +261,7 @@ func (n *Namespace) detach(ctx context.Context) error {
 }
 
 // del keeps [Restore] from repeating a chained plugin's ADD after its DEL.
-func (n *Namespace) del(ctx context.Context, c Call) error {
+func (n *Namespace) del(ctx context.Context, c Attachment) error {
 	all, err := lock(filepath.Dir(n.folder), unix.LOCK_SH)
 	if err != nil {
 		return err

@@ -84,11 +84,13 @@ func AnnotationLayer(annotations map[string]string) (Layer, error) {
 		i := slices.Index(known, key)
 		if i < 0 {
 			problems = append(problems, fault.New(fault.BadConfig, "annotation %.80q is unknown: %s", key, spelling.Hint(key, known)))
-		} else if err := table[i].check(text); err != nil {
-			problems = append(problems, fault.New(fault.BadConfig, "annotation %s: %w", key, err))
-		} else {
-			layer.Text[table[i].name] = text
+			continue
 		}
+		if err := table[i].check(text); err != nil {
+			problems = append(problems, fault.New(fault.BadConfig, "annotation %s: %w", key, err))
+			continue
+		}
+		layer.Text[table[i].name] = text
 	}
 	return layer, errors.Join(problems...)
 }

@@ -52,12 +52,12 @@ type Values struct {
 	Order   spec.Order
 	Status  int
 	Forward spec.Forward
-	// Gateway is the address that forward names, or zero.
-	Gateway netip.Addr
-	Zones   []spec.Zone
-	VLAN    int
-	IPs     []Address
-	MAC     net.HardwareAddr
+	// NATPMP is the address that forward names, or zero.
+	NATPMP netip.Addr
+	Zones  []spec.Zone
+	VLAN   int
+	IPs    []Address
+	MAC    net.HardwareAddr
 }
 
 // A row is all that keybridge knows about a setting, apart from its effect.
@@ -107,7 +107,7 @@ var table = []row{
 	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true, help: "a `port` for /healthz and /v1/portforward",
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
 	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true, help: "`natpmp` asks the provider for a public port",
-		parse: func(v *Values, s string) (err error) { v.Forward, v.Gateway, err = parseForward(s); return }},
+		parse: func(v *Values, s string) (err error) { v.Forward, v.NATPMP, err = parseForward(s); return }},
 	{name: Zones, arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
 		help:  "names for a local resolver, as `domain@address`",
 		parse: func(v *Values, s string) (err error) { v.Zones, err = parseList(s, parseZone); return }},

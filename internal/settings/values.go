@@ -95,12 +95,15 @@ func parseCIDR(text string) (netip.Prefix, error) {
 	return prefix.Masked(), nil
 }
 
+// isPlain is false for an address with a zone, and for IPv4 in the dress of IPv6.
+func isPlain(addr netip.Addr) bool { return addr.Zone() == "" && !addr.Is4In6() }
+
 func parseAddress(text string) (Address, error) {
 	addr, err := netip.ParseAddr(text)
 	if prefix, prefixErr := netip.ParsePrefix(text); prefixErr == nil {
 		addr, err = prefix.Addr(), nil
 	}
-	if err != nil || addr.Zone() != "" || addr.Is4In6() {
+	if err != nil || !isPlain(addr) {
 		return Address{}, errors.New("must be an IP address, with or without a prefix length")
 	}
 	return Address{addr, text}, nil
@@ -149,7 +152,7 @@ func parseOrder(text string) (spec.Order, error) {
 func parseAddressAndPort(text string) (netip.AddrPort, error) {
 	at, err := netip.ParseAddrPort(text)
 	addr := at.Addr()
-	if err != nil || at.Port() == 0 || addr.Zone() != "" || addr.Is4In6() || !addr.IsGlobalUnicast() {
+	if err != nil || at.Port() == 0 || !isPlain(addr) || !addr.IsGlobalUnicast() {
 		return netip.AddrPort{}, errors.New("must be an IP address and a port, such as 192.0.2.1:443 or [2001:db8::1]:443, and not a name")
 	}
 	return at, nil
@@ -166,7 +169,8 @@ func parseForward(text string) (f spec.Forward, gateway netip.Addr, err error) {
 		gateway, _ = netip.ParseAddr(address)
 	}
 	if err != nil || method != "natpmp" || hasAddress && (!gateway.Is4() || !gateway.IsGlobalUnicast()) {
-		return f, gateway, errors.New("must be natpmp, with :PORT for the workload's port and @ADDRESS for the gateway's IPv4 address if need be")
+		return f, gateway, errors.New("must be natpmp, with :PORT for the workload's port " +
+			"and @ADDRESS for the gateway's IPv4 address if need be")
 	}
 	return spec.Forward{Wanted: true, Port: uint16(number)}, gateway, nil
 }
@@ -181,8 +185,9 @@ func parseZone(text string) (spec.Zone, error) {
 		resolver, err = netip.AddrPortFrom(addr, 53), nil
 	}
 	addr := resolver.Addr()
+	isDomain := len(domain) <= 254 && domainName().MatchString(domain)
 	switch {
-	case err != nil || len(domain) > 254 || !domainName().MatchString(domain) || resolver.Port() == 0 || addr.Zone() != "" || addr.Is4In6():
+	case err != nil || !isDomain || resolver.Port() == 0 || !isPlain(addr):
 		return spec.Zone{}, errors.New("must be a domain and its resolver's address, " +
 			"such as cluster.local@10.96.0.10 or consul@10.59.0.1:8600")
 	case addr.IsLoopback() || addr.IsUnspecified() || addr.IsMulticast() || addr.Is6() && addr.IsLinkLocalUnicast():

@@ -173,7 +173,7 @@ func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 		// The delegate's configuration is kept in the state record, and annotations can hold anything.
 		delete(shared.Runtime, AnnotationsCapability)
 		c.Delegate = delegate.ReadTemplate(o.Object("delegate"), shared)
-		c.Gateway = c.Delegate.Gateway
+		c.DelegateRoutes = c.Delegate.Routes
 	}
 }
 

@@ -35,8 +35,8 @@ type Shared struct {
 
 // Template is the "delegate" object, before a workload's values are put in.
 type Template struct {
-	// Gateway is set when the delegate gives the node an address on the workload's link.
-	Gateway bool
+	// Routes is set when the delegate gives the node an address on the workload's link.
+	Routes  bool
 	call    Call
 	runtime object
 }
@@ -55,7 +55,7 @@ type Call struct {
 // ReadTemplate reads the "delegate" object. Its other keys are the delegate's business.
 func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
 	t := &Template{
-		Gateway: o.Bool("isGateway") || o.Bool("isDefaultGateway"),
+		Routes: o.Bool("isGateway") || o.Bool("isDefaultGateway"),
 		call: Call{
 			Type:      o.String("type", bridge),
 			IPAM:      o.Object("ipam").String("type", ""),

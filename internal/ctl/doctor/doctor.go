@@ -62,44 +62,14 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 	} else {
 		d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
 	}
-	dirs := []state.Dir{dir}
-	found, named := false, len(paths) > 0
-	if !named {
-		paths = conflist.Folders()
-	}
-	for _, path := range paths {
-		files := []string{path}
-		info, err := os.Stat(path)
-		isFolder := err == nil && info.IsDir()
-		if isFolder {
-			files, _ = conflist.Files(path)
-		}
-		for _, file := range files {
-			network, err := conflist.Load(file, nil)
-			if isFolder && errors.Is(err, conflist.ErrNoEntry) {
-				continue
-			}
-			d.subject = file
-			found = true
-			if d.check("configuration", "is valid", err) {
-				d.network(ctx, network)
-				dirs = append(dirs, state.Dir(network.Config.StateDir))
-			}
-		}
-	}
+	stateDirs, found := d.networks(ctx, paths)
 	d.subject = "node"
 	if !found {
-		d.engine(spec.EngineAuto)
-		if named || inPod() {
-			d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
-		} else {
-			d.check("configuration", "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; "+
-				"for a runtime's, name the file or its folder",
-				runner.FindPlugins(config.PluginType, "bridge", "host-local"))
-		}
+		d.withoutNetworks(len(paths) > 0)
 	}
-	slices.Sort(dirs)
-	for _, dir := range slices.Compact(dirs) {
+	stateDirs = append(stateDirs, dir)
+	slices.Sort(stateDirs)
+	for _, dir := range slices.Compact(stateDirs) {
 		d.attachments(dir)
 	}
 	if !inPod() {
@@ -108,14 +78,58 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 	return d.results
 }
 
-func (d *doctor) check(name, whenOK string, err error) bool {
+// networks checks those in paths, and returns their state folders. found is true if there is one, valid or not.
+func (d *doctor) networks(ctx context.Context, paths []string) (stateDirs []state.Dir, found bool) {
+	if len(paths) == 0 {
+		paths = conflist.Folders()
+	}
+	for _, path := range paths {
+		files, isFolder := filesAt(path)
+		for _, file := range files {
+			network, err := conflist.Load(file, nil)
+			if isFolder && errors.Is(err, conflist.ErrNoEntry) {
+				continue
+			}
+			found = true
+			d.subject = file
+			d.check("configuration", "is valid", err)
+			if err == nil {
+				d.network(ctx, network)
+				stateDirs = append(stateDirs, state.Dir(network.Config.StateDir))
+			}
+		}
+	}
+	return stateDirs, found
+}
+
+func filesAt(path string) (files []string, isFolder bool) {
+	info, err := os.Stat(path)
+	if err != nil || !info.IsDir() {
+		return []string{path}, false
+	}
+	files, _ = conflist.Files(path)
+	return files, true
+}
+
+// withoutNetworks is for a node that has none, which is a fault only where one is expected.
+func (d *doctor) withoutNetworks(wereNamed bool) {
+	d.engine(spec.EngineAuto)
+	if wereNamed || inPod() {
+		d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
+		return
+	}
+	const needsNone = "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; " +
+		"for a runtime's, name the file or its folder"
+	d.check("configuration", needsNone, runner.FindPlugins(config.PluginType, "bridge", "host-local"))
+}
+
+func (d *doctor) check(name, whenOK string, err error) {
 	for _, one := range fault.List(err) {
 		d.results = append(d.results, Result{d.subject, name, false, fault.Printable(one.Error())})
 	}
 	if err == nil {
 		d.results = append(d.results, Result{d.subject, name, true, whenOK})
 	}
-	return err == nil
 }
 
 // tryKillSwitch installs one in a scratch namespace, which uses every kernel feature that ADD does.
@@ -159,31 +173,21 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	if c.Engine != spec.EngineNone {
 		d.engine(c.Engine)
 	}
-	var plugins []string
-	for _, plugin := range n.Plugins {
-		plugins = append(plugins, plugin.Network.Type, plugin.Network.IPAM.Type)
-	}
-	// A runtime calls these in the network's version, and keybridge its delegate in whichever that speaks.
-	chain := slices.Clone(plugins)
-	var call *delegate.Call
-	if c.Delegate != nil {
-		call = c.Delegate.Call(settings.Values{}, nil)
-		plugins = append(plugins, call.Type, call.IPAM)
-	}
-	plugins = slices.DeleteFunc(plugins, func(name string) bool { return name == "" })
-	d.check("plugins", strings.Join(plugins, ", "), d.findPlugins(ctx, plugins, chain, n.CNIVersion))
-	if call != nil {
-		d.delegate(ctx, call)
-	}
+	plugins := d.plugins(ctx, n)
 	d.check("leases", "none is left over", leftLeases(n))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
 	if c.OrchestratorType == "kubernetes" && c.Chained {
 		d.check("cluster ranges", "no pod is outside them", podRange(c))
 	} else {
-		d.check("forwarding", "nothing is known to stop it",
-			errors.Join(ipForward(c), forwardPolicy(ctx, slices.Contains(plugins, "firewall"))))
+		hasFirewall := slices.Contains(plugins, "firewall")
+		d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, hasFirewall)))
 	}
+	d.servers(ctx, n)
+}
 
+// servers asks those that an ADD on the network would.
+func (d *doctor) servers(ctx context.Context, n *conflist.Network) {
+	c := n.Config
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
 	if c.Orchestrated() {
@@ -193,31 +197,60 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 		d.check("gateway", gateway.String()+" accepts connections", reachGateway(ctx, gateway))
 	}
 	// A network on which no workload can have a secret needs no store.
-	if _, allowed := c.Allow[settings.Secret]; allowed || c.ForcesSecret() || n.Plugins[n.Index].Network.Capabilities[settings.ObjectKey] {
+	_, jobMay := c.Allow[settings.Secret]
+	runtimeMay := n.Plugins[n.Index].Network.Capabilities[settings.ObjectKey]
+	if jobMay || runtimeMay || c.ForcesSecret() {
 		d.check("store", "the "+c.StoreType+" store answers", c.Store.Probe(ctx))
 		c.Store.Close(ctx)
 	}
 }
 
-func (d *doctor) findPlugins(ctx context.Context, plugins, chain []string, version string) error {
+// plugins checks a network's, with its delegate, and returns their names.
+func (d *doctor) plugins(ctx context.Context, n *conflist.Network) (names []string) {
+	for _, plugin := range n.Plugins {
+		names = append(names, plugin.Network.Type, plugin.Network.IPAM.Type)
+	}
+	// A runtime calls these in the network's version, and keybridge its delegate in whichever that speaks.
+	versions := map[string]string{}
+	for _, name := range names {
+		versions[name] = n.CNIVersion
+	}
+	var call *delegate.Call
+	if n.Config.Delegate != nil {
+		call = n.Config.Delegate.Call(settings.Values{}, nil)
+		names = append(names, call.Type, call.IPAM)
+	}
+	names = slices.DeleteFunc(names, func(name string) bool { return name == "" })
+	var problems []error
+	for _, name := range names {
+		problems = append(problems, d.tryPlugin(ctx, name, versions[name]))
+	}
+	d.check("plugins", strings.Join(names, ", "), errors.Join(problems...))
+	if call != nil {
+		d.delegate(ctx, call)
+	}
+	return names
+}
+
+// tryPlugin takes the version that the plugin must speak, or none.
+func (d *doctor) tryPlugin(ctx context.Context, name, version string) error {
+	path, err := invoke.FindInPath(name, d.cniPath)
+	if err != nil {
+		return fmt.Errorf("%q is not in %q: install it, or give --cni-path", name, d.cniPath)
+	}
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
-	var problems []error
-	for _, plugin := range plugins {
-		path, err := invoke.FindInPath(plugin, d.cniPath)
-		if err != nil {
-			problems = append(problems, fmt.Errorf("%q is not in %q: install it, or give --cni-path", plugin, d.cniPath))
-		} else if info, err := invoke.GetVersionInfo(ctx, path, nil); err != nil && inPod() {
-			continue // It may need the node's libraries.
-		} else if err != nil {
-			problems = append(problems, fmt.Errorf("%q does not run; install it again: %w", path, err))
-		} else if slices.Contains(chain, plugin) && !slices.Contains(info.SupportedVersions(), version) {
-			problems = append(problems,
-				fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
-					path, strings.Join(info.SupportedVersions(), ", "), version))
-		}
+	info, err := invoke.GetVersionInfo(ctx, path, nil)
+	switch {
+	case err != nil && inPod():
+		return nil // It may need the node's libraries.
+	case err != nil:
+		return fmt.Errorf("%q does not run; install it again: %w", path, err)
+	case version != "" && !slices.Contains(info.SupportedVersions(), version):
+		return fmt.Errorf("%q speaks CNI %s, and runtimes will call it in %s: upgrade it, or take %[3]s out of cniVersions and cniVersion",
+			path, strings.Join(info.SupportedVersions(), ", "), version)
 	}
-	return errors.Join(problems...)
+	return nil
 }
 
 func (d *doctor) delegate(ctx context.Context, call *delegate.Call) {

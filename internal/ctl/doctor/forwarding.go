@@ -15,7 +15,7 @@ import (
 func ipForward(c *config.Config) error {
 	value, _ := os.ReadFile("/proc/sys/net/ipv4/ip_forward")
 	// bridge turns it on when it first plays the gateway.
-	if string(value) == "0\n" && c.Masquerade && (c.Delegate == nil || !c.Delegate.Gateway) {
+	if string(value) == "0\n" && c.Masquerade && (c.Delegate == nil || !c.Delegate.Routes) {
 		return errors.New("the node does not forward: set net.ipv4.ip_forward=1")
 	}
 	return nil

@@ -22,7 +22,7 @@ func (c *checker) folder(path string, args *string) {
 	if err != nil {
 		return
 	}
-	c.report(Note, path, "", fmt.Errorf("servers: %d; left out by the setting servers: %d; unusable: %d",
+	c.report(Remark, path, "", fmt.Errorf("servers: %d; left out by the setting servers: %d; unusable: %d",
 		len(p.Spec.Servers), len(p.Unselected), len(p.Unusable)))
 }
 

@@ -64,21 +64,10 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 	name, isCNI := strings.CutPrefix(block.Mode, "cni/")
 	networks := slices.DeleteFunc(slices.Clone(c.networks), func(n *conflist.Network) bool { return !isCNI || n.Name != name })
 
-	var args cniargs.Args
-	wantsKeybridge, secretIsOpen := false, false
-	for _, key := range slices.Sorted(maps.Keys(given)) {
-		wantsKeybridge = wantsKeybridge || strings.HasPrefix(strings.ToUpper(key), "KEYBRIDGE_")
-		value := given[key]
-		if strings.Contains(key+value, "${") {
-			c.warn(j.source, "%sthe value of %.40q is interpolated on the node, and cannot be checked until it runs", place, key)
-			// A known key is left out. A mistyped one is wrong whatever its value.
-			if slices.Contains(settings.ArgKeys(), key) {
-				secretIsOpen = secretIsOpen || key == "KEYBRIDGE_SECRET"
-				continue
-			}
-		}
-		args = append(args, cniargs.Pair{Key: key, Value: value})
-	}
+	args, secretIsOpen := c.checkableArgs(j.source, place, given)
+	wantsKeybridge := slices.ContainsFunc(slices.Collect(maps.Keys(given)), func(key string) bool {
+		return strings.HasPrefix(strings.ToUpper(key), "KEYBRIDGE_")
+	})
 	switch {
 	case len(networks) > 0:
 	case !wantsKeybridge:
@@ -95,16 +84,37 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 	args = append(args, cniargs.Pair{Key: "IgnoreUnknown", Value: "true"}, cniargs.Pair{Key: "NOMAD_ALLOC_ID", Value: "id"})
 	_, err := cniargs.Encode(args)
 	c.report(Error, j.source, place+"cni.args: ", err)
-	sound := slices.DeleteFunc(args, func(p cniargs.Pair) bool { _, err := cniargs.Encode(cniargs.Args{p}); return err != nil })
-
 	id := identity.Identity{Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0"}
+	r := request{source: j.source, place: place, args: slices.DeleteFunc(args, isUnsound), partial: err != nil || secretIsOpen, id: &id}
 	for _, network := range networks {
+		p := c.mergeSettings(network, r)
 		// Where there are gateways the secret may be a ticket, which replicas can share.
-		p := c.mergeSettings(j.source, place, network, sound, err != nil || secretIsOpen, &id)
 		if p != nil && p.Secret != nil && len(network.Config.Gateways) == 0 {
 			c.sharedKey(j, group, place, p)
 		}
 	}
+}
+
+// checkableArgs leaves out the settings that Nomad interpolates on the node. secretIsOpen says that the secret is one of them.
+func (c *checker) checkableArgs(source, place string, given map[string]string) (args cniargs.Args, secretIsOpen bool) {
+	for _, key := range slices.Sorted(maps.Keys(given)) {
+		isInterpolated := strings.Contains(key+given[key], "${")
+		if isInterpolated {
+			c.warn(source, "%sthe value of %.40q is interpolated on the node, and cannot be checked until it runs", place, key)
+		}
+		// A mistyped key is wrong whatever its value.
+		if isInterpolated && slices.Contains(settings.ArgKeys(), key) {
+			secretIsOpen = secretIsOpen || key == "KEYBRIDGE_SECRET"
+			continue
+		}
+		args = append(args, cniargs.Pair{Key: key, Value: given[key]})
+	}
+	return args, secretIsOpen
+}
+
+func isUnsound(pair cniargs.Pair) bool {
+	_, err := cniargs.Encode(cniargs.Args{pair})
+	return err != nil
 }
 
 func (c *checker) sharedKey(j job, group *api.TaskGroup, place string, p *resolve.Workload) {

@@ -4,7 +4,6 @@ package validate
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -37,8 +36,8 @@ type Severity string
 const (
 	Error   Severity = "error"
 	Warning Severity = "warning"
-	// Note is no problem.
-	Note Severity = "note"
+	// Remark is no problem.
+	Remark Severity = "note"
 )
 
 // Finding is one problem, with its place.
@@ -98,7 +97,7 @@ func (c *checker) warn(source, format string, args ...any) {
 }
 
 func (c *checker) file(path string) {
-	data, err := conflist.ReadFile(cmp.Or(map[string]string{"-": "/dev/stdin"}[path], path))
+	data, err := readInput(path)
 	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
 	isJSON := bytes.HasPrefix(bytes.TrimLeft(data, " \t\r\n\x00\xef\xbb\xbf\xff\xfe"), []byte("{"))
 	ext := filepath.Ext(path)
@@ -120,14 +119,23 @@ func (c *checker) file(path string) {
 	}
 }
 
+func readInput(path string) ([]byte, error) {
+	if path == "-" {
+		path = "/dev/stdin"
+	}
+	return conflist.ReadFile(path)
+}
+
 func (c *checker) json(path string, data []byte) {
 	// A job may come through PowerShell's redirection. A conflist must be as a runtime reads it.
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	if parsed, err := parseJob(text); parsed != nil || err != nil {
+	parsed, err := parseJob(text)
+	if err != nil {
 		c.report(Error, path, "", err)
-		if err == nil {
-			c.jobs = append(c.jobs, job{parsed, path})
-		}
+		return
+	}
+	if parsed != nil {
+		c.jobs = append(c.jobs, job{parsed, path})
 		return
 	}
 	top := strictjson.Parse(text, "")
@@ -182,35 +190,44 @@ func (c *checker) args(text string) {
 		args = soundPairs(text) // These can still be held against allow.
 	}
 	for _, network := range c.networks {
-		var id *identity.Identity
+		r := request{source: source, args: args, partial: err != nil}
 		if !network.Config.Orchestrated() {
-			id = &identity.Identity{Namespace: "default", Workload: "container-id"}
+			r.id = &identity.Identity{Namespace: "default", Workload: "container-id"}
 		}
-		c.mergeSettings(source, "", network, args, err != nil, id)
+		c.mergeSettings(network, r)
 	}
 }
 
-// mergeSettings holds arguments against a network, and returns their workload if it accepts them. partial
-// says that some are missing, the secret's perhaps. id is nil where it is not known.
-func (c *checker) mergeSettings(source, place string, n *conflist.Network, args cniargs.Args, partial bool, id *identity.Identity) *resolve.Workload {
-	place = fmt.Sprintf("%snetwork %s: ", place, n.Name)
+// A request is what a workload would ask of a network, with the place where that is written.
+type request struct {
+	source, place string
+	args          cniargs.Args
+	// partial says that some arguments are missing, the secret's perhaps.
+	partial bool
+	// id is nil where it is not known.
+	id *identity.Identity
+}
+
+// mergeSettings holds a request against a network, and returns its workload if that accepts it.
+func (c *checker) mergeSettings(n *conflist.Network, r request) *resolve.Workload {
+	place := fmt.Sprintf("%snetwork %s: ", r.place, n.Name)
 	policy := n.Config.Policy
-	policy.RequireSecret = policy.RequireSecret && !partial
-	p, err := resolve.MergeSettings(&policy, args, nil)
+	policy.RequireSecret = policy.RequireSecret && !r.partial
+	p, err := resolve.MergeSettings(&policy, r.args, nil)
 	switch {
 	case err != nil || p.Values.Secret == "" || policy.Store == nil:
-	case id != nil:
-		err = p.Locate(*id)
+	case r.id != nil:
+		err = p.Locate(*r.id)
 	case placeholder.In(p.Values.Secret):
-		c.warn(source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", place)
+		c.warn(r.source, "%sthe secret's name depends on the workload, and is checked against allow when that starts", place)
 	}
-	c.report(Error, source, place, err)
+	c.report(Error, r.source, place, err)
 	if err != nil {
 		return nil
 	}
 	for _, warning := range p.Warnings {
-		if !partial {
-			c.warn(source, "%s%s", place, warning)
+		if !r.partial {
+			c.warn(r.source, "%s%s", place, warning)
 		}
 	}
 	return p

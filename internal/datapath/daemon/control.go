@@ -175,7 +175,8 @@ func (d Daemon) Stop() error {
 	if again, _ := d.holder(); again != pid {
 		return nil
 	}
-	if err := unix.PidfdSendSignal(process, unix.SIGKILL, nil, 0); err != nil && !errors.Is(err, unix.ESRCH) {
+	err = unix.PidfdSendSignal(process, unix.SIGKILL, nil, 0)
+	if err != nil && !errors.Is(err, unix.ESRCH) {
 		return fmt.Errorf("cannot stop the %s: %w", d.Kind, err)
 	}
 	for {

@@ -118,9 +118,11 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 // replace makes before it breaks. A batch is atomic for one chain, but a packet that meets
 // the new chain just before the commit and the old one just after it would find both empty.
 func (k *KillSwitch) replace(owner string, p Policy) error {
-	if present, err := k.Owner(); err != nil {
+	present, err := k.Owner()
+	if err != nil {
 		return err
-	} else if present != "" && present != owner {
+	}
+	if present != "" && present != owner {
 		return ErrTaken
 	}
 	kept := k.remember()

@@ -59,9 +59,11 @@ func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, 
 type ruleReader func(*nftables.Table, *nftables.Chain) ([]*nftables.Rule, error)
 
 func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf ruleReader) (*ruleset, error) {
-	if found, err := conn.ListTableOfFamily(table.Name, table.Family); err != nil {
+	found, err := conn.ListTableOfFamily(table.Name, table.Family)
+	if err != nil {
 		return nil, errMissing
-	} else if found.Flags != 0 {
+	}
+	if found.Flags != 0 {
 		return nil, errors.New("the kill switch's table is dormant")
 	}
 	r := &ruleset{table: table}

@@ -143,9 +143,11 @@ func answers(reply, query *dns.Msg) bool {
 	if reply.Id != query.Id || !reply.Response {
 		return false
 	}
-	return len(reply.Question) == 0 && reply.Rcode != dns.RcodeSuccess ||
-		len(reply.Question) == 1 && strings.EqualFold(reply.Question[0].Name, query.Question[0].Name) &&
-			reply.Question[0].Qtype == query.Question[0].Qtype
+	if len(reply.Question) == 0 {
+		return reply.Rcode != dns.RcodeSuccess
+	}
+	asked, answered := query.Question[0], reply.Question[0]
+	return len(reply.Question) == 1 && strings.EqualFold(answered.Name, asked.Name) && answered.Qtype == asked.Qtype
 }
 
 func read(socket *os.File, overTCP bool, size int) ([]byte, error) {

@@ -57,7 +57,8 @@ func (l *Link) validatePort(own netlink.Link) error {
 		return nil
 	}
 	// A link under another name or engine, or a worker that hangs, may hold the port until it is replaced.
-	if d, err := l.Device(); own != nil && (err != nil || !l.movesPort(d)) {
+	d, err := l.Device()
+	if own != nil && (err != nil || !l.movesPort(d)) {
 		return nil
 	}
 	return l.NS.Do(func() error {

@@ -74,8 +74,10 @@ func (b *bind) withSocket(f func(fd int) error) (err error) {
 func (b *bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
 	err := b.withSocket(func(fd int) error {
 		if b.opened && port == 0 {
-			_ = datapath.Disconnect(fd)                                                       // A port that was asked for stays.
-			_, _ = unix.Bind(fd, &unix.SockaddrInet6{}), unix.Bind(fd, &unix.SockaddrInet4{}) // One is of its family.
+			_ = datapath.Disconnect(fd) // A port that was asked for stays.
+			// One of these is of its family.
+			_ = unix.Bind(fd, &unix.SockaddrInet6{})
+			_ = unix.Bind(fd, &unix.SockaddrInet4{})
 		}
 		local, err := unix.Getsockname(fd)
 		own, _ := readEndpoint(local, nil)

@@ -147,8 +147,12 @@ func readConfig(o *strictjson.Object) *Config {
 func (c *Config) readSubnets(o *strictjson.Object) {
 	subnets := readList(o, "subnets", len(c.Subnets), parsePrefix)
 	for _, subnet := range subnets {
-		i := map[bool]int{true: 0, false: 1}[subnet.Addr().Is4()]
-		if c.Subnets[i].IsValid() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || subnet.Addr().BitLen()-subnet.Bits() < 2 {
+		i := 0
+		if subnet.Addr().Is6() {
+			i = 1
+		}
+		hostBits := subnet.Addr().BitLen() - subnet.Bits()
+		if c.Subnets[i].IsValid() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || hostBits < 2 {
 			o.Invalid("subnets",
 				"must be a range of at least four addresses, such as 10.78.0.0/16, and at most one for each address family")
 		}
@@ -181,10 +185,11 @@ func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource b
 	if !o.Has("destinations") {
 		p.Destinations = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 	}
+	own := c.Addresses(OwnSlot)
+	carriesSome := slices.ContainsFunc(own, func(address netip.Prefix) bool { return p.Carries(address.Addr()) })
 	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {
 		o.Invalid("source", "may have one address for each family")
-	} else if len(c.Addresses(OwnSlot)) > 0 &&
-		!slices.ContainsFunc(c.Addresses(OwnSlot), func(own netip.Prefix) bool { return p.Carries(own.Addr()) }) {
+	} else if len(own) > 0 && !carriesSome {
 		o.Invalid("source", "is of another address family than subnets")
 	}
 	if o.Has("maxPeers") && p.MaxPeers < 1 {

@@ -28,25 +28,31 @@ func (i *Installer) token(ctx context.Context) (string, error) {
 	if time.Now().Before(i.renewAt) {
 		return i.granted.Reveal(), i.tokenErr
 	}
+	token, expires, err := i.requestToken(ctx)
+	i.tokenErr = err
+	if err != nil {
+		i.renewAt = time.Now().Add(5 * time.Second)
+		return i.granted.Reveal(), err
+	}
+	i.granted = token
+	i.renewAt = time.Now().Add(time.Until(expires) / 5)
+	return token.Reveal(), nil
+}
+
+func (i *Installer) requestToken(ctx context.Context) (token secret.Value, expires time.Time, err error) {
+	namespace, err := os.ReadFile(filepath.Join(i.ServiceAccountDir, "namespace"))
+	if err != nil {
+		return token, expires, err
+	}
 	var reply struct {
 		Status struct {
 			Token               string
 			ExpirationTimestamp time.Time
 		}
 	}
-	namespace, err := os.ReadFile(filepath.Join(i.ServiceAccountDir, "namespace"))
-	if err == nil {
-		path := fmt.Sprintf("/api/v1/namespaces/%s/serviceaccounts/%s/token",
-			url.PathEscape(string(namespace)), url.PathEscape(i.TokenAccount))
-		err = i.Send(ctx, http.MethodPost, path, kube.Object{"spec": kube.Object{"expirationSeconds": tokenLife.Seconds()}}, &reply)
-	}
-	i.tokenErr = err
-	i.renewAt = time.Now().Add(5 * time.Second)
-	if err == nil {
-		i.granted = secret.NewValue(reply.Status.Token)
-		i.renewAt = time.Now().Add(time.Until(reply.Status.ExpirationTimestamp) / 5)
-	}
-	return i.granted.Reveal(), err
+	path := "/api/v1/namespaces/" + url.PathEscape(string(namespace)) + "/serviceaccounts/" + url.PathEscape(i.TokenAccount) + "/token"
+	err = i.Send(ctx, http.MethodPost, path, kube.Object{"spec": kube.Object{"expirationSeconds": tokenLife.Seconds()}}, &reply)
+	return secret.NewValue(reply.Status.Token), reply.Status.ExpirationTimestamp, err
 }
 
 // writeKubeconfig leaves the file as it is while there is no new token.

@@ -75,27 +75,19 @@ func (i *Installer) Ready() bool { return i.ready.Load() }
 // is being upgraded must still meet the plugin.
 func (i *Installer) Run(ctx context.Context) error {
 	i.askRuntime = rate.NewLimiter(rate.Every(time.Minute), 1)
-	if !i.Remove {
-		plugin, err := os.ReadFile(i.Plugin)
-		if err == nil {
-			err = i.write(filepath.Join(i.BinDir, config.PluginType), plugin, 0o755)
-		}
-		if err != nil {
-			return fmt.Errorf("cannot install the plugin: %w", err)
-		}
+	if err := i.installPlugin(); err != nil {
+		return fmt.Errorf("cannot install the plugin: %w", err)
 	}
-	started := sync.OnceFunc(func() { go i.finishStartUp(ctx) })
-	for reported := ""; ; {
+	finishStartUp := sync.OnceFunc(func() { go i.finishStartUp(ctx) })
+	var last fault.Last
+	for {
 		err := i.round(ctx)
 		i.ready.Store(err == nil)
 		if err == nil && !i.Remove {
-			started()
+			finishStartUp()
 		}
-		if message := fault.Message(err); message != reported {
-			reported = message
-			if err != nil {
-				i.Log.Warn("not ready: " + message)
-			}
+		if last.IsNew(err) {
+			i.Log.Warn("not ready: " + fault.Message(err))
 		}
 		select {
 		case <-ctx.Done():
@@ -103,6 +95,17 @@ func (i *Installer) Run(ctx context.Context) error {
 		case <-time.After(interval):
 		}
 	}
+}
+
+func (i *Installer) installPlugin() error {
+	if i.Remove {
+		return nil
+	}
+	plugin, err := os.ReadFile(i.Plugin)
+	if err != nil {
+		return err
+	}
+	return i.write(filepath.Join(i.BinDir, config.PluginType), plugin, 0o755)
 }
 
 func (i *Installer) round(ctx context.Context) error {
@@ -113,11 +116,11 @@ func (i *Installer) round(ctx context.Context) error {
 	pinned := filepath.Join(i.ConfigDir, config.PinnedFile)
 	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(pinned))
 	// Without a policy the plugin must not be chained. With an older one it must stay current.
-	_, missing := os.Stat(pinned)
-	if missing != nil {
-		return errors.Join(err, missing)
-	}
-	if !i.Chain || unfit != nil {
+	_, noPolicy := os.Stat(pinned)
+	switch {
+	case noPolicy != nil:
+		return errors.Join(err, noPolicy)
+	case !i.Chain || unfit != nil:
 		return errors.Join(err, unfit, i.leaveChain())
 	}
 	return errors.Join(err, i.chain())

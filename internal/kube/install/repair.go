@@ -80,7 +80,9 @@ func (p *podObject) hasController() bool {
 func (i *Installer) finishStartUp(ctx context.Context) {
 	r := repair{Installer: i, chained: time.Now(), handled: map[string]bool{}, deletions: rate.NewLimiter(rate.Every(2*time.Second), 5)}
 	later := backoff.ExponentialBackOff{InitialInterval: 2 * repairInterval, Multiplier: 2, MaxInterval: 5 * time.Minute}
-	for pause, tainted := repairInterval, true; ; {
+	pause := repairInterval
+	tainted := true
+	for {
 		var taintErr error
 		if tainted {
 			taintErr = i.removeTaints(ctx)
@@ -137,9 +139,9 @@ func (r *repair) round(ctx context.Context) (more bool, err error) {
 }
 
 func (r *repair) replace(ctx context.Context, pod *podObject) error {
-	ref, event := pod.Metadata.PodRef, kube.Event{
-		Warning: true, Reason: "TunnelMissing", Message: "This pod started before keybridge was installed on its node, and has no tunnel. ",
-	}
+	ref := pod.Metadata.PodRef
+	event := kube.Event{Warning: true, Reason: "TunnelMissing"}
+	event.Message = "This pod started before keybridge was installed on its node, and has no tunnel. "
 	if !pod.hasController() {
 		event.Message += "Delete it, and create it again."
 		return r.Post(ctx, ref, event)

@@ -37,6 +37,18 @@ func (s sight) problem() kube.Event {
 	return kube.Event{}
 }
 
+// readiness is the status of the pod's condition, with its reason.
+func (s sight) readiness() (status string, why kube.Event) {
+	problem := s.problem()
+	switch {
+	case problem.Warning:
+		return "False", problem
+	case !s.Look.HasAnswered():
+		return "False", kube.Event{Reason: "TunnelStarting", Message: "The tunnel has not answered yet."}
+	}
+	return "True", kube.Event{Reason: "TunnelAnswers"}
+}
+
 // events returns what there is to say between two looks.
 func events(before, now sight, server, whyMoved string) (all []kube.Event) {
 	was := before.problem()

@@ -144,7 +144,8 @@ func (r *Reporter) sweep(ctx context.Context) {
 // Run talks to the API server until ctx ends.
 func (r *Reporter) Run(ctx context.Context) {
 	go r.sweep(ctx)
-	for reported := ""; ; {
+	var last fault.Last
+	for {
 		select {
 		case <-ctx.Done():
 			return
@@ -156,12 +157,8 @@ func (r *Reporter) Run(ctx context.Context) {
 				first = cmp.Or(first, err)
 			}
 		}
-		message := fault.Message(first)
-		if message != reported && ctx.Err() == nil {
-			reported = message
-			if first != nil {
-				r.Log.Warn("cannot report to Kubernetes: " + message)
-			}
+		if last.IsNew(first) && ctx.Err() == nil {
+			r.Log.Warn("cannot report to Kubernetes: " + fault.Message(first))
 		}
 	}
 }
@@ -194,37 +191,36 @@ func (r *Reporter) send(ctx context.Context, p *pod) error {
 
 func (r *Reporter) setGate(ctx context.Context, p *pod, seen sight) error {
 	if p.gate == "" {
-		var object struct {
-			Spec struct {
-				ReadinessGates []struct{ ConditionType string }
-			}
-		}
-		err := r.Send(ctx, http.MethodGet, p.Path(), nil, &object)
+		hasGate, err := r.hasGate(ctx, p)
 		if err != nil {
 			return err
 		}
-		if !slices.Contains(object.Spec.ReadinessGates, struct{ ConditionType string }{kube.ReadinessGate}) {
+		if !hasGate {
 			p.gate = noGate
 		}
 	}
-	status, why := "True", kube.Event{Reason: "TunnelAnswers"}
-	problem := seen.problem()
-	if problem.Warning {
-		status, why = "False", problem
-	} else if !seen.Look.HasAnswered() {
-		status, why = "False", kube.Event{Reason: "TunnelStarting", Message: "The tunnel has not answered yet."}
-	}
+	status, why := seen.readiness()
 	if p.gate == noGate || p.gate == status+why.Reason {
 		return nil
 	}
-	// With the UID, the patch cannot reach a namesake.
-	err := r.Send(ctx, http.MethodPatch, p.Path()+"/status",
-		kube.Object{"metadata": kube.Object{"uid": p.UID}, "status": kube.Object{"conditions": []kube.Object{{
-			"type": kube.ReadinessGate, "status": status, "reason": why.Reason, "message": why.Message,
-			"lastTransitionTime": time.Now().UTC().Format(time.RFC3339),
-		}}}}, nil)
-	if err == nil {
-		p.gate = status + why.Reason
+	condition := kube.Object{
+		"type": kube.ReadinessGate, "status": status, "reason": why.Reason, "message": why.Message,
+		"lastTransitionTime": time.Now().UTC().Format(time.RFC3339),
 	}
-	return err
+	// With the UID, the patch cannot reach a namesake.
+	patch := kube.Object{"metadata": kube.Object{"uid": p.UID}, "status": kube.Object{"conditions": []kube.Object{condition}}}
+	if err := r.Send(ctx, http.MethodPatch, p.Path()+"/status", patch, nil); err != nil {
+		return err
+	}
+	p.gate = status + why.Reason
+	return nil
+}
+
+func (r *Reporter) hasGate(ctx context.Context, p *pod) (bool, error) {
+	type gate struct{ ConditionType string }
+	var object struct {
+		Spec struct{ ReadinessGates []gate }
+	}
+	err := r.Send(ctx, http.MethodGet, p.Path(), nil, &object)
+	return slices.Contains(object.Spec.ReadinessGates, gate{kube.ReadinessGate}), err
 }

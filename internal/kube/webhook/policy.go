@@ -21,8 +21,7 @@ type PolicyFile struct {
 
 	mu   sync.Mutex
 	good *config.Config
-	// logged is the problem that the log has last been told.
-	logged string
+	last fault.Last
 }
 
 // Read returns the last good policy, which is nil before there is one, and what is wrong with the file now.
@@ -33,11 +32,9 @@ func (f *PolicyFile) Read() (*config.Config, error) {
 	if err == nil {
 		f.good = c
 	}
-	problem := fault.Message(err)
-	if err != nil && problem != f.logged {
-		f.Log.Error("the policy cannot be used: " + problem)
+	if f.last.IsNew(err) {
+		f.Log.Error("the policy cannot be used: " + fault.Message(err))
 	}
-	f.logged = problem
 	return f.good, err
 }
 

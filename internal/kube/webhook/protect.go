@@ -74,8 +74,8 @@ func dropNetRaw(c *corev1.Container) (warnings []string) {
 	if security.Capabilities == nil {
 		security.Capabilities = new(corev1.Capabilities)
 	}
-	if !slices.Contains(security.Capabilities.Drop, "ALL") && !slices.Contains(security.Capabilities.Drop, "NET_RAW") &&
-		!names(security.Capabilities.Add, "NET_RAW") {
+	isDropped := slices.Contains(security.Capabilities.Drop, "ALL") || slices.Contains(security.Capabilities.Drop, "NET_RAW")
+	if !isDropped && !names(security.Capabilities.Add, "NET_RAW") {
 		security.Capabilities.Drop = append(security.Capabilities.Drop, "NET_RAW")
 	}
 	if names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged {
@@ -99,13 +99,17 @@ func (a *Admitter) placeGuard(pod *corev1.PodSpec) (patches []jsonpatch.Operatio
 	switch {
 	case len(inits) == 0:
 		return []jsonpatch.Operation{jsonpatch.NewOperation("add", "/spec/initContainers", []corev1.Container{guard})}
-	case i == 0 && inits[0].Image == guard.Image && slices.Equal(inits[0].Command, guard.Command) && len(inits[0].Args) == 0 &&
-		inits[0].RestartPolicy == nil:
+	case i == 0 && runsAs(inits[0], guard):
 		return nil
 	case i >= 0:
 		patches = append(patches, jsonpatch.NewOperation("remove", fmt.Sprint("/spec/initContainers/", i), nil))
 	}
 	return append(patches, jsonpatch.NewOperation("add", "/spec/initContainers/0", guard))
+}
+
+// runsAs is false for a container that has only taken the guard's name.
+func runsAs(c, guard corev1.Container) bool {
+	return c.Image == guard.Image && slices.Equal(c.Command, guard.Command) && len(c.Args) == 0 && c.RestartPolicy == nil
 }
 
 // guardResources are those of the container with the most memory. They pass every LimitRange and quota

@@ -84,15 +84,21 @@ func (w Workload) Bounded() Workload {
 // ParseRequest reads a body. The error repeats none of it.
 func ParseRequest(data []byte) (Request, error) {
 	var r Request
-	if len(data) <= MaxRequest && json.Unmarshal(data, &r) == nil && r.PublicKey != (Key{}) {
-		id, err := hex.DecodeString(r.Lease)
-		if err == nil && len(id) == sha256.Size {
-			r.Workload = r.Workload.Bounded()
-			return r, nil
-		}
+	if len(data) > MaxRequest {
+		return Request{}, errRequest
 	}
-	return Request{}, errors.New("the request must be at most 1 KiB of JSON, with a lease of 32 bytes in hex and a publicKey in base64")
+	if err := json.Unmarshal(data, &r); err != nil {
+		return Request{}, errRequest
+	}
+	id, err := hex.DecodeString(r.Lease)
+	if err != nil || len(id) != sha256.Size || r.PublicKey == (Key{}) {
+		return Request{}, errRequest
+	}
+	r.Workload = r.Workload.Bounded()
+	return r, nil
 }
+
+var errRequest = errors.New("the request must be at most 1 KiB of JSON, with a lease of 32 bytes in hex and a publicKey in base64")
 
 // Grant is what a WireGuard file would say, less the private key and the endpoint.
 type Grant struct {

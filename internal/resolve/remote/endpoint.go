@@ -42,8 +42,7 @@ func ReadEndpoint(o *strictjson.Object, fallback string) Endpoint {
 	allowHTTP := o.Bool("allowHTTP")
 	u, err := url.Parse(e.Address)
 	switch {
-	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil ||
-		e.Address != u.Scheme+"://"+u.Host:
+	case err != nil || !isOrigin(u, e.Address):
 		o.Invalid("address", "must be like https://host:port, without a user or a path")
 	case u.Scheme == "http" && e.caFile+e.certFile != "":
 		o.Invalid("address", "is plain HTTP, so the TLS files would have no effect: use https")
@@ -54,6 +53,12 @@ func ReadEndpoint(o *strictjson.Object, fallback string) Endpoint {
 		o.Invalid("certFile", "goes together with keyFile: give both")
 	}
 	return e
+}
+
+// isOrigin reports whether a URL, as it was written, is a scheme of HTTP and a host, and nothing more.
+func isOrigin(u *url.URL, written string) bool {
+	isHTTP := u.Scheme == "http" || u.Scheme == "https"
+	return isHTTP && u.Hostname() != "" && u.User == nil && written == u.Scheme+"://"+u.Host
 }
 
 func isLoopback(host string) bool {
@@ -76,8 +81,8 @@ func ReadCredential(key, path string) (secret.Value, error) {
 	defer f.Close()
 	data, err := io.ReadAll(transform.NewReader(io.LimitReader(f, maxCredential+1), unicode.BOMOverride(transform.Nop)))
 	token := strings.TrimSpace(string(data))
-	if err != nil || token == "" || len(data) > maxCredential ||
-		strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+	isOneWord := token != "" && !strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' })
+	if err != nil || len(data) > maxCredential || !isOneWord {
 		return secret.Value{}, fault.New(fault.BadConfig, "%s: %q must hold the credential and nothing else", key, path)
 	}
 	return secret.NewValue(token), nil
@@ -122,19 +127,30 @@ type Reply struct {
 	Body   []byte
 }
 
-// Send makes one request, with object as JSON unless it is nil. The servers' own client libraries would
-// add more than a millisecond to every start of the plugin, also on nodes that use neither.
-func (e Endpoint) Send(ctx context.Context, client *http.Client, method string, at url.URL, header http.Header, object map[string]string) (*Reply, error) {
+// Request is for [Endpoint.Send].
+type Request struct {
+	Method string
+	// At has the path and the query.
+	At url.URL
+	// Header may have empty values, which are not sent.
+	Header http.Header
+	// Object, unless it is nil, is sent as JSON.
+	Object map[string]string
+}
+
+// Send makes one request. The servers' own client libraries would add more than a millisecond
+// to every start of the plugin, also on nodes that use neither.
+func (e Endpoint) Send(ctx context.Context, client *http.Client, r Request) (*Reply, error) {
 	var body []byte
-	if object != nil {
-		body, _ = json.Marshal(object) // It is made of text.
+	if r.Object != nil {
+		body, _ = json.Marshal(r.Object) // It is made of text.
 	}
-	req, err := http.NewRequestWithContext(ctx, method, e.Address+at.RequestURI(), bytes.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, r.Method, e.Address+r.At.RequestURI(), bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(header, func(_ string, values []string) bool { return values[0] == "" })
-	req.Header = header
+	maps.DeleteFunc(r.Header, func(_ string, values []string) bool { return values[0] == "" })
+	req.Header = r.Header
 	reply, err := client.Do(req)
 	if err != nil {
 		return nil, err

@@ -107,8 +107,7 @@ func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
 			err = describe(reply.StatusCode)
 		case isTLSRefusal(err) || fault.CodeOf(err) != fault.Internal:
 			return false
-		case errors.As(err, new(net.Error)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || req.Context().Err() != nil:
-		default:
+		case !quotesNothing(err) && req.Context().Err() == nil:
 			err = errors.New("the connection broke, or it does not speak HTTP") // Go would quote what it read.
 		}
 		return true
@@ -145,13 +144,19 @@ func (t retrying) once(req *http.Request, body []byte) (*http.Response, error) {
 	return &whole, err
 }
 
+// quotesNothing is true for the errors of the network, which hold nothing that a server has sent.
+func quotesNothing(err error) bool {
+	return errors.As(err, new(net.Error)) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
+}
+
 func noAnswer(cause error) error {
 	return fault.New(fault.TryAgain, "no answer in time (%w): check that it runs, or raise timeout", cause)
 }
 
 func transient(req *http.Request, status int) bool {
 	switch status {
-	case http.StatusPreconditionFailed, http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+	case http.StatusPreconditionFailed, http.StatusTooManyRequests,
+		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
 		return true
 	}
 	// Nomad says so while it has no leader. For a login it may be a refusal, which is never repeated.

@@ -88,7 +88,8 @@ func NewClient(config *tls.Config) *http.Client {
 
 // sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.
 func sameHostOnly(req *http.Request, via []*http.Request) error {
-	if first := via[0].URL; req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
+	first := via[0].URL
+	if req.URL.Hostname() != first.Hostname() || req.URL.Scheme != first.Scheme || len(via) > 2 {
 		return fault.New(fault.TryAgain,
 			"it redirects to %q, and credentials go to no other host: give the active server's address, or let standbys forward",
 			req.URL.Host)

@@ -6,21 +6,15 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
-	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
-	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/settings"
@@ -36,7 +30,7 @@ const podmanDomain = "dns.podman"
 var errNoInterface = errors.New("the container has no interface for a tunnel to run over: give it a network other than none")
 
 // protect returns nil once a container that has been created may run.
-func (w *wrapper) protect(ctx context.Context, b *bundle, s status) error {
+func (w *wrapper) protect(ctx context.Context, b *bundle, s containerState) error {
 	c, err := w.container(b)
 	if err != nil {
 		return err
@@ -87,14 +81,14 @@ func (c *container) errJoinsPlain() error {
 }
 
 // attach calls ADD for the container that holds the namespace.
-func (w *wrapper) attach(ctx context.Context, c *container, holder status, u underlay) error {
+func (w *wrapper) attach(ctx context.Context, c *container, holder containerState, u underlay) error {
 	keepsDNS := c.values.DNS == settings.DNSKeep
 	shutsResolver := !keepsDNS && c.dockerAsksFromNode(holder.Pid)
-	call, err := w.call(c, holder, u, shutsResolver)
+	attachment, err := w.attachment(c, holder, u, shutsResolver)
 	if err != nil {
 		return err
 	}
-	dns, err := call.Add(ctx)
+	dns, err := attachment.Add(ctx)
 	if err != nil || keepsDNS || len(dns.Nameservers) > 0 {
 		return err
 	}
@@ -110,68 +104,21 @@ func (w *wrapper) attach(ctx context.Context, c *container, holder status, u und
 func (c *container) checkShared(owner string) error {
 	dir := state.Dir(c.config.StateDir)
 	keys, err := dir.All()
+	var r *state.Record
 	if i := slices.IndexFunc(keys, func(key state.Key) bool { return key.Owner() == owner }); i >= 0 {
-		r, _ := dir.Load(keys[i])
-		if r != nil && r.Phase == state.Ready && r.Revision().Secret != nil {
-			if c.hasOwnSecret() && c.values.Secret != r.Revision().Secret.Name {
-				return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
-			}
-			return nil
-		}
+		r, _ = dir.Load(keys[i])
 	}
-	return errors.Join(errors.New("it joins a container whose tunnel is not there: start that one first"), err)
+	if r == nil || r.Phase != state.Ready || r.Revision().Secret == nil {
+		return errors.Join(errors.New("it joins a container whose tunnel is not there: start that one first"), err)
+	}
+	if c.hasOwnSecret() && c.values.Secret != r.Revision().Secret.Name {
+		return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
+	}
+	return nil
 }
 
-// An underlay is what the engine has made.
-type underlay struct {
-	// name is that of the interface with the default route, and addresses are its own.
-	name      string
-	addresses []netip.Prefix
-	// subnets holds those of every interface.
-	subnets []netip.Prefix
-}
-
-func (u underlay) isNeighbour(addr netip.Addr) bool { return cidr.Set(u.subnets).Contains(addr) }
-
-func findUnderlay(ns *netns.NS) (u underlay, err error) {
-	links, linksErr := ns.Netlink.LinkList()
-	routes, routesErr := ns.Netlink.RouteList(nil, netlink.FAMILY_ALL)
-	if err := errors.Join(linksErr, routesErr); err != nil {
-		return u, err
-	}
-	for _, link := range slices.DeleteFunc(links, func(link netlink.Link) bool {
-		return strings.HasPrefix(link.Attrs().Alias, datapath.OwnerPrefix) && wireguard.IsTunnel(link)
-	}) {
-		present, err := ns.Addresses(link)
-		if err != nil {
-			return u, err
-		}
-		var addresses []netip.Prefix
-		for _, address := range present {
-			prefix, _ := netipx.FromStdIPNet(address.IPNet)
-			if !prefix.Addr().IsGlobalUnicast() {
-				continue
-			}
-			addresses = append(addresses, prefix)
-			// pasta copies this machine's address, whose subnet is the LAN and has no containers.
-			if link.Type() != "tuntap" {
-				u.subnets = append(u.subnets, prefix.Masked())
-			}
-		}
-		hasGateway := slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.LinkIndex == link.Attrs().Index && r.Gw != nil })
-		if len(addresses) > 0 && (u.name == "" || hasGateway) {
-			u.name = link.Attrs().Name
-			u.addresses = addresses
-		}
-	}
-	if u.name == "" {
-		return u, errNoInterface
-	}
-	return u, nil
-}
-
-// call returns the ADD of a container, with the result that a plugin before keybridge would have given.
-func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (call runner.Call, err error) {
+// attachment returns a container's, with the result that a plugin before keybridge would have given.
+func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsResolver bool) (attachment runner.Attachment, err error) {
 	result := current.Result{CNIVersion: "1.0.0", Interfaces: []*current.Interface{{Name: u.name, Sandbox: s.netns()}}}
 	for _, address := range u.addresses {
 		result.IPs = append(result.IPs, &current.IPConfig{Interface: new(0), Address: *netipx.PrefixIPNet(address)})
@@ -182,16 +129,17 @@ func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (
 		defaults["bypass"], _ = json.Marshal(u.subnets)
 	}
 
-	call = runner.Call{Args: c.args, CacheDir: filepath.Join(c.dir, "keybridge")}
-	call.ContainerID = s.ID
-	call.NetNS = s.netns()
-	call.IfName = u.name
-	call.CapabilityArgs = map[string]any{config.AnnotationsCapability: c.annotations}
+	attachment = runner.Attachment{Args: c.args, CacheDir: filepath.Join(c.dir, "keybridge")}
+	attachment.ContainerID = s.ID
+	attachment.NetNS = s.netns()
+	attachment.IfName = u.name
+	attachment.CapabilityArgs = map[string]any{config.AnnotationsCapability: c.annotations}
 	if zones := c.zonesBeside(u); zones != nil {
-		call.CapabilityArgs[settings.ObjectKey] = map[settings.Name][]string{settings.Zones: zones}
+		attachment.CapabilityArgs[settings.ObjectKey] = map[settings.Name][]string{settings.Zones: zones}
 	}
 	if name := c.name(); placeholder.IsName(name) {
-		call.Args = append(call.Args, cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
+		attachment.Args = append(attachment.Args,
+			cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
 	}
 	tunnel := strictjson.Parse(w.policy.entry["tunnel"], "").Fields()
 	if shutsResolver {
@@ -201,8 +149,8 @@ func (w *wrapper) call(c *container, s status, u underlay, shutsResolver bool) (
 	if c.allow != nil {
 		more["allow"] = c.allow
 	}
-	call.List, err = w.policy.list(more)
-	return call, cmp.Or(err, runner.FindPlugins(config.PluginType))
+	attachment.List, err = w.policy.list(more)
+	return attachment, cmp.Or(err, runner.FindPlugins(config.PluginType))
 }
 
 // zonesBeside returns the container's zones together with podman's, in which its neighbours keep their names. Without that, it returns nil.

@@ -62,10 +62,10 @@ func (b *bundle) source(destination string) (source string) {
 	return source
 }
 
-// A change makes one JSON value of another.
-type change func(json.RawMessage) (json.RawMessage, error)
+// An editor makes one JSON value of another.
+type editor func(json.RawMessage) (json.RawMessage, error)
 
-func rewrite(file string, change change) error {
+func rewrite(file string, change editor) error {
 	var data json.RawMessage
 	if err := readJSON(file, &data); err != nil {
 		return err
@@ -78,7 +78,7 @@ func rewrite(file string, change change) error {
 }
 
 // edit changes the value at a path of keys, if there is one, and keeps all else as it is.
-func edit(data json.RawMessage, keys []string, change change) (json.RawMessage, error) {
+func edit(data json.RawMessage, keys []string, change editor) (json.RawMessage, error) {
 	if len(keys) == 0 {
 		return change(data)
 	}

@@ -57,7 +57,8 @@ func (w *wrapper) container(b *bundle) (*container, error) {
 	}
 	_, isNamed := variables.Get("KEYBRIDGE_SECRET")
 	if c.values.Secret == "" && !w.policy.environment && isNamed {
-		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: set that, or use --annotation keybridge/secret=NAME`,
+		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: `+
+			`set that, or use --annotation keybridge/secret=NAME`,
 			policyPath())
 	}
 	return c, nil

@@ -31,28 +31,28 @@ func (b *bundle) dockerFile(name string) string {
 	return filepath.Join(containers, filepath.Base(b.dir), name)
 }
 
-// A stored is a container in podman's storage.
-type stored struct {
+// A storedContainer is a container in podman's storage.
+type storedContainer struct {
 	ID, Image string
 }
 
 // inStorage finds the container of a bundle, which is <driver>-containers/<id>/userdata.
-func (b *bundle) inStorage() (c stored, folder string) {
+func (b *bundle) inStorage() (c storedContainer, folder string) {
 	own := filepath.Dir(b.dir)
 	for _, list := range []string{"containers.json", "volatile-containers.json"} {
-		var all []stored
+		var all []storedContainer
 		_ = readJSON(filepath.Join(filepath.Dir(own), list), &all) // Either may be missing.
-		if i := slices.IndexFunc(all, func(c stored) bool { return c.ID == filepath.Base(own) }); i >= 0 {
+		if i := slices.IndexFunc(all, func(c storedContainer) bool { return c.ID == filepath.Base(own) }); i >= 0 {
 			return all[i], filepath.Dir(own)
 		}
 	}
-	return stored{}, ""
+	return storedContainer{}, ""
 }
 
 // name returns the engine's for the container, or nothing.
 func (b *bundle) name() string {
 	if b.isPodmans() {
-		return monitorOf(b.dir).name
+		return shimOf(b.dir).name
 	}
 	var docker struct{ Name string }
 	_ = readJSON(b.dockerFile("config.v2.json"), &docker) // It is another engine's.
@@ -72,8 +72,10 @@ func (b *bundle) checkImage() error {
 	}
 	// An image in another store, or one that has lost its manifest, cannot be checked.
 	var manifest struct{ Annotations map[string]string }
-	if folder == "" || readJSON(filepath.Join(strings.TrimSuffix(folder, "-containers")+"-images", c.Image, "manifest"), &manifest) != nil {
-		if monitorOf(b.dir).engineIsAtLeast(4, 6) {
+	images := strings.TrimSuffix(folder, "-containers") + "-images"
+	err := readJSON(filepath.Join(images, c.Image, "manifest"), &manifest)
+	if folder == "" || err != nil {
+		if shimOf(b.dir).engineIsAtLeast(4, 6) {
 			return nil
 		}
 		return errors.New("the image is not in podman's own storage, so the annotations may be the image's: use podman 4.6 or later; or " +

@@ -21,7 +21,7 @@ var errOtherRuntime = errors.New("this container has a keybridge annotation, and
 
 // runHook gets the container's state on its standard input.
 func runHook() error {
-	var s status
+	var s containerState
 	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
 		return fmt.Errorf("%s is for podman, which gives it a container's state: %w", hookVerb, err)
 	}

@@ -30,16 +30,16 @@ func (b *bundle) isInfra() bool {
 }
 
 // infra returns the state of a member's infra container, if that has the same network namespace.
-func (b *bundle) infra(member status) (infra status, ok bool) {
+func (b *bundle) infra(member containerState) (infra containerState, ok bool) {
 	id := b.sandboxID()
 	if id == "" {
 		return infra, false
 	}
-	for _, m := range monitors() {
+	for _, m := range shims() {
 		if m.id != id {
 			continue
 		}
-		infra = status{ID: id, Bundle: m.bundle, Pid: m.pid()}
+		infra = containerState{ID: id, Bundle: m.bundle, Pid: m.pid()}
 		its, _ := os.Stat(infra.netns())
 		own, _ := os.Stat(member.netns())
 		return infra, os.SameFile(its, own)
@@ -48,7 +48,7 @@ func (b *bundle) infra(member status) (infra status, ok bool) {
 }
 
 // isInUse reports whether a program runs in a namespace, beside the first process of the container that holds it.
-func isInUse(ns *netns.NS, holder status) bool {
+func isInUse(ns *netns.NS, holder containerState) bool {
 	return slices.ContainsFunc(ns.Processes(), func(pid int) bool { return pid != holder.Pid && hasStarted(pid) })
 }
 

@@ -25,7 +25,7 @@ type Running struct {
 
 // AllRunning returns them by name.
 func AllRunning() (all []Running) {
-	for _, m := range monitors() {
+	for _, m := range shims() {
 		b, err := readBundle(m.bundle)
 		pid := m.pid()
 		if err != nil || !hasStarted(pid) {
@@ -43,7 +43,7 @@ func AllRunning() (all []Running) {
 
 // Check finds a container that runs in clear against its annotation, or has lost its network with the container that it has joined.
 func (r Running) Check() error {
-	path := status{Pid: r.pid}.netns()
+	path := containerState{Pid: r.pid}.netns()
 	owner, err := tunnelOwner(path)
 	if err != nil {
 		return fmt.Errorf("%s: %w", r.Name, err)

@@ -60,7 +60,12 @@ func option(args []string, names ...string) string {
 }
 
 // id returns the container's, which engines put last.
-func (c commandLine) id() string { return append([]string{""}, c.rest...)[len(c.rest)] }
+func (c commandLine) id() string {
+	if len(c.rest) == 0 {
+		return ""
+	}
+	return c.rest[len(c.rest)-1]
+}
 
 // A wrapper is one call from an engine.
 type wrapper struct {
@@ -134,13 +139,13 @@ type exitCode int
 
 func (c exitCode) Error() string { return fmt.Sprint("exit status ", int(c)) }
 
-// status is the OCI state of a container.
-type status struct {
+// containerState is the OCI state of a container.
+type containerState struct {
 	ID, Status, Bundle string
 	Pid                int
 }
 
-func (w *wrapper) status(id string) (s status, err error) {
+func (w *wrapper) stateOf(id string) (s containerState, err error) {
 	output, err := w.real("state", id).Output()
 	if err == nil {
 		err = json.Unmarshal(output, &s)

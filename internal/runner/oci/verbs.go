@@ -64,8 +64,9 @@ func (w *wrapper) create() error {
 		return errors.New("the host's network can have no tunnel: leave out --network host")
 	case path == "" && c.values.Secret == "":
 		return errNoSecret
-	case state.Dir(c.config.StateDir).Writable() != nil:
-		return fmt.Errorf("the engine must run as root, or be a rootless podman: %w", state.Dir(c.config.StateDir).Writable())
+	}
+	if err := state.Dir(c.config.StateDir).Writable(); err != nil {
+		return fmt.Errorf("the engine must run as root, or be a rootless podman: %w", err)
 	}
 	return dropNetRaw(c.file(), "process", "capabilities")
 }
@@ -81,7 +82,7 @@ var errNoSecret = errors.New("this container names no secret: add --annotation k
 	"Compose before 2.26 drops annotations: upgrade it")
 
 func (w *wrapper) start() error {
-	s, err := w.status(w.id())
+	s, err := w.stateOf(w.id())
 	if err != nil {
 		return err
 	}
@@ -99,7 +100,7 @@ func (w *wrapper) start() error {
 }
 
 // failStart leaves the container so that its engine can start it again. b may be nil.
-func (w *wrapper) failStart(b *bundle, s status, cause error) error {
+func (w *wrapper) failStart(b *bundle, s containerState, cause error) error {
 	// podman would never notice the end of a container that has not run. It keeps this runtime for the next start.
 	if b != nil && b.isPodmans() {
 		return errors.Join(cause, w.detach(s.ID))
@@ -124,7 +125,7 @@ func (w *wrapper) enter() error {
 	if w.verb == "exec" && process == "" {
 		return errors.New("exec needs --process, as engines give it")
 	}
-	s, err := w.status(w.id())
+	s, err := w.stateOf(w.id())
 	if err != nil || s.Pid == 0 {
 		return err
 	}
@@ -142,7 +143,7 @@ func (w *wrapper) enter() error {
 	return dropNetRaw(process, "capabilities")
 }
 
-func (w *wrapper) checkUnstarted(s status) error {
+func (w *wrapper) checkUnstarted(s containerState) error {
 	c, err := w.readContainer(s.Bundle)
 	if err != nil {
 		return err
@@ -156,11 +157,11 @@ func (w *wrapper) checkUnstarted(s status) error {
 
 // netns ends with the container's first process. The kill switch stays in the namespace even so, for
 // as long as another container shares it.
-func (s status) netns() string { return fmt.Sprintf("/proc/%d/ns/net", s.Pid) }
+func (s containerState) netns() string { return fmt.Sprintf("/proc/%d/ns/net", s.Pid) }
 
 func (w *wrapper) delete() error {
 	err := w.pass()
-	_, gone := w.status(w.id())
+	_, gone := w.stateOf(w.id())
 	if err != nil && gone == nil {
 		return err
 	}
@@ -175,14 +176,15 @@ func (w *wrapper) detach(id string) error {
 	c, _ := w.policy.config()
 	keys, err := state.Dir(c.StateDir).List(network)
 	for _, key := range keys {
-		if key.ContainerID == id {
-			call := runner.Call{CacheDir: filepath.Join(c.StateDir, ".cache")}
-			call.ContainerID = id
-			call.IfName = key.IfName
-			call.List, err = w.policy.list(nil)
-			if err == nil {
-				err = call.Del(context.Background())
-			}
+		if key.ContainerID != id {
+			continue
+		}
+		attachment := runner.Attachment{CacheDir: filepath.Join(c.StateDir, ".cache")}
+		attachment.ContainerID = id
+		attachment.IfName = key.IfName
+		attachment.List, err = w.policy.list(nil)
+		if err == nil {
+			err = attachment.Del(context.Background())
 		}
 	}
 	return err

@@ -72,7 +72,7 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 	if method == http.MethodPatch {
 		header.Set("Content-Type", "application/strategic-merge-patch+json")
 	}
-	return c.request(ctx, method, path, cure, header, body, func(d *json.Decoder) error {
+	return c.do(ctx, request{method, path, cure, header, body}, func(d *json.Decoder) error {
 		if out == nil {
 			return nil
 		}
@@ -83,20 +83,26 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 // Stream gets objects without their content, as that kind of meta.k8s.io, and has read decode them as they come.
 func (c *Cluster) Stream(ctx context.Context, path, kind, cure string, read func(*json.Decoder) error) error {
 	header := http.Header{"Accept": {"application/json;g=meta.k8s.io;v=v1;as=" + kind}}
-	return c.request(ctx, http.MethodGet, path, cure, header, nil, read)
+	return c.do(ctx, request{http.MethodGet, path, cure, header, nil}, read)
 }
 
-func (c *Cluster) request(ctx context.Context, method, path, cure string, header http.Header, body []byte, read func(*json.Decoder) error) error {
+type request struct {
+	method, path, cure string
+	header             http.Header
+	body               []byte
+}
+
+func (c *Cluster) do(ctx context.Context, r request, read func(*json.Decoder) error) error {
 	conn, err := c.connect()
 	if err != nil {
 		return err
 	}
 	server := "the API server at " + conn.host
-	req, err := http.NewRequestWithContext(ctx, method, conn.host+path, bytes.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, r.method, conn.host+r.path, bytes.NewReader(r.body))
 	if err != nil {
 		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
 	}
-	req.Header = header
+	req.Header = r.header
 	if token := conn.token.Reveal(); token != "" {
 		req.Header.Set("Authorization", "Bearer "+token)
 	}
@@ -105,12 +111,16 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, header
 		return remote.Failure(server, err)
 	}
 	defer reply.Body.Close()
-	if reply.StatusCode < http.StatusMultipleChoices {
-		if err := read(json.NewDecoder(reply.Body)); err != nil {
-			return remote.Failure(server, err)
-		}
-		return nil
+	if reply.StatusCode >= http.StatusMultipleChoices {
+		return refusal(server, reply, r.cure, conn.token)
 	}
+	if err := read(json.NewDecoder(reply.Body)); err != nil {
+		return remote.Failure(server, err)
+	}
+	return nil
+}
+
+func refusal(server string, reply *http.Response, cure string, token secret.Value) error {
 	var status struct {
 		Message, Reason string
 		Details         struct{ Name string }
@@ -122,7 +132,7 @@ func (c *Cluster) request(ctx context.Context, method, path, cure string, header
 	if reply.StatusCode == http.StatusUnauthorized {
 		cure = "the node's token has expired or been revoked; keybridgectl install renews it"
 	}
-	return remote.Refusal(server, reply.StatusCode, cmp.Or(status.Message, reply.Status), cure, conn.token)
+	return remote.Refusal(server, reply.StatusCode, cmp.Or(status.Message, reply.Status), cure, token)
 }
 
 // Probe checks that the credential may read pods.

@@ -66,8 +66,8 @@ func connect(path string, kept *remote.Client) (*connection, error) {
 	user := named(file.Users, current.User).User
 	if !strings.HasPrefix(cluster.Server, "https://") || len(user.Exec) > len("null") {
 		return nil, fault.New(fault.BadConfig,
-			"orchestrator.kubeconfig: "+
-				"its current context must have an https server, and a token or a certificate; keybridge runs no credential helper")
+			"orchestrator.kubeconfig: its current context must have an https server, and a token or a certificate; "+
+				"keybridge runs no credential helper")
 	}
 	resolve := func(name string) string {
 		if name == "" || filepath.IsAbs(name) {

@@ -49,15 +49,16 @@ func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any)
 func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs string, out any) (index uint64, err error) {
 	server := "Nomad at " + a.endpoint.Address
 	client, err := a.client.For(a.endpoint.TLS())
-	var token secret.Value
-	if err == nil && a.tokenFile != "" {
-		token, err = remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
-	}
 	if err != nil {
 		return 0, err
 	}
-	at := url.URL{Path: path, RawQuery: query.Encode()}
-	reply, err := a.endpoint.Send(ctx, client, http.MethodGet, at, http.Header{"X-Nomad-Token": {token.Reveal()}}, nil)
+	token, err := a.token()
+	if err != nil {
+		return 0, err
+	}
+	reply, err := a.endpoint.Send(ctx, client, remote.Request{
+		Method: http.MethodGet, At: url.URL{Path: path, RawQuery: query.Encode()}, Header: http.Header{"X-Nomad-Token": {token.Reveal()}},
+	})
 	if err == nil && reply.Status == http.StatusOK {
 		err = json.Unmarshal(reply.Body, out)
 	}
@@ -73,6 +74,14 @@ func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs 
 		return 0, ErrNotFound
 	}
 	return 0, remote.Refusal(server, reply.Status, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
+}
+
+// token is empty for a Nomad without ACLs.
+func (a *Agent) token() (secret.Value, error) {
+	if a.tokenFile == "" {
+		return secret.Value{}, nil
+	}
+	return remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
 }
 
 // Probe checks that the address is a client agent's, and that it takes the token.
@@ -139,13 +148,17 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 		return none, err
 	}
 
-	id := identity.Identity{Namespace: alloc.Namespace, Workload: alloc.JobID, Group: alloc.TaskGroup}
-	if parent := alloc.Job.ParentID; parent != "" && strings.HasPrefix(alloc.JobID, parent+"/") {
+	return alloc.identity(), nil
+}
+
+func (a *allocation) identity() identity.Identity {
+	id := identity.Identity{Namespace: a.Namespace, Workload: a.JobID, Group: a.TaskGroup}
+	if parent := a.Job.ParentID; parent != "" && strings.HasPrefix(a.JobID, parent+"/") {
 		id.Workload = parent
 	}
 	// The name ends in the index, whatever brackets the job has put before it.
-	if index := regexp.MustCompile(`\[(\d+)\]$`).FindStringSubmatch(alloc.Name); index != nil {
+	if index := regexp.MustCompile(`\[(\d+)\]$`).FindStringSubmatch(a.Name); index != nil {
 		id.Index = index[1]
 	}
-	return id, nil
+	return id
 }

@@ -167,8 +167,8 @@ func (s *session) grant(ctx context.Context, spent *grant) (*grant, error) {
 		return nil, remote.Failure(s.server(), err)
 	}
 	defer s.turn.Release(1)
-	if last := s.last; last != spent && last.isFor(credential) {
-		return last, last.refusal
+	if s.last != spent && s.last.isFor(credential) {
+		return s.last, s.last.refusal
 	}
 	g, err := s.logIn(ctx, credential)
 	if err != nil {
@@ -246,7 +246,9 @@ func (s *session) send(ctx context.Context, g *grant, method, path string, objec
 	}
 	// A Vault Proxy can be set to demand X-Vault-Request.
 	header := http.Header{"X-Vault-Token": {g.token.Reveal()}, "X-Vault-Namespace": {s.namespace}, "X-Vault-Request": {"true"}}
-	raw, err := s.endpoint.Send(ctx, client, method, url.URL{Path: "/v1/" + path}, header, object)
+	raw, err := s.endpoint.Send(ctx, client, remote.Request{
+		Method: method, At: url.URL{Path: "/v1/" + path}, Header: header, Object: object,
+	})
 	if err != nil {
 		return nil, remote.Failure(s.server(), err)
 	}

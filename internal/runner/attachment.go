@@ -17,8 +17,8 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
-// Call is one attachment, as a front end hands it to libcni.
-type Call struct {
+// Attachment is one as a front end hands it to libcni.
+type Attachment struct {
 	libcni.RuntimeConf
 	List     *libcni.NetworkConfigList
 	Args     cniargs.Args
@@ -43,7 +43,7 @@ func FindPlugins(names ...string) error {
 	return nil
 }
 
-func (c Call) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
+func (c Attachment) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
 	runtime := c.RuntimeConf
 	runtime.Args = [][2]string{{"IgnoreUnknown", "1"}}
 	for _, pair := range c.Args {
@@ -53,7 +53,7 @@ func (c Call) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
 }
 
 // Add returns the result's DNS.
-func (c Call) Add(ctx context.Context) (types.DNS, error) {
+func (c Attachment) Add(ctx context.Context) (types.DNS, error) {
 	// A ';' in one value would otherwise give another setting.
 	if _, err := cniargs.Encode(c.Args); err != nil {
 		return types.DNS{}, fault.Each(fault.BadArgs, "", err)
@@ -72,7 +72,7 @@ func (c Call) Add(ctx context.Context) (types.DNS, error) {
 
 // Del needs no arguments. libcni stops at the first plugin that fails, so each is then called alone: the tunnel goes in any case.
 // Another plugin's failure counts only after an ADD that has succeeded. Otherwise it has refused the ADD too, and has nothing to remove.
-func (c Call) Del(ctx context.Context) error {
+func (c Attachment) Del(ctx context.Context) error {
 	cni, runtime := c.cni()
 	wasAdded := c.wasAdded()
 	err := cni.DelNetworkList(ctx, c.List, runtime)
@@ -90,16 +90,16 @@ func (c Call) Del(ctx context.Context) error {
 }
 
 // result is that of the ADD, from then until a DEL has succeeded, and otherwise nil.
-func (c Call) result() types.Result {
+func (c Attachment) result() types.Result {
 	cni, runtime := c.cni()
 	result, _ := cni.GetNetworkListCachedResult(c.List, runtime)
 	return result
 }
 
-func (c Call) wasAdded() bool { return c.result() != nil }
+func (c Attachment) wasAdded() bool { return c.result() != nil }
 
 // addAgain repeats the ADD of the plugins of one type.
-func (c Call) addAgain(ctx context.Context, pluginType string) (err error) {
+func (c Attachment) addAgain(ctx context.Context, pluginType string) (err error) {
 	for _, plugin := range c.List.Plugins {
 		if plugin.Network.Type == pluginType {
 			err = errors.Join(err, c.callAlone(ctx, "ADD", plugin))
@@ -109,7 +109,7 @@ func (c Call) addAgain(ctx context.Context, pluginType string) (err error) {
 }
 
 // callAlone calls one plugin of the list as libcni would, and leaves libcni's cache as it is.
-func (c Call) callAlone(ctx context.Context, verb string, plugin *libcni.PluginConfig) error {
+func (c Attachment) callAlone(ctx context.Context, verb string, plugin *libcni.PluginConfig) error {
 	path, err := invoke.FindInPath(plugin.Network.Type, conflist.PluginFolders())
 	if err != nil {
 		return err

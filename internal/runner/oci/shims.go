@@ -13,16 +13,16 @@ import (
 	"github.com/prometheus/procfs"
 )
 
-// A monitor is the process that an engine leaves beside a container: podman's conmon, or containerd's shim.
+// A shim is the process that an engine leaves beside a container: podman's conmon, or containerd-shim.
 // Through those, containers are found without asking any engine, wherever it keeps its files.
-type monitor struct {
+type shim struct {
 	bundle, pidFile string
 	runtime         string
 	// These are only known to conmon. engine is the path of podman.
 	id, name, engine string
 }
 
-func monitors() (found []monitor) {
+func shims() (found []shim) {
 	processes, _ := procfs.AllProcs() // Without /proc there is no container either.
 	for _, p := range processes {
 		// It may have ended.
@@ -33,38 +33,38 @@ func monitors() (found []monitor) {
 			if slices.Contains(args, "-e") {
 				continue // It is an exec's.
 			}
-			found = append(found, monitor{
+			found = append(found, shim{
 				bundle: option(args, "b", "bundle"), pidFile: option(args, "p", "container-pidfile"), runtime: option(args, "r", "runtime"),
 				id: option(args, "c", "cid"), name: option(args, "n", "name"), engine: option(args, "exit-command"),
 			})
 		case "containerd-shim":
 			dir, _ := p.Cwd()
 			runtime, _ := os.ReadFile(filepath.Join(dir, "runtime"))
-			found = append(found, monitor{bundle: dir, pidFile: filepath.Join(dir, "init.pid"), runtime: string(runtime)})
+			found = append(found, shim{bundle: dir, pidFile: filepath.Join(dir, "init.pid"), runtime: string(runtime)})
 		}
 	}
 	return found
 }
 
-// monitorOf returns zero where there is none.
-func monitorOf(bundleDir string) monitor {
-	for _, m := range monitors() {
+// shimOf returns zero where there is none.
+func shimOf(bundleDir string) shim {
+	for _, m := range shims() {
 		if m.bundle == bundleDir {
 			return m
 		}
 	}
-	return monitor{}
+	return shim{}
 }
 
 // pid returns that of the container's first process, or zero.
-func (m monitor) pid() int {
+func (m shim) pid() int {
 	text, _ := os.ReadFile(m.pidFile)
 	pid, _ := strconv.Atoi(strings.TrimSpace(string(text)))
 	return pid
 }
 
 // engineIsAtLeast is false where podman does not tell its version.
-func (m monitor) engineIsAtLeast(wantMajor, wantMinor int) bool {
+func (m shim) engineIsAtLeast(wantMajor, wantMinor int) bool {
 	output, _ := exec.Command(m.engine, "--version").Output()
 	_, version, _ := bytes.Cut(output, []byte("version "))
 	var major, minor int
