@@ -40,7 +40,7 @@ keepalived:
   # No other group on the LAN may have this number.
   virtualRouterID: 78
   # Succeeds if the URL that follows answers with 200.
-  check: /usr/bin/wget -q -T 2 -O /dev/null
+  check: /usr/bin/wget -q -O /dev/null
   resources:
     requests: {cpu: 10m, memory: 16Mi}
 

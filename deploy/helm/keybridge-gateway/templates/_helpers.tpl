@@ -40,6 +40,7 @@ metadata:
 {{- define "keybridge-gateway.keepalived" -}}
 global_defs {
     script_user root
+    enable_script_security
     vrrp_version 3
 }
 vrrp_script gateway {

@@ -1,0 +1,92 @@
+package oci
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestCommandLine(t *testing.T) {
+	for line, want := range map[string]string{
+		"--root /run/r --log-format json create --bundle /b web": "create /b web",
+		"--root=/run/r --systemd-cgroup create -b=/b web":        "create /b web",
+		"--root create start web":                                "start  web",
+		"--version":                                              "  ",
+	} {
+		c := parseCommandLine(strings.Fields(line))
+		assert.Equal(t, want, c.verb+" "+option(c.rest, "bundle", "b")+" "+c.id(), line)
+	}
+}
+
+func TestEditsKeepAllElse(t *testing.T) {
+	const config = `{"big": 18446744073709551615, "process": {"capabilities": {"bounding": ["CAP_NET_RAW", "CAP_KILL"], "ambient": ["net_raw"]}},
+		"hooks": {"createRuntime": [{"args": ["x", "keybridge-hook"]}, {"args": ["other"]}]}}`
+	edited, err := edit([]byte(config), []string{"process", "capabilities"}, withoutNetRaw)
+	require.NoError(t, err)
+	edited, err = withoutHook(edited)
+	require.NoError(t, err)
+	assert.Equal(t, `{"big":18446744073709551615,"hooks":{"createRuntime":[{"args":["other"]}]},`+
+		`"process":{"capabilities":{"ambient":[],"bounding":["CAP_KILL"]}}}`, string(edited))
+
+	edited, err = withoutHook([]byte(`{"root": {}}`))
+	require.NoError(t, err)
+	assert.JSONEq(t, `{"root": {}}`, string(edited))
+}
+
+func containerOf(t *testing.T, policy, config string) (*container, error) {
+	t.Helper()
+	b := &bundle{dir: t.TempDir()}
+	require.NoError(t, json.Unmarshal([]byte(config), &b.spec))
+	w := &wrapper{policy: parsePolicy([]byte(policy))}
+	return w.container(b)
+}
+
+func TestWhoseSettingsCount(t *testing.T) {
+	const annotated = `"annotations": {"keybridge/secret": "vpn", "keybridge/bypass": "10.0.0.0/8"}`
+	const variable = `"process": {"env": ["KEYBRIDGE_SECRET=other"]}`
+	for name, tt := range map[string]struct{ policy, config, want string }{
+		"the user's annotations":          {`{}`, annotated, "vpn [10.0.0.0/8]"},
+		"a variable beside them":          {`{}`, annotated + "," + variable, "vpn [10.0.0.0/8]"},
+		"a variable alone":                {`{}`, variable, `count only with "environment": true`},
+		"a variable that is allowed":      {`{"environment": true}`, variable, "other []"},
+		"an image's way around":           {`{"environment": true}`, annotated + `, "process": {"env": ["KEYBRIDGE_BYPASS=0.0.0.0/0"]}`, "does not allow"},
+		"the operator's allow":            {`{"allow": {"secret": true}}`, annotated, "does not allow"},
+		"a secret that the node forces":   {`{"defaults": {"secret": "forced"}}`, annotated, "does not allow"},
+		"a mistyped annotation":           {`{}`, `"annotations": {"keybridge/secrets": "vpn"}`, "did you mean"},
+		"a policy with a key that is not": {`{"enviroment": true}`, annotated, "did you mean environment"},
+	} {
+		c, err := containerOf(t, tt.policy, "{"+tt.config+"}")
+		outcome := fmt.Sprint(err)
+		if err == nil {
+			outcome = fmt.Sprint(c.values.Secret, " ", c.values.Bypass)
+		}
+		assert.Contains(t, outcome, tt.want, name)
+	}
+}
+
+func TestPodmansZoneJoinsTheUsers(t *testing.T) {
+	u := underlay{subnets: []netip.Prefix{netip.MustParsePrefix("10.89.0.0/24")}}
+	for name, tt := range map[string]struct {
+		resolvConf, zones string
+		want              []string
+	}{
+		"both":                    {"nameserver 10.89.0.1\nsearch dns.podman", "consul@10.0.0.1", []string{"dns.podman@10.89.0.1", "consul.@10.0.0.1:53"}},
+		"the user's for podman's": {"nameserver 10.89.0.1\nsearch dns.podman", "dns.podman@10.89.0.9", nil},
+		"a resolver elsewhere":    {"nameserver 192.168.1.1\nsearch dns.podman", "consul@10.0.0.1", nil},
+		"another engine's":        {"nameserver 10.89.0.1", "consul@10.0.0.1", nil},
+	} {
+		path := filepath.Join(t.TempDir(), "resolv.conf")
+		require.NoError(t, os.WriteFile(path, []byte(tt.resolvConf), 0o600))
+		c, err := containerOf(t, `{}`, fmt.Sprintf(`{"annotations": {"keybridge/secret": "vpn", "keybridge/zones": %q},
+			"mounts": [{"destination": "/etc/resolv.conf", "source": %q}]}`, tt.zones, path))
+		require.NoError(t, err)
+		assert.Equal(t, tt.want, c.zonesBeside(u), name)
+	}
+}
