@@ -107,7 +107,7 @@ func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Po
 	}
 	inherited := map[string]string{}
 	// A static pod's mirror has no service account, and the kubelet never sees a change to it.
-	if _, mirror := pod.Annotations[corev1.MirrorPodAnnotationKey]; !mirror {
+	if !isMirror(pod) {
 		ofAccount, err := a.accountAnnotations(ctx, client.ObjectKey{Namespace: id.Namespace, Name: id.Workload})
 		if err != nil {
 			return nil, fmt.Errorf("service account %s: %s", id.Workload, fault.Message(err))
@@ -131,6 +131,11 @@ func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Po
 	}
 	pod.Annotations = inherited
 	return p, errors.Join(p.Locate(id), a.checkRuntime(pod))
+}
+
+func isMirror(pod *corev1.Pod) bool {
+	_, is := pod.Annotations[corev1.MirrorPodAnnotationKey]
+	return is
 }
 
 // accountAnnotations trusts the cache only when it gives a tunnel. That the account wants none

@@ -31,17 +31,24 @@ func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
 		changed.Spec.ReadinessGates = append(changed.Spec.ReadinessGates, gate)
 	}
 	guarded := changed.Annotations[settings.GuardAnnotation] != "false"
-	for _, name := range a.GuardPullSecrets {
-		secret := corev1.LocalObjectReference{Name: name}
-		if guarded && !slices.Contains(changed.Spec.ImagePullSecrets, secret) {
-			changed.Spec.ImagePullSecrets = append(changed.Spec.ImagePullSecrets, secret)
-		}
+	// The API server refuses a static pod's mirror that names a Secret.
+	if guarded && !isMirror(pod) {
+		a.addPullSecrets(&changed.Spec)
 	}
 	response := patch(pod, changed)
 	if guarded {
 		response.Patches = append(response.Patches, a.placeGuard(&changed.Spec)...)
 	}
 	return response.WithWarnings(warnings...)
+}
+
+func (a *Admitter) addPullSecrets(pod *corev1.PodSpec) {
+	for _, name := range a.GuardPullSecrets {
+		secret := corev1.LocalObjectReference{Name: name}
+		if !slices.Contains(pod.ImagePullSecrets, secret) {
+			pod.ImagePullSecrets = append(pod.ImagePullSecrets, secret)
+		}
+	}
 }
 
 // protectEphemeral drops NET_RAW from the containers that kubectl debug adds to a tunnelled pod.
