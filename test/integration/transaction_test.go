@@ -245,7 +245,7 @@ func TestTunnelKeepsItsKeyWhileItTriesAnother(t *testing.T) {
 	assert.Equal(t, accounts[1].Addr4, network.Attach(vpn).SeenAs(lab.Inside4))
 	claims, err := filepath.Glob(l.Path("state", ".keys", "*", "*"))
 	require.NoError(t, err)
-	assert.Len(t, claims, 3)
+	assert.Len(t, claims, 2*3, "each workload claims its key, and that key at its server")
 }
 
 // The kernel takes more than 32 peers or 256 prefixes in several requests, and a kill can fall between them.
