@@ -33,7 +33,7 @@ func (c *cli) ticket() *cobra.Command {
 	flags.StringVar(&f.expires, "expires", "", "the `day` or time at which a declared ticket ends")
 	flags.StringVar(&f.identity, "identity", "", "a copy of the identity's `file`, in the place of identityFile")
 	flags.BoolVar(&f.declareStored, "declare-stored", false, "print none, and move the stored tickets into the configuration")
-	cmd.Args = func(cmd *cobra.Command, args []string) (err error) {
+	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
 		declares := flags.Changed("declare")
 		switch {
 		case f.declareStored && (declares || len(args) > 0):

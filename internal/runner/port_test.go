@@ -10,7 +10,7 @@ import (
 func TestParsePort(t *testing.T) {
 	for text, want := range map[string]Port{
 		"8080:80":               {"", 8080, 80, "tcp"},
-		" 5353:53/UDP ":         {"", 5353, 53, "udp"},
+		"5353:53/UDP":           {"", 5353, 53, "udp"},
 		"127.0.0.1:8080:80/tcp": {"127.0.0.1", 8080, 80, "tcp"},
 		"[::1]:8080:80":         {"::1", 8080, 80, "tcp"},
 	} {

@@ -9,8 +9,12 @@ import (
 // A Slot is an address's distance from the start of its subnet. A lease has the same in both families.
 type Slot uint32
 
-// OwnSlot is the gateway's, and the leases' follow it.
-const OwnSlot, FirstSlot Slot = 1, 2
+const (
+	// OwnSlot is the gateway's.
+	OwnSlot Slot = 1
+	// FirstSlot is the first that a lease can have.
+	FirstSlot Slot = 2
+)
 
 // maxHostBits gives as many peers as wireguard-go takes.
 const maxHostBits = 16

@@ -32,7 +32,8 @@ func TestEditsKeepAllElse(t *testing.T) {
 	require.NoError(t, err)
 	edited, err = withoutHook(edited)
 	require.NoError(t, err)
-	assert.Equal(t, `{"big":18446744073709551615,"hooks":{"createRuntime":[{"args":["other"]}]},`+
+	assert.Contains(t, string(edited), "18446744073709551615")
+	assert.JSONEq(t, `{"big":18446744073709551615,"hooks":{"createRuntime":[{"args":["other"]}]},`+
 		`"process":{"capabilities":{"ambient":[],"bounding":["CAP_KILL"]}}}`, string(edited))
 
 	edited, err = withoutHook([]byte(`{"root": {}}`))
@@ -60,7 +61,7 @@ func TestWhoseSettingsCount(t *testing.T) {
 		"the operator's allow":            {`{"allow": {"secret": true}}`, annotated, "does not allow"},
 		"a secret that the node forces":   {`{"defaults": {"secret": "forced"}}`, annotated, "does not allow"},
 		"a mistyped annotation":           {`{}`, `"annotations": {"keybridge/secrets": "vpn"}`, "did you mean"},
-		"a policy with a key that is not": {`{"enviroment": true}`, annotated, "did you mean environment"},
+		"a policy with a key that is not": {`{"environments": true}`, annotated, "did you mean environment"},
 	} {
 		c, err := containerOf(t, tt.policy, "{"+tt.config+"}")
 		outcome := fmt.Sprint(err)
