@@ -21,7 +21,11 @@ var ruleTables atomic.Int32
 
 // AddRule puts one IPv4 rule into a table of its own.
 func (h *Host) AddRule(hook *nftables.ChainHook, rule ...expr.Any) (remove func()) {
-	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: fmt.Sprint("lab", ruleTables.Add(1))}
+	return h.addRule(nftables.TableFamilyIPv4, hook, rule)
+}
+
+func (h *Host) addRule(family nftables.TableFamily, hook *nftables.ChainHook, rule []expr.Any) (remove func()) {
+	table := &nftables.Table{Family: family, Name: fmt.Sprint("lab", ruleTables.Add(1))}
 	chain := &nftables.Chain{Table: table, Name: "rule", Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: nftables.ChainPriorityFilter}
 	switch rule[len(rule)-1].(type) {
 	case *expr.Masq:

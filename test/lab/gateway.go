@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -16,6 +17,7 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 )
@@ -101,6 +103,22 @@ func (g *Gateway) Start() {
 			return err
 		}) == nil
 	})
+}
+
+// mendDestinations makes up for a fault of the stock wireguard-go. After a datagram over IPv4, it sends the next over IPv6
+// to an address of which only the first four bytes are right.
+func (g *Gateway) mendDestinations() {
+	const destination = 24
+	node := netip.MustParseAddr(Node6)
+	wrong := netip.PrefixFrom(node, 32).Masked().Addr()
+	g.addRule(nftables.TableFamilyIPv6, nftables.ChainHookOutput, append(
+		field(expr.PayloadBaseNetworkHeader, destination, wrong.AsSlice()),
+		&expr.Immediate{Register: 1, Data: node.AsSlice()},
+		&expr.Payload{
+			OperationType: expr.PayloadWrite, SourceRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: destination, Len: 16,
+			CsumFlags: unix.NFT_PAYLOAD_L4CSUM_PSEUDOHDR,
+		},
+	))
 }
 
 func (g *Gateway) newKey() wgtypes.Key {
