@@ -80,6 +80,9 @@ func (r *Reporter) Observe(key state.Key) {
 	if err != nil {
 		return
 	}
+	if r.podOf(key) != p {
+		return // Its DEL has begun during the look, and has removed the tunnel on purpose.
+	}
 	t := record.Tunnel()
 	sharers := r.Dir.Neighbours(key).On(t.Server().Seat())
 	now := sight{Condition: condition, moves: record.Status.Moves, sharesKey: sharers != nil}

@@ -22,11 +22,16 @@ func savePod(t *testing.T, dir state.Dir, name string) state.Key {
 	r.Applied = &state.Revision{Tunnel: &spec.Tunnel{Spec: &spec.Spec{Servers: []spec.Server{{}}}}}
 	r.Applied.Secret = new(state.Secret)
 	r.Applied.Secret.PodUID = name
+	save(t, dir, r)
+	return r.Key
+}
+
+func save(t *testing.T, dir state.Dir, r *state.Record) {
+	t.Helper()
 	entry, err := dir.Create(t.Context(), r.Key)
 	require.NoError(t, err)
 	defer entry.Unlock()
 	require.NoError(t, entry.Save(r))
-	return r.Key
 }
 
 func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
@@ -52,6 +57,23 @@ func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
 	}
 	assert.Equal(t, "TunnelCut", r.snapshot()[other].unsent[0].Reason)
 	require.NoError(t, r.send(t.Context(), r.snapshot()[frozen]), "nothing is said of a pod before its first look")
+}
+
+func TestPodThatIsBeingRemovedHasNoDeadTunnel(t *testing.T) {
+	dir := state.Dir(t.TempDir())
+	leaving, staying := savePod(t, dir, "leaving"), savePod(t, dir, "staying")
+	r := New(kube.API{}, dir, slog.New(slog.DiscardHandler))
+	r.condition = func(record *state.Record) (reconcile.Condition, error) {
+		if record.Key == leaving {
+			record.Phase = state.Releasing
+			save(t, dir, record)
+		}
+		return reconcile.Condition{Dead: true}, nil
+	}
+	r.Observe(leaving)
+	r.Observe(staying)
+	assert.NotContains(t, r.snapshot(), leaving)
+	assert.Equal(t, "TunnelDead", r.snapshot()[staying].unsent[0].Reason)
 }
 
 func TestEventGivesTheTracesCause(t *testing.T) {
