@@ -131,7 +131,7 @@ func (s *session) requireWorking(w tunnelled, dead []*lab.Gateway) *lab.Gateway 
 	s.checks++
 	printer := fmt.Sprintf("printer-%d.lan", s.checks)
 	said := s.awaitAsUser(fmt.Sprintf("%ssh -c 'busybox timeout 20 busybox wget -qO- example.net; busybox nslookup -type=a %s'", w.inside, printer),
-		`(?s)seen as 198\.18\..*Address: `+routerAddress+`\n`)
+		`(?s)seen as 198\.18\..*Address: `+routerAddress+`(\s|$)`)
 	assert.Contains(s.t, s.router.Log(), printer)
 	i := slices.IndexFunc(s.gateways, func(g *lab.Gateway) bool { return strings.Contains(said, "seen as "+g.Endpoint) })
 	g := s.gateways[i]
