@@ -69,11 +69,11 @@ soak: node tools
 	KEYBRIDGE_MODEL_STEPS=$(STEPS) KEYBRIDGE_MODEL_SEED=$(SEED) KEYBRIDGE_MODEL_LABS=$(LABS) \
 		go test -count=1 -timeout 0 -parallel $(LABS) -v -run TunnelModel ./test/integration
 
-## fuzz: each parser for FUZZTIME
+## fuzz: each parser for FUZZTIME. By default Go would spend a minute of that on shrinking each new input.
 fuzz:
 	for target in pkg/cniargs:Parse pkg/wgconf:Parse pkg/wgconf:Ticket internal/cni/config:Parse internal/resolve/enrol:Request \
 		internal/gateway/config:Config internal/gateway:Identity; do \
-		go test -run '^$$' -fuzz Fuzz$${target#*:} -fuzztime $(FUZZTIME) ./$${target%:*} || exit; \
+		go test -run '^$$' -fuzz Fuzz$${target#*:} -fuzztime $(FUZZTIME) -fuzzminimizetime 100x ./$${target%:*} || exit; \
 	done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
