@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -62,8 +62,11 @@ func takeover(p *lab.Program, withConntrackd bool) {
 	node.Eventually("the other has taken over", func() bool { return r.IsActive(r.Other(first)) })
 	fmt.Printf("with conntrackd: %t\n", withConntrackd)
 	untilAnswered(p, hosts, r.Source).print("ms from the addresses' move (goal: 2000 at most)")
-	fmt.Printf("%d of %d connections survive whose workload speaks first\n", surviving(talking, true), count)
-	fmt.Printf("%d of %d connections survive whose far side speaks first\n", surviving(listening, false), count)
+	dead := lost(talking, true)
+	fmt.Printf("%d of %d connections survive whose workload speaks first\n", count-len(dead), count)
+	fmt.Printf("%d had the same source port as another, and %d of those are lost\n",
+		len(contenders(talking, talking)), len(contenders(dead, talking)))
+	fmt.Printf("%d of %d connections survive whose far side speaks first\n", count-len(lost(listening, false)), count)
 
 	r.Connect(first)
 	node.Eventually("the split brain has healed", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
@@ -112,23 +115,49 @@ func isSeenAs(source string) bool {
 	return strings.HasPrefix(line, source+" ")
 }
 
-func surviving(streams []lab.Stream, nearFirst bool) int32 {
-	var count atomic.Int32
+// lost returns the streams through which no byte passes any more.
+func lost(streams []lab.Stream, nearFirst bool) (dead []lab.Stream) {
+	failures := make([]error, len(streams))
 	var all sync.WaitGroup
-	for _, s := range streams {
+	for i, s := range streams {
 		first, second := s.Far, s.Near
 		if nearFirst {
 			first, second = s.Near, s.Far
 		}
-		all.Go(func() {
-			if lab.Pass(first, second, 10*time.Second) == nil {
-				count.Add(1)
-			}
-		})
+		all.Go(func() { failures[i] = lab.Pass(first, second, 10*time.Second) })
 	}
 	all.Wait()
-	return count.Load()
+	for i, err := range failures {
+		if err != nil {
+			dead = append(dead, streams[i])
+		}
+	}
+	return dead
 }
+
+// contenders returns those of some streams that want the same port of the gateway as another of all, towards the same destination.
+func contenders(some, all []lab.Stream) (found []lab.Stream) {
+	type claim struct {
+		port        int
+		destination string
+	}
+	wanted := func(s lab.Stream) claim { return claim{portOf(s.Near.LocalAddr()), s.Near.RemoteAddr().String()} }
+	given := func(s lab.Stream) claim { return claim{portOf(s.Far.RemoteAddr()), s.Near.RemoteAddr().String()} }
+	contested := map[claim]bool{}
+	for _, s := range all {
+		if given(s) != wanted(s) {
+			contested[wanted(s)] = true
+		}
+	}
+	for _, s := range some {
+		if contested[wanted(s)] {
+			found = append(found, s)
+		}
+	}
+	return found
+}
+
+func portOf(addr net.Addr) int { return int(netip.MustParseAddrPort(addr.String()).Port()) }
 
 // manyNodes has 50 nodes enrol 10,000 workloads at once, each on a connection of its own.
 func manyNodes(l *lab.Lab) {
