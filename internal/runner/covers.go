@@ -38,16 +38,11 @@ func cover(folder string, files map[string][]byte) (c *covers, err error) {
 	if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
 		return nil, err
 	}
-	if err := unix.Mount("tmpfs", folder, "tmpfs", 0, "mode=700,size=1m"); err != nil {
-		return nil, err
-	}
 	c = &covers{folder: folder, files: map[string]string{}, empty: filepath.Join(folder, "empty")}
-	for name, content := range files {
-		source := filepath.Join(folder, name)
-		c.files["/etc/"+name] = source
-		err = errors.Join(err, writeReadable(source, content))
+	err = c.writeSources(files)
+	if errors.Is(err, unix.ENOENT) {
+		return nil, errDetached
 	}
-	err = errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
 	if err != nil {
 		return nil, err
 	}
@@ -59,6 +54,18 @@ func cover(folder string, files map[string][]byte) (c *covers, err error) {
 		return nil, errors.Join(err, c.changes.Close())
 	}
 	return c, nil
+}
+
+func (c *covers) writeSources(files map[string][]byte) (err error) {
+	if err := unix.Mount("tmpfs", c.folder, "tmpfs", 0, "mode=700,size=1m"); err != nil {
+		return err
+	}
+	for name, content := range files {
+		source := filepath.Join(c.folder, name)
+		c.files["/etc/"+name] = source
+		err = errors.Join(err, writeReadable(source, content))
+	}
+	return errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
 }
 
 // keep renews the covers until ended is closed, or that fails.
@@ -78,13 +85,18 @@ func (c *covers) keep(ended <-chan struct{}) error {
 
 var errDetached = errors.New("its workload has ended")
 
-func (c *covers) renew() (err error) {
-	watchErr := c.changes.Add(filepath.Dir(c.folder))
-	if _, err := os.Stat(c.empty); err != nil {
+// renew looks for the workload last, since its end may come at any step, and is then the cause of that step's failure.
+func (c *covers) renew() error {
+	err := c.mountAll()
+	if _, missing := os.Stat(c.empty); missing != nil {
 		return errDetached
 	}
-	if watchErr != nil {
-		return fmt.Errorf("cannot watch %s: %w", c.folder, watchErr)
+	return err
+}
+
+func (c *covers) mountAll() (err error) {
+	if err := c.changes.Add(filepath.Dir(c.folder)); err != nil {
+		return fmt.Errorf("cannot watch %s: %w", c.folder, err)
 	}
 	for place, source := range c.files {
 		err = errors.Join(err, c.mount(source, place))

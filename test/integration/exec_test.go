@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -50,6 +51,38 @@ func TestTunnelTakesAProgramOfTheNode(t *testing.T) {
 	assert.Contains(t, l.Printed(), "its workload has ended")
 	assert.Zero(t, l.InClear())
 	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4})
+}
+
+func TestGuestsThatAreBusyWithTheirCoversNameTheWorkloadsEnd(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn", withDNS)
+	network := l.Chain(l.Plugin(nil))
+	w := network.Attach(vpn)
+	var guests []*exec.Cmd
+	for range 4 {
+		cmd := l.CtlCommand("exec", w.ContainerID, "--", "sh", "-c", "echo; exec sleep 600")
+		cmd.Stderr = l
+		stdout, err := cmd.StdoutPipe()
+		require.NoError(t, err)
+		l.Node.Start(cmd)
+		_, err = bufio.NewReader(stdout).ReadString('\n')
+		require.NoError(t, err)
+		guests = append(guests, cmd)
+	}
+
+	// Each change of the attachment's folder has them renew their covers, so that DEL comes in the middle of that.
+	folder := l.Path("state", "lab", w.ContainerID+":eth0")
+	require.DirExists(t, folder)
+	go func() {
+		for err := error(nil); err == nil && t.Context().Err() == nil; {
+			err = os.Chmod(folder, 0o700)
+		}
+	}()
+	require.NoError(t, network.Del(w))
+	for _, cmd := range guests {
+		require.Error(t, cmd.Wait())
+	}
+	assert.Equal(t, len(guests), strings.Count(l.Printed(), "its workload has ended"), l.Printed())
 }
 
 func TestTunnelOfARunIsKeptForADaemon(t *testing.T) {
