@@ -36,6 +36,8 @@ mount -t devtmpfs devtmpfs /host/dev
 ln -s /proc/self/fd /host/dev/fd
 mount -t tmpfs tmpfs /host/run
 modprobe tun
+# The kernel has booted on one core: see CONTRIBUTING.md.
+[ ! -e /host/sys/devices/system/cpu/cpu1 ] || echo 1 >/host/sys/devices/system/cpu/cpu1/online
 PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run KEYBRIDGE_LAB_CGROUPS=1 chroot /host /bin/bash -c "$(cat /command)"
 echo "exit status: $?"
 poweroff -f
@@ -47,6 +49,7 @@ chmod +x "$work/root/init"
 cores=(-smp 2)
 [ -z "${COUNT_INSTRUCTIONS:-}" ] || cores=(-smp 1 -icount shift=0)
 qemu-system-x86_64 -accel tcg "${cores[@]}" -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
-	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" -append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
+	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
+	-append 'console=ttyS0 quiet loglevel=1 panic=-1 maxcpus=1 mitigations=off' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null | tee "$work/console"
 grep -q '^exit status: 0' "$work/console"

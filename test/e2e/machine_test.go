@@ -96,9 +96,11 @@ func (h *realHost) shareAccount(name string) {
 func (h *realHost) boot() {
 	h.t.Helper()
 	run(h.t, h.lab.Node, "sh", "-ec", `cd "$0"; rm -f test debug; [ -e files ] || mkfs.ext4 -q -d share files 500M`, h.dir)
+	// With a second core, the emulator can crash the kernel: see CONTRIBUTING.md.
 	args := []string{
-		"-accel", "tcg,tb-size=1024", "-smp", "2", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", hostImage + "/vmlinuz", "-initrd", hostImage + "/initrd", "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off",
+		"-accel", "tcg,tb-size=1024", "-smp", "1", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", hostImage + "/vmlinuz", "-initrd", hostImage + "/initrd",
+		"-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off",
 		"-drive", "file=" + h.dir + "/disk,format=raw,if=virtio,cache=unsafe", "-drive", "file=" + h.dir + "/files,format=raw,if=virtio,readonly=on",
 		"-netdev", "tap,id=lan,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=lan,romfile=",
 		"-device", "virtio-rng-pci", "-device", "virtio-serial-pci",
