@@ -35,9 +35,11 @@ type gateway struct {
 	scouts     *rate.Limiter
 
 	mu sync.Mutex
-	// term is the one for which they were last rallied.
+	// term is that of the last grant.
 	term    string
 	rallied time.Time
+	// isRallyDue is set from the beginning of a term until its rally.
+	isRallyDue bool
 }
 
 func (a *Agent) gatewayAt(endpoint netip.AddrPort) *gateway {
@@ -46,16 +48,29 @@ func (a *Agent) gatewayAt(endpoint netip.AddrPort) *gateway {
 	return g.(*gateway)
 }
 
-// beginsTerm reports whether a grant is the first of its term. A gateway of an earlier release has none.
-func (g *gateway) beginsTerm(term string) bool {
+// noteTerm calls rally after the first grant of a term: at once, or when the pause since the last rally is over.
+// One rally serves all the terms that begin before it. A gateway of an earlier release has no terms.
+func (g *gateway) noteTerm(term string, rally func(isLate bool)) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if term == g.term || time.Since(g.rallied) < rallyPause {
-		return false
-	}
+	isNew := term != g.term
 	g.term = term
+	if !isNew || g.isRallyDue {
+		return
+	}
+	g.isRallyDue = true
+	wait := time.Until(g.rallied.Add(rallyPause))
+	time.AfterFunc(wait, func() {
+		g.beginRally()
+		rally(wait > 0)
+	})
+}
+
+func (g *gateway) beginRally() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.isRallyDue = false
 	g.rallied = time.Now()
-	return true
 }
 
 // awaitsItsTurn is true for a tunnel that has been rallied, and is yet to enrol. No handshake of its can succeed
@@ -118,9 +133,7 @@ func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, 
 	if !reply.IsGranted {
 		return 0, nil
 	}
-	if a.gatewayAt(on.gateway).beginsTerm(reply.Term) {
-		a.rally(ctx, on)
-	}
+	a.gatewayAt(on.gateway).noteTerm(reply.Term, func(isLate bool) { a.rally(ctx, on, isLate) })
 	err = a.change(ctx, key, on, (*reconcile.Attachment).ForceHandshake)
 	if errors.Is(err, errNoEvent) {
 		return 0, nil
@@ -144,10 +157,11 @@ func (a *Agent) enrolOnce(ctx context.Context, key state.Key, on *trip, offer re
 }
 
 // rally has the other tunnels to a gateway enrol too. An idle one would not notice that it has to, and the far side could not reach it.
-func (a *Agent) rally(ctx context.Context, first *trip) {
+// A late rally takes the first along, since the addresses may have moved again.
+func (a *Agent) rally(ctx context.Context, first *trip, isLate bool) {
 	for _, m := range a.monitors.all() {
 		on := m.trip.Load()
-		if on == nil || on == first || on.gateway != first.gateway || on.enrolWith.Load() != nil {
+		if on == nil || (on == first && !isLate) || on.gateway != first.gateway || on.enrolWith.Load() != nil {
 			continue
 		}
 		r, _ := a.Dir.Load(m.key) // Its watch reports it.

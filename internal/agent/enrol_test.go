@@ -2,6 +2,7 @@ package agent
 
 import (
 	"net/netip"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -15,9 +16,22 @@ func TestRallies(t *testing.T) {
 		on := &trip{gateway: netip.MustParseAddrPort("192.0.2.1:51820")}
 		m.trip.Store(on)
 		g := m.gatewayAt(on.gateway)
-		assert.False(t, g.beginsTerm(""), "a gateway without terms")
-		assert.True(t, g.beginsTerm("a"))
-		assert.False(t, g.beginsTerm("b"), "replicas that answer by turns")
+		var rallies, late atomic.Int32
+		ralliesAfter := func(terms ...string) int {
+			for _, term := range terms {
+				g.noteTerm(term, func(isLate bool) {
+					rallies.Add(1)
+					if isLate {
+						late.Add(1)
+					}
+				})
+			}
+			synctest.Wait()
+			return int(rallies.Swap(0))
+		}
+		assert.Zero(t, ralliesAfter(""), "a gateway without terms")
+		assert.Equal(t, 1, ralliesAfter("a"))
+		assert.Zero(t, ralliesAfter("b", "a", "b"), "replicas that answer by turns")
 
 		assert.False(t, m.awaitsItsTurn(), "it has enrolled")
 		on.enrolWith.Store(new(outageFetch))
@@ -26,7 +40,11 @@ func TestRallies(t *testing.T) {
 		assert.False(t, m.awaitsItsTurn(), "a failover must not wait for ever")
 
 		time.Sleep(rallyPause)
-		assert.False(t, g.beginsTerm("a"))
-		assert.True(t, g.beginsTerm("b"))
+		assert.Equal(t, 1, ralliesAfter(), "those terms get one rally after the pause")
+
+		time.Sleep(rallyPause)
+		assert.Zero(t, ralliesAfter("b"))
+		assert.Equal(t, 1, ralliesAfter("c"))
+		assert.EqualValues(t, 1, late.Load())
 	})
 }

@@ -39,13 +39,19 @@ func TestTunnelFollowsItsGatewayToAnotherReplica(t *testing.T) {
 	line := `msg=connection protocol=tcp source=` + regexp.QuoteMeta(seenAs) + ` .*ticketName=billing-2027 namespace=default workload=web-7d4b9 id=` + busy.ContainerID
 	l.Eventually("the log names the workload", func() bool { return regexp.MustCompile(line).MatchString(r.A.Log()) })
 
+	// The second move comes right after the first.
 	for _, active := range []*lab.TicketGateway{r.B, r.A} {
+		idleEnrolments := func() int {
+			return len(regexp.MustCompile(`msg=enrolled .* id=`+idle.ContainerID+` `).FindAllString(active.Log(), -1))
+		}
+		before := idleEnrolments()
 		r.MoveTo(active)
 		// The far side speaks first, and must not be told that the connection is unknown.
 		_, err := streams[1].Far.Write([]byte{1})
 		require.NoError(t, err)
 		require.NoError(t, lab.Pass(streams[0].Near, streams[0].Far, lab.Timeout))
-		l.Eventually("the idle one has enrolled too", func() bool { return len(active.List().Leases) == 2 })
+		l.Eventually("the idle one has enrolled too", func() bool { return idleEnrolments() > before })
+		assert.Len(t, active.List().Leases, 2)
 		require.NoError(t, lab.Pass(streams[1].Near, streams[1].Far, lab.Timeout))
 		assert.Equal(t, r.Source, idle.SeenAs(lab.Inside4))
 	}
