@@ -19,6 +19,19 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
+// startGuest returns once a program of keybridgectl exec runs in the workload.
+func startGuest(l *lab.Lab, w *lab.Workload) (*exec.Cmd, *lab.Host) {
+	l.Helper()
+	cmd := l.CtlCommand("exec", w.ContainerID, "--", "sh", "-c", "echo $$; exec sleep 600")
+	cmd.Stderr = l
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(l, err)
+	l.Node.Start(cmd)
+	pid, err := bufio.NewReader(stdout).ReadString('\n')
+	require.NoError(l, err)
+	return cmd, lab.HostAt(l, "/proc/"+strings.TrimSpace(pid)+"/ns/net")
+}
+
 func TestTunnelTakesAProgramOfTheNode(t *testing.T) {
 	l := newLab(t)
 	client := l.Secret("vpn", withDNS)
@@ -36,14 +49,7 @@ func TestTunnelTakesAProgramOfTheNode(t *testing.T) {
 	assert.Contains(t, l.Printed(), "the kill switch is missing")
 	l.Ctl(0, "sync")
 
-	cmd := l.CtlCommand("exec", w.ContainerID, "--", "sh", "-c", "echo $$; exec sleep 600")
-	cmd.Stderr = l
-	stdout, err := cmd.StdoutPipe()
-	require.NoError(t, err)
-	l.Node.Start(cmd)
-	pid, err := bufio.NewReader(stdout).ReadString('\n')
-	require.NoError(t, err)
-	guest := lab.HostAt(t, "/proc/"+strings.TrimSpace(pid)+"/ns/net")
+	cmd, guest := startGuest(l, w)
 	assert.Equal(t, client.Addr4, guest.SeenAs(lab.Inside4))
 
 	require.NoError(t, l.Chain(l.Plugin(JSON{"delegate": nil})).Del(w))
@@ -60,13 +66,7 @@ func TestGuestsThatAreBusyWithTheirCoversNameTheWorkloadsEnd(t *testing.T) {
 	w := network.Attach(vpn)
 	var guests []*exec.Cmd
 	for range 4 {
-		cmd := l.CtlCommand("exec", w.ContainerID, "--", "sh", "-c", "echo; exec sleep 600")
-		cmd.Stderr = l
-		stdout, err := cmd.StdoutPipe()
-		require.NoError(t, err)
-		l.Node.Start(cmd)
-		_, err = bufio.NewReader(stdout).ReadString('\n')
-		require.NoError(t, err)
+		cmd, _ := startGuest(l, w)
 		guests = append(guests, cmd)
 	}
 
