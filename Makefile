@@ -83,7 +83,7 @@ e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/
 	$(MAKE) -j 2 e2e-host e2e-lab
 	$(E2E) -run KernelEngine
 
-# An emulated machine leaves a core idle most of the time, so these run side by side. The kernel engine's tests need both cores.
+# An emulated machine has one core, so these run side by side. The kernel engine's tests start two machines of their own.
 E2E := scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
 e2e-host:
 	$(E2E) -run 'RealHost$$'

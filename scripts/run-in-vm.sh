@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command as root in an emulated machine whose kernel has WireGuard and VLANs.
-# The machine has no network card, and sees this one's files read-only.
-# With COUNT_INSTRUCTIONS=1 it has one core, and each instruction takes a nanosecond of its clock.
+# The machine has one core (see CONTRIBUTING.md) and no network card, and sees this one's files read-only.
+# With COUNT_INSTRUCTIONS=1 each instruction takes a nanosecond of its clock.
 set -euo pipefail
 kernel=$(cd "$(dirname "$0")/.." && pwd)/.build/e2e/kernel
 [ -d "$kernel" ] || {
@@ -36,8 +36,6 @@ mount -t devtmpfs devtmpfs /host/dev
 ln -s /proc/self/fd /host/dev/fd
 mount -t tmpfs tmpfs /host/run
 modprobe tun
-# The kernel has booted on one core: see CONTRIBUTING.md.
-[ ! -e /host/sys/devices/system/cpu/cpu1 ] || echo 1 >/host/sys/devices/system/cpu/cpu1/online
 PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run KEYBRIDGE_LAB_CGROUPS=1 chroot /host /bin/bash -c "$(cat /command)"
 echo "exit status: $?"
 poweroff -f
@@ -46,10 +44,10 @@ INIT
 chmod +x "$work/root/init"
 (cd "$work/root" && find . | cpio --quiet -o -H newc) >"$work/initramfs"
 
-cores=(-smp 2)
-[ -z "${COUNT_INSTRUCTIONS:-}" ] || cores=(-smp 1 -icount shift=0)
-qemu-system-x86_64 -accel tcg "${cores[@]}" -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
+clock=()
+[ -z "${COUNT_INSTRUCTIONS:-}" ] || clock=(-icount shift=0)
+qemu-system-x86_64 -accel tcg -smp 1 "${clock[@]}" -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
 	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
-	-append 'console=ttyS0 quiet loglevel=1 panic=-1 maxcpus=1 mitigations=off' \
+	-append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null | tee "$work/console"
 grep -q '^exit status: 0' "$work/console"

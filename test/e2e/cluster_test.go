@@ -94,10 +94,11 @@ func (c *realCluster) boot(node string) *exec.Cmd {
 	kernel := filepath.Join(lab.Root, ".build", "e2e", "kernel")
 	images, _ := filepath.Glob(kernel + "/boot/vmlinuz-*")
 	require.Len(c.t, images, 1, "run scripts/install-e2e.sh")
+	// With a second core, the emulator can crash the kernel: see CONTRIBUTING.md.
 	args := []string{
-		"-accel", "tcg,tb-size=1024", "-smp", "2", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
+		"-accel", "tcg,tb-size=1024", "-smp", "1", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", images[0], "-initrd", c.dir + "/initramfs",
-		"-append", "console=ttyS0 quiet loglevel=1 panic=-1 maxcpus=1 mitigations=off apparmor=0 NODE=" + node,
+		"-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off apparmor=0 NODE=" + node,
 		"-drive", "file=" + c.dir + "/disk-" + node + ",format=raw,if=virtio,cache=unsafe",
 		"-netdev", "tap,id=link,script=no,downscript=no,ifname=tap" + node,
 		"-device", "virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0" + node,

@@ -3,8 +3,10 @@
 package e2e
 
 import (
+	"fmt"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -12,12 +14,35 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
+// integrationTests is that package's test program, which make e2e has built.
+var integrationTests = filepath.Join(lab.Root, ".build", "vm.test")
+
 // TestKernelEngine runs the integration tests of the tunnel again, on a kernel that has
-// WireGuard, VLANs and cgroup v2.
+// WireGuard, VLANs and cgroup v2. Two machines share them.
 func TestKernelEngine(t *testing.T) {
-	output, err := command(t, filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
-		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", filepath.Join(lab.Root, ".build", "vm.test"),
-		"-test.v", "-test.timeout=40m", "-test.parallel=3", "-test.run=^Test(Tunnel|VLAN|WorkerHasACgroup)",
+	listed, err := command(t, integrationTests, "-test.list=^Test(Tunnel|VLAN|WorkerHasACgroup)").Output()
+	require.NoError(t, err)
+	names := strings.Fields(string(listed))
+	require.Subset(t, names, []string{"TestTunnelCarriesEverything", "TestVLANsKeepWorkloadsApart"})
+
+	var shares [2][]string
+	for i, name := range names {
+		machine := i % len(shares)
+		shares[machine] = append(shares[machine], name)
+	}
+	for i, share := range shares {
+		t.Run(fmt.Sprint("machine ", i+1), func(t *testing.T) {
+			t.Parallel()
+			requirePassInMachine(t, share)
+		})
+	}
+}
+
+func requirePassInMachine(t *testing.T, names []string) {
+	// The inner limit shows where a test hangs. The outer one ends a machine that has frozen.
+	output, err := command(t, "timeout", "--verbose", "27m", filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
+		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", integrationTests,
+		"-test.v", "-test.timeout=25m", "-test.parallel=2", "-test.run=^("+strings.Join(names, "|")+")$",
 	).CombinedOutput()
 	// The machine's failures get their names in this run's report.
 	for _, failed := range regexp.MustCompile(`--- FAIL: (\S+)`).FindAllSubmatch(output, -1) {
@@ -25,6 +50,7 @@ func TestKernelEngine(t *testing.T) {
 	}
 	// Hundreds of lines about what ran and passed would bury a failure.
 	require.NoError(t, err, "%s", regexp.MustCompile(`(?m)^\s*(=== (RUN|PAUSE|CONT)|--- PASS).*\n`).ReplaceAll(output, nil))
-	require.Contains(t, string(output), "--- PASS: TestTunnelCarriesEverything")
-	require.Contains(t, string(output), "--- PASS: TestVLANsKeepWorkloadsApart")
+	for _, name := range names {
+		require.Contains(t, string(output), "--- PASS: "+name+" ")
+	}
 }

@@ -21,8 +21,6 @@ ip address add "$address/24" dev eth0
 ip link set eth0 up
 ip route add default via 192.168.50.1
 echo 1 >/proc/sys/net/ipv4/ip_forward
-# The kernel has booted on one core: see CONTRIBUTING.md.
-echo 1 >/sys/devices/system/cpu/cpu1/online
 
 # The test's way in. The machine's only link ends in the lab.
 busybox nc -ll -p 2323 -e /bin/bash &
