@@ -49,7 +49,7 @@ type Machine struct {
 	waiting, firstSeen time.Time
 	// unconfirmed is when data is known to have left that not even a keepalive has followed.
 	unconfirmed time.Time
-	// oneWay is set from a challenge for such data that has passed, until data comes back.
+	// oneWay is set from a challenge for such data that has passed, until data has come back since that began.
 	oneWay bool
 
 	outage
@@ -187,7 +187,7 @@ func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time)
 	patience := max(silence, 2*m.roundTrip)
 	shook := m.last.handshake()
 	answered := latest(n.Heard, shook)
-	m.oneWay = m.oneWay && !n.Heard.After(shook)
+	m.oneWay = m.oneWay && !n.Heard.After(m.began)
 
 	if m.expectsData(n) {
 		// Nothing tells when the first of that data left. It gets a round trip from now, in case it has only just.

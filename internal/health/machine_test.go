@@ -85,6 +85,23 @@ func TestServerIsLeftInTime(t *testing.T) {
 	}
 }
 
+func TestReplyDuringAChallengeShowsThatTheFlowIsNotOneWay(t *testing.T) {
+	w := settled(sending)
+	w.dead = true
+	for w.IsCalm() {
+		w.run(tick)
+	}
+	// The reply is there before the handshake that ends the challenge, and the workload has no more to say.
+	w.dead, w.sends = false, false
+	w.data = w.now.Add(tick)
+	w.run(3 * second)
+	require.True(t, w.IsCalm())
+
+	w.dead, w.sends = true, true
+	w.run(4500 * time.Millisecond)
+	assert.Equal(t, 1, w.counts[Move])
+}
+
 func TestTunnelStaysWhileNoOtherAnswers(t *testing.T) {
 	for name, change := range map[string]func(*world){
 		"the uplink is down": func(w *world) { w.spare = false },

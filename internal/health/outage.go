@@ -40,8 +40,8 @@ type outage struct {
 	// since is when the answer that is missing was due, and cause what the last challenge has found.
 	since time.Time
 	cause Cause
-	// end is when the present round is to have its verdict.
-	end time.Time
+	// The latest round began at began, and is to have its verdict at end.
+	began, end time.Time
 	// found is set when its search has found another server.
 	found bool
 	// verdict is that of the last round, and failures counts the rounds in a row that have failed.
@@ -56,6 +56,7 @@ func (m *Machine) begin(now, since time.Time) {
 	}
 	m.stage = firstChallenge
 	m.confirming = false
+	m.began = now
 	m.end = m.roundEnd(now)
 	m.challenge = Challenge{Since: m.last.handshake(), Deadline: now.Add(m.end.Sub(now) / 3), Tries: firstTries, RoundTrip: m.roundTrip}
 }
