@@ -16,6 +16,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/test/lab"
@@ -231,6 +233,16 @@ func TestTunnelFindsABlackHole(t *testing.T) {
 	assert.Zero(t, l.InClear())
 }
 
+// heldConnections counts those for which the server on a port has a descriptor.
+func heldConnections(t *testing.T, h *lab.Host, port uint16) int {
+	t.Helper()
+	var sockets []*netlink.Socket
+	h.Must(func() (err error) { sockets, err = netlink.SocketDiagTCP(unix.AF_INET6); return err })
+	sockets = slices.DeleteFunc(sockets, func(s *netlink.Socket) bool { return s.ID.SourcePort != port || s.INode == 0 })
+	require.NotEmpty(t, sockets, "not even the listener is there")
+	return len(sockets) - 1
+}
+
 func TestTunnelHasAStatusPort(t *testing.T) {
 	l := newLab(t)
 	const page, status = "http://127.0.0.1:8099/healthz", "KEYBRIDGE_STATUS=8099"
@@ -240,7 +252,7 @@ func TestTunnelHasAStatusPort(t *testing.T) {
 	var squatter net.Listener
 	other.Must(func() (err error) { squatter, err = net.Listen("tcp", ":8099"); return err })
 	awaitFlags(l, w, "no-agent")
-	agent, _ := startAgent(l, "--interval", "1000h")
+	startAgent(l, "--interval", "1000h")
 	says := func(h *lab.Host, url, text string) {
 		t.Helper()
 		l.Eventually("the status is "+text, func() bool { time.Sleep(100 * time.Millisecond); return strings.Contains(h.Get(url), text) })
@@ -255,11 +267,6 @@ func TestTunnelHasAStatusPort(t *testing.T) {
 	l.Gateway.RequireBlocked(lab.Call{Addr: account.Addr4, Port: 8099}, w.Host, func() { requirePing(t, l.Gateway.Host, account.Addr4) })
 
 	// One workload holds every connection that it can get, and sends nothing.
-	descriptors := func() int {
-		entries, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", agent.Process.Pid))
-		return len(entries)
-	}
-	before := descriptors()
 	for range 300 {
 		other.Must(func() error {
 			conn, err := net.Dial("tcp", "127.0.0.1:8099")
@@ -268,7 +275,7 @@ func TestTunnelHasAStatusPort(t *testing.T) {
 		})
 	}
 	says(w.Host, page, "ok")
-	assert.Less(t, descriptors(), before+40)
+	assert.Less(t, heldConnections(t, other.Host, 8099), 40)
 
 	require.NoError(t, os.Remove(l.Path("secrets", "default", w.ContainerID+".conf")))
 	l.Ctl(1, "sync", w.ContainerID)
