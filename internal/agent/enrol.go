@@ -21,6 +21,9 @@ const (
 	parallelEnrolments = 16
 	// The pause after a silence grows with the outage, to a tenth of its length.
 	shortestEnrolPause, longestEnrolPause = 100 * time.Millisecond, 5 * time.Second
+	// termPatience is how long into an outage a tunnel that answers again still tries to enrol. A replica that has
+	// returned may know its key, and only a grant tells of the new term, for which the idle tunnels wait.
+	termPatience = 30 * time.Second
 	// rallyPause keeps two replicas that answer by turns from having all tunnels enrol all the time.
 	rallyPause = 5 * time.Second
 	// scoutPause is how often one of a gateway's tunnels may enrol on a mere suspicion.
@@ -73,11 +76,14 @@ func (g *gateway) beginRally() {
 	g.rallied = time.Now()
 }
 
+// needsEnrolment is true while a tunnel is to enrol, and has not been answered without that.
+func (t *trip) needsEnrolment() bool { return t.enrolWith.Load() != nil && !t.isAnswered.Load() }
+
 // awaitsItsTurn is true for a tunnel that has been rallied, and is yet to enrol. No handshake of its can succeed
 // before that, and those of a full node would take the processors from the enrolments.
 func (m *monitor) awaitsItsTurn() bool {
 	on := m.trip.Load()
-	if on.enrolWith.Load() == nil {
+	if !on.needsEnrolment() {
 		return false
 	}
 	g := m.gatewayAt(on.gateway)
@@ -105,12 +111,17 @@ func (m *monitor) countHandshake(ctx context.Context) {
 }
 
 func (m *monitor) askToEnrol(on *trip, with *outageFetch) {
-	if on.gateway.IsValid() && on.enrolWith.Swap(with) == nil {
+	if !on.gateway.IsValid() {
+		return
+	}
+	wasAnswered := on.isAnswered.Swap(false)
+	former := on.enrolWith.Swap(with)
+	if former == nil || wasAnswered {
 		m.queue.Add(item{m.key, taskEnrol})
 	}
 }
 
-// enrol makes one try. It comes again until the gateway or the tunnel answers.
+// enrol makes one try. It comes again until the gateway answers, or until the tunnel does and termPatience is over.
 func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, err error) {
 	on := a.trip(key)
 	if on == nil {
@@ -122,8 +133,10 @@ func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, 
 	}
 	<-f.done
 	reply := a.enrolOnce(ctx, key, on, f.offer)
-	if reply.IsSilent {
-		return min(max(time.Since(f.began)/10, shortestEnrolPause), longestEnrolPause), nil
+	lasted := time.Since(f.began)
+	isWanted := on.needsEnrolment() || lasted < termPatience
+	if reply.IsSilent && isWanted {
+		return min(max(lasted/10, shortestEnrolPause), longestEnrolPause), nil
 	}
 	defer on.enrolWith.Store(nil)
 	sync := item{key, taskSync}
@@ -150,7 +163,7 @@ func (a *Agent) enrolOnce(ctx context.Context, key state.Key, on *trip, offer re
 	}
 	defer turns.Release(1)
 	r, _ := a.Dir.Load(key) // The watch reports it, and a namespace that cannot be entered.
-	if on.isOn(r) && on.enrolWith.Load() != nil {
+	if on.isOn(r) {
 		_ = a.beside(r, func(attachment *reconcile.Attachment) { reply = attachment.EnrolAgain(ctx, offer) })
 	}
 	return reply
@@ -161,7 +174,7 @@ func (a *Agent) enrolOnce(ctx context.Context, key state.Key, on *trip, offer re
 func (a *Agent) rally(ctx context.Context, first *trip, isLate bool) {
 	for _, m := range a.monitors.all() {
 		on := m.trip.Load()
-		if on == nil || (on == first && !isLate) || on.gateway != first.gateway || on.enrolWith.Load() != nil {
+		if on == nil || (on == first && !isLate) || on.gateway != first.gateway || on.needsEnrolment() {
 			continue
 		}
 		r, _ := a.Dir.Load(m.key) // Its watch reports it.

@@ -194,7 +194,7 @@ func (m *monitor) shakeHands(ctx context.Context, how func(*reconcile.Attachment
 // answered ends an outage, and what a keybridgectl sync has noted of it.
 func (m *monitor) answered(ctx context.Context) error {
 	m.outage.end()
-	m.trip.Load().enrolWith.Store(nil)
+	m.trip.Load().isAnswered.Store(true)
 	if m.wasUnanswered {
 		m.Log.Info("the tunnel answers again", "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
 	}

@@ -74,6 +74,8 @@ type trip struct {
 	// gateway is the endpoint of a ticket's, or zero. enrolWith is set while the tunnel is to enrol again.
 	gateway   netip.AddrPort
 	enrolWith atomic.Pointer[outageFetch]
+	// isAnswered is set once the tunnel has answered since it was last asked to enrol.
+	isAnswered atomic.Bool
 }
 
 // bound returns a context that also ends with the trip.

@@ -12,10 +12,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
 const gatewayPages = "http://127.0.0.1:9764"
+
+func enrolments(g *lab.TicketGateway, w *lab.Workload) int {
+	return len(regexp.MustCompile(`msg=enrolled .* id=`+w.ContainerID+` `).FindAllString(g.Log(), -1))
+}
 
 func TestTunnelFollowsItsGatewayToAnotherReplica(t *testing.T) {
 	l := newLab(t)
@@ -41,21 +46,46 @@ func TestTunnelFollowsItsGatewayToAnotherReplica(t *testing.T) {
 
 	// The second move comes right after the first.
 	for _, active := range []*lab.TicketGateway{r.B, r.A} {
-		idleEnrolments := func() int {
-			return len(regexp.MustCompile(`msg=enrolled .* id=`+idle.ContainerID+` `).FindAllString(active.Log(), -1))
-		}
-		before := idleEnrolments()
+		before := enrolments(active, idle)
 		r.MoveTo(active)
 		// The far side speaks first, and must not be told that the connection is unknown.
 		_, err := streams[1].Far.Write([]byte{1})
 		require.NoError(t, err)
 		require.NoError(t, lab.Pass(streams[0].Near, streams[0].Far, lab.Timeout))
-		l.Eventually("the idle one has enrolled too", func() bool { return idleEnrolments() > before })
+		l.Eventually("the idle one has enrolled too", func() bool { return enrolments(active, idle) > before })
 		assert.Len(t, active.List().Leases, 2)
 		require.NoError(t, lab.Pass(streams[1].Near, streams[1].Far, lab.Timeout))
 		assert.Equal(t, r.Source, idle.SeenAs(lab.Inside4))
 	}
 	assert.Zero(t, reportOf(l, busy).Tunnel.Moves)
+	assert.Zero(t, l.InClear())
+}
+
+// A replica that returns has its leases but no sessions, so a handshake can succeed before any enrolment has told of the new term.
+func TestTunnelFollowsAReplicaThatStillKnowsItsKey(t *testing.T) {
+	l := newLab(t)
+	r := l.NewReplicas()
+	l.Store("vpn", r.Declare("billing-2027"))
+	r.A.Start()
+	r.MoveTo(r.A)
+	startAgent(l, "--interval", "1000h")
+	network := l.Network(lab.Listed(r.A))
+	busy, idle := network.Attach(vpn), network.Attach(vpn)
+	streams := l.Streams(busy.Host, idle.Host)
+
+	admitEnrolments := l.Internet.DropForwarded(lab.To(r.Endpoint), lab.ToTCPPort(lab.GatewayPort))
+	r.MoveTo(r.B)
+	l.Eventually("it stands by", func() bool { return r.A.Get(gatewayPages+"/readyz") != "ok\n" })
+	r.A.List() // It waits for the gateway's lock.
+	r.MoveTo(r.A)
+	l.Eventually("it serves again", func() bool { return r.A.Get(gatewayPages+"/readyz") == "ok\n" })
+	before := enrolments(r.A, idle)
+	require.NoError(t, lab.Pass(streams[0].Near, streams[0].Far, lab.Timeout))
+	time.Sleep(2 * resolve.EnrolShare) // The enrolment that is under way fails.
+
+	admitEnrolments()
+	l.Eventually("the idle one has enrolled", func() bool { return enrolments(r.A, idle) > before })
+	require.NoError(t, lab.Pass(streams[1].Far, streams[1].Near, lab.Timeout))
 	assert.Zero(t, l.InClear())
 }
 

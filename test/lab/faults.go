@@ -73,6 +73,12 @@ func FromPort(port uint16) []expr.Any {
 	return field(expr.PayloadBaseTransportHeader, 0, binary.BigEndian.AppendUint16(nil, port))
 }
 
+// ToTCPPort matches a segment's destination.
+func ToTCPPort(port uint16) []expr.Any {
+	isTCP := []expr.Any{&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}, &expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}}}
+	return append(isTCP, field(expr.PayloadBaseTransportHeader, 2, binary.BigEndian.AppendUint16(nil, port))...)
+}
+
 // Initiations counts the first messages of handshakes that reach this host over IPv4.
 func (h *Host) Initiations() *Arrivals {
 	port := field(expr.PayloadBaseTransportHeader, 2, binary.BigEndian.AppendUint16(nil, GatewayPort))
