@@ -158,7 +158,7 @@ func (l *Lab) countClearPackets() {
 		// A WireGuard message has a type of one byte and three zeros.
 		slices.Concat(is(protocol, unix.IPPROTO_UDP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff), is(header(9, 3), 0, 0, 0)),
 		// Enrolment, which is the node's own.
-		slices.Concat(is(protocol, unix.IPPROTO_TCP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff)),
+		ToTCPPort(GatewayPort),
 		slices.Concat(is(protocol, unix.IPPROTO_ICMPV6), []expr.Any{header(0, 1), &expr.Cmp{Op: expr.CmpOpGte, Register: 1, Data: []byte{130}}}),
 		// "Destination unreachable" for the gateway's datagrams to a dead tunnel, or to a workload that has gone.
 		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 1), 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),
