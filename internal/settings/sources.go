@@ -65,7 +65,22 @@ func ArgsLayer(get func(key string) (string, bool)) Layer {
 }
 
 // IsAnnotation reports whether key is meant for keybridge, even if mistyped.
-func IsAnnotation(key string) bool { return strings.HasPrefix(strings.ToLower(key), AnnotationPrefix) }
+func IsAnnotation(key string) bool {
+	return strings.HasPrefix(strings.ToLower(key), AnnotationPrefix) || IsNearMiss(key)
+}
+
+// IsNearMiss reports whether key is keybridge's name and a setting's, however they are joined or mistyped, as in
+// keybridge.secret, KEYBRIGDE_SECRET or keybridge.io/secret. A key such as keybridge.example.com/owner is someone else's.
+func IsNearMiss(key string) bool {
+	var names, whole []string
+	for _, r := range table {
+		names = append(names, string(r.name))
+		whole = append(whole, AnnotationPrefix+string(r.name))
+	}
+	_, isSlip := spelling.Nearest(key, whole)
+	_, endsInSetting := spelling.Nearest(key[strings.LastIndexAny(key, "/._-:")+1:], names)
+	return isSlip || endsInSetting && spelling.NearPrefix(key, ObjectKey)
+}
 
 // AnnotationLayer picks the settings out of a pod's annotations.
 func AnnotationLayer(annotations map[string]string) (Layer, error) {

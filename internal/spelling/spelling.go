@@ -4,11 +4,12 @@ package spelling
 import (
 	"fmt"
 	"strings"
+	"unicode"
 
 	"github.com/agnivade/levenshtein"
 )
 
-var separators = strings.NewReplacer("_", "", "-", "", " ", "")
+var separators = strings.NewReplacer("_", "", "-", "", " ", "", ".", "", "/", "", ":", "")
 
 // Nearest returns the known name that word is a slip of, if there is one.
 func Nearest(word string, known []string) (string, bool) {
@@ -30,6 +31,19 @@ func Nearest(word string, known []string) (string, bool) {
 		}
 	}
 	return best, best != ""
+}
+
+// NearPrefix reports whether key begins with word, or with one slip of it, followed by a separator. Letter case does not count.
+// Other programs' keys can begin like that too, so for annotations and labels use settings.IsAnnotation.
+func NearPrefix(key, word string) bool {
+	key = strings.ToLower(key)
+	for end, r := range key[:min(len(key), len(word)+3)] {
+		isSeparator := !unicode.IsLetter(r) && !unicode.IsDigit(r)
+		if isSeparator && (levenshtein.ComputeDistance(key[:end], word) <= 1 || swapped(key[:end], word)) {
+			return true
+		}
+	}
+	return false
 }
 
 func swapped(word, name string) bool {
