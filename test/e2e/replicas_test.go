@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"sigs.k8s.io/yaml"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -62,6 +63,45 @@ func TestReplicasWithKeepalivedAndConntrackd(t *testing.T) {
 	requireWorking(active)
 	assert.NotContains(t, l.Ctl(0, "list"), "unanswered")
 	assert.Zero(t, l.InClear())
+}
+
+// TestKeepalivedConfigurations runs the shipped file and the chart's, each with a source of both families.
+func TestKeepalivedConfigurations(t *testing.T) {
+	const source6 = "2001:db8::10"
+	for name, configure := range map[string]func(*lab.Lab) string{
+		"shipped": func(l *lab.Lab) string {
+			return strings.Replace(l.Shipped("deploy/gateway/keepalived.conf"), "# "+source6, source6, 1)
+		},
+		"chart": func(l *lab.Lab) string {
+			rendered := cli{l, "helm", nil}.do(append([]string{"template", "--kube-version", "1.30.0", "--show-only", "templates/config.yaml"},
+				withGateway(l, "--set", "keepalived.addresses={203.0.113.9/32,"+source6+"/128,203.0.113.10/32}",
+					"--set", "keepalived.check=/usr/bin/curl -fsS -o /dev/null")...)...)
+			var configMap struct{ Data map[string]string }
+			require.NoError(l, yaml.Unmarshal([]byte(rendered), &configMap))
+			return configMap.Data["keepalived.conf"]
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := lab.New(t)
+			r := l.NewReplicas(JSON{"subnets": []string{"10.78.0.0/16", "fd78::/64"}})
+			r.Billing["source"] = []string{r.Source, source6}
+			r.A.WriteConfig()
+			t.Cleanup(func() {
+				if t.Failed() {
+					t.Log(r.A.Log())
+				}
+			})
+			r.StartKeepalivedWith(r.A, configure(l))
+			l.Eventually("keepalived has decided", func() bool { return strings.Contains(r.A.Log(), "VRRP_Script(gateway) failed") || r.IsActive(r.A) })
+			require.False(t, r.IsActive(r.A), "it has the addresses, though no gateway runs")
+
+			r.A.Start()
+			l.Eventually("it has the addresses", func() bool { return r.IsActive(r.A) })
+			l.Eventually("the gateway serves the profile", func() bool {
+				return strings.Contains(r.A.Get("http://127.0.0.1:9764/metrics"), `keybridge_gateway_serving{profile="billing"} 1`)
+			})
+		})
+	}
 }
 
 func TestGatewayFromNothing(t *testing.T) {

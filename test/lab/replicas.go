@@ -124,10 +124,19 @@ var Debian = filepath.Join(Root, ".build", "e2e", "debian")
 
 // StartKeepalived runs Debian's on a replica, with the shipped configuration.
 func (r *Replicas) StartKeepalived(g *TicketGateway) {
+	r.StartKeepalivedWith(g, r.lab.Shipped("deploy/gateway/keepalived.conf"))
+}
+
+// StartKeepalivedWith puts the replicas' link and addresses into a configuration that has the examples', and runs it.
+// As on Fedora, keepalived finds no group nogroup.
+func (r *Replicas) StartKeepalivedWith(g *TicketGateway, config string) {
 	l := r.lab
-	config := strings.NewReplacer("eth0", "uplink", "203.0.113.9", r.Endpoint, "203.0.113.10", r.Source).Replace(l.Shipped("deploy/gateway/keepalived.conf"))
+	config = strings.NewReplacer("eth0", "uplink", "203.0.113.9", r.Endpoint, "203.0.113.10", r.Source).Replace(config)
 	pid := l.Path(g.name + "-keepalived")
-	r.start(g, "keepalived", "--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--pid", pid, "--vrrp_pid", pid+"-vrrp",
+	const withGroups = `mount --bind "$0" /etc/group; mount --bind "$1" /etc/nsswitch.conf; shift; exec "$@"`
+	r.start(g, "unshare", "--mount", "sh", "-ec", withGroups,
+		l.WriteFile(g.name+"-group", "root:x:0:\nnobody:x:65534:\n"), l.WriteFile(g.name+"-nsswitch.conf", "passwd: files\ngroup: files\n"),
+		Debian+"/usr/sbin/keepalived", "--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--pid", pid, "--vrrp_pid", pid+"-vrrp",
 		"--use-file", l.WriteFile(g.name+"-keepalived.conf", config))
 }
 
@@ -146,16 +155,16 @@ func (r *Replicas) StartConntrackd() {
 	}
 	for g, own := range addresses {
 		edits := strings.NewReplacer(addresses[r.A], own, addresses[r.B], addresses[r.Other(g)], "/run/", l.Path(g.name+"-"), "Syslog on", "Syslog off")
-		r.start(g, "conntrackd", "-C", l.WriteFile(g.name+"-conntrackd.conf", edits.Replace(l.Shipped("deploy/gateway/conntrackd.conf"))))
+		r.start(g, Debian+"/usr/sbin/conntrackd", "-C", l.WriteFile(g.name+"-conntrackd.conf", edits.Replace(l.Shipped("deploy/gateway/conntrackd.conf"))))
 	}
 }
 
 // start adds a daemon's output to the replica's log.
-func (r *Replicas) start(g *TicketGateway, name string, args ...string) {
+func (r *Replicas) start(g *TicketGateway, program string, args ...string) {
 	log, err := os.OpenFile(r.lab.Path(g.name+".log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
 	require.NoError(r.lab, err)
 	defer log.Close()
-	cmd := exec.Command(filepath.Join(Debian, "usr", "sbin", name), args...)
+	cmd := exec.Command(program, args...)
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	g.Host.Start(cmd)

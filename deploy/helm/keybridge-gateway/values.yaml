@@ -34,7 +34,7 @@ keepalived:
   enabled: false
   # Any image that has keepalived 2 on its PATH, and the program of check.
   image: ""
-  # The nodes' link, and the addresses for it: the endpoint's and each source, as 203.0.113.10/32.
+  # The nodes' link, and the addresses for it: the endpoint's and each source, as 203.0.113.10/32 or 2001:db8::10/128.
   interface: eth0
   addresses: []
   # No other group on the LAN may have this number.

@@ -57,11 +57,23 @@ vrrp_instance keybridge {
     state BACKUP
     nopreempt
     garp_master_refresh 10
+    {{- /* keepalived ignores an address in virtual_ipaddress that is of another family than the first. */}}
+    {{- $addresses := .Values.keepalived.addresses }}
+    {{- $otherFamily := list }}
     virtual_ipaddress {
-    {{- range .Values.keepalived.addresses }}
+    {{- range $addresses }}
+    {{- if eq (contains ":" .) (contains ":" (first $addresses)) }}
+        {{ . }}
+    {{- else }}{{ $otherFamily = append $otherFamily . }}{{ end }}
+    {{- end }}
+    }
+    {{- with $otherFamily }}
+    virtual_ipaddress_excluded {
+    {{- range . }}
         {{ . }}
     {{- end }}
     }
+    {{- end }}
     track_script {
         gateway
     }
