@@ -242,6 +242,32 @@ func TestAgentKeepsItsVaultLogin(t *testing.T) {
 	assert.Equal(t, revocations+1, v.requests("auth/token/revoke-self"))
 }
 
+// TestVaultsFaultIsNoRefusal has Vault answer a login with 500, as it does while it cannot write its audit log.
+func TestVaultsFaultIsNoRefusal(t *testing.T) {
+	const path = "secret/keybridge/default/vpn"
+	l := lab.New(t)
+	v := startVault(t, l)
+	client, network := v.put(path, l.Gateway.NewClient()), l.Network(v.store())
+	w := network.Attach(vpn)
+	client.Rekey()
+	v.put(path, client)
+
+	audit := l.Path("servers", "audit.log")
+	run(t, l.Node, "sh", "-ec", `rm "$0"; mkdir "$0"`, audit)
+	require.NoError(t, v.process.Signal(syscall.SIGHUP))
+	l.Eventually("Vault fails", func() bool { _, err := v.try("token", "lookup", "-format=yaml"); return err != nil })
+	_, err := network.Add(l.Workload(vpn))
+	lab.RequireCode(t, err, 11, "answers 500")
+	startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "300ms", "--state-dir", l.Path("state"))
+	l.Eventually("the agent's login has failed", func() bool {
+		return regexp.MustCompile(`store="vault"} [1-9]`).MatchString(l.Node.Get("http://127.0.0.1:9762/metrics"))
+	})
+
+	require.NoError(t, os.Remove(audit))
+	require.NoError(t, v.process.Signal(syscall.SIGHUP))
+	w.AwaitSeenAs(lab.Inside4, client.Addr4)
+}
+
 func TestVaultBehindACachingProxy(t *testing.T) {
 	l := lab.New(t)
 	v := startVault(t, l)

@@ -24,8 +24,8 @@ import (
 const (
 	// revokeTimeout is granted even after the deadline, since a token would otherwise live for days.
 	revokeTimeout = 500 * time.Millisecond
-	// refusalLasts is how long a refused credential is not tried again. Five refusals within a quarter
-	// of an hour lock an AppRole, on every node that shares it.
+	// refusalLasts is how long a refused AppRole is not tried again. Five refusals within a quarter
+	// of an hour lock it, on every node that shares it.
 	refusalLasts = 5 * time.Minute
 	// A token that is refused within tokenIsNew has not expired, so its policy is the cause.
 	tokenIsNew = 5 * time.Second
@@ -187,7 +187,7 @@ func (g *grant) isFor(credential map[string]secret.Value) bool {
 	return maps.EqualFunc(g.credential, credential, func(a, b secret.Value) bool { return a.Reveal() == b.Reveal() })
 }
 
-// logIn returns an error only if Vault has not answered.
+// logIn puts a refusal that is to be remembered into the grant, and returns every other failure.
 func (s *session) logIn(ctx context.Context, credential map[string]secret.Value) (*grant, error) {
 	request := map[string]string{}
 	for name, value := range credential {
@@ -202,14 +202,25 @@ func (s *session) logIn(ctx context.Context, credential map[string]secret.Value)
 	case err != nil:
 		return nil, err
 	case granted.status >= http.StatusMultipleChoices:
-		g.refusal = loginError{s.refusal(g, granted, "the login was refused: renew the credential, or correct store.auth")}
+		refusal := loginError{s.refusal(g, granted, "the login was refused: renew the credential, or correct store.auth")}
+		if !s.risksLockout(granted.status) {
+			return nil, refusal
+		}
+		g.refusal = refusal
 	case granted.Auth.Token == "":
-		g.refusal = loginError{fault.New(fault.Denied, "the login at auth/%s gave no token: correct store.auth.mount", s.mount)}
+		return nil, loginError{fault.New(fault.Denied, "the login at auth/%s gave no token: correct store.auth.mount", s.mount)}
 	default:
 		g.token = secret.NewValue(granted.Auth.Token)
 		g.revocable = !granted.cached && granted.Auth.Accessor != "" // A batch token has none, and is stored nowhere.
 	}
 	return g, nil
+}
+
+// risksLockout reports whether a login's status says that the credential is wrong (400) or its role is locked (403).
+// Vault locks out only AppRoles. The other methods give these statuses for passing faults too: jwt while Vault cannot
+// fetch the issuer's keys, and kubernetes while it cannot reach the API server.
+func (l login) risksLockout(status int) bool {
+	return l.method == "approle" && (status == http.StatusBadRequest || status == http.StatusForbidden)
 }
 
 // A loginError tells a refused login from a refused read.
