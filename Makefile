@@ -124,6 +124,7 @@ bench: build tools
 	for program in $(BIN)/* $(BUILD)/tools/*; do cp $$program $$program.new && mv $$program.new $$program; done
 	scripts/in-cgroup.sh $(BUILD)/bench $(BENCHFLAGS)
 	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench Stores -benchtime 50x ./test/e2e
+	scripts/in-cgroup.sh go test -tags e2e -run '^$$' -bench PlainStart -benchtime 100x ./test/e2e
 	scripts/in-cgroup.sh go test -count=1 -tags e2e -v -run '^Test(NomadTellsOfChanges|Kubernetes)$$' ./test/e2e | grep 'counts after'
 	go test -run '^$$' -bench Routes -benchtime 3x ./test/integration
 
@@ -152,11 +153,12 @@ install: node
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/conflist" conflist/*.conflist
 	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/apparmor/keybridgectl
 	ln -sfn ../../bin/keybridge-runc "$(DESTDIR)$(PREFIX)/share/keybridge/annotation-needs-the-runtime-keybridge-runc"
 	sed 's|/usr/share/|$(PREFIX)/share/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
 
-## uninstall: all of that but the secrets
+## uninstall: all of that but the secrets. The runtime keybridge-auto of keybridgectl setup stays, and becomes a stub.
 uninstall:
 	[ -n "$(DESTDIR)" ] || [ ! -x "$(PREFIX)/bin/keybridgectl" ] || "$(PREFIX)/bin/keybridgectl" check-unused
 	rm -f "$(DESTDIR)$(HOOK)" "$(DESTDIR)$(PREFIX)/lib/systemd/user/keybridge-agent.service"
@@ -175,7 +177,7 @@ dist: $(NFPM)
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
 		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
-			README.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge $(COMMANDS); \
+			README.md CHANGELOG.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge $(COMMANDS); \
 		for format in deb rpm; do for file in deploy/nfpm*.yaml; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f $$file -p $$format -t dist/; done; done; \
 	done
 	cd dist && sha256sum *.deb *.rpm *.tar.gz >SHA256SUMS

@@ -20,6 +20,7 @@ contents:
   - {src: deploy/systemd/examples/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
   - {src: deploy/podman/web.container, dst: /usr/share/keybridge/examples/web.container, file_info: {mode: 0644}}
   - {src: deploy/compose/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
+  - {src: deploy/apparmor/keybridgectl, dst: /usr/share/keybridge/examples/keybridgectl, file_info: {mode: 0644}}
   - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}
 
 scripts:

@@ -14,12 +14,9 @@ import (
 const help = `keybridge-runc %s is an OCI runtime that puts a container behind a keybridge tunnel.
 An engine calls it in the place of runc, to which it passes every call.
 
-Examples:
-  podman run --runtime keybridge-runc --annotation keybridge/secret=vpn IMAGE
-  docker run --runtime keybridge --annotation keybridge/secret=vpn IMAGE
-
-For Docker, first put this into /etc/docker/daemon.json and reload it:
-  {"runtimes": {"keybridge": {"path": "keybridge-runc"}}}
+Run sudo keybridgectl setup once. Then a container needs only its annotation:
+  docker run --annotation keybridge/secret=vpn IMAGE
+  podman run --annotation keybridge/secret=vpn IMAGE
 
 The policy, if there is one, is %s.
 `

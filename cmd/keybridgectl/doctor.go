@@ -20,18 +20,22 @@ func (c *cli) doctor() *cobra.Command {
 	}
 	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
-		results := doctor.Run(cmd.Context(), paths, *cniPath, c.dir())
-		rows := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}
-		failed := false
-		for _, r := range results {
-			verdict := "ok"
-			if !r.OK {
-				verdict = "FAIL"
-				failed = true
-			}
-			rows.Add(verdict, r.Subject, r.Check, r.Detail)
-		}
-		return c.print(results, failed, rows)
+		return c.printChecks(doctor.Run(cmd.Context(), paths, *cniPath, c.dir()))
 	}
 	return cmd
+}
+
+// printChecks ends the verb as a finding if one has failed.
+func (c *cli) printChecks(results []doctor.Result) error {
+	rows := output.Table{{"RESULT", "SUBJECT", "CHECK", "DETAIL"}}
+	failed := false
+	for _, r := range results {
+		verdict := "ok"
+		if !r.OK {
+			verdict = "FAIL"
+			failed = true
+		}
+		rows.Add(verdict, r.Subject, r.Check, r.Detail)
+	}
+	return c.print(results, failed, rows)
 }

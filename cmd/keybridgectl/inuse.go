@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -25,7 +26,7 @@ func (c *cli) inUse() *cobra.Command {
 				}
 			}
 			for _, container := range oci.AllRunning() {
-				if container.Wrapped {
+				if filepath.Base(container.Runtime) == oci.ProgramName {
 					names = append(names, container.Name)
 				}
 			}

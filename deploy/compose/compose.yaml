@@ -7,6 +7,7 @@ services:
     image: busybox
     command: [httpd, -f, -p, "8080", -h, /var/www]
     init: true
+    # With this line, the service is refused if its annotation is lost, as it is under Compose before 2.26.
     runtime: keybridge
     annotations:
       keybridge/secret: vpn

@@ -22,7 +22,7 @@ import (
 // An engine is Docker or podman on the node, whose own resolver is on loopback.
 type engine struct {
 	cli
-	t *testing.T
+	t testing.TB
 	// tunnel is what puts a container behind the secret vpn, and runtime its first part.
 	runtime, tunnel []string
 	// resolves is set where the engine's networks have names.
@@ -33,9 +33,11 @@ type engine struct {
 	first, second *lab.Gateway
 }
 
+const podmanFolder = "/etc/containers/containers.conf.d"
+
 var podman5 = filepath.Join(lab.Root, ".build", "e2e-podman5")
 
-func newEngine(t *testing.T, policy JSON) *engine {
+func newEngine(t testing.TB, policy JSON) *engine {
 	t.Helper()
 	l := lab.New(t)
 	useDefaultPaths(t, l)
@@ -62,12 +64,16 @@ func (e *engine) loadImage(name string, config JSON) {
 	e.do("load", "-i", packImage(e.lab, busyboxRoot(e.lab), name, config))
 }
 
-func startDocker(t *testing.T) *engine {
+func startDocker(t testing.TB) *engine {
+	t.Helper()
+	return startDockerWith(t, `{"runtimes": {"keybridge": {"path": "keybridge-runc"}}}`)
+}
+
+func startDockerWith(t testing.TB, daemonJSON string) *engine {
 	t.Helper()
 	e := newEngine(t, JSON{"environment": true})
 	dir := e.lab.Path("servers", "docker")
-	// As docs/containers.md has it.
-	config := e.lab.WriteFile("servers/daemon.json", `{"runtimes": {"keybridge": {"path": "keybridge-runc"}}}`)
+	config := e.lab.WriteFile("servers/daemon.json", daemonJSON)
 	daemon := startServer(t, e.lab, "env", "PATH="+lab.Bin+":"+os.Getenv("PATH"), "dockerd", "--config-file", config, "--storage-driver", "vfs",
 		"--data-root", dir, "--exec-root", dir+"-run", "--pidfile", dir+".pid", "--host", "unix://"+dir+".sock", "--shutdown-timeout", "0",
 		"--init-path", "/usr/bin/tini-static")
@@ -81,7 +87,7 @@ func startDocker(t *testing.T) *engine {
 }
 
 // startPodman takes the one with that prefix. Without one it is Debian's, whose networks are CNI's.
-func startPodman(t *testing.T, prefix string) *engine {
+func startPodman(t testing.TB, prefix string) *engine {
 	t.Helper()
 	e := newEngine(t, nil)
 	l, network := e.lab, `network_backend = "cni"`
@@ -94,7 +100,7 @@ func startPodman(t *testing.T, prefix string) *engine {
 	}
 	hook := l.WriteFile("servers/hooks/keybridge.json",
 		regexp.MustCompile(`/usr/share/[^"]*`).ReplaceAllString(l.Shipped("deploy/podman/keybridge-hook.json"), lab.Bin+"/keybridge-runc"))
-	config := l.WriteFile("servers/containers.conf", fmt.Sprintf(`[containers]
+	config := l.WriteFile("servers/10-lab.conf", fmt.Sprintf(`[containers]
 default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
 default_capabilities = ["NET_RAW", "NET_BIND_SERVICE", "SETUID", "SETGID"]
 [network]
@@ -110,9 +116,11 @@ helper_binaries_dir = ["%[4]s/lib/podman", "%[4]s/bin", "/usr/bin", "/usr/libexe
 hooks_dir = [%[5]q]
 conmon_path = ["%[4]s/bin/conmon"]
 `, network, l.Path("servers", "networks"), l.Path("servers", "podman-tmp"), prefix, filepath.Dir(hook)))
-	// conda-forge's build has the folder below its prefix, and reads a user's too.
-	folder := map[bool]string{true: "/etc", false: l.Path("servers", ".config")}[prefix == ""] + "/containers/containers.conf.d"
-	run(t, l.Node, "install", "-D", "-t", folder, config, lab.Root+"/deploy/podman/50-keybridge.conf")
+	run(t, l.Node, "install", "-D", "-t", podmanFolder, config, lab.Root+"/deploy/podman/50-keybridge.conf")
+	if prefix != "" {
+		// conda-forge's build has the folder below its prefix, and reads a user's too.
+		run(t, l.Node, "sh", "-ec", `mkdir -p "$0"; ln -s "$1" "$0/"`, l.Path("servers", ".config", "containers"), podmanFolder)
+	}
 	e.runtime = []string{"--runtime", "keybridge-runc"}
 	e.tunnel = e.words("RUNTIME --annotation keybridge/secret=vpn")
 	e.loadImage("docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}})
@@ -252,6 +260,9 @@ func (e *engine) refusals() {
 	e.loadImage("localhost/chooser:latest", JSON{"Env": []string{"PATH=/bin", vpn}})
 	e.refused("RUNTIME localhost/chooser", "variables count only with")
 	e.setPolicy(JSON{"requireSecret": false})
+	if e.tunnel[2] == "--annotation" {
+		e.refused("RUNTIME --annotation keybridge/wait=5s busybox", "no secret")
+	}
 	e.requireClean()
 	const looksAround = "grep Cap /proc/self/status; env | grep KEYBRIDGE; ip -o link | wc -l"
 	assert.Equal(e.t, e.run("run --rm --env KEYBRIDGE_PORT=1 busybox sh -c", looksAround),

@@ -173,17 +173,15 @@ func (y *year) followContainers() {
 		y.follow("hosts.md", words)
 	}
 	y.follow("containers.md", "install -D -m 600 provider.conf")
-	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "podman run --rm"))
-	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "docker run --rm"))
 	y.refused("podman run --rm --annotation keybridge/secret=vpn busybox wget -O- http://example.net", "annotation-needs-the-runtime-keybridge-runc")
 	withoutRunc := "runc=$(command -v runc); mv $runc $runc.away; trap 'mv $runc.away $runc' EXIT; "
 	assert.Regexp(y.t, inTunnel, y.do(withoutRunc+"podman run --rm --runtime keybridge-runc --annotation keybridge/secret=vpn busybox wget -O- example.net"))
+	y.setUpEngines()
 	y.follow("programs.md", "enable --now behind-vpn")
 	y.do(`cd /etc/keybridge/secrets/default; install -D -m 600 -t .new /mnt/vpn/*; mv vpn.conf .new/; mv .new vpn`)
 
 	y.follow("containers.md", "web.container")
 	y.follow("containers.md", "pod create")
-	y.follow("containers.md", "default-runtime")
 	y.follow("containers.md", "sudo docker compose")
 	y.follow("containers.md", "podman.socket")
 	y.do(fmt.Sprintf("systemd-run -u program keybridgectl run vpn --publish %d:8080 -- busybox httpd -f -p 8080 -h /var/www", portOfRun))
@@ -191,6 +189,17 @@ func (y *year) followContainers() {
 	y.plain = 2
 	y.requireWorking()
 	assert.Contains(y.t, y.lab.Node.Get(fmt.Sprintf("http://%s:%d/etc/passwd", hostAddress, portOfUnit)), "404 Not Found")
+}
+
+// setUpEngines finds the daemon.json of the step upgrade, which it has to keep.
+func (y *year) setUpEngines() {
+	y.do("docker run -d --init --name early --annotation keybridge/secret=vpn busybox sleep 1000")
+	y.refused(manual(y.t, "containers.md", "keybridgectl setup\n"),
+		`(?s)docker .* is keybridge-auto.* runc\n.*podman .* is keybridge-auto.*/crun\n.*FAIL .* early asks for a tunnel.*docker rm -f early`)
+	assert.Contains(y.t, y.do("docker exec early true; docker rm -f early; cat /etc/docker/daemon.json"), `"old"`)
+	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "podman run --rm"))
+	assert.Regexp(y.t, inTunnel, y.follow("containers.md", "docker run --rm"))
+	y.refused("docker run --rm --annotation keybridge.secret=vpn busybox wget -O- "+lab.Inside4, "did you mean keybridge/secret")
 }
 
 // runGateway enrols with the machine's own gateway, on each engine.
@@ -221,7 +230,7 @@ func (y *year) askDoctor() {
 	y.do(`systemd-run -u exposed -p NetworkNamespacePath=/run/netns/vpn sleep 1000
 		docker run -d --init --name ignored --runtime runc --annotation keybridge/secret=vpn busybox sleep 1000
 		docker run -d --init --name joined --network container:example-app-1 busybox sleep 1000; docker restart example-app-1`)
-	y.refused(doctor, `(?s)vpn: process \d+ can look names up around the tunnel.*ignored has the annotation.*joined has joined a container that has stopped`)
+	y.refused(doctor, `(?s)vpn: process \d+ can look names up around the tunnel.*ignored asks for a tunnel.*joined has joined a container that has stopped`)
 	y.do("systemctl stop exposed; docker rm -f ignored joined")
 	y.requireWorking()
 }
@@ -283,10 +292,16 @@ func (y *year) bootBeforeTheRouter() {
 	y.requireWorking()
 }
 
+// remove leaves Compose's plain containers running on both engines. They need no keybridge, and the others do not start without it.
 func (y *year) remove() {
-	y.refused("dpkg --remove keybridge", `could not be stopped without keybridge: .*example-app-1.*example-plain-1.*vpn`)
-	y.do(`keybridgectl list; systemctl stop web keybridge-netns@vpn; docker rm -f $(docker ps -q); podman pod rm -a -f -t 0; podman rm -a -f -t 0
-		dpkg --remove keybridge`)
+	y.refused("dpkg --remove keybridge", `could not be stopped without keybridge: .*example-app-1.*vpn`)
+	y.do(`keybridgectl list; systemctl stop web keybridge-netns@vpn; docker stop -t 0 example-app-1; podman stop -t 0 example-app-1
+		podman pod rm -a -f -t 0; dpkg --remove keybridge`)
 	assert.NotContains(y.t, y.do("nft list ruleset 2>&1; ip netns; find /run/keybridge -name record.json"), "keybridge")
+	for _, engine := range []string{"docker", "podman"} {
+		y.do(engine + " restart -t 0 example-plain-1")
+	}
+	y.refused("podman start example-app-1", "keybridge is removed")
+	y.refused("docker run --rm --annotation keybridge/secret=vpn busybox wget -O- "+lab.Inside4, "keybridge is removed")
 	y.requireNoLeak()
 }

@@ -126,7 +126,7 @@ func (c cli) await(args ...string) {
 }
 
 // useDefaultPaths gives the test an /etc of its own, and leads the default state folder into the lab.
-func useDefaultPaths(t *testing.T, l *lab.Lab) {
+func useDefaultPaths(t testing.TB, l *lab.Lab) {
 	t.Helper()
 	require.NoError(t, lab.OverlayEtc(l.Path("servers", "etc")))
 	t.Cleanup(func() { _, _ = unix.Unmount("/etc", unix.MNT_DETACH), os.Remove("/run/keybridge") })

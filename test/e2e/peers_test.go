@@ -26,6 +26,7 @@ func TestPeers(t *testing.T) {
 	}
 	t.Run("Docker", TestDocker)
 	t.Run("Docker's resolver", TestDockersResolverSeesNoName)
+	t.Run("Docker's setup", TestSetupOfDocker)
 	t.Run("containerd", TestContainerd)
 	t.Run("nerdctl", testNerdctl)
 	t.Run("Kubernetes", TestKubernetes)

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/keybridge-cni/keybridge/internal/ctl/setup"
 	"github.com/keybridge-cni/keybridge/internal/runner"
-	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -21,16 +21,37 @@ func (d *doctor) host(ctx context.Context, dir state.Dir) {
 		problems := errors.Join(lackingRules(ctx, namespaces), exposedResolvers(namespaces))
 		d.check("namespaces", fmt.Sprintf("%d of run and up, with their rules and their own resolvers", len(namespaces)), problems)
 	}
-	if containers := oci.AllRunning(); len(containers) > 0 {
-		var problems []error
-		for _, c := range containers {
-			problems = append(problems, c.Check())
-		}
-		d.check("containers", fmt.Sprintf("%d run, and none lacks a tunnel that it asks for", len(containers)), errors.Join(problems...))
-	}
+	d.containers(ctx)
 	if _, err := os.Stat("/run/systemd/system"); err == nil {
 		d.check("units", "no keybridge-netns@ unit fails", failedUnits(ctx))
 	}
+}
+
+func (d *doctor) containers(ctx context.Context) {
+	if count, err := setup.CheckContainers(ctx); count > 0 || err != nil {
+		d.check("containers", fmt.Sprintf("%d, and none lacks a tunnel that it asks for", count), err)
+	}
+}
+
+// Setup sets up the engines as [setup.Run] does, and then checks their containers, since those keep the runtime that they were made with.
+func Setup(ctx context.Context, engine string, o setup.Options) []Result {
+	d := new(doctor)
+	for _, report := range setup.Run(ctx, engine, o) {
+		d.subject = report.Engine
+		for _, step := range report.Steps {
+			d.check("setup", step, nil)
+		}
+		if report.Err != nil {
+			d.check("setup", "", report.Err)
+		}
+	}
+	d.subject = "node"
+	if d.results == nil {
+		d.check("setup", "", errors.New("neither Docker nor podman is installed: install one, and run setup again"))
+	} else if !o.Undo {
+		d.containers(ctx)
+	}
+	return d.results
 }
 
 func lackingRules(ctx context.Context, namespaces []*runner.Namespace) error {

@@ -39,6 +39,12 @@ func (w *wrapper) protect(ctx context.Context, b *bundle, s containerState) erro
 	if !needed || err != nil {
 		return err
 	}
+	if c.spec.Process.Capabilities.has(netRaw) {
+		return errors.New("it was created before its namespace had a tunnel, and so has kept NET_RAW: stop it, and start it again")
+	}
+	if err := w.policy().checkNetAdmin(b); err != nil {
+		return err
+	}
 	ns, err := netns.Open(s.netns())
 	if err != nil {
 		return err
@@ -124,7 +130,7 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 		result.IPs = append(result.IPs, &current.IPConfig{Interface: new(0), Address: *netipx.PrefixIPNet(address)})
 	}
 	// A container's neighbours stay in reach, unless the operator says otherwise.
-	defaults := strictjson.Parse(w.policy.entry["defaults"], "").Fields()
+	defaults := strictjson.Parse(w.policy().entry["defaults"], "").Fields()
 	if defaults["bypass"] == nil {
 		defaults["bypass"], _ = json.Marshal(u.subnets)
 	}
@@ -141,7 +147,7 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 		attachment.Args = append(attachment.Args,
 			cniargs.Pair{Key: "K8S_POD_NAME", Value: name}) // This is where podman's own CNI backend puts it.
 	}
-	tunnel := strictjson.Parse(w.policy.entry["tunnel"], "").Fields()
+	tunnel := strictjson.Parse(w.policy().entry["tunnel"], "").Fields()
 	if shutsResolver {
 		tunnel["shutDockerResolver"] = []byte("true")
 	}
@@ -149,7 +155,7 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 	if c.allow != nil {
 		more["allow"] = c.allow
 	}
-	attachment.List, err = w.policy.list(more)
+	attachment.List, err = w.policy().list(more)
 	return attachment, cmp.Or(err, runner.FindPlugins(config.PluginType))
 }
 

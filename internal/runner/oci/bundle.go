@@ -5,8 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 )
 
 // A bundle is the folder in which an engine describes a container.
@@ -14,9 +12,12 @@ type bundle struct {
 	dir  string
 	spec struct {
 		Annotations map[string]string
-		Process     struct{ Args, Env []string }
-		Mounts      []struct{ Destination, Source string }
-		Linux       struct {
+		Process     struct {
+			Args, Env    []string
+			Capabilities capabilities
+		}
+		Mounts []struct{ Destination, Source string }
+		Linux  struct {
 			Namespaces []struct{ Type, Path string }
 		}
 	}
@@ -93,24 +94,4 @@ func edit(data json.RawMessage, keys []string, change editor) (json.RawMessage, 
 	}
 	object[keys[0]] = inner
 	return json.Marshal(object)
-}
-
-// dropNetRaw takes the capability out of the sets at a path of keys in a JSON file.
-func dropNetRaw(file string, keys ...string) error {
-	err := rewrite(file, func(data json.RawMessage) (json.RawMessage, error) { return edit(data, keys, withoutNetRaw) })
-	if err != nil {
-		return fmt.Errorf("cannot drop NET_RAW, with which the container could send around its tunnel: %w", err)
-	}
-	return nil
-}
-
-func withoutNetRaw(data json.RawMessage) (json.RawMessage, error) {
-	var sets map[string][]string
-	if err := json.Unmarshal(data, &sets); err != nil {
-		return nil, err
-	}
-	for set, names := range sets {
-		sets[set] = slices.DeleteFunc(names, func(name string) bool { return strings.HasSuffix(strings.ToUpper(name), "NET_RAW") })
-	}
-	return json.Marshal(sets)
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
+const secretVariable = "KEYBRIDGE_SECRET"
+
 // A container is a bundle under the policy.
 type container struct {
 	*bundle
@@ -32,31 +34,31 @@ func (w *wrapper) readContainer(dir string) (*container, error) {
 }
 
 func (w *wrapper) container(b *bundle) (*container, error) {
-	if w.policy.problems != nil {
-		return nil, w.policy.problems
+	if w.policy().problems != nil {
+		return nil, w.policy().problems
 	}
 	c := &container{bundle: b, annotations: maps.Clone(b.spec.Annotations)}
 	maps.DeleteFunc(c.annotations, func(key, _ string) bool { return !settings.IsAnnotation(key) })
-	c.config, _ = w.policy.config()
+	c.config, _ = w.policy().config()
 	variables := b.variables()
 	imageErr := b.checkImage()
-	if !w.policy.environment && imageErr != nil {
+	if !w.policy().environment && imageErr != nil {
 		return nil, imageErr
 	}
-	if w.policy.environment {
+	if w.policy().environment {
 		c.args = variables
 	}
 	if _, err := cniargs.Encode(c.args); err != nil {
 		return nil, err
 	}
-	if w.policy.entry["allow"] == nil && imageErr == nil && !c.config.ForcesSecret() {
+	if w.policy().entry["allow"] == nil && imageErr == nil && !c.config.ForcesSecret() {
 		c.trustAnnotations()
 	}
 	if err := c.mergeSettings(); err != nil {
 		return nil, err
 	}
-	_, isNamed := variables.Get("KEYBRIDGE_SECRET")
-	if c.values.Secret == "" && !w.policy.environment && isNamed {
+	_, isNamed := variables.Get(secretVariable)
+	if c.values.Secret == "" && !w.policy().environment && isNamed {
 		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: `+
 			`set that, or use --annotation keybridge/secret=NAME`,
 			policyPath())

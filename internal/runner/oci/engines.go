@@ -34,19 +34,52 @@ func (b *bundle) dockerFile(name string) string {
 // A storedContainer is a container in podman's storage.
 type storedContainer struct {
 	ID, Image string
+	Names     []string
 }
 
-// inStorage finds the container of a bundle, which is <driver>-containers/<id>/userdata.
-func (b *bundle) inStorage() (c storedContainer, folder string) {
-	own := filepath.Dir(b.dir)
+// stored returns the containers in the storage that a bundle is in, as <driver>-containers/<id>/userdata, and that first folder.
+func (b *bundle) stored() (all []storedContainer, folder string) {
+	folder = filepath.Dir(filepath.Dir(b.dir))
 	for _, list := range []string{"containers.json", "volatile-containers.json"} {
-		var all []storedContainer
-		_ = readJSON(filepath.Join(filepath.Dir(own), list), &all) // Either may be missing.
-		if i := slices.IndexFunc(all, func(c storedContainer) bool { return c.ID == filepath.Base(own) }); i >= 0 {
-			return all[i], filepath.Dir(own)
-		}
+		var some []storedContainer
+		_ = readJSON(filepath.Join(folder, list), &some) // Either may be missing.
+		all = append(all, some...)
+	}
+	return all, folder
+}
+
+func (b *bundle) isOf(c storedContainer) bool { return c.ID == filepath.Base(filepath.Dir(b.dir)) }
+
+// inStorage finds the container of a bundle. The folder is empty where it does not.
+func (b *bundle) inStorage() (c storedContainer, folder string) {
+	all, folder := b.stored()
+	if i := slices.IndexFunc(all, b.isOf); i >= 0 {
+		return all[i], folder
 	}
 	return storedContainer{}, ""
+}
+
+// tunnelledOriginal returns the name of the container with a tunnel that this one is a clone of, or nothing.
+// podman container clone drops the runtime and the annotations, so all that a runtime can go by is the default name, ORIGINAL-clone.
+func (b *bundle) tunnelledOriginal() string {
+	if !b.isPodmans() {
+		return ""
+	}
+	all, folder := b.stored()
+	own := slices.IndexFunc(all, b.isOf)
+	if own < 0 || len(all[own].Names) == 0 {
+		return ""
+	}
+	name, isClone := strings.CutSuffix(strings.TrimRight(all[own].Names[0], "0123456789"), "-clone")
+	i := slices.IndexFunc(all, func(c storedContainer) bool { return slices.Contains(c.Names, name) })
+	if !isClone || i < 0 {
+		return ""
+	}
+	original, err := readBundle(filepath.Join(folder, all[i].ID, "userdata"))
+	if err != nil || !original.asksForTunnel() {
+		return ""
+	}
+	return name
 }
 
 // name returns the engine's for the container, or nothing.

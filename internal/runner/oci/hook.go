@@ -8,8 +8,8 @@ import (
 	"slices"
 )
 
-// This file is the OCI hook that podman runs for every container with a keybridge annotation. keybridge-runc
-// takes it out of the bundles that it is given, so it runs only where podman has used another runtime.
+// This file is the OCI hook that podman runs for every container with an annotation that looks like keybridge's.
+// keybridge-runc takes it out of the bundles that it is given, so it runs only where podman has used another runtime.
 // crun discards what a hook says and shows its path, so the hook is a link to this program whose name gives the cure.
 
 // hookVerb is the hook's only argument. No runtime has such a verb.
@@ -17,7 +17,7 @@ const hookVerb = "keybridge-hook"
 
 var errOtherRuntime = errors.New("this container has a keybridge annotation, and would run in clear, " +
 	"since its runtime is not keybridge-runc: " +
-	"add --runtime keybridge-runc. Compose drops that: for it, make keybridge-runc podman's default runtime")
+	"run sudo keybridgectl setup and make the container anew, or add --runtime keybridge-runc")
 
 // runHook gets the container's state on its standard input.
 func runHook() error {
@@ -27,7 +27,7 @@ func runHook() error {
 	}
 	b, err := readBundle(s.Bundle)
 	// CRI-O reads the same folder of hooks, and calls the plugin itself.
-	if err != nil || !b.isPodmans() {
+	if err != nil || !b.isPodmans() || !b.asksForTunnel() {
 		return err
 	}
 	owner, err := tunnelOwner(s.netns())

@@ -41,11 +41,11 @@ func TestEditsKeepAllElse(t *testing.T) {
 	assert.JSONEq(t, `{"root": {}}`, string(edited))
 }
 
-func containerOf(t *testing.T, policy, config string) (*container, error) {
+func containerOf(t *testing.T, file, config string) (*container, error) {
 	t.Helper()
 	b := &bundle{dir: t.TempDir()}
 	require.NoError(t, json.Unmarshal([]byte(config), &b.spec))
-	w := &wrapper{policy: parsePolicy([]byte(policy))}
+	w := &wrapper{policy: func() *policy { return parsePolicy([]byte(file)) }}
 	return w.container(b)
 }
 

@@ -9,7 +9,9 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
+	"slices"
 
 	"github.com/containernetworking/cni/libcni"
 	"golang.org/x/text/encoding/unicode"
@@ -20,6 +22,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
@@ -28,7 +31,8 @@ const (
 	PolicyFile = "/etc/keybridge/runtime.json"
 	// network is the name under which the plugin keeps the containers' records.
 	network = "keybridge-runc"
-	ownName = "keybridge-runc"
+	// ProgramName is that of the binary.
+	ProgramName = "keybridge-runc"
 )
 
 // A policy is the operator's file.
@@ -36,6 +40,8 @@ type policy struct {
 	// runtime is empty unless the operator has chosen one.
 	runtime     string
 	environment bool
+	// allowNetAdmin has patterns of containers' names.
+	allowNetAdmin []string
 	// entry is the plugin's, before a container's part is put in.
 	entry map[string]json.RawMessage
 	// problems joins what is wrong with the file. The fields then have what could be read.
@@ -88,8 +94,13 @@ func parsePolicy(data []byte) *policy {
 	data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	o := strictjson.Parse(data, "")
 	p := &policy{
-		runtime: o.String("runtime", ""), environment: o.Bool("environment"),
+		runtime: o.String("runtime", ""), environment: o.Bool("environment"), allowNetAdmin: o.Strings("allowNetAdmin"),
 		entry: map[string]json.RawMessage{"requireSecret": []byte("true")},
+	}
+	for i, pattern := range p.allowNetAdmin {
+		if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+			o.Invalid("allowNetAdmin", "entry %d must be a container's name, or a pattern such as mesh-*", i+1)
+		}
 	}
 	for _, key := range []string{
 		"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
@@ -124,14 +135,9 @@ func (p *policy) config() (*config.Config, error) {
 }
 
 // findRuntime returns the operator's, or else runc, or else crun. A container that crun has made stays with it.
-func (p *policy) findRuntime(id string) (string, error) {
+func (p *policy) findRuntime(id string) ([]string, error) {
 	names := []string{"runc", "crun"}
-	runtimeDir := "/run"
-	if rootless.Applies() {
-		own, _ := rootless.StateDir()
-		runtimeDir = filepath.Dir(own)
-	}
-	if _, err := os.Stat(filepath.Join(runtimeDir, "crun", filepath.Base(id), "status")); err == nil {
+	if _, err := os.Stat(filepath.Join(runtimeDir(), "crun", filepath.Base(id), "status")); err == nil {
 		names = []string{"crun"}
 	}
 	if p.runtime != "" {
@@ -142,11 +148,35 @@ func (p *policy) findRuntime(id string) (string, error) {
 		path := lookPath(name)
 		found, err := os.Stat(path)
 		if err == nil && !os.SameFile(found, self) {
-			return path, nil
+			return []string{path}, nil
 		}
 	}
-	return "", fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc or crun, or correct runtime in %s",
+	return nil, fmt.Errorf("the runtime %q is not installed, or is keybridge-runc itself: install runc or crun, or correct runtime in %s",
 		names[0], policyPath())
+}
+
+// PlainRuntime returns the real runtime of keybridge-runc, and whether runtime.json has that run a container without a secret in clear.
+func PlainRuntime() (command []string, runsPlain bool, err error) {
+	p := readPolicy()
+	c, _ := p.config()
+	command, err = p.findRuntime("")
+	return command, p.problems == nil && !c.RequireSecret && !c.ForcesSecret(), err
+}
+
+// runtimeDir is the folder below which runc and crun keep this user's containers.
+func runtimeDir() string {
+	if !rootless.Applies() {
+		return "/run"
+	}
+	own, _ := rootless.StateDir()
+	return filepath.Dir(own)
+}
+
+// attachmentsOf returns the keys of a container's records.
+func (p *policy) attachmentsOf(id string) ([]state.Key, error) {
+	c, _ := p.config()
+	keys, err := state.Dir(c.StateDir).List(network)
+	return slices.DeleteFunc(keys, func(key state.Key) bool { return key.ContainerID != id }), err
 }
 
 // lookPath looks beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.

@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // This file tells doctor and the packages' scripts of the containers that run on this node.
@@ -16,10 +15,11 @@ import (
 // Running is a container of Docker's, podman's or containerd's.
 type Running struct {
 	Name string
-	// Wrapped is set where its runtime is keybridge-runc.
-	Wrapped bool
+	// Runtime is the path or the name of the program that its engine calls.
+	Runtime string
+	// Pid is that of its first process.
+	Pid int
 
-	pid    int
 	bundle *bundle
 }
 
@@ -35,22 +35,29 @@ func AllRunning() (all []Running) {
 		if name == "" {
 			name = cmp.Or(b.name(), filepath.Base(m.bundle))
 		}
-		all = append(all, Running{name, filepath.Base(m.runtime) == ownName, pid, b})
+		all = append(all, Running{name, m.runtime, pid, b})
 	}
 	slices.SortFunc(all, func(a, b Running) int { return cmp.Compare(a.Name, b.Name) })
 	return all
 }
 
+// IsPodmans reports whether podman has started it.
+func (r Running) IsPodmans() bool { return r.bundle.isPodmans() }
+
+// HasTunnel reports whether it has a tunnel, or has joined one.
+func (r Running) HasTunnel() bool { return hasTunnel(containerState{Pid: r.Pid}.netns()) }
+
 // Check finds a container that runs in clear against its annotation, or has lost its network with the container that it has joined.
 func (r Running) Check() error {
-	path := containerState{Pid: r.pid}.netns()
+	path := containerState{Pid: r.Pid}.netns()
 	owner, err := tunnelOwner(path)
 	if err != nil {
 		return fmt.Errorf("%s: %w", r.Name, err)
 	}
-	if owner == "" && r.bundle.asksForTunnel() && !r.bundle.isKubernetes() && hasStarted(r.pid) {
-		return fmt.Errorf("%s has the annotation keybridge/secret and no tunnel, so it runs in clear: "+
-			"create it anew, with keybridge-runc as its runtime",
+	isAnnotated := AsksForTunnel(r.bundle.spec.Annotations, nil)
+	if owner == "" && isAnnotated && !r.bundle.isKubernetes() && hasStarted(r.Pid) {
+		return fmt.Errorf("%s has an annotation of keybridge's and no tunnel, so it runs in clear: "+
+			"make it anew, with keybridge-runc as its runtime",
 			r.Name)
 	}
 	joined, _ := r.bundle.netns()
@@ -69,12 +76,6 @@ func isCutOff(path string) bool {
 	defer ns.Close()
 	_, err = findUnderlay(ns)
 	return errors.Is(err, errNoInterface)
-}
-
-// asksForTunnel goes by the annotation alone.
-func (b *bundle) asksForTunnel() bool {
-	layer, _ := settings.AnnotationLayer(b.spec.Annotations)
-	return layer.Text[settings.Secret] != ""
 }
 
 // isKubernetes recognises a pod, which is the CNI plugin's business.

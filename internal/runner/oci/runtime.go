@@ -1,15 +1,16 @@
 // Package oci is keybridge-runc: an OCI runtime that passes every call to the real one, and gives a
 // container its tunnel on the way. The engine keeps its own networks, and the plugin is chained.
 //
-//	create   refuses what could not be protected, and drops NET_RAW
+//	create   refuses what could not be protected or has NET_ADMIN, and drops NET_RAW
 //	start    calls ADD, when the engine has made the interface and the program does not run yet
-//	exec     drops NET_RAW, which the engine grants again
+//	exec     does the same with those capabilities, which the engine grants again
 //	delete   calls DEL, once the container is dead
 //
 // It keeps no state of its own.
 package oci
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -67,17 +69,24 @@ func (c commandLine) id() string {
 	return c.rest[len(c.rest)-1]
 }
 
+// bundleDir is for the verbs that make a container.
+func (c commandLine) bundleDir() string { return cmp.Or(option(c.rest, "bundle", "b"), ".") }
+
 // A wrapper is one call from an engine.
 type wrapper struct {
 	commandLine
-	policy *policy
-	// runtime is the real one's path.
-	runtime string
+	// policy reads runtime.json at its first call. A broken one starts no tunnel, but must not keep a container from being stopped.
+	policy func() *policy
+	// runtime is the real one's path, and any arguments that it always gets.
+	runtime []string
+	// isAuto is set where the engine has called keybridge-auto.
+	isAuto bool
 }
 
 // Main returns the exit code, unless it has become the real runtime.
 func Main(args []string) int {
-	w := &wrapper{commandLine: parseCommandLine(args)}
+	former, args := cutFormer(args)
+	w := &wrapper{commandLine: parseCommandLine(args), policy: sync.OnceValue(readPolicy), runtime: former, isAuto: former != nil}
 	err := w.run(args)
 	code, ok := errors.AsType[exitCode](err)
 	if ok {
@@ -94,31 +103,41 @@ func (w *wrapper) run(args []string) (err error) {
 	if w.verb == hookVerb {
 		return runHook()
 	}
-	// A broken policy starts no container, but must not keep one from being stopped.
-	w.policy = readPolicy()
-	w.runtime, err = w.policy.findRuntime(w.id())
+	if w.isAuto {
+		w.runtime, err = findFormer(w.runtime)
+	} else {
+		w.runtime, err = w.policy().findRuntime(w.id())
+	}
 	if err != nil {
 		return err
 	}
-	switch {
-	case len(w.rest) == 0 || slices.Contains([]string{"-h", "--help"}, w.rest[0]):
-	case w.verb == "create" || w.verb == "run" || w.verb == "restore":
+	hasNoContainer := len(w.rest) == 0 || slices.Contains([]string{"-h", "--help"}, w.rest[0])
+	if hasNoContainer || w.isAuto && w.isPlain() {
+		return w.become(args)
+	}
+	switch w.verb {
+	case "create", "run", "restore":
 		err = w.create()
-	case w.verb == "start":
+	case "start":
 		return w.start()
-	case w.verb == "exec" || w.verb == "checkpoint":
+	case "exec", "checkpoint":
 		err = w.enter()
-	case w.verb == "delete":
+	case "delete":
 		return w.delete()
 	}
 	if err != nil {
 		return err
 	}
-	return syscall.Exec(w.runtime, append([]string{w.runtime}, args...), os.Environ())
+	return w.become(args)
+}
+
+// become replaces this process with the real runtime.
+func (w *wrapper) become(args []string) error {
+	return syscall.Exec(w.runtime[0], slices.Concat(w.runtime, args), os.Environ())
 }
 
 func (w *wrapper) real(args ...string) *exec.Cmd {
-	return exec.Command(w.runtime, slices.Concat(w.global, args)...)
+	return exec.Command(w.runtime[0], slices.Concat(w.runtime[1:], w.global, args)...)
 }
 
 // pass runs the engine's own call, and waits for it.
@@ -151,7 +170,7 @@ func (w *wrapper) stateOf(id string) (s containerState, err error) {
 		err = json.Unmarshal(output, &s)
 	}
 	if err != nil {
-		return s, fmt.Errorf("%s does not say what the container's state is: %w", w.runtime, err)
+		return s, fmt.Errorf("%s does not say what the container's state is: %w", w.runtime[0], err)
 	}
 	return s, nil
 }

@@ -1,7 +1,6 @@
 package oci
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +30,7 @@ func tunnelOwner(path string) (string, error) {
 
 // needsTunnel is false only for a container that asks for none, need not, and joins none. A pod's infra container need not.
 func (c *container) needsTunnel() (bool, error) {
-	if c.values.Secret != "" || c.config.RequireSecret && !c.isInfra() {
+	if c.values.Secret != "" || c.asksForTunnel() || c.config.RequireSecret && !c.isInfra() {
 		return true, nil
 	}
 	path, _ := c.netns()
@@ -43,9 +42,13 @@ func (c *container) needsTunnel() (bool, error) {
 }
 
 func (w *wrapper) create() error {
-	c, err := w.readContainer(cmp.Or(option(w.rest, "bundle", "b"), "."))
+	c, err := w.readContainer(w.bundleDir())
 	if err != nil {
 		return err
+	}
+	if original := c.tunnelledOriginal(); original != "" && c.values.Secret == "" && !c.joinsTunnel() {
+		return fmt.Errorf("this container has the name of a clone of %q, and podman has left that one's keybridge annotations out: "+
+			"make it with podman run or podman create. If it is to run in clear, give it another name", original)
 	}
 	if len(c.annotations) > 0 {
 		if err := rewrite(c.file(), withoutHook); err != nil {
@@ -65,6 +68,14 @@ func (w *wrapper) create() error {
 	case path == "" && c.values.Secret == "":
 		return errNoSecret
 	}
+	if err := w.policy().checkNetAdmin(c.bundle); err != nil {
+		return err
+	}
+	if w.isAuto {
+		if err := w.checkFormer(); err != nil {
+			return err
+		}
+	}
 	if err := state.Dir(c.config.StateDir).Writable(); err != nil {
 		return fmt.Errorf("the engine must run as root, or be a rootless podman: %w", err)
 	}
@@ -78,8 +89,8 @@ func isNodes(path string) bool {
 	return os.SameFile(joined, own)
 }
 
-var errNoSecret = errors.New("this container names no secret: add --annotation keybridge/secret=NAME, or use another runtime. " +
-	"Compose before 2.26 drops annotations: upgrade it")
+var errNoSecret = errors.New("this container names no secret: add --annotation keybridge/secret=NAME. " +
+	"If it is to run in clear, leave out keybridge's runtime and settings. Compose before 2.26 drops annotations: upgrade it")
 
 func (w *wrapper) start() error {
 	s, err := w.stateOf(w.id())
@@ -140,6 +151,9 @@ func (w *wrapper) enter() error {
 	case w.verb == "checkpoint":
 		return errors.New("a checkpoint would be restored without its tunnel: stop the container instead")
 	}
+	if err := w.policy().checkExec(s, process); err != nil {
+		return err
+	}
 	return dropNetRaw(process, "capabilities")
 }
 
@@ -173,16 +187,13 @@ func (w *wrapper) delete() error {
 }
 
 func (w *wrapper) detach(id string) error {
-	c, _ := w.policy.config()
-	keys, err := state.Dir(c.StateDir).List(network)
+	c, _ := w.policy().config()
+	keys, err := w.policy().attachmentsOf(id)
 	for _, key := range keys {
-		if key.ContainerID != id {
-			continue
-		}
 		attachment := runner.Attachment{CacheDir: filepath.Join(c.StateDir, ".cache")}
 		attachment.ContainerID = id
 		attachment.IfName = key.IfName
-		attachment.List, err = w.policy.list(nil)
+		attachment.List, err = w.policy().list(nil)
 		if err == nil {
 			err = attachment.Del(context.Background())
 		}

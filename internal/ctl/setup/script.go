@@ -1,0 +1,78 @@
+package setup
+
+import (
+	"bytes"
+	_ "embed"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"text/template"
+)
+
+// A runtime is an OCI runtime under the name that an engine has for it.
+type runtime struct {
+	Name string `json:"name"`
+	// Command is the program, and the arguments that it always gets.
+	Command []string `json:"command"`
+}
+
+func (r runtime) program() string { return filepath.Base(r.Command[0]) }
+
+// A script is the runtime keybridge-auto. It lies beside the engine's configuration, where no removal of keybridge takes it along.
+// It also holds all that a later run of setup has to know.
+type script struct {
+	// Former was the engine's default before.
+	Former runtime `json:"former"`
+	// Program is the path of keybridge-runc. Without one, or while that file is missing, the script is a stub
+	// that refuses the containers which ask for a tunnel.
+	Program string `json:"program,omitempty"`
+	// Undone makes it that stub too. Program then only serves the containers that are still running.
+	Undone bool `json:"undone,omitempty"`
+	// HadKeybridge is set where the operator had registered the runtime keybridge by hand, so that it stays.
+	HadKeybridge bool `json:"hadKeybridge,omitempty"`
+}
+
+//go:embed keybridge-auto.sh
+var scriptTemplate string
+
+// readScript returns nil where there is none that setup has written.
+func readScript(path string) *script {
+	text, _ := os.ReadFile(path)
+	_, record, _ := bytes.Cut(text, []byte("\n# record: "))
+	s := new(script)
+	if json.NewDecoder(bytes.NewReader(record)).Decode(s) != nil || len(s.Former.Command) == 0 {
+		return nil
+	}
+	return s
+}
+
+// JSON is for the template.
+func (s script) JSON() (string, error) {
+	data, err := json.Marshal(s)
+	return string(data), err
+}
+
+func (s script) render() ([]byte, error) {
+	functions := template.FuncMap{"quote": quote, "quoteAll": quoteAll}
+	var text bytes.Buffer
+	err := template.Must(template.New("").Funcs(functions).Parse(scriptTemplate)).Execute(&text, s)
+	return text.Bytes(), err
+}
+
+// quote returns a word as a shell has to read it.
+func quote(word string) string {
+	const harmless = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./@"
+	if word != "" && strings.Trim(word, harmless) == "" {
+		return word
+	}
+	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+}
+
+func quoteAll(words []string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		quoted[i] = quote(word)
+	}
+	return strings.Join(quoted, " ")
+}
