@@ -41,6 +41,9 @@ func newEngine(t testing.TB, policy JSON) *engine {
 	t.Helper()
 	l := lab.New(t)
 	useDefaultPaths(t, l)
+	// A gateway's keepalive to a container whose network has gone would come back by the node's default route, and count as a leak.
+	run(t, l.Node, "nft", "add table ip lab; add chain ip lab forward { type filter hook forward priority 0; }; "+
+		"add rule ip lab forward iifname uplink oifname uplink drop")
 	e := &engine{cli: cli{lab: l}, t: t, node: l.Node.NameServer("127.0.0.1", 53), first: l.NewGateway(), second: l.NewGateway()}
 	var accounts []*lab.Client
 	for _, g := range []*lab.Gateway{e.first, e.second} {
@@ -248,6 +251,7 @@ func (e *engine) lifeOfAContainer() {
 func (e *engine) refusals() {
 	e.refused("RUNTIME busybox", "names no secret")
 	e.refused("--network host TUNNEL busybox", "host's network")
+	e.refused("--cap-add NET_ADMIN TUNNEL busybox", "allowNetAdmin")
 	e.refused("--network container:plain RUNTIME busybox", "names no secret")
 	secret := strings.Join(e.tunnel[:4], " ")
 	e.refused("--network container:plain "+secret+" busybox", "joins a container that has no tunnel")
@@ -262,6 +266,7 @@ func (e *engine) refusals() {
 	e.setPolicy(JSON{"requireSecret": false})
 	if e.tunnel[2] == "--annotation" {
 		e.refused("RUNTIME --annotation keybridge/wait=5s busybox", "no secret")
+		e.refused("RUNTIME --annotation keybridge.secret=vpn busybox", "did you mean keybridge/secret")
 	}
 	e.requireClean()
 	const looksAround = "grep Cap /proc/self/status; env | grep KEYBRIDGE; ip -o link | wc -l"

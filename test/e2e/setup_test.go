@@ -67,6 +67,11 @@ func formerRuntime(t testing.TB) string {
 	return path
 }
 
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
 func readText(t testing.TB, path string) string {
 	text, err := os.ReadFile(path)
 	require.NoError(t, err)
@@ -98,6 +103,10 @@ func (i *installation) lifeOfASetup(former, args string) {
 	id := i.run("run -d --name plain busybox sleep 600")
 	assert.Regexp(t, "(?m)^"+args+".*create .*"+id, readText(t, former+".log"))
 	assert.Equal(t, before, i.looks())
+	assert.FileExists(t, "/run/keybridge-auto/"+id)
+	i.run("stop -t 0 plain")
+	l.Eventually("its mark has gone", func() bool { return !exists("/run/keybridge-auto/" + id) })
+	i.run("start plain")
 	i.run("run -d --name web " + i.secret + " busybox sleep 600")
 	assert.Equal(t, i.first.Endpoint, i.seenAs("web"))
 	i.refused("--runtime keybridge busybox", "names no secret")

@@ -21,6 +21,8 @@ for argument; do
 	previous=$argument
 done
 [ -n "$verb" ] || former "$@"
+# keybridge-runc leaves this file when it creates a plain container, whose id is the last argument.
+[ "$verb" != start ] || [ ! -f "${XDG_RUNTIME_DIR:-/run}/keybridge-auto/$previous" ] || former "$@"
 {{if .Program}}
 keybridge={{quote .Program}}
 if [ -x "$keybridge" ]{{if .Undone}} && { [ "$verb" = exec ] || [ "$verb" = delete ]; }{{end}}; then

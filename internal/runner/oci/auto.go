@@ -2,6 +2,7 @@ package oci
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -65,16 +66,36 @@ func (b *bundle) asksForTunnel() bool {
 func (w *wrapper) isPlain() bool {
 	switch w.verb {
 	case "create", "run", "restore":
+		_ = os.Remove(w.plainMark())
 		b, err := readBundle(w.bundleDir())
-		return err == nil && !b.asksForTunnel() && b.tunnelledOriginal() == "" && !b.joinsTunnel()
+		if err != nil || b.asksForTunnel() || b.tunnelledOriginal() != "" || b.joinsTunnel() {
+			return false
+		}
+		// A pod can get its tunnel between a member's create and its start.
+		if w.verb == "create" && b.sandboxID() == "" {
+			w.markPlain()
+		}
 	case "start", "exec", "checkpoint":
 		return w.existingIsPlain()
 	case "delete":
+		_ = os.Remove(w.plainMark())
 		// A pod's infra container asks for nothing, and yet holds the tunnel.
 		keys, _ := w.policy().attachmentsOf(w.id())
 		return len(keys) == 0
 	}
 	return true
+}
+
+// plainMark is the path of an empty file, which tells the script that it can start the container without this program.
+// That saves half of the time that keybridge-auto adds to a start.
+func (c commandLine) plainMark() string {
+	return filepath.Join(runtimeDir(), AutoName, filepath.Base(c.id()))
+}
+
+// markPlain may fail. The start then comes here, and has the same outcome.
+func (c commandLine) markPlain() {
+	_ = os.Mkdir(filepath.Dir(c.plainMark()), 0o700)
+	_ = os.WriteFile(c.plainMark(), nil, 0o600)
 }
 
 func (w *wrapper) existingIsPlain() bool {
@@ -136,7 +157,7 @@ func isAddedRule(rule netlink.Rule) bool {
 }
 
 // peekState returns a container's bundle and process. It reads them from runc's or crun's own file where it can,
-// since to start the runtime once more would slow every container's start down.
+// since to start the runtime once more would slow down each exec, and the start of a pod's member.
 func (w *wrapper) peekState(id string) (containerState, error) {
 	var runc struct {
 		Pid    int `json:"init_process_pid"`

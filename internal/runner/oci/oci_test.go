@@ -91,3 +91,30 @@ func TestPodmansZoneJoinsTheUsers(t *testing.T) {
 		assert.Equal(t, tt.want, c.zonesBeside(u), name)
 	}
 }
+
+func TestNetAdmin(t *testing.T) {
+	const admin = `"process": {"capabilities": {"bounding": ["CAP_NET_ADMIN"]}}, "annotations": {"nerdctl/name": "mesh-init"}`
+	for name, tt := range map[string]struct{ policy, config, want string }{
+		"by default":           {`{}`, admin, `the container "mesh-init" is privileged or has NET_ADMIN`},
+		"a name that matches":  {`{"allowNetAdmin": ["web", "mesh-*"]}`, admin, "<nil>"},
+		"a part of the name":   {`{"allowNetAdmin": ["mesh"]}`, admin, "allowNetAdmin"},
+		"privileged, less one": {`{}`, `"annotations": {"io.podman.annotations.privileged": "TRUE"}`, "is privileged"},
+		"another capability":   {`{}`, `"process": {"capabilities": {"bounding": ["CAP_NET_BIND_SERVICE"]}}`, "<nil>"},
+	} {
+		c, err := containerOf(t, tt.policy, "{"+tt.config+"}")
+		require.NoError(t, err)
+		assert.Contains(t, fmt.Sprint(parsePolicy([]byte(tt.policy)).checkNetAdmin(c.bundle)), tt.want, name)
+	}
+	for _, value := range []string{`true`, `"web"`, `["web["]`, `[""]`} {
+		require.ErrorContains(t, CheckPolicy([]byte(`{"allowNetAdmin": `+value+`}`)), "allowNetAdmin")
+	}
+}
+
+func TestFormerRuntimeWithANetworkStackOfItsOwn(t *testing.T) {
+	for version, isRefused := range map[string]bool{
+		"runsc version release-20240101.0": true, "crun version 1.21": false, "NVIDIA Container Runtime version 1.17\n\nrunc version 1.1.12": false,
+	} {
+		err := (&wrapper{runtime: []string{"sh", "-c", `echo "$0"`, version}}).checkFormer()
+		assert.Equal(t, isRefused, err != nil, version)
+	}
+}

@@ -6,7 +6,7 @@
 //	exec     does the same with those capabilities, which the engine grants again
 //	delete   calls DEL, once the container is dead
 //
-// It keeps no state of its own.
+// It keeps no state that it depends on. auto.go has what differs when an engine calls it as keybridge-auto.
 package oci
 
 import (
