@@ -1,8 +1,12 @@
 package integration
 
 import (
+	"math/rand/v2"
 	"net"
+	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -11,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -99,6 +104,57 @@ func TestTunnelSplitsDNS(t *testing.T) {
 			l.RequireClean(l.w)
 		})
 	}
+}
+
+// TestTunnelSendsNoLookUpToTheWrongResolver asks from fresh sockets, which now and then get a port that the forwarder has just used.
+// Few ports make that happen at once. KEYBRIDGE_LOOKUPS asks for a longer run, with the kernel's usual ports.
+func TestTunnelSendsNoLookUpToTheWrongResolver(t *testing.T) {
+	for shape, allowedIPs := range tunnelShapes {
+		t.Run(shape, func(t *testing.T) {
+			l := newZonesLab(t, func(c *lab.Client) { c.AllowedIPs = allowedIPs })
+			lookUps, err := strconv.Atoi(os.Getenv("KEYBRIDGE_LOOKUPS"))
+			if err != nil {
+				lookUps = 300
+				l.w.Sysctl("ipv4/ip_local_port_range", "40000 40063")
+			}
+			calls := []lab.Call{{Addr: consul, Port: 8600}, {Addr: provider4}, {Addr: cluster}, {Addr: corp}}
+			names := [][2]string{{"inside.service.consul.", consul}, {outside, provider4}, {inside, cluster}, {"inside.corp.cluster.local.", corp}}
+			random := rand.New(rand.NewPCG(1, 2))
+			wrong := 0
+			for range lookUps {
+				name := names[random.IntN(len(names))]
+				if l.w.AnsweredBy(calls[random.IntN(len(calls))], name[0]) != name[1] {
+					wrong++
+				}
+			}
+			assert.Zero(t, wrong, "of %d look-ups", lookUps)
+		})
+	}
+}
+
+// TestTunnelDropsAQueryThatMissesTheRedirect keeps a flow from the time before the workload had zones.
+func TestTunnelDropsAQueryThatMissesTheRedirect(t *testing.T) {
+	l := newZonesLab(t, split)
+	network := l.Network(allowAll)
+	l.w.SetArgs(vpn)
+	network.MustAdd(l.w)
+	ask := func(conn *dns.Conn, name string) error {
+		return conn.WriteMsg(new(dns.Msg).SetQuestion(name, dns.TypeTXT))
+	}
+	flows := map[string]*dns.Conn{}
+	for name, server := range map[string]string{outside: consul + ":8600", inside: provider4 + ":53"} {
+		l.w.Must(func() (err error) { flows[name], err = dns.Dial("udp", server); return err })
+		defer flows[name].Close()
+		require.NoError(t, ask(flows[name], "earlier.example."))
+		_, err := flows[name].ReadMsg()
+		require.NoError(t, err, "the control")
+	}
+	l.w.SetArgs(vpn, zones)
+	network.MustAdd(l.w)
+	for name, conn := range flows {
+		require.ErrorIs(t, ask(conn, name), syscall.EPERM)
+	}
+	assert.Equal(t, provider4, l.answeredBy(outside))
 }
 
 func TestTunnelSmugglesNoNamePastItsZones(t *testing.T) {
@@ -267,6 +323,19 @@ func TestTunnelResolvesThroughAMeshsProxy(t *testing.T) {
 			w.SeenAs(lab.Inside4)
 			ask(t, w, w.CaptureDNS(cluster), outside, provider4)
 			assert.Zero(t, l.InClear())
+		})
+	}
+}
+
+// TestTunnelHearsARefusalAtOnce has a server whose port is closed. Without its ICMP error the forwarder would wait for 4.5 s.
+func TestTunnelHearsARefusalAtOnce(t *testing.T) {
+	for _, server := range []string{"10.77.53.9", "fd77::53:9"} {
+		t.Run(server, func(t *testing.T) {
+			l := newZonesLab(t, onlyDNS(server))
+			l.Gateway.Configure("lo", cidr.Single(netip.MustParseAddr(server)).String())
+			l.Eventually("the query fails at once", func() bool {
+				return l.w.AnsweredBy(lab.Call{Addr: cluster, Timeout: 3 * time.Second}, outside) == "SERVFAIL"
+			})
 		})
 	}
 }

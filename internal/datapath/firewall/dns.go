@@ -22,7 +22,10 @@ const (
 	// That outlasts the retries of a resolver library.
 	answerTime, silentTime = time.Second, 15 * time.Second
 	// instant is the timeout of an element that is to go, and moment that of one which a query makes for itself.
-	instant, moment = time.Millisecond, 50 * time.Millisecond
+	// Older kernels round a timeout down to their tick of up to 10 ms, and take zero for the set's default.
+	instant, moment = 10 * time.Millisecond, 50 * time.Millisecond
+	// forwarderZone is the conntrack zone of the forwarder's own flows.
+	forwarderZone = datapath.Mark
 )
 
 // A mesh's proxy in the workload gets a query first, since it has names of its own. What it asks in turn is redirected like any other.
@@ -90,12 +93,49 @@ func (r *ruleset) shieldForwarder() {
 			c.add(f.tag("the forwarder's query for a zone"), marked(datapath.Mark), f.toEndpoint(set), unchanged)
 		}
 	}
-	// The first zone that a packet is given counts. Istio's would part the forwarder's queries and answers from each other.
+}
+
+// separateForwarder tracks the forwarder's flows in a conntrack zone of their own. NAT is decided once for a flow, so in a common zone
+// a socket that got a port which the forwarder had just used would inherit its entry, and reach the resolver without the redirect.
+func (r *ruleset) separateForwarder(p Policy) {
+	// The first zone that a packet is given counts. Istio's would part queries and answers from each other.
 	early := nftables.ChainPriorityRef(*nftables.ChainPriorityRaw - 1)
 	out := r.chain("dns-zone-out", nftables.ChainTypeFilter, nftables.ChainHookOutput, early)
-	out.add("queries stay in conntrack's default zone", query("udp"), inZone(0))
 	back := r.chain("dns-zone-in", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, early)
-	back.add("so do answers", protocol(unix.IPPROTO_UDP), equal(sourcePort(), be16(dnsPort)...), inZone(0))
+	own := inZone(forwarderZone)
+	fromServer := equal(sourcePort(), be16(dnsPort)...)
+	out.add("the forwarder's queries through the tunnel", marked(datapath.ForwardedMark), own)
+	for _, name := range transports {
+		back.add("the answers from the tunnel, "+name, protocol(protocols[name]), fromServer, from(p.Link), own)
+	}
+	for _, f := range families {
+		// An error quotes the query after its own header of 8 bytes.
+		quotesQuery := equal(transport(8+f.headerSize+2, 2), be16(dnsPort)...)
+		back.add(f.tag("the refusals from the tunnel"), icmpTypes(f, f.unreachable, f.unreachable), quotesQuery, from(p.Link), own)
+		if set := r.resolvers[f]; set != nil {
+			out.add(f.tag("the forwarder's queries for a zone"), marked(datapath.Mark), f.toEndpoint(set), own)
+			back.add(f.tag("the answers for a zone"), f.fromEndpoint(set), own)
+		}
+	}
+	if p.ShutsDockerResolver {
+		out.add("the answers of Docker's resolver", fromAddress(spec.DockerZone.Resolver.Addr()), own)
+	}
+	out.add("the workload's queries stay in the default zone", query("udp"), inZone(0))
+}
+
+// dropUnredirected is for the start of the egress chain. A query can still meet an older conntrack entry, and so miss the redirect.
+func (r *ruleset) dropUnredirected(c *chain) {
+	const why = "a query that has missed the forwarder"
+	// The forwarder's two marks differ in their last bit.
+	ofWorkload := masked(meta(expr.MetaKeyMARK), u32(^uint32(1)), expr.CmpOpNeq, u32(datapath.Mark))
+	for _, name := range transports {
+		c.add(why+", "+name, ofWorkload, query(name), notVia("lo"), drop)
+	}
+	for _, f := range families {
+		if set := r.resolvers[f]; set != nil {
+			c.add(f.tag(why), ofWorkload, f.toEndpoint(set), notVia("lo"), drop)
+		}
+	}
 }
 
 // inZone puts a packet into a zone of conntrack's, and ends the chain.

@@ -20,7 +20,7 @@ type family struct {
 	// suffix ends the names of the family's sets.
 	suffix                  string
 	protocol                byte
-	size                    uint32
+	size, headerSize        uint32
 	saddr, daddr            uint32
 	addrType                nftables.SetDatatype
 	icmp, echo, unreachable byte
@@ -28,9 +28,11 @@ type family struct {
 }
 
 var (
-	ipv4 = family{"4", unix.NFPROTO_IPV4, 4, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, 3, netip.MustParsePrefix("224.0.0.0/4")}
+	ipv4 = family{
+		"4", unix.NFPROTO_IPV4, 4, 20, 12, 16, nftables.TypeIPAddr, unix.IPPROTO_ICMP, 8, 3, netip.MustParsePrefix("224.0.0.0/4"),
+	}
 	ipv6 = family{
-		"6", unix.NFPROTO_IPV6, 16, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, 1, netip.MustParsePrefix("ff00::/8"),
+		"6", unix.NFPROTO_IPV6, 16, 40, 8, 24, nftables.TypeIP6Addr, unix.IPPROTO_ICMPV6, 128, 1, netip.MustParsePrefix("ff00::/8"),
 	}
 	families = []family{ipv4, ipv6}
 
@@ -74,12 +76,16 @@ func between(load expr.Any, first, last []byte) clause {
 func meta(key expr.MetaKey) *expr.Meta { return &expr.Meta{Key: key, Register: 1} }
 func ct(key expr.CtKey) *expr.Ct       { return &expr.Ct{Key: key, Register: 1} }
 
+func header(base expr.PayloadBase, offset, size uint32) *expr.Payload {
+	return &expr.Payload{DestRegister: 1, Base: base, Offset: offset, Len: size}
+}
+
 func transport(offset, size uint32) *expr.Payload {
-	return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: size}
+	return header(expr.PayloadBaseTransportHeader, offset, size)
 }
 
 func (f family) address(offset uint32) *expr.Payload {
-	return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: f.size}
+	return header(expr.PayloadBaseNetworkHeader, offset, f.size)
 }
 
 // Interfaces are matched by name, which a revived tunnel keeps.

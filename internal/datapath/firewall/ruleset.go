@@ -84,6 +84,7 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	if len(p.Resolvers) > 0 {
 		r.redirectToForwarder(p)
 		r.shieldForwarder()
+		r.separateForwarder(p)
 	} else if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
@@ -100,6 +101,9 @@ func (r *ruleset) egress(p Policy) {
 	const reply = 1
 	stop := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counterName}, drop[0]}
 	c := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
+	if len(p.Resolvers) > 0 {
+		r.dropUnredirected(c)
+	}
 	c.add("through the tunnel", via(p.Link), accept)
 	if p.ShutsDockerResolver {
 		resolver := to(spec.DockerZone.Resolver.Addr())
