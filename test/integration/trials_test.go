@@ -142,3 +142,22 @@ func TestTunnelReplicasFailOverToKeysOfTheirOwn(t *testing.T) {
 	}
 	assert.Len(t, servers, 3)
 }
+
+func TestDistantServerUnderLoadPassesItsTrial(t *testing.T) {
+	for _, roundTrip := range []time.Duration{400 * time.Millisecond, 900 * time.Millisecond} {
+		t.Run(roundTrip.String(), func(t *testing.T) {
+			l := newLab(t)
+			first, distant := l.NewGateway(), l.NewGateway()
+			accounts := accountsAt(first, distant)
+			relay := l.Relay(lab.GatewayPort, distant, roundTrip)
+			relay.DemandCookies(distant)
+			accounts[1].Endpoint = relay.Endpoint
+			startAgent(l, "--interval", "1000h")
+			w := attachTo(l, accounts, "KEYBRIDGE_FAILOVER=1s")
+			w.SeenAs(lab.Inside4)
+			w.Trickle(lab.Inside4, lab.Port)
+			first.Stop()
+			l.Eventually("the tunnel has moved", func() bool { return strings.Contains(l.Printed(), "001.conf has answered in") })
+		})
+	}
+}

@@ -2,11 +2,15 @@ package lab
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync/atomic"
 	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.zx2c4.com/wireguard/device"
 )
 
 // A Relay is a long and lossy way to a gateway.
@@ -18,6 +22,8 @@ type Relay struct {
 
 	host  *Host
 	delay time.Duration
+	// cookies is nil unless the relay stands in for a server under load.
+	cookies atomic.Pointer[device.CookieChecker]
 }
 
 // Relay passes datagrams on from a port of [Outside4], so that they come back after roundTrip.
@@ -38,6 +44,25 @@ func (l *Lab) Relay(port uint16, to *Gateway, roundTrip time.Duration) *Relay {
 	return r
 }
 
+// DemandCookies answers each handshake that has no cookie with one, as the gateway would under load. No real server stays so on demand.
+func (r *Relay) DemandCookies(g *Gateway) {
+	cookies := new(device.CookieChecker)
+	cookies.Init(device.NoisePublicKey(g.key.PublicKey()))
+	r.cookies.Store(cookies)
+}
+
+// cookieFor returns nil for a datagram that may pass.
+func (r *Relay) cookieFor(datagram []byte, from netip.AddrPort) []byte {
+	cookies, caller := r.cookies.Load(), []byte(from.String())
+	if cookies == nil || len(datagram) != device.MessageInitiationSize || cookies.CheckMAC2(datagram, caller) {
+		return nil
+	}
+	reply, err := cookies.CreateReply(datagram, binary.LittleEndian.Uint32(datagram[4:]), caller)
+	require.NoError(r.host.t, err)
+	data, _ := binary.Append(nil, binary.LittleEndian, reply)
+	return data
+}
+
 func (r *Relay) listen(at *net.UDPAddr) (conn *net.UDPConn) {
 	r.host.Must(func() (err error) { conn, err = net.ListenUDP("udp4", at); return err })
 	r.host.t.Cleanup(func() { _ = conn.Close() })
@@ -48,6 +73,10 @@ func (r *Relay) pass(in *net.UDPConn, route func(from netip.AddrPort) (*net.UDPC
 	buffer := make([]byte, 2048)
 	for n, from, err := in.ReadFromUDPAddrPort(buffer); err == nil; n, from, err = in.ReadFromUDPAddrPort(buffer) {
 		if rand.Int32N(100) < r.Loss.Load() {
+			continue
+		}
+		if cookie := r.cookieFor(buffer[:n], from); cookie != nil {
+			time.AfterFunc(2*r.delay, func() { _, _ = in.WriteToUDPAddrPort(cookie, from) })
 			continue
 		}
 		out, to := route(from)

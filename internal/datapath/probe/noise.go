@@ -30,8 +30,9 @@ type initiator struct {
 	peer      *ecdh.PublicKey
 	preshared [32]byte
 	// shared is the product of both static keys.
-	shared  []byte
-	cookies device.CookieGenerator
+	shared []byte
+	// cookies is nil until a server under load has sent one.
+	cookies *device.CookieGenerator
 }
 
 func newInitiator(keys Keys) (*initiator, error) {
@@ -44,9 +45,7 @@ func newInitiator(keys Keys) (*initiator, error) {
 	if err != nil {
 		return nil, errBadKey
 	}
-	i := &initiator{own: own, peer: peer, preshared: keys.Preshared, shared: shared}
-	i.cookies.Init(keys.Peer)
-	return i, nil
+	return &initiator{own: own, peer: peer, preshared: keys.Preshared, shared: shared}, nil
 }
 
 // A handshake is one that has been begun.
@@ -54,6 +53,8 @@ type handshake struct {
 	index       [4]byte
 	ephemeral   *ecdh.PrivateKey
 	chain, hash [blake2s.Size]byte
+	// A generator can open only the cookie for its last message, and on a long path others follow before that comes.
+	cookies *device.CookieGenerator
 }
 
 func (h *handshake) mixHash(data []byte) { h.hash = blake2s.Sum256(slices.Concat(h.hash[:], data)) }
@@ -83,7 +84,11 @@ func (i *initiator) begin() (*handshake, []byte, error) {
 	if err != nil {
 		return nil, nil, errBadKey
 	}
-	h := &handshake{ephemeral: ephemeral, chain: device.InitialChainKey, hash: device.InitialHash}
+	h := &handshake{ephemeral: ephemeral, chain: device.InitialChainKey, hash: device.InitialHash, cookies: i.cookies}
+	if h.cookies == nil {
+		h.cookies = new(device.CookieGenerator)
+		h.cookies.Init([32]byte(i.peer.Bytes()))
+	}
 	_, _ = rand.Read(h.index[:]) // It cannot fail.
 	public := ephemeral.PublicKey().Bytes()
 	h.mixHash(i.peer.Bytes())
@@ -95,7 +100,7 @@ func (i *initiator) begin() (*handshake, []byte, error) {
 
 	message := make([]byte, device.MessageInitiationSize)
 	copy(message, slices.Concat([]byte{device.MessageInitiationType, 0, 0, 0}, h.index[:], public, static, timestamp))
-	i.cookies.AddMacs(message)
+	h.cookies.AddMacs(message)
 	return h, message, nil
 }
 
@@ -125,13 +130,18 @@ func (i *initiator) accepts(h handshake, message []byte) bool {
 	return err == nil
 }
 
-// takeCookie is for a server under load, which answers only the handshakes that carry one.
-func (i *initiator) takeCookie(message []byte) {
-	if len(message) != device.MessageCookieReplySize || message[0] != device.MessageCookieReplyType {
-		return
+// takeCookie reports whether a message is the first cookie, in reply to a handshake. A server under load
+// answers only the handshakes that carry one.
+func (i *initiator) takeCookie(h *handshake, message []byte) bool {
+	if i.cookies != nil || len(message) != device.MessageCookieReplySize || message[0] != device.MessageCookieReplyType {
+		return false
 	}
 	var reply device.MessageCookieReply
 	copy(reply.Nonce[:], message[8:32])
 	copy(reply.Cookie[:], message[32:])
-	i.cookies.ConsumeReply(&reply)
+	if !h.cookies.ConsumeReply(&reply) {
+		return false
+	}
+	i.cookies = h.cookies
+	return true
 }

@@ -32,38 +32,61 @@ func Trial(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) (tim
 		return 0, err
 	}
 	defer s.close()
-	began := map[*handshake]time.Time{}
+	t := &trial{socket: s, initiator: i, began: map[*handshake]time.Time{}}
+	roundTrip, err := t.shakeHands(ctx)
+	if !errors.Is(err, errCookie) {
+		return roundTrip, err
+	}
+	retried := time.Now()
+	second, err := t.shakeHands(ctx)
+	// The cookie has shown that the server is alive. Its silence counts against it only if there was time for an answer.
+	if errors.Is(err, ErrNoReply) && time.Since(retried) < 2*roundTrip {
+		return roundTrip, nil
+	}
+	return second, err
+}
+
+// errCookie comes with a round trip, and says that the server wants the handshake again.
+var errCookie = errors.New("the server is under load")
+
+type trial struct {
+	*socket
+	*initiator
+	began map[*handshake]time.Time
+}
+
+// shakeHands returns the round trip of the first handshake that draws a reply.
+func (t *trial) shakeHands(ctx context.Context) (time.Duration, error) {
 	for _, pause := range trialPauses {
-		h, message, err := i.begin()
+		h, message, err := t.begin()
 		if err != nil {
 			return 0, err
 		}
-		began[h] = time.Now()
-		_, _ = s.Write(message) // What is not sent is not answered.
-		if answered := s.awaitReply(i, began, pause); answered != nil {
-			return time.Since(began[answered]), nil
-		}
-		if ctx.Err() != nil {
-			break
+		t.began[h] = time.Now()
+		_, _ = t.Write(message) // What is not sent is not answered.
+		roundTrip, err := t.awaitReply(pause)
+		if !errors.Is(err, ErrNoReply) || ctx.Err() != nil {
+			return roundTrip, err
 		}
 	}
 	return 0, ErrNoReply
 }
 
-// awaitReply returns the handshake that has been answered, or nil.
-func (s *socket) awaitReply(i *initiator, begun map[*handshake]time.Time, pause time.Duration) *handshake {
-	_ = s.SetReadDeadline(time.Now().Add(pause))
+func (t *trial) awaitReply(pause time.Duration) (time.Duration, error) {
+	_ = t.SetReadDeadline(time.Now().Add(pause))
 	buffer := make([]byte, 128)
 	for {
 		// Other errors tell of ICMP, which anybody can send.
-		n, err := s.Read(buffer)
+		n, err := t.Read(buffer)
 		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, os.ErrClosed) {
-			return nil
+			return 0, ErrNoReply
 		}
-		i.takeCookie(buffer[:n])
-		for h := range begun {
-			if i.accepts(*h, buffer[:n]) {
-				return h
+		for h, began := range t.began {
+			if t.accepts(*h, buffer[:n]) {
+				return time.Since(began), nil
+			}
+			if t.takeCookie(h, buffer[:n]) {
+				return time.Since(began), errCookie
 			}
 		}
 	}
