@@ -99,6 +99,10 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) 
 		if i >= 0 && notesErr == nil {
 			peer.Notes = health.Notes(notes[i])
 		}
+		// The clock has gone back since. Left as it is, that handshake would count as the answer to each later one.
+		if peer.Handshake.After(time.Now()) {
+			peer.Handshake = peer.Notes.Replied
+		}
 		look.Peers = append(look.Peers, peer)
 	}
 	// wireguard-go lists them in any order.

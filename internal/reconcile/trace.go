@@ -87,14 +87,15 @@ func (t *tracer) traceRecord(dir state.Dir, r *state.Record) Trace {
 	if err := a.Enter(r.NetNS.Open()); err != nil {
 		return untraced
 	}
-	return t.trace(a, a.likelyTunnel())
+	tunnel := a.likelyTunnel()
+	return a.blameClock(tunnel, t.trace(a, tunnel))
 }
 
 // traceOnce is for a tunnel that is installed, and not yet in the record. It never returns zero.
 func (a *Attachment) traceOnce(tunnel *spec.Tunnel) Trace {
 	t := openTracer()
 	defer t.close()
-	return t.trace(a, tunnel)
+	return a.blameClock(tunnel, t.trace(a, tunnel))
 }
 
 // trace returns that of the first endpoint that is blocked, or else of the last.

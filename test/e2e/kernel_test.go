@@ -41,7 +41,7 @@ func TestKernelEngine(t *testing.T) {
 func requirePassInMachine(t *testing.T, names []string) {
 	// The inner limit shows where a test hangs. The outer one ends a machine that has frozen.
 	output, err := command(t, "timeout", "--verbose", "27m", filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
-		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", integrationTests,
+		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", "KEYBRIDGE_TEST_OWNS_CLOCK=1", integrationTests,
 		"-test.v", "-test.timeout=25m", "-test.parallel=2", "-test.run=^("+strings.Join(names, "|")+")$",
 	).CombinedOutput()
 	// The machine's failures get their names in this run's report.
