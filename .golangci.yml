@@ -23,7 +23,7 @@ linters:
         spec:
           files: ["**/internal/spec/*.go", "!$test"]
           list-mode: strict
-          allow: [fmt, net/netip, time, github.com/keybridge-cni/keybridge/pkg/secret]
+          allow: [fmt, net/netip, slices, time, github.com/keybridge-cni/keybridge/pkg/secret]
         health:
           files: ["**/internal/health/*.go", "!$test"]
           list-mode: strict
@@ -42,6 +42,7 @@ linters:
           files: ["**/pkg/cniargs/*.go", "**/internal/settings/*.go", "**/internal/placeholder/*.go", "!$test"]
           list-mode: lax
           allow:
+            - github.com/keybridge-cni/keybridge/internal/cidr
             - github.com/keybridge-cni/keybridge/internal/fault
             - github.com/keybridge-cni/keybridge/internal/placeholder
             - github.com/keybridge-cni/keybridge/internal/settings

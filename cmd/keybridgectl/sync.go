@@ -57,7 +57,9 @@ func (c *cli) sync() *cobra.Command {
 		Example: "  keybridgectl sync\n  keybridgectl sync --next web",
 	}
 	syncer := c.syncFlags(cmd)
-	force := cmd.Flags().Bool("force", false, "apply a secret that protects less than before, even if it looks cut off")
+	force := cmd.Flags().Bool("force", false, "apply a secret's file even if it looks cut off or is still open for writing")
+	allowNarrower := cmd.Flags().Bool("allow-narrower", false,
+		"let running workloads reach in clear the destinations that their secrets have given up")
 	next := cmd.Flags().Bool("next", false, "move the workload's tunnel to its next server, even if this one answers")
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, names []string) error {
 		if *next && len(names) == 0 {
@@ -77,7 +79,10 @@ func (c *cli) sync() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		synced, err := c.syncKeys(cmd.Context(), syncer(), keys, *force, *next)
+		s := syncer()
+		s.Force = *force
+		s.AllowNarrower = *allowNarrower
+		synced, err := c.syncKeys(cmd.Context(), s, keys, *next)
 		if err != nil {
 			return err
 		}
@@ -93,12 +98,12 @@ func (c *cli) sync() *cobra.Command {
 	return cmd
 }
 
-func (c *cli) syncKeys(ctx context.Context, s *agent.Syncer, keys []state.Key, force, next bool) ([]agent.Outcome, error) {
+func (c *cli) syncKeys(ctx context.Context, s *agent.Syncer, keys []state.Key, next bool) ([]agent.Outcome, error) {
 	if c.mustEnter() {
-		return gather[agent.Outcome](c, keys, "sync", fmt.Sprint("--force=", force), fmt.Sprint("--next=", next))
+		return gather[agent.Outcome](c, keys, "sync",
+			fmt.Sprint("--force=", s.Force), fmt.Sprint("--allow-narrower=", s.AllowNarrower), fmt.Sprint("--next=", next))
 	}
 	defer s.Close(ctx)
-	s.Force = force
 	if next {
 		return s.Next(ctx, keys), nil
 	}

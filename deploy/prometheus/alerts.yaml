@@ -19,7 +19,7 @@ groups:
         annotations:
           summary: "{{ $labels.workload }} has moved to another server more than five times in an hour"
       - alert: KeybridgeAttachmentFlagged
-        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-masquerade|key-reused|damaged|mtu-too-large|no-status|no-agent|no-forwarder|no-forwarded-port|not-enrolled"} == 1
+        expr: keybridge_attachment_flag{flag=~"no-kill-switch|no-frame-filter|narrowed|no-secret|no-masquerade|key-reused|damaged|mtu-too-large|no-status|no-agent|no-forwarder|no-forwarded-port|not-enrolled"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -89,14 +89,14 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 	if applied.Tunnel.Spec.ShutsDockerResolver {
 		proposal.ShutDockerResolver()
 	}
-	if s.Force {
-		proposal.Waived = spec.Everything
-	}
 	secret := *applied.Secret
 	secret.Version = item.Version
 	secret.Folder = item.Folder
 	secret.Mark = item.Mark
-	f.offer.Wanted = reconcile.Wanted{Inputs: state.Inputs{Settings: applied.Settings, Secret: &secret}, Proposal: proposal}
+	f.offer.Wanted = reconcile.Wanted{
+		Inputs: state.Inputs{Settings: applied.Settings, Secret: &secret}, Proposal: proposal,
+		AllowsNarrower: s.AllowNarrower, AcceptsCutOff: s.Force,
+	}
 	return f
 }
 

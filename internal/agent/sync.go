@@ -42,6 +42,8 @@ type Syncer struct {
 	NoRevive bool
 	// Force applies a secret that looks cut off.
 	Force bool
+	// AllowNarrower lets into clear what a secret has given up while its workload ran.
+	AllowNarrower bool
 	// Fetched, if set, hears of every request to a store.
 	Fetched func(storeType string, took time.Duration, err error)
 

@@ -37,6 +37,7 @@ type Part string
 const (
 	PartMasquerade   Part = "masquerade"
 	PartKillSwitch   Part = "kill switch"
+	PartFrameFilter  Part = "frame filter"
 	PartLink         Part = "link"
 	PartLinkSettings Part = "link settings"
 	PartAddresses    Part = "addresses"

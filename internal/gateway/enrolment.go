@@ -231,6 +231,7 @@ func (g *Gateway) grant(l *lease) *enrol.Grant {
 	grant := &enrol.Grant{
 		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations), Term: g.term,
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
+		BlocksOtherTraffic: p.BlocksOtherTraffic,
 	}
 	if p.BlocksOtherTraffic {
 		grant.AllowedIPs = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}

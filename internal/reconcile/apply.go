@@ -23,6 +23,9 @@ func (a *Attachment) apply(t *spec.Tunnel) error {
 	if err := a.protect(t); err != nil {
 		return err
 	}
+	if err := a.filterFrames(t); err != nil {
+		return err
+	}
 	return a.converge(withProtection(t, a.tx.held.Protection))
 }
 
@@ -30,6 +33,15 @@ func (a *Attachment) apply(t *spec.Tunnel) error {
 func (a *Attachment) protect(t *spec.Tunnel) error {
 	a.tx.hold(t)
 	return a.install(a.tx.held)
+}
+
+// filterFrames stops packet sockets on each link that the namespace has by now.
+func (a *Attachment) filterFrames(t *spec.Tunnel) error {
+	changed, err := a.killSwitch.FilterFrames(a.NS, t.Spec.Link)
+	if changed {
+		a.Changes.touch(datapath.PartFrameFilter)
+	}
+	return err
 }
 
 // narrow lets go of what the transaction has held beyond t.

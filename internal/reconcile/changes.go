@@ -31,7 +31,9 @@ func (c Changes) Has(part datapath.Part) bool { return slices.Contains(c.parts, 
 
 // MayCure reports whether a change could have made an unanswered tunnel answer.
 func (c Changes) MayCure() bool {
-	return slices.ContainsFunc(c.parts, func(part datapath.Part) bool { return part != datapath.PartKillSwitch })
+	return slices.ContainsFunc(c.parts, func(part datapath.Part) bool {
+		return part != datapath.PartKillSwitch && part != datapath.PartFrameFilter
+	})
 }
 
 // Words lists the changes for the operator. It is never nil.

@@ -17,6 +17,8 @@ type Wanted struct {
 	Proposal *spec.Proposal
 	// Engine is empty to keep the one in use.
 	Engine spec.Engine
+	// AllowsNarrower lets go of what the secret has given up. AcceptsCutOff applies a file that looks cut off.
+	AllowsNarrower, AcceptsCutOff bool
 }
 
 // unchanged returns what a revision with a tunnel has already.
@@ -66,16 +68,18 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 		return next, nil
 	}
 	from := tunnelOf(applied)
+	whole := p.Spec
 	var before spec.Choices
 	if from != nil {
-		if err := checkNarrowing(applied, wanted); err != nil {
+		if err := checkCutOff(from, wanted); err != nil {
 			return nil, err
 		}
+		whole = retaining(from, wanted)
 		before = from.Choices
 	}
 
 	to := &spec.Tunnel{
-		Spec: abridged(p.Spec, p.Server), Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server},
+		Spec: abridged(whole, p.Server), Choices: spec.Choices{Engine: cmp.Or(wanted.Engine, before.Engine), Server: p.Server},
 	}
 	to.Choices.Endpoints = chooseEndpoints(to.Server().Peers, p.Hosts, before.Endpoints, observed.Underlay)
 	if from != nil && slices.Equal(to.Endpoints(), from.Endpoints()) {

@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -26,13 +25,13 @@ func at(addr netip.Addr, port uint16) map[string]netip.AddrPort {
 
 func twoServers() *spec.Spec {
 	server := spec.Server{
-		Name: "a", PublicKey: "own", Addresses: []netip.Prefix{inner4, inner6}, Routed: spec.Everything.Protected,
+		Name: "a", PublicKey: "own", Addresses: []netip.Prefix{inner4, inner6}, Routed: everything.Protected,
 		Peers: []spec.Peer{{PublicKey: "peer", Host: "a.example", Port: 51820}},
 	}
 	other := server
 	other.Name = "b"
 	other.Peers = []spec.Peer{{PublicKey: "peer", Host: "b.example", Port: 51820}}
-	return &spec.Spec{Link: "wg0", Servers: []spec.Server{server, other}, Protection: spec.Everything}
+	return &spec.Spec{Link: "wg0", Servers: []spec.Server{server, other}, Protection: everything}
 }
 
 // A choice is all that Choose is given. It starts as a sync that finds nothing new.
@@ -153,46 +152,6 @@ func TestChooseWithoutATunnel(t *testing.T) {
 	assert.Equal(t, &state.Revision{Inputs: wanted.Inputs}, next)
 }
 
-func TestChooseBesideAnUnusableFile(t *testing.T) {
-	for name, tt := range map[string]struct {
-		file, secret string
-		waived       spec.Protection
-		held         string
-	}{
-		"that was a server":          {file: "b", secret: "vpn", held: `"b" has become unusable`},
-		"that never was":             {file: "c", secret: "vpn"},
-		"of another secret":          {file: "c", secret: "other", held: `"c" is unusable`},
-		"that was one, with --force": {file: "b", secret: "vpn", waived: spec.Everything},
-	} {
-		c := idleSync()
-		p := c.wanted.Proposal
-		p.Spec.Protection = spec.Protection{}
-		p.Unusable = map[string]error{tt.file: assert.AnError}
-		p.Waived = tt.waived
-		c.wanted.Secret.Name = tt.secret
-		_, err := Choose(c.applied, c.wanted, c.observed)
-		if tt.held == "" {
-			require.NoError(t, err, name)
-			continue
-		}
-		require.ErrorContains(t, err, tt.held, name)
-		assert.Equal(t, fault.Unusable, fault.CodeOf(err))
-	}
-}
-
-// A killed ADD has left another secret's tunnel under the applied secret's name.
-func TestChooseBesideAnUnusableFileAfterAKilledAdd(t *testing.T) {
-	c := idleSync()
-	left := c.applied.Tunnel
-	left.Spec.Servers = []spec.Server{*left.Server()}
-	left.Spec.Servers[0].Name = "ticket"
-	left.Choices.Server = "ticket"
-	c.wanted.Proposal.Spec.Protection = spec.Protection{}
-	c.wanted.Proposal.Unusable = map[string]error{"c": assert.AnError}
-	_, err := Choose(c.applied, c.wanted, c.observed)
-	require.ErrorContains(t, err, `"c" is unusable`)
-}
-
 func TestStatusAfterAChange(t *testing.T) {
 	before := state.Status{Cut: true, Tried: []netip.Addr{first4}}
 	from := idleSync().applied.Tunnel
@@ -201,7 +160,7 @@ func TestStatusAfterAChange(t *testing.T) {
 
 	to := idleSync().applied.Tunnel
 	to.Server().PublicKey = "new"
-	to.Server().PrivateKey = running(t, head+peer+wide).Server().PrivateKey
+	to.Server().PrivateKey = running(t, head+peer+wide+endpoint).Server().PrivateKey
 	assert.Equal(t, state.Status{Rotations: 1, Tried: before.Tried}, statusAfter(before, from, to), "a new key from the secret")
 	to.Spec.Servers[1] = *to.Server()
 	to.Spec.Servers[1].Name = "b"

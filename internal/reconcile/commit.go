@@ -147,6 +147,10 @@ func (a *Attachment) remarkNarrowing(from, to *spec.Tunnel) {
 	if !lost.IsEmpty() {
 		a.Changes.Remark("no longer protects %s", describe(lost))
 	}
+	retained := cidr.Without(to.Spec.Retained, from.Spec.Retained)
+	if !retained.IsEmpty() {
+		a.Changes.Remark("keeps %s blocked", describe(retained))
+	}
 }
 
 // releaseKeys gives up the claims to keys that neither revision has, also those of a killed call.

@@ -61,7 +61,7 @@ func TestQuickestGoesByTheRoundTrip(t *testing.T) {
 
 func TestAbridgedKeepsWhatProtectsMore(t *testing.T) {
 	servers := numbered(100)
-	servers[50].Protects = spec.Everything
+	servers[50].Protects = everything
 	servers[60].Ticket.ID = "ticket"
 	short := abridged(&spec.Spec{Servers: servers}, "0090")
 	assert.Len(t, short.Servers, 1+spareServers+2)

@@ -5,22 +5,25 @@ type Flag string
 
 // The flags of docs/operations.md.
 const (
-	FlagDamaged      Flag = "damaged"
-	FlagGone         Flag = "gone"
-	FlagHidden       Flag = "hidden"
-	FlagDead         Flag = "dead"
-	FlagCut          Flag = "cut"
-	FlagUnanswered   Flag = "unanswered"
-	FlagBlocked      Flag = "blocked"
-	FlagKeyReused    Flag = "key-reused"
-	FlagNoKillSwitch Flag = "no-kill-switch"
-	FlagNoMasquerade Flag = "no-masquerade"
-	FlagNoAgent      Flag = "no-agent"
-	FlagNoPort       Flag = "no-forwarded-port"
-	FlagNoForwarder  Flag = "no-forwarder"
-	FlagNoStatus     Flag = "no-status"
-	FlagNotEnrolled  Flag = "not-enrolled"
-	FlagMTUTooLarge  Flag = "mtu-too-large"
+	FlagDamaged       Flag = "damaged"
+	FlagGone          Flag = "gone"
+	FlagHidden        Flag = "hidden"
+	FlagDead          Flag = "dead"
+	FlagCut           Flag = "cut"
+	FlagUnanswered    Flag = "unanswered"
+	FlagBlocked       Flag = "blocked"
+	FlagNarrowed      Flag = "narrowed"
+	FlagNoSecret      Flag = "no-secret"
+	FlagKeyReused     Flag = "key-reused"
+	FlagNoKillSwitch  Flag = "no-kill-switch"
+	FlagNoFrameFilter Flag = "no-frame-filter"
+	FlagNoMasquerade  Flag = "no-masquerade"
+	FlagNoAgent       Flag = "no-agent"
+	FlagNoPort        Flag = "no-forwarded-port"
+	FlagNoForwarder   Flag = "no-forwarder"
+	FlagNoStatus      Flag = "no-status"
+	FlagNotEnrolled   Flag = "not-enrolled"
+	FlagMTUTooLarge   Flag = "mtu-too-large"
 )
 
 // Advice says what a flag means, and what to do about it.
@@ -44,10 +47,19 @@ var Flags = map[Flag]Advice{
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
 	},
-	FlagBlocked:      {"its datagrams do not leave the node; only show and doctor look for that", "keybridgectl doctor names the place"},
-	FlagKeyReused:    {"its key is used twice", "give each replica its own secret, as in vpn-{index}, or use a ticket"},
-	FlagNoKillSwitch: {"its kill switch is missing or changed", "run keybridgectl sync"},
-	FlagNoMasquerade: {"the masquerade rule is missing, as after a firewall's restart", "run keybridgectl sync"},
+	FlagBlocked: {"its datagrams do not leave the node; only show and doctor look for that", "keybridgectl doctor names the place"},
+	FlagNarrowed: {
+		"its secret has given up destinations, which stay blocked for it",
+		"restore them, or let them go in clear with a restart of the workload or with keybridgectl sync --allow-narrower",
+	},
+	FlagNoSecret: {
+		"its secret is not in the file store, so it runs on the key that it has",
+		"mount or restore the store's folder; if the secret was deleted on purpose, run keybridgectl sync",
+	},
+	FlagKeyReused:     {"its key is used twice", "give each replica its own secret, as in vpn-{index}, or use a ticket"},
+	FlagNoKillSwitch:  {"its kill switch is missing or changed", "run keybridgectl sync"},
+	FlagNoFrameFilter: {"a packet socket could send past its kill switch, as on a link that was added later", "run keybridgectl sync"},
+	FlagNoMasquerade:  {"the masquerade rule is missing, as after a firewall's restart", "run keybridgectl sync"},
 	FlagNoAgent: {
 		"it has several servers, or sets probe, status or forward, and no agent runs",
 		"systemctl enable --now keybridge-agent",

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -15,6 +16,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store/file"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -222,7 +225,11 @@ func (a *Attachment) inspectNamespace(report *Report) {
 		return
 	}
 	report.Tunnel.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
-	report.flag(a.CheckKillSwitch() != nil, FlagNoKillSwitch)
+	if a.CheckKillSwitch() != nil {
+		report.flag(true, FlagNoKillSwitch)
+	} else {
+		report.flag(a.killSwitch.HasUnfilteredLink(a.NS, a.Record.Tunnel().Spec.Link), FlagNoFrameFilter)
+	}
 	condition, device := a.Condition()
 	report.flag(condition.Cut, FlagCut)
 	report.flag(condition.Dead, FlagDead)
@@ -238,6 +245,12 @@ func (a *Attachment) inspectNamespace(report *Report) {
 func (a *Attachment) inspectStatus(report *Report) {
 	t, status := a.Record.Tunnel(), a.Record.Status
 	report.flagFor(status.NotEnrolled, FlagNotEnrolled)
+	if !t.Spec.Retained.IsEmpty() {
+		report.flagFor("it has given up "+describe(t.Spec.Retained), FlagNarrowed)
+	}
+	if !status.Cut {
+		report.flagFor(fault.Message(missingSecret(a.Record.Revision().Secret)), FlagNoSecret)
+	}
 	if c := t.Choices; c.PathMTU != 0 && c.PathMTU < c.MTU {
 		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", c.MTU, c.PathMTU), FlagMTUTooLarge)
 	}
@@ -258,6 +271,18 @@ func (a *Attachment) inspectStatus(report *Report) {
 	} else {
 		report.flagFor(status.NoStatus, FlagNoStatus)
 	}
+}
+
+// missingSecret asks only a store that is on the node.
+func missingSecret(secret *state.Secret) error {
+	lookup, _ := resolve.ParseLookup(secret.Lookup) // A sync reports it.
+	files, isLocal := lookup.Store.(*file.Store)
+	if !isLocal {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), InspectTimeout)
+	defer cancel()
+	return files.Missing(ctx, secret.Ref)
 }
 
 func (t *TunnelReport) addPeers(peers []wgtypes.Peer) {

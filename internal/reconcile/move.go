@@ -26,7 +26,7 @@ func (a *Attachment) usable(offer Offer) Offer {
 	if offer.Proposal != nil {
 		offer.Proposal = recall(offer.Proposal, base.Tunnel)
 	}
-	if offer.Proposal == nil || checkNarrowing(base, offer.Wanted) != nil {
+	if offer.Proposal == nil || checkCutOff(base.Tunnel, offer.Wanted) != nil {
 		offer.Wanted = unchanged(base)
 	}
 	return offer

@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"cmp"
 	"net/netip"
 	"strings"
 	"testing"
@@ -27,76 +28,104 @@ const (
 	narrow   = "AllowedIPs = 10.77.0.0/16\n"
 )
 
-func propose(t *testing.T, text string, values settings.Values) (*spec.Proposal, error) {
-	t.Helper()
-	p, _, err := (&resolve.Lookup{Field: "wireguard"}).Propose("wg0", store.Item{Secret: secret.New(map[string]string{"wireguard": text})}, values)
+var everything = spec.Protection{Protected: []netip.Prefix{spec.AllIPv4, spec.AllIPv6}, ProtectsDNS: true}
+
+func propose(storeType, text string, values settings.Values) (*spec.Proposal, error) {
+	lookup := &resolve.Lookup{StoreType: storeType, Field: "wireguard"}
+	p, _, err := lookup.Propose("wg0", store.Item{Secret: secret.New(map[string]string{"wireguard": text})}, values)
 	return p, err
 }
 
 func running(t *testing.T, text string) *spec.Tunnel {
 	t.Helper()
-	p, err := propose(t, text, settings.Values{})
+	p, err := propose("file", text, settings.Values{})
 	require.NoError(t, err)
 	return &spec.Tunnel{Spec: p.Spec, Choices: spec.Choices{Server: p.Server}}
 }
 
-func refusal(from *spec.Tunnel, p *spec.Proposal) error {
-	_, err := Choose(&state.Revision{Tunnel: from}, Wanted{Proposal: p}, Observed{})
-	return err
-}
-
 func TestNarrowing(t *testing.T) {
 	unfinished := strings.TrimSpace
+	const office = "172.20.0.0/16"
 	tests := []struct {
-		name, from, to string
-		values         settings.Values
-		held           string
+		name, from, to, storeType string
+		values                    settings.Values
+		flags                     Wanted
+		// held is the error's text. retained and released are what the secret has given up.
+		held, retained, released string
 	}{
-		{name: "an edit", from: head + peer + wide + endpoint, to: head + peer + narrow + endpoint},
-		{name: "an edit without a final line break", from: head + peer + wide + endpoint, to: unfinished(head + peer + narrow + endpoint)},
-		{name: "a peer removed", from: head + peer + wide + endpoint + second, to: head + peer + wide + endpoint},
-		{name: "a widening that looks cut off", from: head + peer + narrow + endpoint, to: unfinished(head + peer + wide)},
-		{name: "a lost Endpoint", from: head + peer + wide + endpoint, to: head + peer + narrow, held: "172.20.0.0/16, and a peer has lost its Endpoint"},
-		{name: "another peer, without one", from: head + peer + wide + endpoint, to: head + second, held: "lost its Endpoint"},
-		{name: "an unfinished list", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow), held: "unfinished"},
+		{name: "an edit", from: head + peer + wide + endpoint, to: head + peer + narrow + endpoint, retained: office},
+		{name: "an edit without a final line break", from: head + peer + wide + endpoint, to: unfinished(head + peer + narrow + endpoint), retained: office},
+		{name: "a peer removed", from: head + peer + wide + endpoint + second, to: head + peer + wide + endpoint, retained: "192.168.7.0/24"},
+		{name: "DNS removed", from: head + dns + peer + endpoint + wide, to: unfinished(head + peer + endpoint + wide), retained: "DNS"},
+		{name: "a widening that looks cut off", from: head + peer + endpoint + narrow, to: unfinished(head + peer + endpoint + wide)},
+		{name: "--allow-narrower", from: head + peer + wide + endpoint, to: head + peer + narrow + endpoint, flags: Wanted{AllowsNarrower: true}, released: office},
+		{name: "a store of whole documents", storeType: "vault", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow), released: office},
+
+		{name: "an unfinished list", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow), held: office + ", and its last line is unfinished"},
 		{name: "an unfinished comment", from: head + peer + endpoint + wide, to: head + peer + endpoint + narrow + "# and", held: "unfinished"},
 		{name: "a peer lost after an unfinished line", from: head + peer + wide + endpoint + second, to: unfinished(head + peer + wide + endpoint), held: "unfinished"},
-		{name: "DNS", from: peer + wide + endpoint + head + dns, to: peer + wide + endpoint + head + "DNS =", held: "gives up DNS"},
-		{name: "DNS removed above an unfinished list", from: head + dns + peer + endpoint + wide, to: unfinished(head + peer + endpoint + wide)},
+		{name: "unfinished DNS", from: peer + wide + endpoint + head + dns, to: peer + wide + endpoint + head + "DNS =", held: "gives up DNS"},
+		{name: "an unfinished list with --allow-narrower", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow),
+			flags: Wanted{AllowsNarrower: true}, held: "unfinished"},
+		{name: "an unfinished list with --force", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + narrow),
+			flags: Wanted{AcceptsCutOff: true}, retained: office},
+
 		{name: "the job's bypass", from: head + peer + endpoint + wide, to: unfinished(head + peer + endpoint + wide),
-			values: settings.Values{Bypass: []netip.Prefix{netip.MustParsePrefix("172.20.1.0/24")}}},
-		{name: "the job's dns", from: head + dns + peer + endpoint + wide, to: unfinished(head + dns + peer + endpoint + wide), values: settings.Values{DNS: settings.DNSKeep}},
+			values: settings.Values{Bypass: []netip.Prefix{netip.MustParsePrefix("172.20.1.0/24")}}, released: "172.20.1.0/24"},
+		{name: "the job's dns", from: head + dns + peer + endpoint + wide, to: unfinished(head + dns + peer + endpoint + wide),
+			values: settings.Values{DNS: settings.DNSKeep}, released: "DNS"},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
-			p, err := propose(t, tt.to, tt.values)
+			from, wanted := running(t, tt.from), tt.flags
+			var err error
+			wanted.Proposal, err = propose(cmp.Or(tt.storeType, "file"), tt.to, tt.values)
 			require.NoError(t, err)
-			if err = refusal(running(t, tt.from), p); tt.held == "" {
-				require.NoError(t, err)
-			} else {
+			next, err := Choose(&state.Revision{Tunnel: from}, wanted, Observed{})
+			if tt.held != "" {
 				require.ErrorContains(t, err, tt.held)
+				return
 			}
+			require.NoError(t, err)
+			assert.Equal(t, tt.retained, describe(next.Tunnel.Spec.Retained))
+			assert.Equal(t, tt.released, describe(cidr.Without(from.Spec.Protection, next.Tunnel.Spec.Protection)))
+
+			again, err := Choose(next, unchanged(next), Observed{})
+			require.NoError(t, err)
+			assert.Equal(t, next.Tunnel.Spec, again.Tunnel.Spec, "a move or a probed MTU lets go of nothing")
 		})
 	}
 }
 
-func TestNoCutInsideALineNarrows(t *testing.T) {
+// TestNoCutOfAFileNarrows cuts each file at every byte, as a writer that dies would, and then writes it whole again.
+func TestNoCutOfAFileNarrows(t *testing.T) {
 	for _, whole := range []string{
 		head + dns + peer + "AllowedIPs = 0.0.0.0/0, ::/0\n" + endpoint,
-		head + dns + peer + endpoint + "AllowedIPs = ::/0, 0.0.0.0/0\n",
+		head + dns + peer + endpoint + "AllowedIPs = 10.77.0.0/16\nAllowedIPs = ::/0, 0.0.0.0/0\n",
 		head + dns + peer + narrow + endpoint + "PersistentKeepalive = 25\n# the office\nAllowedIPs = 172.20.0.0/16 # all of it\n" + second,
 		peer + endpoint + wide + head + "MTU = 1380\nPostUp = true\n" + dns,
+		head + "ListenPort = 5000\r\n" + peer + narrow + "\r\nAllowedIPs = 172.20.0.0/16\r\n" + endpoint,
 	} {
-		from := running(t, whole)
-		for end := 1; end < len(whole); end++ {
-			p, err := propose(t, whole[:end], settings.Values{})
-			if err != nil || whole[end] == '\n' || whole[end-1] == '\n' {
+		applied, followed := &state.Revision{Tunnel: running(t, whole)}, 0
+		for end := range whole {
+			p, err := propose("file", whole[:end], settings.Values{})
+			if err != nil {
 				continue
 			}
-			if refusal(from, p) != nil {
+			next, err := Choose(applied, Wanted{Proposal: p}, Observed{})
+			if err != nil {
 				continue
 			}
-			assert.Empty(t, describe(cidr.Without(from.Spec.Protection, p.Spec.Protection)), "after a cut at %q", whole[max(0, end-30):end])
+			followed++
+			lost := cidr.Without(applied.Tunnel.Spec.Protection, next.Tunnel.Spec.Protection)
+			assert.Empty(t, describe(lost), "after a cut at %q", whole[max(0, end-30):end])
+
+			p, err = propose("file", whole, settings.Values{})
+			require.NoError(t, err)
+			restored, err := Choose(next, Wanted{Proposal: p}, Observed{})
+			require.NoError(t, err)
+			assert.Equal(t, applied.Tunnel.Server().Routed, restored.Tunnel.Server().Routed)
 		}
+		assert.Positive(t, followed, "some cuts look like an edit")
 	}
 }

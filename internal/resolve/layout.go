@@ -15,10 +15,13 @@ import (
 
 var everywhere = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 
-// Review returns the warnings that a file draws for a workload without settings.
-func Review(file *wgconf.Config) []string {
-	l, _ := layOut("", file, settings.Values{}) // Only a setting can make it fail.
-	return l.warnings
+// Review says what ADD would of a file, for a workload without settings.
+func Review(file *wgconf.Config) (warnings []string, err error) {
+	l, err := layOut("", file, settings.Values{})
+	if err != nil {
+		return nil, err
+	}
+	return l.warnings, nil
 }
 
 // A layout is one file under a workload's settings.
@@ -49,6 +52,9 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	}
 	// Without an address of a family, the tunnel has no source for its packets.
 	carried := cidr.Subtract(allowed, cidr.Subtract(everywhere, families))
+	if err := l.checkUsable(carried); err != nil {
+		return nil, err
+	}
 	if err := l.chooseDNS(file, carried, values.DNS); err != nil {
 		return nil, err
 	}
@@ -56,6 +62,9 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	bypass := l.narrowBypass(values.Bypass, file.DNS)
 	l.Protects.Protected = cidr.Subtract(l.widen(allowed), bypass)
 	l.Routed = cidr.Subtract(carried, bypass)
+	if err := l.checkBypass(values.Bypass, carried, file.DNS); err != nil {
+		return nil, err
+	}
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable,
 			"the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
@@ -63,10 +72,45 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	if err := l.takeInbound(file, values); err != nil {
 		return nil, err
 	}
-	if len(l.Routed) == 0 {
-		l.warn("nothing is routed into the tunnel: compare AllowedIPs with Address and with bypass %v", values.Bypass)
-	}
 	return l, nil
+}
+
+// checkUsable refuses a file whose tunnel could never carry anything.
+func (l *layout) checkUsable(carried []netip.Prefix) error {
+	hasEndpoint := slices.ContainsFunc(l.Peers, func(p spec.Peer) bool { return p.Host != "" })
+	if !hasEndpoint && l.ListenPort == 0 {
+		return fault.New(fault.Unusable, "no peer has an Endpoint and there is no ListenPort, so neither side can call the other: "+
+			"add the server's Endpoint to [Peer], or a ListenPort to [Interface] if the peer calls first")
+	}
+	if len(carried) == 0 {
+		return fault.New(fault.Unusable,
+			"AllowedIPs has no range of the same address family as Address, so the tunnel could carry nothing: correct one of them")
+	}
+	return nil
+}
+
+// checkBypass refuses one that leaves the tunnel nothing, or only IPv6, which most programs and servers never use.
+func (l *layout) checkBypass(bypass, carried []netip.Prefix, servers []netip.Addr) error {
+	if len(bypass) == 0 {
+		return nil
+	}
+	if cidr.Set(bypass).ContainsPrefix(spec.AllIPv4) && slices.ContainsFunc(carried, spec.AllIPv4.Overlaps) {
+		return fault.New(fault.BadConfig, "bypass takes all of IPv4 out of the tunnel: list only the ranges that may be reached in clear. "+
+			"For a tunnel that carries IPv6 alone, also take IPv4 out of AllowedIPs")
+	}
+	// No bypass takes these out.
+	var own []netip.Prefix
+	for _, address := range l.Addresses {
+		own = append(own, cidr.Single(address.Addr()))
+	}
+	for _, server := range servers {
+		own = append(own, cidr.Single(server))
+	}
+	if len(cidr.Subtract(carried, own)) > 0 && len(cidr.Subtract(l.Routed, own)) == 0 {
+		return fault.New(fault.BadConfig,
+			"bypass covers all of AllowedIPs, and so leaves the tunnel nothing: list only the ranges that may be reached in clear")
+	}
+	return nil
 }
 
 // narrowBypass keeps the tunnel's own addresses and its DNS servers in the tunnel. A server that the workload is not given
@@ -111,8 +155,8 @@ func (l *layout) takeInbound(file *wgconf.Config, values settings.Values) error 
 	return nil
 }
 
-// widen returns what a list of AllowedIPs protects. Whoever sends all of one family into a tunnel
-// does not want the other to go around it, unless the list has that family's public addresses and
+// widen returns what a list of AllowedIPs protects. Whoever sends all public addresses of one family into a
+// tunnel does not want the other to go around it, unless the list has that family's public addresses too and
 // so leaves the rest out on purpose, as the phone apps' "exclude private IPs" does.
 func (l *layout) widen(allowed []netip.Prefix) []netip.Prefix {
 	// The calculators that write such lists take the endpoint out too.
@@ -122,15 +166,10 @@ func (l *layout) widen(allowed []netip.Prefix) []netip.Prefix {
 			accounted = append(accounted, cidr.Single(addr))
 		}
 	}
-	set := cidr.Set(allowed)
 	for i, family := range everywhere {
-		switch other := everywhere[1-i]; {
-		case cidr.HasPublic(accounted, other):
-		case set.ContainsPrefix(family):
+		other := everywhere[1-i]
+		if cidr.HasPublic(accounted, family) && !cidr.HasPublic(accounted, other) {
 			return append(allowed, other)
-		case cidr.HasPublic(accounted, family):
-			names := [...]string{"IPv4", "IPv6"}
-			l.warn("AllowedIPs has every public %s address, but %s goes around the tunnel: add %s", names[i], names[1-i], other)
 		}
 	}
 	return allowed

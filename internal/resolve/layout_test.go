@@ -33,7 +33,8 @@ func TestLayout(t *testing.T) {
 		dns, warns string
 	}{
 		{"exclude private", read("exclude-private.conf"), []string{lan6, public4, public6}, "[10.77.0.1]", ""},
-		{"exclude private, without IPv6", read("exclude-private.conf", "::/0, ", ""), []string{public4}, "[10.77.0.1]", "IPv6 goes around"},
+		{"exclude private, without IPv6", read("exclude-private.conf", "::/0, ", ""), []string{lan6, public4, public6}, "[10.77.0.1]", ""},
+		{"public IPv6 alone", allowing("2000::/3"), []string{lan4, public4, public6}, "[10.77.0.1]", ""},
 		{"a public range is missing", read("exclude-private.conf", "11.0.0.0/8, ", ""), all, "[10.77.0.1]", ""},
 		{"only the endpoint is missing", read("exclude-private.conf", "11.0.0.0/8", strings.Trim(fmt.Sprint(cidr.Subtract(
 			[]netip.Prefix{netip.MustParsePrefix("11.0.0.0/8")}, []netip.Prefix{netip.MustParsePrefix("11.1.1.1/32")})), "[]"), "192.0.2.2", "11.1.1.1"),
@@ -53,6 +54,36 @@ func TestLayout(t *testing.T) {
 			assert.Equal(t, tt.protected, slices.DeleteFunc(slices.Clone(all), func(addr string) bool { return !cidr.Set(l.Protects.Protected).Contains(netip.MustParseAddr(addr)) }))
 			assert.Equal(t, tt.dns, fmt.Sprint(l.DNS))
 			assert.Contains(t, fmt.Sprint(l.warnings), cmp.Or(tt.warns, "[]"))
+		})
+	}
+}
+
+func TestTunnelsThatWouldCarryNothing(t *testing.T) {
+	const head = "[Interface]\nPrivateKey = dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=\nDNS = 10.77.0.1\n"
+	const peer, endpoint = "[Peer]\nPublicKey = 3p7bfXt9wbTTW2HC7OQ1Nz+DQ8hbeGdNrfx+FG+IK08=\n", "Endpoint = 192.0.2.2:51820\n"
+	const four, both = "Address = 10.77.0.2/32\n", "Address = 10.77.0.2/24, fd77::2\n"
+	for _, tt := range []struct{ name, file, bypass, want string }{
+		{"nobody calls", four + peer + "AllowedIPs = 0.0.0.0/0", "", "neither side can call"},
+		{"the peer calls", four + "ListenPort = 5000\n" + peer + "AllowedIPs = 0.0.0.0/0", "", ""},
+		{"other families", four + peer + endpoint + "AllowedIPs = ::/0", "", "could carry nothing"},
+		{"all of IPv4", both + peer + endpoint + "AllowedIPs = 0.0.0.0/0, ::/0", "0.0.0.0/0", "takes all of IPv4"},
+		{"all of IPv4 in halves", four + peer + endpoint + "AllowedIPs = 0.0.0.0/0", "0.0.0.0/1,128.0.0.0/1", "takes all of IPv4"},
+		{"IPv4 beside a tunnel for IPv6", both + peer + endpoint + "AllowedIPs = ::/0", "0.0.0.0/0", ""},
+		{"all of IPv6", both + peer + endpoint + "AllowedIPs = 0.0.0.0/0, ::/0", "::/0", ""},
+		{"all of a split tunnel", four + peer + endpoint + "AllowedIPs = 10.77.0.0/16, 10.20.0.0/16", "10.0.0.0/8", "leaves the tunnel nothing"},
+		{"beside a tunnel for DNS alone", four + peer + endpoint + "AllowedIPs = 10.77.0.1/32", "10.0.0.0/8", ""},
+	} {
+		t.Run(tt.name, func(t *testing.T) {
+			file, err := wgconf.Parse([]byte(head + tt.file))
+			require.NoError(t, err)
+			values, err := settings.Merged{{Name: settings.Bypass, Origin: settings.Origin{Value: tt.bypass}}}.Values()
+			require.NoError(t, err)
+			_, err = layOut("", file, values)
+			if tt.want == "" {
+				require.NoError(t, err)
+			} else {
+				require.ErrorContains(t, err, tt.want)
+			}
 		})
 	}
 }

@@ -55,7 +55,7 @@ type Lookup struct {
 
 // ParseLookup reads [Lookup.Raw].
 func ParseLookup(raw json.RawMessage) (Lookup, error) {
-	o := strictjson.Parse(raw, "")
+	o := strictjson.ParseStored(raw)
 	lookup := ReadLookup(o)
 	return lookup, o.Err()
 }

@@ -26,6 +26,8 @@ type Policy struct {
 	Annotations   map[string]string
 	Allow         settings.Allow
 	RequireSecret bool
+	// MayLackSecret is for a check of some of a job's arguments.
+	MayLackSecret bool
 	Lookup
 
 	TunnelName string
@@ -132,11 +134,6 @@ func MergeSettings(p *Policy, args cniargs.Args, annotations map[string]string) 
 	if err != nil {
 		return nil, err
 	}
-	idle := w.Settings.JobTunnelSettings()
-	if len(idle) > 0 && w.Values.Secret == "" {
-		w.Warnings = append(w.Warnings,
-			fmt.Sprintf("the job sets %v but no secret, so there is no tunnel and its traffic leaves in clear", idle))
-	}
 	return w, nil
 }
 
@@ -166,10 +163,7 @@ func (w *Workload) checkTunnel() error {
 
 func (w *Workload) checkSecret() error {
 	if w.Values.Secret == "" {
-		if w.policy.RequireSecret {
-			return fault.New(fault.Denied, "this network requires a secret: set KEYBRIDGE_SECRET, or the annotation keybridge/secret")
-		}
-		return nil
+		return w.checkWithoutSecret()
 	}
 	for _, key := range []string{"NOMAD_ALLOC_ID", "K8S_POD_UID"} {
 		_, ok := w.Args.Get(key)
@@ -178,6 +172,20 @@ func (w *Workload) checkSecret() error {
 				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: `+
 					`set orchestrator.type, if need be to "none"`, key)
 		}
+	}
+	return nil
+}
+
+func (w *Workload) checkWithoutSecret() error {
+	const cure = "set KEYBRIDGE_SECRET, or the annotation keybridge/secret"
+	asked := settings.AskedOfTunnel(w.layers)
+	switch {
+	case w.policy.MayLackSecret:
+	case w.policy.RequireSecret:
+		return fault.New(fault.Denied, "this network requires a secret: %s", cure)
+	case len(asked) > 0:
+		return fault.New(fault.BadConfig,
+			"the job sets %v but no secret, so it would run without a tunnel: %s, or remove those settings", asked, cure)
 	}
 	return nil
 }

@@ -33,7 +33,19 @@ func parse(t *testing.T, keys string) *config.Config {
 // decide runs the steps before the store, for a workload "web" with index 0.
 func decide(t *testing.T, keys, cniArgs string) (*resolve.Workload, error) {
 	t.Helper()
+	return decideUnder(t, parse(t, keys), cniArgs)
+}
+
+// decideAlone is decide for a setting of the tunnel's that is given without a secret.
+func decideAlone(t *testing.T, keys, cniArgs string) (*resolve.Workload, error) {
+	t.Helper()
 	c := parse(t, keys)
+	c.MayLackSecret = true
+	return decideUnder(t, c, cniArgs)
+}
+
+func decideUnder(t *testing.T, c *config.Config, cniArgs string) (*resolve.Workload, error) {
+	t.Helper()
 	args, err := resolve.ParseArgs(cniArgs)
 	require.NoError(t, err)
 	p, err := resolve.MergeSettings(&c.Policy, args, c.Annotations)
@@ -67,7 +79,7 @@ func TestEverySettingFromEverySource(t *testing.T) {
 				fmt.Sprintf(nested, v[3]), fmt.Sprintf(nested, v[4]) + ",",
 			}
 			clear(texts[top+1:])
-			p, err := decide(t, fmt.Sprintf(`"delegate":{},"allow":{%q:true},"defaults":{%s},"args":{"cni":{%s}},"runtimeConfig":{%s%s:{%s}}`,
+			p, err := decideAlone(t, fmt.Sprintf(`"delegate":{},"allow":{%q:true},"defaults":{%s},"args":{"cni":{%s}},"runtimeConfig":{%s%s:{%s}}`,
 				name, texts[0], texts[3], texts[4], annotations, texts[1]), texts[2])
 			require.NoError(t, err, "%s from %s", name, source)
 			require.Len(t, p.Settings, 1)
@@ -79,7 +91,7 @@ func TestEverySettingFromEverySource(t *testing.T) {
 }
 
 func TestJobsBypassAddsToTheOperators(t *testing.T) {
-	p, err := decide(t, `"allow":{"bypass":true},"defaults":{"bypass":"10.1.0.0/16"},"args":{"cni":{"keybridge":{"bypass":["10.3.0.0/16"]}}},
+	p, err := decideAlone(t, `"allow":{"bypass":true},"defaults":{"bypass":"10.1.0.0/16"},"args":{"cni":{"keybridge":{"bypass":["10.3.0.0/16"]}}},
 		"runtimeConfig":{"keybridge":{"bypass":["10.4.0.0/16"]}}`, "KEYBRIDGE_BYPASS=10.2.0.0/16")
 	require.NoError(t, err)
 	assert.Equal(t, "[10.4.0.0/16 10.3.0.0/16]", fmt.Sprint(p.Values.Bypass))
@@ -104,7 +116,7 @@ func TestPolicy(t *testing.T) {
 		{"own name", `"allow":{"secret":["{workload}.*"]}`, "KEYBRIDGE_SECRET=web.vpn", 0},
 		{"another's name", `"allow":{"secret":["{workload}.*"]}`, "KEYBRIDGE_SECRET=db.vpn", 100},
 		{"placeholder that is no name", `"allow":{"secret":true}`, "KEYBRIDGE_SECRET={group}", 100},
-		{"bypass across two bounds", `"allow":{"bypass":["10.0.0.0/9","10.128.0.0/9"]}`, "KEYBRIDGE_BYPASS=10.0.0.0/8", 0},
+		{"bypass across two bounds", `"defaults":{"secret":"a"},"allow":{"bypass":["10.0.0.0/9","10.128.0.0/9"]}`, "KEYBRIDGE_BYPASS=10.0.0.0/8", 0},
 		{"bypass wider than its bound", `"allow":{"bypass":["10.0.0.0/9"]}`, "KEYBRIDGE_BYPASS=10.0.0.0/8", 100},
 		{"empty bound", `"allow":{"bypass":[]}`, "KEYBRIDGE_BYPASS=10.0.0.0/8", 100},
 		{"one address outside", bridge + `"allow":{"ips":["10.0.0.0/24"]}`, "IP=10.0.0.1/8,10.0.1.1", 100},
@@ -119,6 +131,15 @@ func TestPolicy(t *testing.T) {
 		{"podman's pod name", `"allow":{"secret":true}`, "KEYBRIDGE_SECRET=a;K8S_POD_NAME=web", 0},
 		{"guard annotation", `"runtimeConfig":{` + annotations + `:{"keybridge/guard":"false","other/x":""}}`, "", 0},
 		{"empty annotation", `"runtimeConfig":{` + annotations + `:{"keybridge/secret":""}}`, "", 7},
+		{"annotation with a dot", `"runtimeConfig":{` + annotations + `:{"keybridge.secret":"a"}}`, "", 7},
+		{"annotation with a mistyped prefix", `"runtimeConfig":{` + annotations + `:{"keybrige/secret":"a"}}`, "", 7},
+		{"annotation with a domain", `"runtimeConfig":{` + annotations + `:{"keybridge.io/secret":"a"}}`, "", 7},
+		{"others' annotations", `"runtimeConfig":{` + annotations + `:{"keybridge.example.com/owner":"a","keyring/secret":"b"}}`, "", 0},
+		{"a tunnel's setting without a secret", `"delegate":{}`, "KEYBRIDGE_WAIT=5s", 7},
+		{"the same as an annotation", `"runtimeConfig":{` + annotations + `:{"keybridge/wait":"5s"}}`, "", 7},
+		{"the same under a forced tunnel", `"defaults":{"secret":"a"}`, "KEYBRIDGE_WAIT=5s", 0},
+		{"the operator's defaults without a secret", `"defaults":{"wait":"5s","bypass":["10.0.0.0/8"]}`, "", 0},
+		{"an interface's setting without a secret", `"delegate":{}`, "IP=10.0.0.1", 0},
 		{"annotation in another case", `"runtimeConfig":{` + annotations + `:{"Keybridge/secret":"a"}}`, "", 7},
 	}
 	for _, tt := range tests {
@@ -146,7 +167,7 @@ func TestDelegateCall(t *testing.T) {
 
 func file(address, dns, allowed string) string {
 	return "[Interface]\nPrivateKey = dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=\nAddress = " + address + "\nDNS = " + dns +
-		"\n[Peer]\nPublicKey = 3p7bfXt9wbTTW2HC7OQ1Nz+DQ8hbeGdNrfx+FG+IK08=\nAllowedIPs = " + allowed
+		"\n[Peer]\nPublicKey = 3p7bfXt9wbTTW2HC7OQ1Nz+DQ8hbeGdNrfx+FG+IK08=\nEndpoint = 192.0.2.2:51820\nAllowedIPs = " + allowed
 }
 
 func TestWireGuardField(t *testing.T) {
@@ -185,7 +206,10 @@ func TestProtectedDestinations(t *testing.T) {
 		allowed, bypass, own, server := prefixes(5), prefixes(3), prefixes(1), addr()
 		text := file(own[0].String(), server.String(), strings.Trim(fmt.Sprint(allowed), "[]"))
 		proposal, _, err := (&resolve.Lookup{Field: "f"}).Propose("wg0", store.Item{Secret: secret.New(map[string]string{"f": text})}, settings.Values{Bypass: bypass})
-		require.NoError(t, err)
+		if err != nil {
+			require.ErrorContains(t, err, "leaves the tunnel nothing")
+			continue
+		}
 		tunnel := proposal.Spec.Servers[0]
 		require.Equal(t, covers(allowed, server), len(tunnel.DNS) == 1)
 		for last := range 256 {

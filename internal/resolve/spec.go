@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
-	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -33,7 +32,7 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 			Order:   values.Order,
 		},
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
-		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{},
+		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{}, IsFromFiles: l.StoreType == "file",
 	}
 	files := l.readFiles(archive, item, values)
 	if len(files) == 1 && files[0].err != nil {
@@ -47,10 +46,9 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 	numberPresharedKeys(p.Spec.Servers)
 
 	warnings := append(warningsOf(files), archive.warnings...)
-	hasTicket := slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() })
 	if p.Spec.ProtectsDNS {
 		p.Spec.Zones = values.Zones
-	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !hasTicket {
+	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !p.Spec.HasTicket() {
 		warnings = append(warnings,
 			"zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
 	}
@@ -112,7 +110,6 @@ func (l *Lookup) readFile(parser *wgconf.Parser, name string, text []byte, value
 func addServers(p *spec.Proposal, files []serverFile) error {
 	var problems []error
 	for _, f := range files {
-		p.Spec.IsFiltered = p.Spec.IsFiltered || !f.isSelected
 		if f.isUnfinished {
 			p.Unfinished[f.Name] = f.lastKey
 		}

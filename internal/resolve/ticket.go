@@ -80,6 +80,7 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 	}
 	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
 	ticket.Term = grant.Term
+	ticket.BlocksOtherTraffic = grant.BlocksOtherTraffic
 	l.Ticket = ticket
 	for _, warning := range l.warnings {
 		c.Log.Warn(warning)

@@ -10,6 +10,7 @@ import (
 
 	"go4.org/netipx"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -154,15 +155,8 @@ func zonesBound(items []string) (within, error) {
 }
 
 func cidrSet(items []string) (*netipx.IPSet, error) {
-	prefixes, err := parseItems(items, parseCIDR)
-	if err != nil {
-		return nil, err
-	}
-	var set netipx.IPSetBuilder
-	for _, prefix := range prefixes {
-		set.AddPrefix(prefix)
-	}
-	return set.IPSet()
+	prefixes, err := parseItems(items, cidr.Parse)
+	return cidr.Set(prefixes), err
 }
 
 func vlanBound(items []string) (within, error) {

@@ -74,11 +74,13 @@ func (m Merged) FromJob(name Name) bool {
 	return slices.ContainsFunc(m, func(c Choice) bool { return c.Name == name && c.Job })
 }
 
-// JobTunnelSettings lists what the job gave that has an effect only on a tunnel.
-func (m Merged) JobTunnelSettings() []Name {
+// AskedOfTunnel lists what a job gives that has an effect only on a tunnel. A network's defaults are for all its workloads, also
+// where they must pass allow.
+func AskedOfTunnel(layers []Layer) []Name {
 	var names []Name
 	for _, r := range table {
-		if r.tunnel && m.FromJob(r.name) {
+		isAsked := slices.ContainsFunc(layers, func(l Layer) bool { return l.Job && l.Source != FromDefaults && l.Text[r.name] != "" })
+		if r.tunnel && isAsked {
 			names = append(names, r.name)
 		}
 	}

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"maps"
@@ -124,6 +125,7 @@ func DefaultsLayer(o *strictjson.Object, source Source) Layer {
 func SharedLayer(o *strictjson.Object, source Source) Layer {
 	layer := Layer{Source: source, Text: map[Name]string{}}
 	own := o.Object(ObjectKey)
+	o.AllowNull(string(IPs), string(MAC))
 	for _, r := range table {
 		if !r.conventional {
 			layer.read(own, r)
@@ -134,11 +136,25 @@ func SharedLayer(o *strictjson.Object, source Source) Layer {
 	own.RefuseUnknown()
 	for _, key := range o.Keys() {
 		_, slip := spelling.Nearest(key, []string{ObjectKey})
-		if key != ObjectKey && (slip || strings.HasPrefix(strings.ToLower(key), ObjectKey)) {
-			o.Invalid(key, `unknown key: write settings as {"keybridge": {"secret": ...}}`)
+		isMistyped := key != ObjectKey && (slip || strings.HasPrefix(strings.ToLower(key), ObjectKey))
+		// Other plugins may have a key such as order. It is taken for a setting only beside keybridge's own object.
+		isMisplaced := IsStray(o, key) && (o.Has(ObjectKey) || strings.EqualFold(key, string(Secret)))
+		if isMistyped || isMisplaced || IsNearMiss(key) {
+			o.Invalid(key, `has no effect here: write settings as %s: {"keybridge": {"secret": ...}}`, source)
 		}
 	}
 	return layer
+}
+
+// IsStray reports whether a key of an object that holds no settings is the secret, or another setting of the tunnel's.
+func IsStray(o *strictjson.Object, key string) bool {
+	// CNI has keys of these names too. Its dns is an object.
+	if key == string(MTU) || key == string(DNS) && !bytes.HasPrefix(o.Fields()[key], []byte(`"`)) {
+		return false
+	}
+	return IsNearMiss(key) || slices.ContainsFunc(table, func(r row) bool {
+		return (r.tunnel || r.name == Secret) && strings.EqualFold(key, string(r.name))
+	})
 }
 
 // WithoutSettings returns what remains of args.cni or runtimeConfig for other plugins.
@@ -157,10 +173,6 @@ func (l Layer) read(o *strictjson.Object, r row) {
 	key := string(r.name)
 	raw := o.Raw(key)
 	if raw == nil {
-		if r.name == Secret && slices.Contains(o.Keys(), key) {
-			// A template that lost its variable must not start a workload in clear.
-			o.Invalid(key, "is null: give a name, or leave the key out")
-		}
 		return
 	}
 	items, isList, ok := jsonItems(raw)

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -76,6 +77,8 @@ type row struct {
 	// additive settings keep the operator's value beside the job's.
 	additive bool
 	parse    func(v *Values, text string) error
+	// refuse, if set, finds slips in a value that is being given. One that a record has is only parsed.
+	refuse func(text string) error
 	// bound reads the list form of allow. Without it, allow takes only a boolean.
 	bound func(items []string) (within, error)
 }
@@ -85,9 +88,9 @@ var table = []row{
 		parse: func(v *Values, s string) error { v.Secret = s; return placeholder.CheckName(s) }},
 	{name: MTU, arg: "KEYBRIDGE_MTU", tunnel: true, help: "the tunnel's MTU, in `bytes`",
 		parse: func(v *Values, s string) (err error) { v.MTU, err = parseNumber(s, spec.MinMTU, spec.MaxMTU); return }},
-	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound,
+	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound, refuse: refuseWideCIDRs,
 		help:  "`CIDRs` that go around the tunnel",
-		parse: func(v *Values, s string) (err error) { v.Bypass, err = parseList(s, parseCIDR); return }},
+		parse: func(v *Values, s string) (err error) { v.Bypass, err = parseList(s, cidr.ParseAny); return }},
 	{name: DNS, arg: "KEYBRIDGE_DNS", tunnel: true, help: "`tunnel` for the secret's DNS server, or keep",
 		parse: func(v *Values, s string) (err error) { v.DNS, err = parseDNS(s); return }},
 	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
@@ -40,7 +41,16 @@ func (r row) check(text string) error {
 	if text == "" {
 		return errors.New("the value is empty: give one, or leave the key out")
 	}
-	return r.parse(new(Values), text)
+	err := r.parse(new(Values), text)
+	if err != nil || r.refuse == nil {
+		return err
+	}
+	return r.refuse(text)
+}
+
+func refuseWideCIDRs(text string) error {
+	_, err := parseList(text, cidr.Parse)
+	return err
 }
 
 func parseNumber(text string, least, most int) (int, error) {
@@ -85,14 +95,6 @@ func parseItems[T any](items []string, parse func(string) (T, error)) ([]T, erro
 		}
 	}
 	return values, nil
-}
-
-func parseCIDR(text string) (netip.Prefix, error) {
-	prefix, err := netip.ParsePrefix(text)
-	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, errors.New("must be a CIDR such as 10.96.0.0/12; one address is /32 or /128")
-	}
-	return prefix.Masked(), nil
 }
 
 // isPlain is false for an address with a zone, and for IPv4 in the dress of IPv6.

@@ -84,6 +84,8 @@ type Proposal struct {
 	Zones []Zone
 	// Waived is what the settings take out of the tunnel, whatever the secret says.
 	Waived Protection
+	// IsFromFiles is set for the file store, whose secrets can be read half written.
+	IsFromFiles bool
 	// Unselected holds the servers that the settings have left out.
 	Unselected []Server
 	// Unfinished holds the servers whose files lack a final line break, each with the key on its last line.

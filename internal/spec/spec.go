@@ -7,6 +7,7 @@ package spec
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -53,11 +54,11 @@ type Spec struct {
 	// Servers has at least one element, and is sorted by name. A revision has only some of a large secret's, and counts the Omitted.
 	Servers []Server
 	Omitted int
-	// IsFiltered is set where the setting servers has left some out. Those protect all the same.
-	IsFiltered bool
-	Order      Order
+	Order   Order
 	Protection
-	Inbound Ports
+	// Retained is the part of the protection that the secret has given up while the workload ran.
+	Retained Protection
+	Inbound  Ports
 	// Probe is where a TCP connection must succeed for the tunnel to count as answering. It may be zero.
 	Probe    netip.AddrPort
 	Failover Failover
@@ -82,6 +83,11 @@ const (
 
 // ServerCount returns how many the workload may use.
 func (s *Spec) ServerCount() int { return len(s.Servers) + s.Omitted }
+
+// HasTicket reports whether any server is one.
+func (s *Spec) HasTicket() bool {
+	return slices.ContainsFunc(s.Servers, func(server Server) bool { return server.Ticket.ID != "" })
+}
 
 // Failover is how long a server may leave traffic unanswered before the tunnel leaves it. Zero is the default.
 type Failover time.Duration
@@ -130,9 +136,6 @@ type Protection struct {
 	ProtectsDNS bool
 }
 
-// Everything is the widest protection.
-var Everything = Protection{Protected: []netip.Prefix{AllIPv4, AllIPv6}, ProtectsDNS: true}
-
 // IsEmpty reports whether nothing is protected.
 func (p Protection) IsEmpty() bool { return len(p.Protected) == 0 && !p.ProtectsDNS }
 
@@ -169,6 +172,8 @@ type Ticket struct {
 	Token       secret.Value
 	// KeyMade is in Unix seconds, and KeyLifetime in seconds.
 	KeyMade, KeyLifetime int64
+	// BlocksOtherTraffic is set where the profile gives a full tunnel, whatever its destinations are.
+	BlocksOtherTraffic bool
 	// Term is that of the gateway which has just granted it. No record has it.
 	Term string
 }

@@ -18,7 +18,7 @@ func Nearest(word string, known []string) (string, bool) {
 	best, fewest := "", maxSlips+1
 	for _, name := range known {
 		plain := separators.Replace(strings.ToLower(name))
-		if len(word) > len(plain)+maxSlips {
+		if len(word) > len(plain)+maxSlips || len(plain) > len(word)+maxSlips {
 			continue
 		}
 		slips := levenshtein.ComputeDistance(word, plain)

@@ -3,6 +3,7 @@ package state
 import (
 	"cmp"
 	"encoding/json"
+	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -21,8 +22,8 @@ func each[From, To any](list []From, convert func(From) To) (out []To) {
 	return out
 }
 
-func encodeRecord(r *Record) (out record3, err error) {
-	out = record3{Format: Format, Applied: encodeRevision(r.Applied), Pending: encodeRevision(r.Pending), Status: encodeStatus(r.Status)}
+func encodeRecord(r *Record) (out record4, err error) {
+	out = record4{Format: Format, Applied: encodeRevision(r.Applied), Pending: encodeRevision(r.Pending), Status: encodeStatus(r.Status)}
 	out.Attachment = attachment3{
 		Network: r.Network, ContainerID: r.ContainerID, IfName: r.IfName, Name: r.Name, Phase: string(r.Phase), Added: r.Added,
 		NetNS:   netns2{r.NetNS.Path, netnsID1(r.NetNS.ID), view2(r.NetNS.View)},
@@ -34,7 +35,7 @@ func encodeRecord(r *Record) (out record3, err error) {
 	return out, err
 }
 
-func (r record3) decode() (out *Record, err error) {
+func (r record4) decode() (out *Record, err error) {
 	a := r.Attachment
 	out = &Record{Applied: r.Applied.decode(), Pending: r.Pending.decode(), Status: r.Status.decode()}
 	out.Attachment = Attachment{
@@ -62,19 +63,31 @@ func (s status3) decode() Status {
 	}
 }
 
-func encodeRevision(r *Revision) *revision3 {
+func encodeRevision(r *Revision) *revision4 {
 	if r == nil {
 		return nil
 	}
-	out := &revision3{Settings: each(r.Settings, encodeSetting), Tunnel: encodeTunnel(r.Tunnel), Installed: digests2(r.Installed)}
+	out := new(revision4)
+	out.revision3 = revision3{Settings: each(r.Settings, encodeSetting), Tunnel: encodeTunnel(r.Tunnel), Installed: digests2(r.Installed)}
 	if s := r.Secret; s != nil {
 		out.Secret = &secret2{secret1{identity1(s.Identity), s.Name, s.Version, s.Lookup}, s.Folder}
 		out.SecretMark = s.Mark
 	}
+	if r.Tunnel == nil {
+		return out
+	}
+	if retained := r.Tunnel.Spec.Retained; !retained.IsEmpty() {
+		out.Retained = protection4(retained)
+	}
+	for _, server := range r.Tunnel.Spec.Servers {
+		if server.Ticket.BlocksOtherTraffic {
+			out.BlockingServers = append(out.BlockingServers, server.Name)
+		}
+	}
 	return out
 }
 
-func (r *revision3) decode() *Revision {
+func (r *revision4) decode() *Revision {
 	if r == nil {
 		return nil
 	}
@@ -82,6 +95,14 @@ func (r *revision3) decode() *Revision {
 	out.Settings = each(r.Settings, setting1.decode)
 	if s := r.Secret; s != nil {
 		out.Secret = &Secret{store.Ref{Identity: identity.Identity(s.identity1), Name: s.Name}, s.Version, s.Folder, r.SecretMark, s.Lookup}
+	}
+	if out.Tunnel == nil {
+		return out
+	}
+	s := out.Tunnel.Spec
+	s.Retained = spec.Protection(r.Retained)
+	for i, server := range s.Servers {
+		s.Servers[i].Ticket.BlocksOtherTraffic = slices.Contains(r.BlockingServers, server.Name)
 	}
 	return out
 }
@@ -104,12 +125,12 @@ func encodeTunnel(t *spec.Tunnel) *tunnel3 {
 	}
 	s, c := t.Spec, t.Choices
 	return &tunnel3{
-		spec3{spec2{
+		spec3{spec2: spec2{
 			Link: s.Link, Servers: each(s.Servers, encodeServer), Protected: s.Protected, ProtectsDNS: s.ProtectsDNS,
 			Probe: s.Probe, Status: s.Status, Forward: forward2(s.Forward),
 			Zones:   each(s.Zones, func(z spec.Zone) zone2 { return zone2(z) }),
 			Inbound: ports1{s.Inbound.All, each(s.Inbound.Ranges, func(r spec.PortRange) portRange1 { return portRange1(r) })},
-		}, int64(s.Failover), s.ShutsDockerResolver, s.Omitted, s.IsFiltered, string(s.Order)},
+		}, Failover: int64(s.Failover), ShutsDockerResolver: s.ShutsDockerResolver, Omitted: s.Omitted, Order: string(s.Order)},
 		choices3{
 			Engine: string(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,
 			ProbedMTU: c.ProbedMTU, PathMTU: c.PathMTU, Forwarded: mapping2(c.Forwarded),
@@ -130,7 +151,7 @@ func (t *tunnel3) decode() *spec.Tunnel {
 			Probe:      s.Probe, Failover: spec.Failover(s.Failover), Status: s.Status, Forward: spec.Forward(s.Forward),
 			Zones:   each(s.Zones, func(z zone2) spec.Zone { return spec.Zone(z) }),
 			Inbound: spec.Ports{All: s.Inbound.All, Ranges: ranges}, ShutsDockerResolver: s.ShutsDockerResolver,
-			Omitted: s.Omitted, IsFiltered: s.IsFiltered, Order: spec.Order(s.Order),
+			Omitted: s.Omitted, Order: spec.Order(s.Order),
 		},
 		Choices: spec.Choices{
 			Engine: spec.Engine(c.Engine), Server: c.Server, Endpoints: c.Endpoints, MTU: c.MTU,

@@ -14,7 +14,7 @@ import (
 )
 
 // Format is the version of the layout in which records are saved. Every later release must read it.
-const Format = 3
+const Format = 4
 
 // RecordFile is the record's name in an attachment's folder.
 const RecordFile = "record.json"
@@ -49,15 +49,19 @@ func (e *Entry) Load() (*Record, error) {
 }
 
 // parse reads any format as the current one. Of a later format it returns the number.
-func parse(data []byte) (stored record3, err error) {
+func parse(data []byte) (stored record4, err error) {
 	err = json.Unmarshal(data, &stored)
 	switch stored.Format {
 	case 1:
 		var old record1
 		err = json.Unmarshal(data, &old)
-		return old.migrate().migrate(), err
+		return old.migrate().migrate().migrate(), err
 	case 2:
 		var old record2
+		err = json.Unmarshal(data, &old)
+		return old.migrate().migrate(), err
+	case 3:
+		var old record3
 		err = json.Unmarshal(data, &old)
 		return old.migrate(), err
 	case Format:

@@ -6,7 +6,8 @@ import (
 	"time"
 )
 
-// These types are format 3. What has not changed since an earlier format keeps its type from there.
+// These types are format 3, which has been released. Never change them. What has not changed since an earlier format
+// keeps its type from there.
 
 type record3 struct {
 	Format     int         `json:"format"`
@@ -84,4 +85,15 @@ type status3 struct {
 	NoPort      string       `json:"noPort,omitempty"`
 	LeaseEnds   int64        `json:"leaseEnds,omitempty"`
 	NotEnrolled string       `json:"notEnrolled,omitempty"`
+}
+
+func (r record3) migrate() record4 {
+	return record4{Format: 4, Attachment: r.Attachment, Applied: r.Applied.migrate(), Pending: r.Pending.migrate(), Status: r.Status}
+}
+
+func (r *revision3) migrate() *revision4 {
+	if r == nil {
+		return nil
+	}
+	return &revision4{revision3: *r}
 }

@@ -67,7 +67,7 @@ func leaves(value any) (all []string) {
 func TestEveryFormatOpensWhole(t *testing.T) {
 	assert.Equal(t, "keybridge-1a08dea4fe2ef20563e390d1", key.Owner(), "running namespaces bear this label")
 	current := fmt.Sprint(state.Format)
-	for _, name := range []string{"1", "2", "2-moved", "2-forwarded", "2-lease", current} {
+	for _, name := range []string{"1", "2", "2-moved", "2-forwarded", "2-lease", "3", current} {
 		record, save, err := load(t, stored(t, name))
 		require.NoError(t, err, name)
 		values, err := record.Applied.Settings.Values()

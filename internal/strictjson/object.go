@@ -1,9 +1,11 @@
 // Package strictjson reads a JSON object key by key. Keys are case-sensitive, those
 // that nobody asked for can be refused, and all problems are collected with their place.
+// A key that stands twice is refused. So is a null, which a template writes for a value that it lacks, and whose default may be looser.
 // No message repeats a value, which could be a credential in the wrong place.
 package strictjson
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -23,6 +25,11 @@ type Object struct {
 	fields   map[string]json.RawMessage
 	asked    []string
 	problems *[]error
+	// nullable lists the keys for which null stands for the default. In an object that isStored, it does for all.
+	nullable []string
+	isStored bool
+	// sections holds the objects that have been descended into.
+	sections map[string]*Object
 }
 
 // Parse starts to read data. Messages name keys below place, which may be empty.
@@ -30,18 +37,47 @@ func Parse(data []byte, place string) *Object {
 	return (&Object{problems: new([]error)}).Beside(data, place)
 }
 
+// ParseStored is [Parse] for what keybridge has accepted before and written down, where null stands for the default.
+func ParseStored(data []byte) *Object {
+	return (&Object{problems: new([]error), isStored: true}).Beside(data, "")
+}
+
 // Beside starts to read another document, whose problems join those of o.
 func (o *Object) Beside(data []byte, place string) *Object {
-	o = &Object{place: place, problems: o.problems}
+	o = &Object{place: place, problems: o.problems, isStored: o.isStored}
 	if err := json.Unmarshal(data, &o.fields); err != nil {
 		what := "is not a JSON object"
 		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			what = fmt.Sprintf("is not valid JSON at byte %d", syntax.Offset)
+			what = fmt.Sprintf("is not valid JSON at byte %d; JSON has no comments or trailing commas", syntax.Offset)
 		}
 		o.Report(fault.New(fault.Undecodable, "%s %s", strings.TrimSpace("the configuration "+place), what))
+		return o
 	}
+	o.refuseRepeats(data)
 	return o
 }
+
+// refuseRepeats takes the valid JSON that the fields have been decoded from.
+func (o *Object) refuseRepeats(data []byte) {
+	if o.isStored || len(o.fields) == 0 {
+		return
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	_, _ = decoder.Token() // The opening brace.
+	times := map[string]int{}
+	for decoder.More() {
+		token, _ := decoder.Token()
+		key, _ := token.(string)
+		_ = decoder.Decode(new(json.RawMessage))
+		times[key]++
+		if times[key] == 2 {
+			o.Invalid(key, "stands twice, and only the last would count: keep one")
+		}
+	}
+}
+
+// AllowNull lets null stand for the default of these keys.
+func (o *Object) AllowNull(keys ...string) { o.nullable = append(o.nullable, keys...) }
 
 // Err joins the problems of this object and of all that were reached from the same root.
 func (o *Object) Err() error { return errors.Join(*o.problems...) }
@@ -75,10 +111,14 @@ func (o *Object) Fields() map[string]json.RawMessage {
 
 // Raw returns the value of key undecoded, or nil when it is absent or null.
 func (o *Object) Raw(key string) json.RawMessage {
+	isNull := string(o.fields[key]) == "null"
 	if !slices.Contains(o.asked, key) {
 		o.asked = append(o.asked, key)
+		if isNull && !o.isStored && !slices.Contains(o.nullable, key) {
+			o.Invalid(key, "is null: give it a value, or leave the key out for the default")
+		}
 	}
-	if string(o.fields[key]) == "null" {
+	if isNull {
 		return nil
 	}
 	return o.fields[key]
@@ -137,6 +177,16 @@ func (o *Object) Require(keys ...string) {
 	}
 }
 
+// RefuseEmpty reports each of keys that is an empty string or list, which could mean nothing or everything.
+func (o *Object) RefuseEmpty(keys ...string) {
+	for _, key := range keys {
+		raw := o.Raw(key)
+		if !o.isStored && (Equal(raw, []byte(`""`)) || Equal(raw, []byte(`[]`))) {
+			o.Invalid(key, "is empty: fill it, or leave the key out for the default")
+		}
+	}
+}
+
 // OneOf reads a string from a fixed set.
 func (o *Object) OneOf(key, fallback string, choices ...string) string {
 	value := o.String(key, fallback)
@@ -159,7 +209,19 @@ func (o *Object) Path(key, fallback string) string {
 // Object descends into key.
 func (o *Object) Object(key string) *Object {
 	fields := decode[map[string]json.RawMessage](o, key, "an object", nil)
-	return &Object{place: o.Place(key), fields: fields, problems: o.problems}
+	inner := &Object{place: o.Place(key), fields: fields, problems: o.problems, isStored: o.isStored}
+	inner.refuseRepeats(o.fields[key])
+	if o.sections == nil {
+		o.sections = map[string]*Object{}
+	}
+	o.sections[key] = inner
+	return inner
+}
+
+// Knows reports whether the object at section has been asked for key.
+func (o *Object) Knows(section, key string) bool {
+	inner := o.sections[section]
+	return inner != nil && slices.Contains(inner.asked, key)
 }
 
 // RefuseUnknown reports every key that nobody has asked for.

@@ -3,7 +3,7 @@
 //
 // CNI_ARGS is a list of pairs separated by ';', each split at its first '='. There is no
 // quoting. Unlike the CNI library's parser, this one refuses what is ambiguous: a key with
-// two different values, an empty pair, or a mistyped KEYBRIDGE_ key, which would otherwise
+// two different values, an empty pair, or a near miss of a KEYBRIDGE_ key, which would otherwise
 // start a workload without its tunnel.
 //
 // No error repeats a value, since a value may be a secret in the wrong place.
@@ -152,12 +152,21 @@ func checkPair(key, value string, lenient bool) string {
 		if err := settings.CheckArg(key, value); err != nil {
 			return err.Error()
 		}
-	case strings.HasPrefix(strings.ToUpper(key), ownPrefix):
+	case strings.HasPrefix(strings.ToUpper(key), ownPrefix) || settings.IsAnnotation(key):
 		return "unknown key: " + spelling.Hint(key, own)
+	case hidesSetting(value):
+		return "the value has a " + ownPrefix + " pair inside it: separate pairs with ';'"
 	case !lenient && !slices.Contains(runtimeKeys, key):
 		return "unknown key: remove it, or add IgnoreUnknown=1 if it is meant for another plugin"
 	}
 	return ""
+}
+
+// hidesSetting finds a pair that has been joined to the one before with a comma, a space or nothing.
+func hidesSetting(value string) bool {
+	return slices.ContainsFunc(settings.ArgKeys(), func(key string) bool {
+		return strings.HasPrefix(key, ownPrefix) && strings.Contains(value, key+"=")
+	})
 }
 
 // isBlank includes what takes no room, such as a byte order mark, which would hide a

@@ -67,10 +67,10 @@ func TestTunnelProtectsWhatAServerThatIsLeftOutDoes(t *testing.T) {
 	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Outside4})
 
 	require.NoError(t, os.Truncate(full, 30))
-	assert.Contains(t, l.Ctl(1, "sync"), "held back")
+	assert.Contains(t, l.Ctl(0, "sync"), "blocked")
 	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Outside4})
 	require.NoError(t, os.Remove(full))
-	assert.Contains(t, l.Ctl(0, "sync"), "no longer protects")
+	assert.Contains(t, l.Ctl(0, "sync", "--allow-narrower"), "no longer protects")
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 }
 

@@ -174,10 +174,12 @@ func TestTunnelProtectsWhatAnyOfItsServersDoes(t *testing.T) {
 	}
 	blocked()
 	path := l.WriteFile("secrets/default/"+w.ContainerID+"/001.conf", "[Interface]\n")
-	assert.Contains(t, l.Ctl(1, "sync"), "has become unusable")
+	assert.Contains(t, l.Ctl(0, "sync"), "blocked")
 	blocked()
 	require.NoError(t, os.Remove(path))
-	assert.Contains(t, l.Ctl(0, "sync"), "no longer protects")
+	l.Ctl(0, "sync")
+	blocked()
+	assert.Contains(t, l.Ctl(0, "sync", "--allow-narrower"), "no longer protects")
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 }
 

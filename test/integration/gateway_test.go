@@ -117,7 +117,7 @@ func TestTunnelGatewayReloads(t *testing.T) {
 	workloads["partner"].RequireBlocked(lab.Call{Addr: lab.Inside4}, l.Internet, control)
 	assert.Zero(t, l.InClear())
 	output := l.Ctl(1, "sync")
-	assert.Contains(t, output, "no longer protects 203.0.113.0/25")
+	assert.Contains(t, output, "keeps 203.0.113.0/25 blocked")
 	assert.Contains(t, output, "no longer in the gateway's configuration")
 	assert.Equal(t, g.Source4, workloads["partner"].SeenAs(lab.Outside4))
 }

@@ -110,7 +110,7 @@ func (m *model) addOther(s *slot) {
 	case 3:
 		more = []string{fmt.Sprintf("MAC=02:00:00:00:%02x:%02x", m.random.IntN(256), m.random.IntN(256))}
 	}
-	s.promiseOnly(s.protectedBy(j))
+	s.promiseOnly(j.withoutBypass(destinations))
 	m.checkedAdd(s, m.addCall(s, j, more...))
 }
 
@@ -242,6 +242,16 @@ func (m *model) sync(s *slot) {
 	}
 }
 
+// allowNarrower confirms the whole secret, as an operator would who has just written it.
+func (m *model) allowNarrower(s *slot) {
+	if s.w == nil {
+		return
+	}
+	m.storeWhole(s)
+	s.promiseOnly(s.protectedBy(s.inForce))
+	m.run([]*slot{s}, m.syncCall("--allow-narrower", s.w.ContainerID))
+}
+
 func (m *model) next(s *slot) {
 	if s.w != nil {
 		m.run([]*slot{s}, m.syncCall("--next", s.w.ContainerID))
@@ -251,7 +261,7 @@ func (m *model) next(s *slot) {
 // overlap starts two calls on one workload together.
 func (m *model) overlap(s *slot) {
 	j := m.anyJob(s)
-	s.promiseOnly(s.protectedBy(j))
+	s.promiseOnly(j.withoutBypass(destinations))
 	add := m.addCall(s, j)
 	var other *modelCall
 	switch m.random.IntN(4) {

@@ -23,7 +23,8 @@ import (
 // The model test takes random steps, each a call, two calls at once or a fault, while every workload sends to
 // every destination and most of the time the agent runs. It holds three promises:
 //
-//   - A destination that has been tunnelled never goes in clear until a whole secret, or an ADD that may succeed, has given it up.
+//   - A destination that has been tunnelled never goes in clear until sync --allow-narrower, or the bypass of an ADD that may
+//     succeed, has given it up.
 //   - A call that fails changes nothing.
 //   - Once the faults stop, one sync makes every tunnel work.
 //
@@ -145,7 +146,7 @@ func (m *model) step() {
 		take   func(*slot)
 	}{
 		{"ADD", 10, m.add}, {"other ADD", 8, m.addOther}, {"ADD that must fail", 5, m.addInVain}, {"two calls", 6, m.overlap},
-		{"DEL", 2, m.del}, {"GC", 1, m.gc}, {"sync", 18, m.sync}, {"next server", 7, m.next},
+		{"DEL", 2, m.del}, {"GC", 1, m.gc}, {"sync", 14, m.sync}, {"sync --allow-narrower", 4, m.allowNarrower}, {"next server", 7, m.next},
 		{"edit", 16, m.edit}, {"write that stops", 12, m.stopWrite}, {"collision", 2, m.collide},
 		{"store outage", 4, m.toggle("store", func() func() { return takeStoreDown(m.Lab) })},
 		{"full state folder", 4, m.toggle("room", func() func() { return fillState(m.Lab) })},
@@ -234,11 +235,10 @@ func (m *model) edit(s *slot) {
 
 func (m *model) storeWhole(s *slot) {
 	m.trace = append(m.trace, "    "+s.name+" has "+s.client.AllowedIPs)
-	s.promiseOnly(s.protectedBy(s.inForce))
 	m.store(s, m.file(s.client))
 }
 
-// stopWrite leaves a file that ends inside a line: of the secret as it is, or of an edit that never completes.
+// stopWrite leaves a file that ends anywhere: of the secret as it is, or of an edit that never completes.
 func (m *model) stopWrite(s *slot) {
 	c := *s.client
 	if m.random.IntN(2) == 0 {
@@ -248,9 +248,6 @@ func (m *model) stopWrite(s *slot) {
 	// Before the peer's key, nothing that is left can be parsed.
 	from := strings.Index(text, "PresharedKey")
 	end := from + m.random.IntN(len(text)-from)
-	for text[end] == '\n' || text[end-1] == '\n' {
-		end--
-	}
 	m.trace = append(m.trace, fmt.Sprintf("    after %q", text[min(from+len("PresharedKey = ")+44, end):end]))
 	m.store(s, text[:end])
 }

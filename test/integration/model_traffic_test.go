@@ -47,6 +47,10 @@ func (j job) args(more ...string) []string {
 	return append(more, "KEYBRIDGE_SECRET="+j.secret)
 }
 
+func (j job) withoutBypass(addrs []string) []string {
+	return slices.DeleteFunc(slices.Clone(addrs), func(addr string) bool { return j.bypass && addr == lab.Outside4 })
+}
+
 // A slot is a place for one workload after another, with a secret of its own.
 type slot struct {
 	name string
@@ -87,7 +91,7 @@ func (s *slot) protectedBy(j job) []string {
 	if j.secret == s.name {
 		protected = shapes[s.client.AllowedIPs]
 	}
-	return slices.DeleteFunc(slices.Clone(protected), func(addr string) bool { return j.bypass && addr == lab.Outside4 })
+	return j.withoutBypass(protected)
 }
 
 func (s *slot) promiseOnly(addrs []string) {

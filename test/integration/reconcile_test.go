@@ -63,7 +63,7 @@ func TestTunnelOutlastsAChangeThatWasCutShort(t *testing.T) {
 			pending, running := syncAndCatchPending(l, w), next
 			if !reached {
 				l.Store("vpn", old.File())
-				l.Ctl(0, "sync")
+				l.Ctl(0, "sync", "--allow-narrower")
 				running = old
 			}
 			require.NoError(t, os.WriteFile(recordPath(l, w), pending, 0o600))
@@ -163,7 +163,7 @@ func TestTunnelHoldsBackASecretThatIsCutOff(t *testing.T) {
 	endpoint := "Endpoint = " + client.Endpoint + "\n"
 	for says, text := range map[string]string{
 		"no prefix length":        head + "AllowedIPs = 0.0.0.0",
-		"lost its Endpoint":       head + "AllowedIPs = 203.0.113.0/25\n",
+		"no peer has an Endpoint": head + "AllowedIPs = 203.0.113.0/25\n",
 		"last line is unfinished": head + endpoint + "AllowedIPs = 203.0.113.0/25",
 	} {
 		l.Store("vpn", text)
@@ -173,11 +173,13 @@ func TestTunnelHoldsBackASecretThatIsCutOff(t *testing.T) {
 	assert.Zero(t, l.InClear())
 
 	l.Store("vpn", head+endpoint+"AllowedIPs = 203.0.113.0/25, 10.0.0.0/8")
-	assert.Contains(t, l.Ctl(0, "sync", "--force"), "no longer protects 0.0.0.0/5")
+	assert.Contains(t, l.Ctl(0, "sync", "--force"), "keeps 0.0.0.0/5")
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Outside4})
+	assert.Contains(t, l.Ctl(0, "sync", "--allow-narrower"), "no longer protects 0.0.0.0/5")
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 	assert.Contains(t, l.Ctl(0, "sync"), "nothing")
 	l.Store("vpn", head+endpoint+"AllowedIPs = 203.0.113.0/25\n")
-	assert.Contains(t, l.Ctl(0, "sync"), "no longer protects 10.0.0.0/8")
+	assert.Contains(t, l.Ctl(0, "sync", "--allow-narrower"), "no longer protects 10.0.0.0/8")
 }
 
 // installOtherRelease installs binaries whose kill switch differs from this release's in a comment.

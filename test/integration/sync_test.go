@@ -113,6 +113,7 @@ func TestTunnelFollowsItsSecret(t *testing.T) {
 
 	split(client)
 	follow(client.File())
+	l.Ctl(0, "sync", "--allow-narrower")
 	assert.Equal(t, lab.Node4, w.SeenAs(lab.Outside4))
 }
 
@@ -184,8 +185,8 @@ func TestTunnelIsRepairedBySync(t *testing.T) {
 
 	// Without its store the tunnel stays dead, but the kill switch and the rules come back from the record.
 	restore := takeStoreDown(l)
-	assert.Contains(t, l.Ctl(1, "sync"), "masquerade, kill switch, rules")
-	assert.Equal(t, []reconcile.Flag{"dead"}, list(l, 1)[0].Flags)
+	assert.Contains(t, l.Ctl(1, "sync"), "masquerade, kill switch, frame filter, rules")
+	assert.Equal(t, []reconcile.Flag{"dead", "no-secret"}, list(l, 1)[0].Flags)
 
 	restore()
 	l.Ctl(0, "sync")

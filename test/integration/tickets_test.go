@@ -158,7 +158,7 @@ func TestTunnelMovesToAStandbyGateway(t *testing.T) {
 	main.Ctl(0, "down")
 	w.AwaitSeenAs(lab.Inside4, standby.Own4)
 	awaitFlags(l, w)
-	assert.NotContains(t, l.Ctl(0, "sync"), "no longer protects")
+	assert.NotRegexp(t, "no longer protects|blocked", l.Ctl(0, "sync"))
 	// The standby carries less, and what the first has carried stays protected.
 	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Outside4})
 	assert.Equal(t, standby.Own4, network.Attach(vpn).SeenAs(lab.Inside4), "an ADD while the first is away")

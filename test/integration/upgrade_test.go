@@ -26,6 +26,7 @@ func released(commit string) string {
 func TestTunnelOutlastsAnUpgrade(t *testing.T) {
 	t.Run("from f3341bc", func(t *testing.T) { testUpgrade(t, "f3341bc", "1", "protects less") })
 	t.Run("from 30fd2be", func(t *testing.T) { testUpgrade(t, "30fd2be", "2", "has been changed") })
+	t.Run("from 6e9f2e4", func(t *testing.T) { testUpgrade(t, "6e9f2e4", "3", "has been changed") })
 }
 
 // testUpgrade takes what CHECK says of that release's kill switch once it has lost a rule.
@@ -75,8 +76,9 @@ func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 	}
 
 	requireWorking(format)
-	reports := list(l, 0)
+	reports := list(l, 1)
 	require.Len(t, reports, len(all))
+	assert.Equal(t, []reconcile.Flag{"no-frame-filter"}, reports[0].Flags, "until the agent or a sync adds that")
 	assert.Equal(t, all[0].client.Key.PublicKey().String(), reports[0].Tunnel.PublicKey)
 	assert.Positive(t, reports[0].Tunnel.ReceivedBytes)
 
@@ -90,17 +92,17 @@ func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 	assert.Equal(t, []reconcile.Flag{"no-kill-switch"}, list(l, 1)[1].Flags)
 	restore := takeStoreDown(l)
 	assert.Contains(t, l.Ctl(1, "sync"), "kill switch")
-	requireWorking("3")
+	requireWorking("4")
 	restore()
 
-	assert.NotContains(t, l.Ctl(0, "sync"), "no longer protects")
-	requireWorking("3")
+	assert.NotRegexp(t, "no longer protects|blocked", l.Ctl(0, "sync"))
+	requireWorking("4")
 	for i, name := range []string{"full", "split", "chained"} {
 		all[i].client.Rekey()
 		l.Store(name, all[i].client.File())
 	}
 	assert.Contains(t, l.Ctl(0, "sync"), "private key")
-	requireWorking("3")
+	requireWorking("4")
 	assert.Equal(t, 1, list(l, 0)[0].Tunnel.Rotations)
 	assert.Equal(t, 1300, all[1].Link("wg0").Attrs().MTU)
 

@@ -209,9 +209,11 @@ func (h *Host) Contents() (found []string) {
 				found = append(found, "route "+route.String())
 			}
 		}
-		tables, tablesErr := new(nftables.Conn).ListTablesOfFamily(nftables.TableFamilyINet)
+		tables, tablesErr := new(nftables.Conn).ListTables()
 		for _, table := range tables {
-			found = append(found, "table "+table.Name)
+			if table.Family == nftables.TableFamilyINet || table.Family == nftables.TableFamilyNetdev {
+				found = append(found, "table "+table.Name)
+			}
 		}
 		return errors.Join(err, routesErr, tablesErr)
 	})

@@ -92,10 +92,12 @@ func addCapture() error {
 }
 
 // DeleteKillSwitch leaves the host's other tables alone.
-func (h *Host) DeleteKillSwitch() {
+func (h *Host) DeleteKillSwitch() { h.deleteTable(nftables.TableFamilyINet) }
+
+func (h *Host) deleteTable(family nftables.TableFamily) {
 	h.Must(func() error {
 		c := new(nftables.Conn)
-		c.DelTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge"})
+		c.DelTable(&nftables.Table{Family: family, Name: "keybridge"})
 		return c.Flush()
 	})
 }

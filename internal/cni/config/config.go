@@ -19,7 +19,6 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
-	"github.com/keybridge-cni/keybridge/internal/spelling"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
@@ -37,14 +36,7 @@ const (
 // Versions are the versions of the CNI specification that keybridge speaks.
 var Versions = version.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0")
 
-var (
-	// ownKeys lacks gateways, whose near miss "gateway" a conflist for the first release may have.
-	ownKeys = []string{
-		"delegate", "masquerade", "defaults", "allow", "requireSecret", "orchestrator", "store",
-		"passSecrets", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
-	}
-	gcListKeys = []string{"cni.dev/valid-attachments", "cni.dev/attachments"}
-)
+var gcListKeys = []string{"cni.dev/valid-attachments", "cni.dev/attachments"}
 
 // Config is one call's configuration.
 type Config struct {
@@ -80,6 +72,8 @@ func Parse(data []byte) (*Config, error) {
 // ParseUnder is [Parse] with the content of pinned.json, which is nil where there is none.
 func ParseUnder(data, pinned []byte) (*Config, error) {
 	o := strictjson.Parse(data, "")
+	// Without these keys, no workload is protected less.
+	o.AllowNull("prevResult", "runtimeConfig", "masquerade", "gateways", "passSecrets", "timeout", "stateDir", "logFile", "logLevel")
 	var pinnedDefaults *strictjson.Object
 	if pinned != nil {
 		pinnedDefaults = pin(o, pinned)
@@ -137,9 +131,7 @@ func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 	args := o.Object("args")
 	runtime := o.Object("runtimeConfig")
 	argsCNI := args.Object("cni")
-	if args.Has(settings.ObjectKey) {
-		args.Invalid(settings.ObjectKey, "belongs inside args.cni")
-	}
+	runtime.AllowNull(AnnotationsCapability)
 	job := settings.SharedLayer(argsCNI, settings.FromArgsCNI)
 	job.Job = true
 	c.Defaults = []settings.Layer{settings.DefaultsLayer(o.Object("defaults"), settings.FromDefaults)}
@@ -205,18 +197,5 @@ func (c *Config) readGCList(o *strictjson.Object) {
 			o.Report(fault.New(fault.Undecodable, "%s: must be a list of attachments", key))
 		}
 		c.Valid = append(append([]types.GCAttachment{}, c.Valid...), list...)
-	}
-}
-
-// OwnKey returns the key of keybridge's entry that word is, or is a near miss of.
-func OwnKey(word string) (key string, ok bool) { return spelling.Nearest(word, ownKeys) }
-
-// refuseSlips reports near misses. Any other top-level key belongs to the runtime.
-func refuseSlips(o *strictjson.Object) {
-	for _, key := range o.Keys() {
-		meant, ok := OwnKey(key)
-		if ok && meant != key {
-			o.Invalid(key, "unknown key: did you mean %s?", meant)
-		}
 	}
 }

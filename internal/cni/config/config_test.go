@@ -98,6 +98,31 @@ func TestRefusals(t *testing.T) {
 	}
 }
 
+func TestSlipsNameTheRightPlace(t *testing.T) {
+	for keys, want := range map[string]string{
+		`"secret":"vpn"`:                                  `secret: has no effect here: give a setting for all workloads in defaults`,
+		`"args":{"cni":{"secret":"vpn"}}`:                 `args.cni.secret: has no effect here: write settings as args.cni: {"keybridge"`,
+		`"args":{"keybridge":{"secret":"vpn"}}`:           `args.keybridge: has no effect here: it belongs inside args.cni`,
+		`"delegate":{"requireSecret":true}`:               `delegate.requireSecret: has no effect here: put requireSecret directly into`,
+		`"delegate":{"ipam":{"defaults":{"secret":"a"}}}`: `delegate.ipam.defaults: has no effect here`,
+		`"path":"{workload}"`:                             `path: has no effect here: put it inside store`,
+		`"requireSecret":null`:                            `requireSecret: is null`,
+		`"defaults":{"secret":"a"},"defaults":{}`:         `defaults: stands twice`,
+	} {
+		_, err := config.Parse([]byte("{" + keys + "}"))
+		require.ErrorContains(t, err, want)
+		assert.Equal(t, fault.BadConfig, fault.CodeOf(err), keys)
+	}
+	// These belong to the runtime and to other plugins, or loosen nothing.
+	for _, keys := range []string{
+		`"dns":{"nameservers":["192.0.2.53"]},"mtu":1400`, `"args":{"cni":{"order":1,"labels":{"secret":"x","store":"y"}}}`,
+		`"runtimeConfig":{"dns":{},"ips":null,"portMappings":null}`, `"logFile":null,"prevResult":null,"delegate":{"ipam":null,"timeout":5}`,
+	} {
+		_, err := config.Parse([]byte("{" + keys + "}"))
+		require.NoError(t, err, keys)
+	}
+}
+
 func TestPinned(t *testing.T) {
 	pinned := []byte(`{"store":{"dir":"/pinned"},"allow":{"secret":true},"stateDir":"/state","defaults":{"bypass":"10.96.0.0/12"}}`)
 	c, err := config.ParseUnder(entry(`"stateDir":"/state","masquerade":false,"store":{ "dir": "/pinned" },

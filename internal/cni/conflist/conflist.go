@@ -17,6 +17,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
@@ -107,7 +108,8 @@ func Parse(data []byte, dir string, capabilities map[string]json.RawMessage) (*N
 		return nil, ErrNoEntry
 	}
 	plugin := list.Plugins[n.Index]
-	entry := strictjson.Parse(plugin.Bytes, "").Fields()
+	written := strictjson.Parse(n.entryAsWritten(), "")
+	entry := written.Fields()
 	entry["name"], _ = json.Marshal(list.Name)
 	entry["cniVersion"], _ = json.Marshal(list.CNIVersion)
 	granted := maps.Clone(capabilities)
@@ -117,7 +119,18 @@ func Parse(data []byte, dir string, capabilities map[string]json.RawMessage) (*N
 	}
 	stdin, _ := json.Marshal(entry)
 	n.Config, err = config.Parse(stdin)
+	err = errors.Join(written.Err(), err)
 	return n, errors.Join(fault.Each(fault.CodeOf(err), fmt.Sprintf("plugins[%d].", n.Index), err), n.checkList())
+}
+
+// entryAsWritten still has the keys that stand twice, of which libcni keeps the last.
+func (n *Network) entryAsWritten() []byte {
+	var inlined []json.RawMessage
+	_ = json.Unmarshal(strictjson.Parse(n.Bytes, "").Fields()["plugins"], &inlined) // libcni has read them.
+	if n.Index < len(inlined) {
+		return inlined[n.Index]
+	}
+	return n.Plugins[n.Index].Bytes
 }
 
 func isKeybridge(plugin *libcni.PluginConfig) bool { return plugin.Network.Type == config.PluginType }
@@ -134,6 +147,8 @@ func (n *Network) checkList() error {
 	for _, key := range top.Keys() {
 		if own, ok := config.OwnKey(key); ok {
 			top.Invalid(key, "has no effect here: put %s inside keybridge's entry", own)
+		} else if key == "args" || key == "capabilities" || settings.IsStray(top, key) {
+			top.Invalid(key, "has no effect here: it belongs inside keybridge's entry")
 		}
 	}
 	makesInterface := func(p *libcni.PluginConfig) bool { return p.Network.Type != "loopback" }

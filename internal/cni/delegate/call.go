@@ -54,6 +54,7 @@ type Call struct {
 
 // ReadTemplate reads the "delegate" object. Its other keys are the delegate's business.
 func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
+	o.AllowNull("isGateway", "isDefaultGateway", "ipam", "ipMasq", "macspoofchk", "runtimeConfig", "args")
 	t := &Template{
 		Routes: o.Bool("isGateway") || o.Bool("isDefaultGateway"),
 		call: Call{

@@ -61,6 +61,7 @@ func Run(ctx context.Context, paths []string, cniPath string, dir state.Dir) []R
 		d.check("kernel", notHere, netns.Supported())
 	} else {
 		d.check("kernel", "namespaces, policy routing and nftables work", tryKillSwitch())
+		d.check("packet sockets", packetSockets(), nil)
 	}
 	stateDirs, found := d.networks(ctx, paths)
 	d.subject = "node"
@@ -157,6 +158,15 @@ func tryKillSwitch() error {
 		return fmt.Errorf("run as root, on Linux 5.14 or later with nftables, conntrack, NAT and policy routing: %s", fault.Message(err))
 	}
 	return nil
+}
+
+// packetSockets is no finding either way, since only another kernel would be a cure.
+func packetSockets() string {
+	if firewall.LacksFrameFilter() {
+		return "the kill switch cannot stop them, which takes Linux 5.16 with CONFIG_NETFILTER_EGRESS and CONFIG_IP_ROUTE_CLASSID: " +
+			"drop the capability NET_RAW from tunnelled workloads"
+	}
+	return "the kill switch stops them"
 }
 
 func (d *doctor) engine(wanted spec.Engine) {

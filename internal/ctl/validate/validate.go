@@ -23,6 +23,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store/file"
 	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
@@ -114,8 +115,10 @@ func (c *checker) file(path string) {
 	case wgconf.IsTicket(data):
 		c.tickets[path], err = wgconf.ParseTicket(data)
 		c.report(Error, path, "", err)
+		c.mode(path)
 	default:
 		c.wireGuard(path, data)
+		c.mode(path)
 	}
 }
 
@@ -172,14 +175,25 @@ func (c *checker) network(path string, data []byte) {
 }
 
 func (c *checker) wireGuard(path string, data []byte) {
-	file, err := wgconf.Parse(data)
+	parsed, err := wgconf.Parse(data)
 	c.report(Error, path, "", err)
 	if err != nil {
 		return
 	}
-	for _, warning := range resolve.Review(file) {
+	warnings, err := resolve.Review(parsed)
+	c.report(Error, path, "", err)
+	for _, warning := range warnings {
 		c.warn(path, "%s", warning)
 	}
+}
+
+// mode refuses a secret's file that others can write, as the file store does. A pipe is in no store.
+func (c *checker) mode(path string) {
+	info, err := os.Stat(path)
+	if err != nil || !info.Mode().IsRegular() {
+		return
+	}
+	c.report(Error, path, "", file.CheckMode(path, info.Mode()))
 }
 
 func (c *checker) args(text string) {
@@ -212,7 +226,7 @@ type request struct {
 func (c *checker) mergeSettings(n *conflist.Network, r request) *resolve.Workload {
 	place := fmt.Sprintf("%snetwork %s: ", r.place, n.Name)
 	policy := n.Config.Policy
-	policy.RequireSecret = policy.RequireSecret && !r.partial
+	policy.MayLackSecret = r.partial
 	p, err := resolve.MergeSettings(&policy, r.args, nil)
 	switch {
 	case err != nil || p.Values.Secret == "" || policy.Store == nil:
@@ -226,9 +240,7 @@ func (c *checker) mergeSettings(n *conflist.Network, r request) *resolve.Workloa
 		return nil
 	}
 	for _, warning := range p.Warnings {
-		if !r.partial {
-			c.warn(r.source, "%s%s", place, warning)
-		}
+		c.warn(r.source, "%s%s", place, warning)
 	}
 	return p
 }

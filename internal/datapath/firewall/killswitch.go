@@ -224,9 +224,11 @@ func (k *KillSwitch) Stopped() (uint64, error) {
 
 // Remove takes the kill switch away.
 func (k *KillSwitch) Remove() error {
-	present, err := k.tables()
-	for _, table := range present {
-		k.conn.DelTable(table)
+	tables, err := k.conn.ListTables()
+	for _, table := range tables {
+		if isOneOf(table, mainTable, standIn, framesTable) {
+			k.conn.DelTable(table)
+		}
 	}
 	err = errors.Join(err, k.conn.Flush())
 	if err != nil {
@@ -237,5 +239,9 @@ func (k *KillSwitch) Remove() error {
 
 func (k *KillSwitch) tables() ([]*nftables.Table, error) {
 	tables, err := k.conn.ListTablesOfFamily(unix.NFPROTO_INET)
-	return slices.DeleteFunc(tables, func(t *nftables.Table) bool { return t.Name != mainTable.Name && t.Name != standIn.Name }), err
+	return slices.DeleteFunc(tables, func(t *nftables.Table) bool { return !isOneOf(t, mainTable, standIn) }), err
+}
+
+func isOneOf(table *nftables.Table, ours ...*nftables.Table) bool {
+	return slices.ContainsFunc(ours, func(t *nftables.Table) bool { return t.Family == table.Family && t.Name == table.Name })
 }

@@ -28,16 +28,7 @@ func Digest(owner string, p Policy) string { return newRuleset(mainTable, owner,
 func (r *ruleset) digest() string {
 	var lines []string
 	for _, c := range r.chains {
-		line := "chain " + c.Name
-		if c.Hooknum != nil {
-			line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ",
-				c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
-		}
-		words := []string{line}
-		for _, rule := range c.rules {
-			words = append(words, hex.EncodeToString(rule.UserData))
-		}
-		lines = append(lines, strings.Join(words, " "))
+		lines = append(lines, c.summary())
 	}
 	for _, s := range r.sets {
 		for _, e := range s.elements {
@@ -46,6 +37,20 @@ func (r *ruleset) digest() string {
 	}
 	slices.Sort(lines)
 	return datapath.Digest(lines)
+}
+
+// summary is equal for chains with the same hook and the same rules.
+func (c *chain) summary() string {
+	line := "chain " + c.Name
+	if c.Hooknum != nil {
+		line += fmt.Sprint(" ", c.Type, " ", *c.Hooknum, " ", *c.Priority, " ",
+			c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop)
+	}
+	words := []string{line}
+	for _, rule := range c.rules {
+		words = append(words, hex.EncodeToString(rule.UserData))
+	}
+	return strings.Join(words, " ")
 }
 
 func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) { return read(k.conn, table, true) }

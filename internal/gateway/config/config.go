@@ -100,7 +100,7 @@ func Parse(text []byte) (*Config, error) {
 	}
 	o := strictjson.Parse(text, "")
 	if o.Err() != nil {
-		return nil, fmt.Errorf("%w; JSON has no comments or trailing commas", o.Err())
+		return nil, o.Err()
 	}
 	c := readConfig(o)
 	return c, o.Err()
@@ -145,7 +145,7 @@ func readConfig(o *strictjson.Object) *Config {
 }
 
 func (c *Config) readSubnets(o *strictjson.Object) {
-	subnets := readList(o, "subnets", len(c.Subnets), parsePrefix)
+	subnets := readList(o, "subnets", len(c.Subnets), cidr.Parse)
 	for _, subnet := range subnets {
 		i := 0
 		if subnet.Addr().Is6() {
@@ -167,21 +167,16 @@ func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource b
 	p := Profile{
 		Profile: firewall.Profile{
 			Name: name, Sources: readList(o, "source", 2, parseAddress),
-			Destinations: cidr.Union(readList(o, "destinations", maxList, parsePrefix)),
+			Destinations: cidr.Union(readList(o, "destinations", maxList, cidr.Parse)),
 		},
-		From: readList(o, "from", maxList, parsePrefix), MaxPeers: o.Int("maxPeers"),
+		From: readList(o, "from", maxList, cidr.Parse), MaxPeers: o.Int("maxPeers"),
 		KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
 	}
 	p.RequiresSource = readBool(o, "requireSource", requiresSource)
 	p.BlocksOtherTraffic = o.OneOf("otherTraffic", "direct", "direct", "block") == "block"
 	p.LogsConnections = o.Bool("logConnections")
 	p.Tickets = readTickets(o.Object("tickets"))
-	// An empty list could mean nothing or everything.
-	for _, key := range []string{"source", "destinations", "from"} {
-		if o.Has(key) && len(o.Strings(key)) == 0 {
-			o.Invalid(key, "is empty: fill it, or leave the key out for the default")
-		}
-	}
+	o.RefuseEmpty("source", "destinations", "from", "otherTraffic")
 	if !o.Has("destinations") {
 		p.Destinations = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 	}
@@ -229,14 +224,6 @@ func parseAddress(text string) (netip.Addr, error) {
 		return addr, errors.New("must be an IP address without a prefix length, and neither loopback nor link-local")
 	}
 	return addr, nil
-}
-
-func parsePrefix(text string) (netip.Prefix, error) {
-	prefix, err := netip.ParsePrefix(text)
-	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, errors.New("must be a CIDR such as 172.20.0.0/16; one address is /32 or /128")
-	}
-	return prefix.Masked(), nil
 }
 
 func readDuration(o *strictjson.Object, key string, fallback time.Duration) time.Duration {

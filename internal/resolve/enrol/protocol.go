@@ -109,6 +109,8 @@ type Grant struct {
 	// Keepalive and KeyLifetime are in seconds.
 	Keepalive   uint16 `json:"keepalive"`
 	KeyLifetime uint32 `json:"keyLifetime"`
+	// BlocksOtherTraffic lets a node tell a change of otherTraffic from a destination that has left the profile.
+	BlocksOtherTraffic bool `json:"blocksOtherTraffic,omitempty"`
 	// Term differs between replicas, and changes whenever one begins to serve. The workloads of an earlier term have no session there.
 	Term string `json:"term,omitempty"`
 }

@@ -5,6 +5,8 @@ package store
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
@@ -37,7 +39,7 @@ type Item struct {
 	Version string
 	// Mark changes with the secret where Version may not, as when a file is copied with its time.
 	Mark string
-	// Folder identifies the folder that holds the secret, in a store that has folders.
+	// Folder identifies each folder above the secret, separated by spaces, in a store that has folders.
 	Folder string
 	// Unfinished names a file of the secret that is open for writing, if there is one.
 	Unfinished string
@@ -67,7 +69,7 @@ type Describer interface {
 
 type goneError struct {
 	error
-	// emptyFolder is the [Item.Folder] of a folder that has nothing else in it either.
+	// emptyFolder identifies a folder that has nothing else in it either, as [Item.Folder] does.
 	emptyFolder string
 }
 
@@ -84,15 +86,16 @@ func GoneFrom(emptyFolder, format string, args ...any) error {
 	return goneError{fault.New(fault.Missing, format, args...), emptyFolder}
 }
 
-// IsDeleted reports whether err says that a secret has been deleted from the folder in which it was
+// IsDeleted reports whether err says that a secret has been deleted from a folder in which it was
 // last seen. Another folder in that place that is empty is the mount point of a volume that is away.
 func IsDeleted(err error, folder string) bool {
 	gone, ok := errors.AsType[goneError](err)
-	return ok && (gone.emptyFolder == "" || folder == "" || gone.emptyFolder == folder)
+	return ok && (gone.emptyFolder == "" || folder == "" || slices.Contains(strings.Fields(folder), gone.emptyFolder))
 }
 
 // ReadPath reads a store's "path" template.
 func ReadPath(o *strictjson.Object, fallback string) string {
+	o.RefuseEmpty("path")
 	path := o.String("path", fallback)
 	if err := placeholder.CheckPath(path); err != nil {
 		o.Invalid("path", "%v", err)

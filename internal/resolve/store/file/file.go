@@ -60,6 +60,22 @@ func (s *Store) Describe(ctx context.Context, ref store.Ref) (store.Item, error)
 	})
 }
 
+// Missing says why a secret is not there, if it is not. It lists no folder of servers.
+func (s *Store) Missing(ctx context.Context, ref store.Ref) error {
+	_, err := s.await(ctx, func(r *reader) (store.Item, error) {
+		path, err := ref.Expand(s.path, ref.Name)
+		single := cmp.Or(s.only, path+suffix)
+		if err == nil && r.stat(single) == nil && r.stat(cmp.Or(s.only, path)) == nil {
+			err = r.missing(single)
+		}
+		return store.Item{}, err
+	})
+	if fault.CodeOf(err) != fault.Missing {
+		return nil
+	}
+	return err
+}
+
 // await leaves f behind when ctx ends, since a read from a hung network mount cannot be interrupted.
 func (s *Store) await(ctx context.Context, f func(*reader) (store.Item, error)) (store.Item, error) {
 	type outcome struct {
@@ -134,7 +150,7 @@ func (s *Store) describe(r *reader, ref store.Ref) (store.Item, listing, error) 
 		return store.Item{}, l, err
 	}
 	stamp := r.stamp(l)
-	return store.Item{Version: stamp.Version, Mark: stamp.More, Folder: r.folderOf(l.path), Litter: l.litter}, l, nil
+	return store.Item{Version: stamp.Version, Mark: stamp.More, Folder: r.foldersAbove(l.path), Litter: l.litter}, l, nil
 }
 
 func (s *Store) fetch(r *reader, ref store.Ref) (store.Item, error) {

@@ -1,6 +1,8 @@
 package file
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -75,9 +77,9 @@ func (r *reader) unreadable(path string, err error) error {
 	return fault.New(fault.Denied, "cannot read %q (links must be relative and stay inside the store's folder): %w", r.full(path), err)
 }
 
-// folderOf identifies the folder that holds path.
-func (r *reader) folderOf(path string) string {
-	info := r.stat(filepath.Dir(path))
+// identify returns what tells a folder from another that comes to stand in its place.
+func (r *reader) identify(folder string) string {
+	info := r.stat(folder)
 	if info == nil {
 		return ""
 	}
@@ -85,18 +87,38 @@ func (r *reader) folderOf(path string) string {
 	return fmt.Sprint(stat.Dev, ":", stat.Ino)
 }
 
-// missing explains a secret that is not there. It is gone only from a folder that is there.
+// foldersAbove identifies each folder from the store's own down to the one that holds path.
+func (r *reader) foldersAbove(path string) string {
+	folder := filepath.Dir(path)
+	if folder == "." {
+		return r.identify(folder)
+	}
+	return r.foldersAbove(folder) + " " + r.identify(folder)
+}
+
+// missing explains a secret that is not there. It is gone from the nearest folder above it that is there.
 func (r *reader) missing(path string) error {
-	const message = "there is no file %q: put the WireGuard file there, or correct the secret's name"
-	entries, err := fs.ReadDir(r.root.FS(), filepath.Dir(path))
+	message := "there is no file %q: put the WireGuard file there, or correct the secret's name"
+	folder := filepath.Dir(path)
+	entries, err := fs.ReadDir(r.root.FS(), folder)
+	for errors.Is(err, fs.ErrNotExist) && folder != "." && !r.isLink(folder) {
+		message = "there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there"
+		folder = filepath.Dir(folder)
+		entries, err = fs.ReadDir(r.root.FS(), folder)
+	}
 	if err != nil {
-		return fault.New(fault.Missing,
-			"there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there", r.full(path))
+		return fault.New(fault.Missing, "there is no file %q, since its folder leads nowhere: mount or create that", r.full(path))
 	}
 	if slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), ".") }) {
 		return store.Gone(message, r.full(path))
 	}
-	return store.GoneFrom(r.folderOf(path), message, r.full(path))
+	return store.GoneFrom(r.identify(folder), message, r.full(path))
+}
+
+// isLink is also true of one whose target is away, which may be on a volume that is not mounted.
+func (r *reader) isLink(path string) bool {
+	_, err := r.root.Readlink(path)
+	return err == nil
 }
 
 func (r *reader) readFile(path, field string) error {
@@ -136,15 +158,21 @@ func (r *reader) checkFile(path string, info fs.FileInfo) error {
 	case info.Size() > store.MaxSize:
 		return fault.New(fault.Unusable, "%q is over the limit of %d bytes: keep only what the network needs in it",
 			r.full(path), store.MaxSize)
-	case info.Mode()&0o022 != 0:
-		return fault.New(fault.Unusable, "others can write %q, and so choose where traffic goes: chmod 600 it, or chmod -R go= its folder",
-			r.full(path))
 	case info.Mode()&0o044 != 0 && len(r.warnings) == 0:
 		r.warnings = append(r.warnings, fmt.Sprintf("others can read %q: chmod 600 it", r.full(path)))
 	case info.Mode()&0o044 != 0 && len(r.warnings) == 1:
 		r.warnings = append(r.warnings, fmt.Sprintf("others can read more files in %q: chmod 600 them", r.full(filepath.Dir(path))))
 	}
-	return r.checkFolders(filepath.Dir(path))
+	return cmp.Or(CheckMode(r.full(path), info.Mode()), r.checkFolders(filepath.Dir(path)))
+}
+
+// CheckMode refuses a secret's file that others can write.
+func CheckMode(path string, mode fs.FileMode) error {
+	if mode&0o022 == 0 {
+		return nil
+	}
+	return fault.New(fault.Unusable,
+		"others can write %q, and so choose where traffic goes: chmod 600 it, or chmod -R go= its folder", path)
 }
 
 // checkFolders refuses a folder, from path up to the store's, in which anybody can replace a file.
