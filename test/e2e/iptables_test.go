@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"regexp"
 	"strings"
 	"testing"
 
@@ -85,4 +86,53 @@ func TestDelegateRulesGoWithoutANamespace(t *testing.T) {
 			assert.Empty(t, l.Workers())
 		})
 	}
+}
+
+func TestRunPassesAForwardChainThatEndsInAReject(t *testing.T) {
+	for name, tt := range map[string]struct {
+		rules    string
+		admitted bool
+	}{
+		"Oracle Cloud":     {"iptables -A FORWARD -j REJECT --reject-with icmp-host-prohibited", true},
+		"with a comment":   {"iptables -A FORWARD -m comment --comment 'all the rest' -j DROP", true},
+		"in another chain": {"iptables -N RH; iptables -A RH -i lo -j ACCEPT; iptables -A RH -j REJECT; iptables -A FORWARD -j LOG; iptables -A FORWARD -j RH", true},
+		// An operator's rule for one destination is not overruled.
+		"one destination": {"iptables -A FORWARD -d 192.0.2.99 -j REJECT", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l, client, _, shell := freshNode(t)
+			run(t, l.Node, "sh", "-ec", "iptables -P FORWARD ACCEPT; "+tt.rules)
+			before := run(t, l.Node, "iptables", "-S")
+			output, err := l.Node.Run(shell("keybridgectl up vpn --secret provider.conf --wait 5s; keybridgectl exec vpn -- busybox " + callOut))
+			require.NoError(t, err, output)
+			assert.Contains(t, output, client.Addr4)
+			assert.Equal(t, tt.admitted, run(t, l.Node, "iptables", "-S") != before)
+			l.Ctl(0, "down", "vpn")
+			assert.Equal(t, before, run(t, l.Node, "iptables", "-S"))
+
+			l.Secret("vpn")
+			findings := l.Ctl(lab.AnyCode, "doctor", l.WriteFile("plain.conflist", string(l.Network().Bytes)))
+			assert.Equal(t, tt.admitted, strings.Contains(findings, "ends in a REJECT"), findings)
+		})
+	}
+}
+
+// TestUnitAdmitsPodmansNftablesDriver runs the unit's own lines. podman 6 has no other driver that works without firewalld.
+func TestUnitAdmitsPodmansNftablesDriver(t *testing.T) {
+	e := startPodman(t, lab.Root+"/.build/e2e-podman5")
+	l := e.lab
+	run(t, l.Node, "iptables", "-P", "FORWARD", "DROP")
+	output, err := e.try(e.words("run --rm TUNNEL --annotation keybridge/wait=1s busybox true")...)
+	require.Error(t, err, "the control: %s", output)
+
+	unit := l.Shipped("deploy/systemd/examples/admit-podman.service")
+	for range 2 {
+		for _, step := range regexp.MustCompile(`(?m)^ExecStart=(-?)(.*)`).FindAllStringSubmatch(unit, -1) {
+			output, err := l.Node.Run(command(t, "sh", "-c", step[2]))
+			require.True(t, err == nil || step[1] == "-", output)
+		}
+	}
+	assert.Equal(t, 2, strings.Count(run(t, l.Node, "iptables", "-S", "FORWARD"), "podman+"))
+	e.run("run -d --name web -p 8080:80 TUNNEL --annotation keybridge/wait=10s busybox httpd -f")
+	l.Eventually("its port answers", func() bool { return strings.Contains(l.Internet.Get("http://"+lab.Node4+":8080/absent"), "404") })
 }

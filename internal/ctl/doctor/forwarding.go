@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/runner/admission"
 )
 
 func ipForward(c *config.Config) error {
@@ -23,7 +23,7 @@ func ipForward(c *config.Config) error {
 
 func forwardPolicy(ctx context.Context, hasFirewall bool) error {
 	var problems []error
-	iptablesDrops := legacyDrops(ctx, "ip") || legacyDrops(ctx, "ip6")
+	iptablesDrops := iptablesStops(ctx, "ip") || iptablesStops(ctx, "ip6")
 	for _, c := range firewall.DroppingChains() {
 		if c.Name == "FORWARD" {
 			iptablesDrops = true
@@ -33,17 +33,18 @@ func forwardPolicy(ctx context.Context, hasFirewall bool) error {
 		}
 	}
 	if iptablesDrops && !hasFirewall {
-		problems = append(problems, errors.New(`the FORWARD policy is DROP, as Docker sets it: chain {"type": "firewall"} after keybridge`))
+		problems = append(problems, errors.New(`iptables' FORWARD chain has the policy DROP, as Docker sets it, or ends in a REJECT: `+
+			`chain {"type": "firewall"} after keybridge`))
 	}
 	return errors.Join(problems...)
 }
 
-// legacyDrops asks the iptables that does not run on nftables, where that is installed.
-func legacyDrops(ctx context.Context, family string) bool {
-	// To ask for a table is to make it.
-	if tables, _ := os.ReadFile("/proc/net/" + family + "_tables_names"); !bytes.Contains(tables, []byte("filter\n")) {
-		return false
+// iptablesStops asks both builds of iptables, where they are installed.
+func iptablesStops(ctx context.Context, family string) bool {
+	if admission.StopsForwarding(ctx, family+"tables-nft") {
+		return true
 	}
-	rules, _ := exec.CommandContext(ctx, family+"tables-legacy", "--wait", "5", "--list-rules", "FORWARD").Output()
-	return bytes.HasPrefix(rules, []byte("-P FORWARD DROP\n"))
+	// To ask the legacy build for a table is to make it.
+	tables, _ := os.ReadFile("/proc/net/" + family + "_tables_names")
+	return bytes.Contains(tables, []byte("filter\n")) && admission.StopsForwarding(ctx, family+"tables-legacy")
 }

@@ -38,7 +38,7 @@ func Compare(ctx context.Context, bridge string) (differences []datapath.Differe
 // Withdraw removes what has been added for a bridge.
 func Withdraw(ctx context.Context, bridge string) error {
 	var problems []error
-	for _, rule := range presentRules(listForward(ctx), bridge) {
+	for _, rule := range presentRules(ctx, bridge) {
 		problems = append(problems, changeRule(ctx, "--delete", rule))
 	}
 	if zone, _ := zoneOf(ctx, bridge); zone == trustedZone {
