@@ -49,7 +49,7 @@ func (c Attachment) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
 	for _, pair := range c.Args {
 		runtime.Args = append(runtime.Args, [2]string{pair.Key, pair.Value})
 	}
-	return libcni.NewCNIConfigWithCacheDir(conflist.PluginFolders(), c.CacheDir, nil), &runtime
+	return libcni.NewCNIConfigWithCacheDir(conflist.PluginFolders(), c.CacheDir, newPluginExec()), &runtime
 }
 
 // Add returns the result's DNS.

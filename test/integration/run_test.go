@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -166,6 +167,19 @@ func TestRunRefusals(t *testing.T) {
 	}
 	assert.NoFileExists(t, marker)
 	requireNoRunLeft(l)
+}
+
+func TestFailedRunShowsItsWarnings(t *testing.T) {
+	l := newLab(t)
+	dead := l.Gateway.NewClient()
+	l.WriteFile("secrets/provider/a.conf", dead.File())
+	dead.Rekey()
+	l.WriteFile("secrets/provider/b.conf.txt", l.Gateway.NewClient().File())
+	folder := l.Path("secrets", "provider")
+	l.Ctl(125, "run", folder, "--wait", "1s", "--", "true")
+	l.Ctl(1, "up", "warned-"+filepath.Base(l.Dir), "--secret", folder, "--wait", "1s")
+	assert.Len(t, regexp.MustCompile(`passed over.*b\.conf\.txt`).FindAllString(l.Printed(), -1), 2, l.Printed())
+	assert.Equal(t, 2, strings.Count(l.Printed(), "did not answer"), "each error is shown once")
 }
 
 func TestTunnelInALastingNamespace(t *testing.T) {
