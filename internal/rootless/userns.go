@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"syscall"
 
@@ -28,11 +29,28 @@ func IntoNew() (Way, error) {
 	}
 	output, err := exec.Command(path, "-Urmn", "true").CombinedOutput()
 	if err != nil {
-		return Way{}, fmt.Errorf("this user may not make a user namespace (%s): put sudo before the command; or allow them, "+
-			"with the sysctls user.max_user_namespaces above 0, kernel.unprivileged_userns_clone=1, "+
-			"and on Ubuntu kernel.apparmor_restrict_unprivileged_userns=0", bytes.TrimSpace(output))
+		return Way{}, fmt.Errorf("this user may not make a user namespace (%s): put sudo before the command, or %s",
+			bytes.TrimSpace(output), howToAllow())
 	}
 	return Way{argv: []string{path, "-Urm", "--propagation", "slave"}}, nil
+}
+
+// howToAllow names what stands between this user and a user namespace.
+func howToAllow() string {
+	is := func(sysctl, value string) bool {
+		text, _ := os.ReadFile("/proc/sys/" + sysctl) // Only some kernels have it.
+		return string(text) == value+"\n"
+	}
+	switch {
+	case is("kernel/unprivileged_userns_clone", "0"):
+		return "set the sysctl kernel.unprivileged_userns_clone to 1"
+	case is("kernel/apparmor_restrict_unprivileged_userns", "1") && !is("user/max_user_namespaces", "0"):
+		self, _ := os.Executable() // The sysctl shows that /proc is there.
+		examples := filepath.Join(filepath.Dir(self), "..", "share", "keybridge", "examples")
+		return fmt.Sprintf("give %s its AppArmor profile: sudo install -m 644 %s/keybridgectl /etc/apparmor.d/ && "+
+			"sudo apparmor_parser --replace /etc/apparmor.d/keybridgectl", self, examples)
+	}
+	return "raise the sysctl user.max_user_namespaces, and leave any container or sandbox that forbids them"
 }
 
 // IntoOwnerOf leads into the one that has the rights over a network namespace. For a namespace that has ended, any will do.
