@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
@@ -28,18 +29,22 @@ type covers struct {
 	folder  string
 	empty   string
 	changes *fsnotify.Watcher
+	decoy   *decoy
 }
 
-// cover gives the calling thread a mount namespace, with the files in a tmpfs at folder. The thread must end afterwards.
-func cover(folder string, files map[string][]byte) (c *covers, err error) {
+// cover gives the calling thread a mount namespace, with the guest's files in a tmpfs at its folder. The thread must end afterwards.
+func cover(g *guest) (c *covers, err error) {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return nil, err
 	}
 	if err := unix.Mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, ""); err != nil {
 		return nil, err
 	}
-	c = &covers{folder: folder, files: map[string]string{}, empty: filepath.Join(folder, "empty")}
-	err = c.writeSources(files)
+	c = &covers{folder: g.folder, files: map[string]string{}, empty: filepath.Join(g.folder, "empty")}
+	err = c.writeSources(g.files)
+	if err == nil {
+		c.decoy, err = newDecoy(g)
+	}
 	if errors.Is(err, unix.ENOENT) {
 		return nil, errDetached
 	}
@@ -48,10 +53,10 @@ func cover(folder string, files map[string][]byte) (c *covers, err error) {
 	}
 	c.changes, err = fsnotify.NewWatcher()
 	if err != nil {
-		return nil, fmt.Errorf("raise the sysctl fs.inotify.max_user_instances: %w", err)
+		return nil, errors.Join(fmt.Errorf("raise the sysctl fs.inotify.max_user_instances: %w", err), c.decoy.listener.Close())
 	}
 	if err := c.renew(); err != nil {
-		return nil, errors.Join(err, c.changes.Close())
+		return nil, errors.Join(err, c.close())
 	}
 	return c, nil
 }
@@ -68,12 +73,16 @@ func (c *covers) writeSources(files map[string][]byte) (err error) {
 	return errors.Join(err, os.Mkdir(c.empty, 0o755), os.Chmod(c.empty, 0o755))
 }
 
+func (c *covers) close() error { return errors.Join(c.changes.Close(), c.decoy.listener.Close()) }
+
 // keep renews the covers until ended is closed, or that fails.
 func (c *covers) keep(ended <-chan struct{}) error {
+	ticks := time.Tick(decoyInterval)
 	for {
 		select {
 		case <-ended:
 			return nil
+		case <-ticks:
 		case <-c.changes.Events:
 		case <-c.changes.Errors: // Events have been lost.
 		}
@@ -87,7 +96,7 @@ var errDetached = errors.New("its workload has ended")
 
 // renew looks for the workload last, since its end may come at any step, and is then the cause of that step's failure.
 func (c *covers) renew() error {
-	err := c.mountAll()
+	err := errors.Join(c.mountAll(), c.decoy.renew())
 	if _, missing := os.Stat(c.empty); missing != nil {
 		return errDetached
 	}
@@ -111,12 +120,17 @@ func (c *covers) mountAll() (err error) {
 	return err
 }
 
-// mount covers a place that exists and is bare. Unlike a bind mount, it covers a symbolic link itself, wherever that leads.
+// mount covers a place, and has a change there reported.
 func (c *covers) mount(source, place string) error {
 	err := c.changes.Add(filepath.Dir(place))
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("cannot watch %s: %w", place, err)
 	}
+	return mountOver(source, place)
+}
+
+// mountOver covers a place that exists and is bare. Unlike a bind mount, it covers a symbolic link itself, wherever that leads.
+func mountOver(source, place string) error {
 	own, _ := os.Stat(source)
 	present, missing := os.Lstat(place)
 	if missing != nil || os.SameFile(own, present) {

@@ -9,14 +9,13 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
@@ -32,12 +31,15 @@ type guest struct {
 	// folder is for its mounts, and files are its own of /etc.
 	folder string
 	files  map[string][]byte
-	// warnings are about its names.
+	// warnings say what the tunnel does not do for it.
 	warnings []string
 
 	cmd *exec.Cmd
-	// signals are passed on. It may be nil.
+	// signals are passed on. It may be nil, and so may warn.
 	signals <-chan os.Signal
+	warn    func(string)
+	// refusal is set if cmd has been killed for handing its work to a program outside.
+	refusal atomic.Pointer[error]
 	// outlasts is set where the other processes of the namespace are waited for, once cmd has ended.
 	outlasts bool
 	// ended names the processes that it has left behind, and that have been killed.
@@ -65,7 +67,9 @@ func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*
 	if err := os.MkdirAll(g.folder, 0o700); err != nil {
 		return nil, err
 	}
-	g.files, g.warnings = resolverFiles(dnsOf(a, given), bypassOf(r))
+	dns := dnsOf(a, given)
+	g.files = resolverFiles(dns)
+	g.warnings = warningsOf(r, dns)
 	var err error
 	g.ns, err = r.NetNS.Open()
 	return g, err
@@ -83,25 +87,28 @@ func dnsOf(a *reconcile.Attachment, given types.DNS) types.DNS {
 	return dns
 }
 
-// bypassOf takes a record that may be nil.
-func bypassOf(r *state.Record) *netipx.IPSet {
-	if r == nil {
-		return cidr.Set()
+// uid is the one that the program has, as this process sees it.
+func (g *guest) uid() uint32 {
+	if credential := g.cmd.SysProcAttr.Credential; credential != nil {
+		return credential.Uid
 	}
-	values, _ := r.Revision().Settings.Values() // ADD has parsed them.
-	return cidr.Set(values.Bypass)
+	return uint32(os.Geteuid())
 }
 
 // run returns the exit code.
 func (g *guest) run() (code int, err error) {
+	if err := g.checkInstances(); err != nil {
+		return ExitFailed, err
+	}
+	g.cmd.Env = append(slices.Clone(g.cmd.Env), newMozillaInstance)
 	code = ExitFailed
 	// The program inherits this thread's namespaces and capabilities, and is killed when the thread ends.
 	err = g.ns.DoAndDiscard(func() error {
-		covers, err := cover(g.folder, g.files)
+		covers, err := cover(g)
 		if err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
-		defer covers.changes.Close()
+		defer covers.close()
 		if err := dropNetworkCapabilities(); err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
@@ -112,13 +119,26 @@ func (g *guest) run() (code int, err error) {
 		defer g.endLeftovers()
 		finished := make(chan struct{})
 		go g.wait(finished)
+		go covers.decoy.serve(g.refuse)
 		if err := covers.keep(finished); err != nil {
 			return fmt.Errorf("the program is ended, since it could go around the tunnel: %w", err)
+		}
+		if refusal := g.refusal.Load(); refusal != nil {
+			return *refusal
 		}
 		code = exitCodeOf(g.cmd.ProcessState)
 		return nil
 	})
 	return code, err
+}
+
+// refuse says why a process is about to be killed. A shell that has started it goes on.
+func (g *guest) refuse(pid int, why error) {
+	if pid == g.cmd.Process.Pid {
+		g.refusal.Store(&why)
+	} else if g.warn != nil {
+		g.warn(why.Error())
+	}
 }
 
 func exitCodeOf(state *os.ProcessState) int {

@@ -134,6 +134,7 @@ func (p Program) runAs(g *guest, cmd *exec.Cmd, signals <-chan os.Signal, cure s
 	}
 	g.cmd = cmd
 	g.signals = signals
+	g.warn = p.Warn
 	g.outlasts = p.Keep
 	code, err := g.run()
 	if g.ended != nil && err == nil {

@@ -14,11 +14,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/google/renameio/v2"
 	"github.com/miekg/dns"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // This file keeps a namespace's look-ups in the namespace. A resolver that is asked over a socket in
@@ -27,18 +25,17 @@ import (
 // marker begins each file that the runner writes.
 const marker = "# Written by keybridgectl.\n"
 
+// resolversOf returns the tunnel's own, or else the node's.
+func resolversOf(own types.DNS) (servers, search []string) {
+	if len(own.Nameservers) == 0 {
+		return nodeResolvers()
+	}
+	return own.Nameservers, own.Search
+}
+
 // resolverFiles returns the content of the files of /etc that a namespace has its own of.
-func resolverFiles(own types.DNS, bypass *netipx.IPSet) (files map[string][]byte, warnings []string) {
-	servers, search := own.Nameservers, own.Search
-	if len(servers) == 0 {
-		servers, search = nodeResolvers()
-	}
-	isBypassed := func(server string) bool { return bypass.Contains(netip.MustParseAddr(server)) }
-	if len(own.Nameservers) == 0 && !slices.ContainsFunc(servers, isBypassed) {
-		warnings = append(warnings,
-			fmt.Sprintf("the tunnel has no DNS server, so the node's are asked (%s), which a full tunnel may not reach: "+
-				"add DNS to the WireGuard file, or --bypass for the resolver", strings.Join(servers, ", ")))
-	}
+func resolverFiles(own types.DNS) map[string][]byte {
+	servers, search := resolversOf(own)
 	resolver := []byte(marker)
 	for _, server := range servers {
 		resolver = fmt.Appendf(resolver, "nameserver %s\n", server)
@@ -52,7 +49,7 @@ func resolverFiles(own types.DNS, bypass *netipx.IPSet) (files map[string][]byte
 		hosts = "hosts: files myhostname dns\n"
 	}
 	services = regexp.MustCompile(`(?m)^\s*hosts\s*:.*\n?`).ReplaceAll(services, nil)
-	return map[string][]byte{"resolv.conf": resolver, "nsswitch.conf": slices.Concat([]byte(marker+hosts), services)}, warnings
+	return map[string][]byte{"resolv.conf": resolver, "nsswitch.conf": slices.Concat([]byte(marker+hosts), services)}
 }
 
 // nodeResolvers returns those that are not on the node's loopback, where systemd-resolved has its stub.
@@ -79,13 +76,11 @@ func writeReadable(path string, content []byte) error {
 func (n *Namespace) etc() string { return filepath.Join("/etc/netns", n.Name) }
 
 // publishResolver writes the resolver files there, and leaves those that an operator has written.
-func (n *Namespace) publishResolver(dir state.Dir) (warnings []string, err error) {
-	r, _ := n.recordsIn(dir).Load(n.Key()) // It only decides on a warning.
-	files, warnings := resolverFiles(n.dns, bypassOf(r))
+func (n *Namespace) publishResolver() (err error) {
 	if err := os.MkdirAll(n.etc(), 0o755); err != nil {
-		return nil, err
+		return err
 	}
-	for name, content := range files {
+	for name, content := range resolverFiles(n.dns) {
 		path := filepath.Join(n.etc(), name)
 		// A power cut can leave an earlier release's file empty.
 		old, _ := os.ReadFile(path)
@@ -93,7 +88,7 @@ func (n *Namespace) publishResolver(dir state.Dir) (warnings []string, err error
 			err = errors.Join(err, writeReadable(path, content))
 		}
 	}
-	return warnings, err
+	return err
 }
 
 func (n *Namespace) removeResolver() (err error) {
@@ -115,7 +110,7 @@ func (n *Namespace) Exposed() map[int]string {
 	}
 	defer ns.Close()
 	exposed := map[int]string{}
-	for _, socket := range []string{"/run/nscd/socket", resolvedFolder + "/io.systemd.Resolve"} {
+	for _, socket := range []string{"/run/nscd/socket", "/run/avahi-daemon/socket", resolvedFolder + "/io.systemd.Resolve"} {
 		onNode, err := os.Stat(socket)
 		if err != nil {
 			continue

@@ -294,7 +294,7 @@ func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string
 	if err != nil {
 		return "", nil, err
 	}
-	warnings, err = n.publishResolver(dir)
+	err = n.publishResolver()
 	if err == nil {
 		n.Lasting = true
 		err = n.save()
@@ -302,7 +302,8 @@ func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string
 	if err != nil {
 		return "", nil, errors.Join(err, n.remove(ctx))
 	}
-	return n.Path(), warnings, n.lock.Close()
+	r, _ := n.recordsIn(dir).Load(n.Key()) // It only decides on a warning.
+	return n.Path(), warningsOf(r, n.dns), n.lock.Close()
 }
 
 // Down removes a namespace of [Up], and reports whether there was one.
