@@ -29,7 +29,8 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		}
 	}
 	publish := flags.StringArrayP("publish", "p", nil,
-		"lead a port of the node's into the namespace, as `8080:80` or 127.0.0.1:5353:53/udp")
+		"lead a port of the node's into the namespace: `8080:80` for its private networks, 0.0.0.0:8080:80 for everyone, "+
+			"127.0.0.1:5353:53/udp for the node alone")
 	flags.StringVar(&o.Network, "network", "", "a conflist's `name` or path, in the place of the built-in network")
 	flags.StringArrayVar(&o.Gateways, "gateway", nil, "a `host:port` that a ticket may name")
 	onPort := flags.String("on-port", "",
@@ -168,7 +169,7 @@ func (c *cli) up() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "up NAME", Short: "Make the namespace /run/netns/NAME, with a tunnel",
 		Long:    "Make the namespace /run/netns/NAME, with a tunnel. It lasts until down, and has its resolver files in /etc/netns/NAME.",
-		Example: "  sudo keybridgectl up vpn --secret provider.conf\n  sudo ip netns exec vpn curl https://example.net",
+		Example: "  sudo keybridgectl up vpn --secret provider.conf\n  sudo keybridgectl exec vpn -- curl https://example.net",
 	}
 	secret := cmd.Flags().String("secret", "", "the secret's `name` or path (default NAME)")
 	cmd.Args = cobra.MatchAll(cobra.ExactArgs(1), runnerFlags(cmd, &o))

@@ -39,6 +39,15 @@ func outerRoot(path string) (outer int) {
 
 // StateDir returns the user's state folder.
 func StateDir() (string, error) {
+	dir, err := RuntimeDir()
+	if err != nil {
+		return "", err
+	}
+	return filepath.Join(dir, "keybridge"), nil
+}
+
+// RuntimeDir returns what /run is for root.
+func RuntimeDir() (string, error) {
 	dir := os.Getenv("XDG_RUNTIME_DIR")
 	if !filepath.IsAbs(dir) {
 		uid, _ := IDs()
@@ -48,7 +57,7 @@ func StateDir() (string, error) {
 		return "", fmt.Errorf("there is no folder for this user's state: "+
 			"log in as that user, or set XDG_RUNTIME_DIR to a private folder: %w", err)
 	}
-	return filepath.Join(dir, "keybridge"), nil
+	return dir, nil
 }
 
 // ConfigDir returns what /etc/keybridge is for root.

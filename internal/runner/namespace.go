@@ -71,7 +71,7 @@ func (n *Namespace) removeNamespace() error {
 	if n.pasta != nil {
 		n.pasta.stop()
 	}
-	return unmountNamespace(n.file("netns"))
+	return unmountNamespace(n.PastaNetNS)
 }
 
 func unmountNamespace(path string) error {

@@ -21,10 +21,15 @@ import (
 
 const partPorts datapath.Part = "published ports"
 
-// ports is the namespace's table. On an operator's network portmap publishes them, and the table is empty.
-// It then only shows, by going missing, that the node's rules have been flushed.
+// ports is the namespace's table on the node. On an operator's network portmap publishes them. The table then
+// only keeps public callers out, and shows by going missing that the node's rules have been flushed.
 func (n *Namespace) ports() firewall.Ports {
 	table := firewall.Ports{Name: n.Name, Bridge: n.Bridge}
+	for _, port := range n.Publish {
+		if port.isPrivate() {
+			table.Private = append(table.Private, firewall.PrivatePort{Protocol: port.Protocol, Number: port.HostPort})
+		}
+	}
 	if n.Bridge == "" {
 		return table
 	}

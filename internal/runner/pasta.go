@@ -7,14 +7,19 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 )
 
 // This file is the network of an ordinary user's run. pasta makes the interface, and passes its packets to this machine's sockets.
@@ -41,11 +46,16 @@ func findPasta() (string, error) {
 
 // chainedOnPasta returns the keys that the plugin's entry has in the place of a delegate.
 func (n *Namespace) chainedOnPasta() (object, error) {
+	// podman has its namespaces in this folder, so pasta's AppArmor profile lets it open them there. Debian 12's allows no other.
+	n.PastaNetNS = n.file("netns")
+	if folder, err := rootless.RuntimeDir(); err == nil {
+		n.PastaNetNS = filepath.Join(folder, "netns", datapath.OwnerPrefix+n.Name)
+	}
 	_, err := findPasta()
 	if err == nil {
 		err = FindPlugins(config.PluginType)
 	}
-	previous := object{"cniVersion": "1.0.0", "interfaces": []object{{"name": Key(n.Name).IfName, "sandbox": n.file("netns")}}}
+	previous := object{"cniVersion": "1.0.0", "interfaces": []object{{"name": Key(n.Name).IfName, "sandbox": n.PastaNetNS}}}
 	return object{"prevResult": previous}, err
 }
 
@@ -56,16 +66,26 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 		return fmt.Errorf("cannot make a network namespace: %w", err)
 	}
 	n.pasta = &pasta{netns: path, stop: drop}
+	if err := os.MkdirAll(filepath.Dir(n.PastaNetNS), 0o755); err != nil {
+		return err
+	}
 	// pasta ends when this file is removed, even after this process has been killed.
-	if err := mountAt(path, n.file("netns")); err != nil {
+	if err := mountAt(path, n.PastaNetNS); err != nil {
 		return fmt.Errorf("cannot mount the namespace: %w", err)
 	}
 	program, err := findPasta()
 	if err != nil {
 		return err
 	}
+	// pasta writes this file once it is ready. Its AppArmor profile lets it write in /tmp, whatever TMPDIR says.
+	pidFile, err := os.CreateTemp("/tmp", "keybridge-pasta-*.pid")
+	if err != nil {
+		return fmt.Errorf("cannot start pasta: %w", err)
+	}
+	defer os.Remove(pidFile.Name())
+	defer pidFile.Close()
 	var said bytes.Buffer
-	cmd := exec.Command(program, n.pastaArgs()...)
+	cmd := exec.Command(program, n.pastaArgs(pidFile.Name())...)
 	cmd.Stderr = &said
 	// A terminal's Ctrl-C is for the program, which may need the network to finish.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL, Setpgid: true}
@@ -74,13 +94,15 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 		return fmt.Errorf("cannot start pasta: %w", err)
 	}
 	n.pasta.stop = func() {
-		_ = cmd.Process.Kill() // It may have ended.
-		<-ended
+		// AppArmor can refuse the signal. pasta then ends with its file.
+		if err := cmd.Process.Kill(); err == nil {
+			<-ended
+		}
 		drop()
 	}
 	ctx, cancel := context.WithTimeout(ctx, pastaTimeout)
 	defer cancel()
-	for !n.pastaIsReady() {
+	for isEmpty(pidFile) {
 		select {
 		case <-ended:
 			return fmt.Errorf("pasta has failed: %s", bytes.TrimSpace(said.Bytes()))
@@ -92,17 +114,15 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 	return nil
 }
 
-// pastaIsReady goes by the file that it writes last.
-func (n *Namespace) pastaIsReady() bool {
-	pid, _ := os.ReadFile(n.file("pasta.pid"))
-	return len(pid) > 0
+func isEmpty(f *os.File) bool {
+	info, err := f.Stat()
+	return err != nil || info.Size() == 0
 }
 
 // pastaArgs leave the namespace no way to this machine's loopback, and none in but the published ports.
-func (n *Namespace) pastaArgs() []string {
+func (n *Namespace) pastaArgs(pidFile string) []string {
 	args := []string{
-		"--foreground", "--quiet", "--config-net", "--netns", n.file("netns"), "--pid", n.file("pasta.pid"), "--ns-ifname",
-		Key(n.Name).IfName,
+		"--foreground", "--quiet", "--config-net", "--netns", n.PastaNetNS, "--pid", pidFile, "--ns-ifname", Key(n.Name).IfName,
 		"--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--tcp-ns", "none", "--udp-ns", "none",
 	}
 	for _, protocol := range []string{"tcp", "udp"} {
@@ -118,6 +138,30 @@ func (n *Namespace) pastaArgs() []string {
 		args = append(args, published...)
 	}
 	return args
+}
+
+// guardPastasPorts keeps public callers from the ports that are published without an address. pasta listens on every
+// address of the machine, and keeps a caller's own. The namespace cannot tell by which of the machine's ports a call has come.
+func (n *Namespace) guardPastasPorts() error {
+	table := firewall.Ports{Name: n.Name, PastaLink: Key(n.Name).IfName}
+	for _, port := range n.Publish {
+		opensIt := func(other Port) bool {
+			isSame := other.Protocol == port.Protocol && other.ContainerPort == port.ContainerPort
+			return isSame && !other.isPrivate() && !other.onNode().Addr().IsLoopback()
+		}
+		if port.isPrivate() && !slices.ContainsFunc(n.Publish, opensIt) {
+			table.Private = append(table.Private, firewall.PrivatePort{Protocol: port.Protocol, Number: port.ContainerPort})
+		}
+	}
+	if table.Private == nil {
+		return nil
+	}
+	ns, err := netns.Open(n.Path())
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	return ns.Do(table.Install)
 }
 
 // startBound starts a process from a thread that lasts as long as that does, since its Pdeathsig comes when the thread ends.

@@ -46,6 +46,9 @@ func ParsePort(text string) (Port, error) {
 	return Port{address, uint16(from), uint16(to), protocol}, nil
 }
 
+// isPrivate reports whether only callers on the node's private networks may reach the port.
+func (p Port) isPrivate() bool { return p.HostIP == "" }
+
 // onNode has 0.0.0.0 for a port of every address.
 func (p Port) onNode() netip.AddrPort {
 	addr, err := netip.ParseAddr(p.HostIP)
@@ -66,7 +69,13 @@ func (p Port) forPasta() string {
 func (p Port) overlaps(other Port) bool {
 	mine := p.onNode().Addr()
 	its := other.onNode().Addr()
-	return p.Protocol == other.Protocol && p.HostPort == other.HostPort && (mine == its || mine.IsUnspecified() || its.IsUnspecified())
+	switch {
+	case p.Protocol != other.Protocol || p.HostPort != other.HostPort:
+		return false
+	case p.isPrivate() || other.isPrivate():
+		return true
+	}
+	return mine.Is4() == its.Is4() && (mine == its || mine.IsUnspecified() || its.IsUnspecified())
 }
 
 // checkPorts refuses a port that leads somewhere already, since one would take the other's callers.

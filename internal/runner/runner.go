@@ -59,7 +59,9 @@ type plan struct {
 	OwnsProcesses bool `json:"ownsProcesses,omitempty"`
 	Lasting       bool `json:"lasting,omitempty"`
 	// IsRootless is set for an ordinary user's run, whose namespace ends with its process.
-	IsRootless bool    `json:"isRootless,omitempty"`
+	IsRootless bool `json:"isRootless,omitempty"`
+	// PastaNetNS is where that namespace is mounted for pasta.
+	PastaNetNS string  `json:"pastaNetNS,omitempty"`
 	OnPort     *OnPort `json:"onPort,omitempty"`
 }
 
@@ -225,7 +227,7 @@ func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
 		return err
 	}
 	if n.IsRootless {
-		return nil
+		return n.guardPastasPorts()
 	}
 	return errors.Join(n.routeReplies(), n.publish())
 }

@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -54,6 +56,12 @@ func newDesktop(t *testing.T) *desktop {
 		mknod -m 666 ../tun c 10 200; mount --bind ../tun /dev/net/tun`, d.home, fmt.Sprint(desktopUID), lab.Bin, debian)
 	t.Cleanup(func() { _ = unix.Unmount("/dev/net/tun", unix.MNT_DETACH) })
 	return d
+}
+
+// allowSudo lets the user call keybridgectl as root.
+func (d *desktop) allowSudo() {
+	rules := "Defaults env_reset, !fqdn, secure_path=" + lab.Bin + ":/usr/sbin:/usr/bin\nuser ALL=(ALL) NOPASSWD: ALL\n"
+	require.NoError(d.t, os.WriteFile("/etc/sudoers", []byte(rules), 0o440))
 }
 
 // shell returns a script as the user would run it.
@@ -106,7 +114,7 @@ func (d *desktop) requireNothingLeft() {
 		left, _ := exec.Command("pgrep", "-a", "-u", fmt.Sprint(desktopUID)).Output()
 		assert.Empty(c, string(left))
 	}, lab.Timeout, 50*time.Millisecond)
-	assert.Empty(d.t, d.do("find run/keybridge -mindepth 2"))
+	assert.Empty(d.t, d.do("find run/keybridge -mindepth 2; find run -path '*/netns/*'"))
 	assert.Zero(d.t, d.InClear())
 	assert.NotContains(d.t, d.node.Log(), "example.net")
 }
@@ -144,9 +152,13 @@ func TestRunWithoutRoot(t *testing.T) {
 func TestRunSaysWhatAUserLacks(t *testing.T) {
 	d := newDesktop(t)
 	d.do("ln -s /usr/bin/unshare /usr/bin/true .local/bin")
+	// Only Ubuntu's kernel has this sysctl, and a limit stands in for its refusal.
+	const asOnUbuntu = `unshare -Urm sh -c 'echo 1 >/proc/sys/user/max_user_namespaces; mount -t tmpfs none /proc/sys/kernel
+		echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns; unshare --map-user 5 `
 	for says, script := range map[string]string{
 		"install the package passt":   "PATH=$HOME/.local/bin keybridgectl run provider.conf -- true",
 		"user.max_user_namespaces":    "unshare -Ur sh -c 'echo 1 >/proc/sys/user/max_user_namespaces; unshare --map-user 5 keybridgectl run provider.conf -- true'",
+		"apparmor_parser --replace":   asOnUbuntu + "keybridgectl run provider.conf -- true'",
 		"set XDG_RUNTIME_DIR":         "XDG_RUNTIME_DIR= keybridgectl run provider.conf -- true",
 		"a lasting namespace takes":   "keybridgectl up vpn --secret provider.conf",
 		"--user takes root":           "keybridgectl run provider.conf --user daemon -- true",
@@ -158,10 +170,32 @@ func TestRunSaysWhatAUserLacks(t *testing.T) {
 	}
 }
 
+// TestPastaGetsOnlyPathsThatItsProfileAllows reads the AppArmor profile of Debian's package, since the lab's kernel may not enforce it.
+func TestPastaGetsOnlyPathsThatItsProfileAllows(t *testing.T) {
+	d := newDesktop(t)
+	profile := run(t, d.Node, "cat", "/etc/apparmor.d/usr.bin.passt", "/etc/apparmor.d/abstractions/pasta")
+	toPattern := strings.NewReplacer("@{run}/user/@{uid}", d.home+"/run", "**", ".*", "*", "[^/]*")
+	allows := func(path, access string) bool {
+		rules := regexp.MustCompile(`(?m)^\s*(?:owner )?([/@]\S+)\s+[rw]*`+access+`[rw]*,`).FindAllStringSubmatch(profile, -1)
+		return slices.ContainsFunc(rules, func(rule []string) bool {
+			return regexp.MustCompile("^" + toPattern.Replace(rule[1]) + "$").MatchString(path)
+		})
+	}
+	_, stop := d.start("exec keybridgectl run provider.conf -- sleep 600")
+	args := strings.Fields(d.do("pgrep -a -u $(id -u) '^pas[st][at]'"))
+	for flag, access := range map[string]string{"--netns": "r", "--pid": "w"} {
+		path := args[slices.Index(args, flag)+1]
+		assert.True(t, allows(path, access), "%s %s", flag, path)
+		defer assert.NoFileExists(t, path)
+	}
+	stop(syscall.SIGTERM)
+	d.requireNothingLeft()
+}
+
 func TestRunUnderSudoKeepsTheUsersEnvironment(t *testing.T) {
 	d := newDesktop(t)
-	require.NoError(t, os.WriteFile("/etc/sudoers", []byte("Defaults env_reset, !fqdn, secure_path=/usr/sbin:/usr/bin\nuser ALL=(ALL) NOPASSWD: ALL\n"), 0o440))
+	d.allowSudo()
 	d.do(`mkdir own; printf '#!/bin/sh\necho $(id -u) $HOME $XDG_RUNTIME_DIR $LATE $SUDO_USER\n' >own/program; chmod +x own/program`)
-	said := d.do(`export LATE=exported PATH=$HOME/own:$PATH; sudo "$(command -v keybridgectl)" run provider.conf -- program; true`)
+	said := d.do(`export LATE=exported PATH=$HOME/own:$PATH; sudo keybridgectl run provider.conf -- program; true`)
 	assert.Contains(t, said, fmt.Sprintf("4321 %s %[1]s/run exported", d.home))
 }

@@ -138,7 +138,7 @@ func TestTunnelTellsItsForwardedPort(t *testing.T) {
 func TestTunnelOfARunPublishesUDP(t *testing.T) {
 	l := newLab(t)
 	path := l.Store("vpn", l.Gateway.NewClient().File())
-	r := startRun(l, "echo started; exec sleep 600", path, "--publish", "127.0.0.1:5353:53/udp", "--publish", "7000:53/udp")
+	r := startRun(l, "echo started; exec sleep 600", path, "--publish", "127.0.0.1:5353:53/udp", "--publish", "0.0.0.0:7000:53/udp")
 	var server *net.UDPConn
 	r.host.Must(func() (err error) { server, err = net.ListenUDP("udp", &net.UDPAddr{Port: 53}); return err })
 	defer server.Close()

@@ -15,6 +15,12 @@ import (
 
 var loopback4 = netip.MustParsePrefix("127.0.0.0/8")
 
+// privateNetworks are those of LANs, the link-local ones, and the shared range that Tailscale uses.
+var privateNetworks = map[family][]string{
+	ipv4: {"10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "169.254.0.0/16", "100.64.0.0/10"},
+	ipv6: {"fc00::/7", "fe80::/10"},
+}
+
 // A Port of the node's leads to one of a namespace's.
 type Port struct {
 	// Protocol is "tcp" or "udp".
@@ -23,12 +29,21 @@ type Port struct {
 	From, To netip.AddrPort
 }
 
-// Ports is the node's table for the ports that one namespace publishes.
+// A PrivatePort admits only callers on a private network.
+type PrivatePort struct {
+	Protocol string
+	Number   uint16
+}
+
+// Ports is the table for the ports that one namespace publishes.
 type Ports struct {
 	Name string
-	// Bridge is the namespace's own.
-	Bridge string
-	Ports  []Port
+	// Bridge is the namespace's own. Without one, portmap or pasta leads the ports there, and Ports is empty.
+	Bridge  string
+	Ports   []Port
+	Private []PrivatePort
+	// PastaLink is set where the table is in the namespace and not on the node, since an ordinary user cannot change the node's rules.
+	PastaLink string
 }
 
 func (p Ports) table() *nftables.Table {
@@ -37,9 +52,52 @@ func (p Ports) table() *nftables.Table {
 
 func (p Ports) ruleset() *ruleset {
 	r := &ruleset{table: p.table()}
-	if len(p.Ports) == 0 {
-		return r
+	if len(p.Private) > 0 {
+		p.dropPublicCallers(r)
 	}
+	if len(p.Ports) > 0 {
+		p.leadToBridge(r)
+	}
+	return r
+}
+
+// dropPublicCallers runs before any DNAT, so it holds for portmap's rules too.
+func (p Ports) dropPublicCallers(r *ruleset) {
+	published := families
+	if p.Bridge != "" {
+		published = []family{ipv4}
+	}
+	c := r.chain("private", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	isNoReply := state(expr.CtStateBitNEW | expr.CtStateBitINVALID)
+	c.add("the machine's own calls", from("lo"), accept)
+	for _, port := range p.Private {
+		for _, f := range published {
+			call := slices.Concat(f.is(), protocol(protocols[port.Protocol]), ports(port.Number, port.Number), isNoReply)
+			if p.PastaLink != "" {
+				c.add(f.tag("public callers"), call, from(p.PastaLink), f.isPublic(f.saddr), drop)
+				continue
+			}
+			c.add(f.tag("public callers"), call, toNode(), f.isPublic(f.saddr), drop)
+			// A private source that calls a public address is forged, or is another customer of the hosting provider.
+			c.add(f.tag("calls to a public address"), call, toNode(), f.isPublic(f.daddr), drop)
+		}
+	}
+}
+
+// isPublic matches the address at offset. The family must have been matched.
+func (f family) isPublic(offset uint32) (c clause) {
+	for _, network := range privateNetworks[f] {
+		c = append(c, inPrefix(offset, expr.CmpOpNeq, netip.MustParsePrefix(network))...)
+	}
+	return c
+}
+
+// toNode matches a packet for any of the node's addresses.
+func toNode() clause {
+	return equal(&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, u32(unix.RTN_LOCAL)...)
+}
+
+func (p Ports) leadToBridge(r *ruleset) {
 	inbound := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
 	local := r.chain("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
 	for _, port := range p.Ports {
@@ -59,13 +117,12 @@ func (p Ports) ruleset() *ruleset {
 	}
 	guard := r.chain("loopback", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	guard.add("the node's loopback", from(p.Bridge), ipv4.is(), inPrefix(ipv4.daddr, expr.CmpOpEq, loopback4), drop)
-	return r
 }
 
 func (p Port) match() clause {
 	destination := to(p.From.Addr())
 	if p.From.Addr().IsUnspecified() {
-		destination = append(ipv4.is(), equal(&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, u32(unix.RTN_LOCAL)...)...)
+		destination = append(ipv4.is(), toNode()...)
 	}
 	return slices.Concat(protocol(protocols[p.Protocol]), ports(p.From.Port(), p.From.Port()), destination)
 }
@@ -89,7 +146,7 @@ func (p Ports) IsInstalled() bool {
 	return err == nil && present.digest() == p.ruleset().digest()
 }
 
-// Install replaces the table.
+// Install replaces the table in the calling thread's namespace.
 func (p Ports) Install() error {
 	conn, err := dial()
 	if err != nil {
