@@ -37,6 +37,27 @@ func TestRealHostWithoutRoot(t *testing.T) {
 		s.step(engine, func() { s.useEngine(engine) })
 		s.do("rm -f /etc/modprobe.d/no-wireguard.conf")
 	}
+	s.step("the example unit's masks", s.restartResolvers)
+}
+
+// restartResolvers is root's, and is here because this machine has the time. A unit that makes and removes the folders of nscd and Avahi stands in for both.
+func (s *session) restartResolvers() {
+	const sockets = "/run/nscd/socket /run/avahi-daemon/socket"
+	s.do(`install -D -m 600 /mnt/provider.conf /etc/keybridge/secrets/default/vpn.conf
+		install -m 644 /usr/share/keybridge/examples/behind-vpn.service /etc/systemd/system/
+		systemd-run -u resolvers -p 'RuntimeDirectory=nscd avahi-daemon' -p 'ExecStartPre=touch ` + sockets + `' sleep 1000
+		systemctl start behind-vpn`)
+	const inside = `nsenter -t "$(systemctl show -P MainPID behind-vpn)" -n -m -r -w `
+	s.until(func() string {
+		if output, _ := s.try(inside + "curl -sS example.net"); !regexp.MustCompile(inTunnel).MatchString(output) {
+			return "the service has no tunnel: " + output
+		}
+		return ""
+	})
+	s.do("systemctl restart resolvers systemd-resolved; ls " + sockets)
+	assert.Empty(s.t, s.do(inside+"sh -c 'ls -d "+sockets+" /run/dbus/* /run/systemd/resolve/io.* 2>/dev/null || true'"))
+	assert.Regexp(s.t, inTunnel, s.do(inside+"curl -sS example.net"))
+	assert.NotRegexp(s.t, `example\.net`, s.router.Log())
 }
 
 func (s *session) prepare() {

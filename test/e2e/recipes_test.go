@@ -71,19 +71,23 @@ func newTorrentDesktop(t *testing.T) *desktop {
 
 func TestRecipeForTransmission(t *testing.T) {
 	d := newTorrentDesktop(t)
-	d.configure(".config/transmission-daemon/settings.json", lab.Encode(JSON{"dht-enabled": false, "pex-enabled": false, "lpd-enabled": false}))
+	d.configure(".config/transmission-daemon/settings.json", lab.Encode(JSON{
+		"dht-enabled": false, "pex-enabled": false, "lpd-enabled": false, "rpc-username": "me", "rpc-password": "mine",
+	}))
+	d.configure(".netrc", "machine localhost login me password mine\n")
 	name, stop := d.start(manual(t, "recipes.md", "transmission-daemon"))
 	d.Eventually("its control port is published", func() bool {
-		return strings.Contains(d.Node.Get("http://127.0.0.1:9091/transmission/rpc"), "409: Conflict")
+		return strings.Contains(d.Node.Get("http://me:mine@127.0.0.1:9091/transmission/rpc"), "409: Conflict")
 	})
+	assert.Contains(t, d.Node.Get("http://127.0.0.1:9091/transmission/rpc"), "401: Unauthorized", "another user of the machine")
 	d.learnsItsPorts(name)
 	d.do("pkill transmission")
 	stop(0) // It ends by itself.
 	d.requireNothingLeft()
 }
 
-func TestRecipeForQBittorrent(t *testing.T) {
-	d := newTorrentDesktop(t)
+// configureQBittorrent sets the options that the recipe asks for, and keeps it from looking for peers.
+func (d *desktop) configureQBittorrent() {
 	d.configure(".config/qBittorrent/qBittorrent.conf", `[LegalNotice]
 Accepted=true
 [BitTorrent]
@@ -94,10 +98,20 @@ Session\PeXEnabled=false
 PortForwardingEnabled=false
 [Preferences]
 Connection\ResolvePeerCountries=false
-WebUI\LocalHostAuth=false
+WebUI\AuthSubnetWhitelistEnabled=true
+WebUI\AuthSubnetWhitelist=127.0.0.2/32
 `)
+}
+
+func TestRecipeForQBittorrent(t *testing.T) {
+	d := newTorrentDesktop(t)
+	d.configureQBittorrent()
 	name, stop := d.start(manual(t, "recipes.md", "qbittorrent-nox"))
 	d.Eventually("its page is published", func() bool { return strings.Contains(d.Node.Get("http://127.0.0.1:8080"), "qBittorrent") })
+	for _, source := range []string{"127.0.0.1", "127.0.0.2"} {
+		reply := run(t, d.Node, "curl", "-sS", "--interface", source, "http://127.0.0.1:8080/api/v2/app/preferences")
+		assert.Equal(t, "Forbidden", reply, "another user of the machine, from %s", source)
+	}
 	d.learnsItsPorts(name)
 	stop(syscall.SIGTERM)
 	d.requireNothingLeft()
@@ -109,13 +123,7 @@ func TestRecipeForABrowser(t *testing.T) {
 exec /usr/bin/chromium --headless --dump-dom --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
 	--disable-component-update --disable-sync "$@"`)
 	require.NoError(t, os.Chmod(d.home+"/.local/bin/chromium", 0o755))
-	_, stop := d.start(manual(t, "recipes.md", "microsocks"))
-	d.Eventually("the proxy listens", func() bool {
-		_, err := d.try("curl -sm 5 -x socks5://127.0.0.1:1080 " + lab.Inside4)
-		return err == nil
-	})
-	assert.Contains(t, d.do(manual(t, "recipes.md", "--proxy-server")), "seen as "+d.first.Endpoint)
+	assert.Contains(t, d.do(manual(t, "recipes.md", "--user-data-dir")), "seen as "+d.first.Endpoint)
 	assert.Contains(t, d.provider.Log(), "example.net")
-	stop(syscall.SIGTERM)
 	d.requireNothingLeft()
 }
