@@ -4,25 +4,28 @@ import (
 	"io"
 	"net"
 
-	"github.com/google/nftables"
 	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-const withoutRules = "keybridge, kill switch flushed"
+const withoutRules, withoutFrameFilter = "keybridge, kill switch flushed", "keybridge, frame filter deleted"
 
 // packets times a fixed amount of work, so that it also runs on a machine whose clock counts instructions.
 func packets(p *lab.Program) {
 	const roundTrips, bulk = 500, 2 << 20
-	rivals := []*rival{newRival(p, withWgQuick), newRival(p, withTunnel), newRival(p, withTunnel)}
+	rivals := []*rival{newRival(p, withWgQuick), newRival(p, withTunnel), newRival(p, withTunnel), newRival(p, withTunnel)}
 	rivals[2].name = withoutRules
+	rivals[3].name = withoutFrameFilter
 	conns := map[*rival]net.Conn{}
 	for _, r := range rivals {
 		w := r.Workload(r.args...)
 		r.add(w)
-		if r.name == withoutRules {
-			w.Must(func() error { c := new(nftables.Conn); c.FlushRuleset(); return c.Flush() })
+		switch r.name {
+		case withoutRules:
+			w.FlushFirewall()
+		case withoutFrameFilter:
+			w.DeleteFrameFilter()
 		}
 		conn, _, err := w.Dial(lab.Call{Addr: lab.Gateway4})
 		require.NoError(p, err)
@@ -47,5 +50,6 @@ func packets(p *lab.Program) {
 	for _, kind := range []string{"small, ", "bulk, "} {
 		s.ratio(kind+withWgQuick, kind+withTunnel, "0.95 or more")
 		s.ratio(kind+withoutRules, kind+withTunnel, "none; this is the kill switch's share")
+		s.ratio(kind+withoutFrameFilter, kind+withTunnel, "0.98 or more")
 	}
 }

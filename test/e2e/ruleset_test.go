@@ -34,6 +34,8 @@ func TestKillSwitchAsNftShowsIt(t *testing.T) {
 		listed := regexp.MustCompile(` #\w+"`).ReplaceAllString(run(t, w.Host, "nft", "--stateless", "list", "ruleset"), `"`)
 		// A keepalive may have left its notes by now.
 		listed = regexp.MustCompile(`(\t\ttimeout \w+\n)\t\telements = \{[^}]*\}\n`).ReplaceAllString(listed, "$1")
+		// The tunnel's link and the delegate's are made side by side, so either can have the lower index.
+		listed = regexp.MustCompile(`link-\d+`).ReplaceAllString(listed, "link-2")
 		path := filepath.Join(lab.Root, "internal", "datapath", "firewall", "testdata", name+".nft")
 		if *update {
 			require.NoError(t, os.WriteFile(path, []byte(listed), 0o644))

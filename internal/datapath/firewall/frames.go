@@ -52,12 +52,12 @@ func (k *KillSwitch) FilterFrames(ns *netns.NS, tunnel string) (changed bool, er
 	// A try fails if a link goes or is renamed meanwhile.
 	const tries = 3
 	for range tries {
-		var missing *ruleset
-		missing, err = k.missingFrameChains(ns, tunnel)
-		if err != nil || len(missing.chains) == 0 {
+		var change frameChange
+		change, err = k.compareFrameFilter(ns, tunnel)
+		if err != nil || len(change.missing) == 0 {
 			return false, err
 		}
-		err = k.addFrameChains(missing)
+		err = k.changeFrameFilter(change)
 		if err == nil || LacksFrameFilter() {
 			return err == nil, nil
 		}
@@ -67,43 +67,54 @@ func (k *KillSwitch) FilterFrames(ns *netns.NS, tunnel string) (changed bool, er
 
 // HasUnfilteredLink reports whether [KillSwitch.FilterFrames] would change something.
 func (k *KillSwitch) HasUnfilteredLink(ns *netns.NS, tunnel string) bool {
-	missing, err := k.missingFrameChains(ns, tunnel)
-	return err == nil && len(missing.chains) > 0 && !LacksFrameFilter()
+	change, err := k.compareFrameFilter(ns, tunnel)
+	return err == nil && len(change.missing) > 0 && !LacksFrameFilter()
 }
 
-func (k *KillSwitch) missingFrameChains(ns *netns.NS, tunnel string) (*ruleset, error) {
+// A frameChange leaves the chains that are right alone, so that their links drop nothing meanwhile.
+type frameChange struct {
+	// outdated has the chains that have been changed, and those of links that have gone.
+	missing, outdated []*chain
+	// isDamaged is set for a table that is dormant or cannot be read, and is made anew.
+	isDamaged bool
+}
+
+func (k *KillSwitch) compareFrameFilter(ns *netns.NS, tunnel string) (frameChange, error) {
 	links, err := ns.Netlink.LinkList()
 	if err != nil {
-		return nil, err
+		return frameChange{}, err
 	}
 	wanted := &ruleset{table: framesTable}
 	for _, link := range links {
-		if attrs := link.Attrs(); attrs.Name != tunnel && attrs.Flags&net.FlagLoopback == 0 {
+		attrs := link.Attrs()
+		if attrs.Name != tunnel && attrs.Flags&net.FlagLoopback == 0 {
 			wanted.filterFrames(attrs)
 		}
 	}
 	found, err := readWith(k.conn, framesTable, false, k.comments)
 	if err != nil {
-		return wanted, nil // The table is missing or dormant.
+		return frameChange{missing: wanted.chains, isDamaged: !errors.Is(err, errMissing)}, nil
 	}
-	wanted.chains = slices.DeleteFunc(wanted.chains, func(c *chain) bool {
-		present := found.chainNamed(c.Name)
-		return present != nil && present.summary() == c.summary()
-	})
-	return wanted, nil
+	return frameChange{missing: chainsNotIn(found, wanted.chains), outdated: chainsNotIn(wanted, found.chains)}, nil
 }
 
-// addFrameChains replaces any chains of the same names, and leaves those of the other links alone.
-func (k *KillSwitch) addFrameChains(r *ruleset) error {
-	present, _ := k.conn.ListChainsOfTableFamily(framesTable.Family) // The batch fails for the same cause.
-	k.conn.AddTable(framesTable)
-	for _, c := range present {
-		if c.Table.Name == framesTable.Name && r.chainNamed(c.Name) != nil {
-			k.conn.FlushChain(c)
-			k.conn.DelChain(c)
-		}
+func chainsNotIn(r *ruleset, chains []*chain) []*chain {
+	return slices.DeleteFunc(slices.Clone(chains), func(c *chain) bool {
+		twin := r.chainNamed(c.Name)
+		return twin != nil && twin.summary() == c.summary()
+	})
+}
+
+func (k *KillSwitch) changeFrameFilter(change frameChange) error {
+	if change.isDamaged {
+		k.discard(framesTable)
 	}
-	r.queueChains(k.conn)
+	k.conn.AddTable(framesTable)
+	for _, c := range change.outdated {
+		k.conn.FlushChain(c.Chain)
+		k.conn.DelChain(c.Chain)
+	}
+	(&ruleset{chains: change.missing}).queueChains(k.conn)
 	return k.conn.Flush()
 }
 
@@ -113,7 +124,7 @@ var LacksFrameFilter = sync.OnceValue(func() bool {
 	err := netns.Scratch(func(ns *netns.NS) error {
 		r := &ruleset{table: framesTable}
 		r.filterFrames(&netlink.LinkAttrs{Name: "lo"})
-		return OnDemand(ns).addFrameChains(r)
+		return OnDemand(ns).changeFrameFilter(frameChange{missing: r.chains})
 	})
 	return errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.ENOENT)
 })

@@ -98,15 +98,16 @@ func (r *round) stamp(ref store.Ref) store.Stamp {
 	return stamp
 }
 
+// look tells one cause of a secret's absence from another, since a store that is away cuts no tunnel and a deletion does.
 func (r *round) look(ref store.Ref) store.Stamp {
 	reader, err := r.open()
 	if err != nil {
-		return store.Stamp{}
+		return store.Stamp{More: err.Error()}
 	}
 	defer reader.close()
 	l, err := r.list(reader, ref, func(folder string) { r.add(reader.full(folder)) })
 	if err != nil {
-		return store.Stamp{}
+		return store.Stamp{More: err.Error()}
 	}
 	for _, f := range l.files {
 		r.follow(reader.full(f.path))
