@@ -43,6 +43,8 @@ func main() {
 	flags.StringVar(&o.policy, "policy", "", "the same file as keybridgectl install's")
 	flags.StringArrayVar(&o.defaults, "default", nil, "a setting for pods and service accounts that give none, as mtu=1380")
 	flags.StringSliceVar(&o.RuntimeClasses, "runtime-classes", nil, "the runtime classes that a tunnelled pod may name")
+	flags.StringSliceVar(&o.AllowNetAdmin, "allow-net-admin", nil,
+		"patterns for the names of containers that may be privileged or have NET_ADMIN in a tunnelled pod, as istio-init,linkerd-*")
 	flags.StringVar(&o.GuardImage, "guard-image", "", "the image with keybridgectl")
 	flags.StringArrayVar(&o.GuardPullSecrets, "guard-pull-secret", nil,
 		"a Secret for that image, which is added to each pod that gets the guard")

@@ -31,6 +31,8 @@ import (
 // cacheGrace is how long a service account may take to reach the cache.
 const cacheGrace = 500 * time.Millisecond
 
+const secretAnnotation = settings.AnnotationPrefix + string(settings.Secret)
+
 // Admitter handles the admission of pods.
 type Admitter struct {
 	// Policy returns the nodes' pinned configuration. Beside an error it returns the last that was good, if there was one.
@@ -39,7 +41,9 @@ type Admitter struct {
 	Defaults map[string]string
 	// RuntimeClasses are those that use the namespace's own network stack.
 	RuntimeClasses []string
-	GuardImage     string
+	// AllowNetAdmin has patterns for the names of containers that may be privileged or have NET_ADMIN in a tunnelled pod.
+	AllowNetAdmin []string
+	GuardImage    string
 	// GuardPullSecrets are added to each pod that gets the guard.
 	GuardPullSecrets []string
 	// Cache and API both read service accounts.
@@ -60,7 +64,7 @@ func (a *Admitter) Handle(ctx context.Context, req admission.Request) admission.
 		return admission.Errored(http.StatusBadRequest, err)
 	}
 	if req.SubResource == "ephemeralcontainers" {
-		return protectEphemeral(&old, &pod)
+		return a.protectEphemeral(&old, &pod)
 	}
 	if !maps.Equal(own(old.Annotations), own(pod.Annotations)) {
 		return admission.Denied("keybridge/ annotations take effect when a pod starts, and cannot be changed: recreate the pod")
@@ -74,12 +78,12 @@ func (a *Admitter) admitNew(ctx context.Context, pod *corev1.Pod) admission.Resp
 		return admission.Denied("keybridge's policy is broken: " + fault.Message(policyErr))
 	}
 	changed := pod.DeepCopy()
-	w, err := a.resolve(ctx, c, changed)
+	isTunnelled, err := a.resolve(ctx, c, changed)
 	if err != nil {
 		return admission.Denied(fault.Message(err))
 	}
-	if w.Secret == nil {
-		return admission.Allowed("").WithWarnings(w.Warnings...)
+	if !isTunnelled {
+		return admission.Allowed("")
 	}
 	response := a.protect(pod, changed)
 	if policyErr != nil {
@@ -100,7 +104,7 @@ func own(annotations map[string]string) map[string]string {
 }
 
 // resolve writes the resolved annotations on the pod, and decides as the plugin will.
-func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Pod) (*resolve.Workload, error) {
+func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Pod) (isTunnelled bool, err error) {
 	id := identity.Identity{Namespace: pod.Namespace, Workload: cmp.Or(pod.Spec.ServiceAccountName, "default")}
 	for _, owner := range pod.OwnerReferences {
 		id.Index = cmp.Or(id.Index, kubernetes.Index(pod.Name, pod.Annotations, owner.Kind, owner.Name))
@@ -110,27 +114,48 @@ func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Po
 	if !isMirror(pod) {
 		ofAccount, err := a.accountAnnotations(ctx, client.ObjectKey{Namespace: id.Namespace, Name: id.Workload})
 		if err != nil {
-			return nil, fmt.Errorf("service account %s: %s", id.Workload, fault.Message(err))
+			return false, fmt.Errorf("service account %s: %s", id.Workload, fault.Message(err))
 		}
 		maps.Copy(inherited, a.Defaults)
 		maps.Copy(inherited, ofAccount)
 	}
 	maps.Copy(inherited, pod.Annotations)
 
-	p, err := resolve.MergeSettings(&c.Policy, nil, inherited)
-	for _, key := range []string{settings.GuardAnnotation, settings.ReadinessAnnotation} {
-		if value, given := inherited[key]; given && value != "true" && value != "false" {
+	_, hasSecret := inherited[secretAnnotation]
+	if !hasSecret && !c.ForcesSecret() {
+		// It inherits nothing, so the settings of its account and of the operator cannot get it refused.
+		return false, checkPlain(c, pod.Annotations)
+	}
+	w, err := resolve.MergeSettings(&c.Policy, nil, inherited)
+	if err := errors.Join(err, checkSwitches(inherited)); err != nil {
+		return false, err
+	}
+	pod.Annotations = inherited
+	return true, errors.Join(w.Locate(id), a.checkRuntime(pod))
+}
+
+// switches are the annotations that only the webhook reads.
+var switches = []string{settings.GuardAnnotation, settings.ReadinessAnnotation}
+
+func checkSwitches(annotations map[string]string) (err error) {
+	for _, key := range switches {
+		if value, given := annotations[key]; given && value != "true" && value != "false" {
 			err = errors.Join(err, fmt.Errorf(`annotation %s: must be "true" or "false"`, key))
 		}
 	}
-	if err != nil {
-		return nil, err
+	return err
+}
+
+// checkPlain refuses a pod without a secret whose annotations show that it expects a tunnel.
+func checkPlain(c *config.Config, annotations map[string]string) error {
+	_, err := resolve.MergeSettings(&c.Policy, nil, annotations)
+	for _, key := range switches {
+		if annotations[key] == "true" {
+			err = errors.Join(err, fmt.Errorf("annotation %s is for a tunnel, but the pod has no secret and would run in clear: "+
+				"add %s, or remove the annotation", key, secretAnnotation))
+		}
 	}
-	if p.Values.Secret == "" {
-		return resolve.MergeSettings(&c.Policy, nil, pod.Annotations) // Nothing is inherited by a pod without a tunnel.
-	}
-	pod.Annotations = inherited
-	return p, errors.Join(p.Locate(id), a.checkRuntime(pod))
+	return errors.Join(err, checkSwitches(annotations))
 }
 
 func isMirror(pod *corev1.Pod) bool {
@@ -145,7 +170,7 @@ func (a *Admitter) accountAnnotations(ctx context.Context, key client.ObjectKey)
 	err := wait.PollUntilContextTimeout(ctx, cacheGrace/10, cacheGrace, true, func(ctx context.Context) (bool, error) {
 		return a.Cache.Get(ctx, key, account) == nil, nil
 	})
-	if err != nil || account.Annotations[settings.AnnotationPrefix+string(settings.Secret)] == "" {
+	if err != nil || account.Annotations[secretAnnotation] == "" {
 		account = NewServiceAccount()
 		if err := a.API.Get(ctx, key, account); err != nil {
 			return nil, fmt.Errorf("cannot tell whether it wants a tunnel: %w", err)

@@ -7,24 +7,28 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"strings"
 
 	"gomodules.xyz/jsonpatch/v2"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/kube"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
-// protect returns the patch from pod to changed, with NET_RAW dropped and the guard in front.
+// protect returns the patch from pod to changed, with its containers confined and the guard in front.
 func (a *Admitter) protect(pod, changed *corev1.Pod) admission.Response {
-	var warnings []string
-	for _, containers := range [][]corev1.Container{changed.Spec.InitContainers, changed.Spec.Containers} {
-		for i := range containers {
-			warnings = append(warnings, dropNetRaw(&containers[i])...)
+	var containers []*corev1.Container
+	for _, list := range [][]corev1.Container{changed.Spec.InitContainers, changed.Spec.Containers} {
+		for i := range list {
+			containers = append(containers, &list[i])
 		}
+	}
+	warnings, err := a.confine(containers)
+	if err != nil {
+		return admission.Denied(fault.Message(err))
 	}
 	gate := corev1.PodReadinessGate{ConditionType: kube.ReadinessGate}
 	if changed.Annotations[settings.ReadinessAnnotation] == "true" && !slices.Contains(changed.Spec.ReadinessGates, gate) {
@@ -51,16 +55,20 @@ func (a *Admitter) addPullSecrets(pod *corev1.PodSpec) {
 	}
 }
 
-// protectEphemeral drops NET_RAW from the containers that kubectl debug adds to a tunnelled pod.
-func protectEphemeral(old, pod *corev1.Pod) admission.Response {
-	var warnings []string
+// protectEphemeral confines the containers that kubectl debug adds to a tunnelled pod.
+func (a *Admitter) protectEphemeral(old, pod *corev1.Pod) admission.Response {
+	var added []*corev1.Container
 	changed := pod.DeepCopy()
 	for i := range changed.Spec.EphemeralContainers {
 		c := (*corev1.Container)(&changed.Spec.EphemeralContainers[i].EphemeralContainerCommon)
 		// The API server refuses a change to one that is there already.
 		if !slices.ContainsFunc(old.Spec.EphemeralContainers, func(known corev1.EphemeralContainer) bool { return known.Name == c.Name }) {
-			warnings = append(warnings, dropNetRaw(c)...)
+			added = append(added, c)
 		}
+	}
+	warnings, err := a.confine(added)
+	if err != nil {
+		return admission.Denied(fault.Message(err))
 	}
 	return patch(pod, changed).WithWarnings(warnings...)
 }
@@ -70,32 +78,6 @@ func patch(pod, changed *corev1.Pod) admission.Response {
 	before, _ := json.Marshal(pod)
 	after, _ := json.Marshal(changed)
 	return admission.PatchResponseFromRaw(before, after)
-}
-
-// dropNetRaw warns of a container that gets past the kill switch all the same.
-func dropNetRaw(c *corev1.Container) (warnings []string) {
-	if c.SecurityContext == nil {
-		c.SecurityContext = new(corev1.SecurityContext)
-	}
-	security := c.SecurityContext
-	if security.Capabilities == nil {
-		security.Capabilities = new(corev1.Capabilities)
-	}
-	isDropped := slices.Contains(security.Capabilities.Drop, "ALL") || slices.Contains(security.Capabilities.Drop, "NET_RAW")
-	if !isDropped && !names(security.Capabilities.Add, "NET_RAW") {
-		security.Capabilities.Drop = append(security.Capabilities.Drop, "NET_RAW")
-	}
-	if names(security.Capabilities.Add, "NET_RAW", "NET_ADMIN", "ALL") || security.Privileged != nil && *security.Privileged {
-		return []string{fmt.Sprintf("container %q is privileged or adds NET_RAW or NET_ADMIN, and so can send around the tunnel", c.Name)}
-	}
-	return nil
-}
-
-// names reports whether capabilities has one of wanted, in any spelling that a runtime takes.
-func names(capabilities []corev1.Capability, wanted ...string) bool {
-	return slices.ContainsFunc(capabilities, func(c corev1.Capability) bool {
-		return slices.Contains(wanted, strings.TrimPrefix(strings.ToUpper(string(c)), "CAP_"))
-	})
 }
 
 // placeGuard also moves a guard back to the front, when another webhook has put something before it.
