@@ -40,7 +40,7 @@ func (c *cli) install() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "install",
 		Short:   "From a DaemonSet, put keybridge on the node and keep it in the chain",
-		Example: "  keybridgectl install --cluster-cidrs 10.96.0.0/12,10.244.0.0/16 --cluster-dns cluster.local@10.96.0.10",
+		Example: "  keybridgectl install\n  keybridgectl install --cluster-cidrs 10.96.0.0/12,10.244.0.0/16",
 		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 			if i.NodeName == "" || i.Server == "" {
 				return errors.New("outside the DaemonSet, give --node-name and --server")
@@ -57,8 +57,9 @@ func (c *cli) install() *cobra.Command {
 	flags.StringVar(&i.Plugin, "plugin", filepath.Join(filepath.Dir(self), config.PluginType), "the binary to install")
 	flags.StringVar(&i.Policy, "policy", "", "a file with the operator's part of pinned.json")
 	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil,
-		"the ranges of services and pods: they go around tunnels, and without --cluster-dns, dns defaults to keep")
-	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil, "the default for zones, as cluster.local@10.96.0.10")
+		"the ranges that go around every tunnel; by default the Services' ranges, from the ServiceCIDR API")
+	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil,
+		"the cluster's domain and resolver, as cluster.local@10.96.0.10; by default those in this pod's resolv.conf")
 	flags.BoolVar(&i.Remove, "uninstall", false, "take keybridge off the node instead, and be ready once nothing is left")
 	flags.StringVar(&i.TokenAccount, "token-account", "", "the service account for the plugin's own token, which outlives this pod")
 	flags.BoolVar(&i.Chain, "chain", true, "chain keybridge after the cluster's CNI; false takes it out again")

@@ -48,6 +48,16 @@ func TestChartsRefuseBadValues(t *testing.T) {
 		"policy.gateways={gw.example.net}":      "/policy/gateways/0",
 		"policy.timeout=20":                     "/policy/timeout",
 		"policy.store.adress=https://vault":     "'adress' not allowed",
+		"policy=null":                           "missing property 'policy'",
+		"chain=null":                            "missing property 'chain'",
+		"policy.requireSecret=null":             "/policy/requireSecret",
+		"policy.allow.secret={null}":            "/policy/allow/secret/0",
+		"policy.defaults.servers={null}":        "/policy/defaults/servers/0",
+		"policy.defaults.secret=":               "/policy/defaults/secret",
+		"webhook.defaults.secret=null":          "/webhook/defaults/secret",
+		"allowNetAdmin=true":                    "/allowNetAdmin",
+		"allowNetAdmin={null}":                  "/allowNetAdmin/0",
+		"webhook.allowNetAdmin={a}":             "'allowNetAdmin' not allowed",
 		"toleration[0].key=a":                   "'toleration' not allowed",
 		"image.digest=latest":                   "/image/digest",
 		"webhook.defaults.mtu=big":              "/webhook/defaults/mtu",
@@ -59,6 +69,8 @@ func TestChartsRefuseBadValues(t *testing.T) {
 		"config.profiles.billing.destination={a}":      "'destination' not allowed",
 		"config.profiles.billing.tickets.a.sha256=abc": "/tickets/a/sha256",
 		"config.endpoint=gw.example.net":               "/config/endpoint",
+		"config.profiles.billing.destinations=null":    "/config/profiles/billing/destinations",
+		"config.profiles.billing.from=null":            "/config/profiles/billing/from",
 		"keepalived.image=":                            "/keepalived/image",
 		"replica=3":                                    "'replica' not allowed",
 	})
@@ -169,11 +181,14 @@ webhook: {replicas: 3, runtimeClasses: [crun], resources: {limits: {memory: 1Gi}
 	l.Eventually("the control: without a quota there is no pod", func() bool {
 		return strings.Contains(c.kubectl.do("events", "-n", system), "insufficient quota")
 	})
-	settings := c.kubectl.do("get", "-n", system, "configmap/keybridge", "-o", "jsonpath={.data}")
+	var before, after corev1.ConfigMap
+	c.get(&before, "get", "-n", system, "configmap/keybridge")
+	before.Data["ALLOW_NET_ADMIN"] = ""
 
 	for _, how := range [][]string{{"--reuse-values"}, {"-f", former}} {
 		c.helm.do(append([]string{"upgrade", "keybridge", lab.Root + chart, "-n", system}, how...)...)
-		assert.Equal(t, settings, c.kubectl.do("get", "-n", system, "configmap/keybridge", "-o", "jsonpath={.data}"))
+		c.get(&after, "get", "-n", system, "configmap/keybridge")
+		assert.Equal(t, before.Data, after.Data)
 		pod := c.podOf(system, "daemonset/keybridge", "").Spec
 		assert.Equal(t, "registry.example.net/keybridge:2", pod.Containers[0].Image)
 		assert.Equal(t, []corev1.LocalObjectReference{{Name: "registry"}}, pod.ImagePullSecrets)
@@ -186,6 +201,8 @@ webhook: {replicas: 3, runtimeClasses: [crun], resources: {limits: {memory: 1Gi}
 	c.kubectl.do("delete", "replicasets", "-n", system, "-l", "!app.kubernetes.io/component")
 	c.awaitNodes("webhook", "a", "b", "c")
 	c.takesOperatorsValues(t)
+	c.refusesSlips(t)
+	c.upgradesOnAKS()
 
 	c.kubectl.do("label", "node", "a", "c", "keybridge/gateway=true")
 	c.helm.do(append([]string{"install"}, withGateway(l, "--set", "replicas=3")...)...)

@@ -34,8 +34,8 @@ func (c *realCluster) addKeepalived() {
 }
 
 // follows runs a block of the manual in a folder that has the project's deploy.
-func (c *realCluster) follows(words string) {
-	script := `cd "$0"; ln -sfn "$1/deploy" deploy; PATH=$1/bin:$2; ` + manual(c.t, "kubernetes-gateway.md", words)
+func (c *realCluster) follows(page, words string) {
+	script := `mkdir -p "$0"; cd "$0"; ln -sfn "$1/deploy" deploy; PATH=$1/bin:$2; ` + manual(c.t, page, words)
 	cli{c.lab, "sh", c.kubectl.env}.do("-ec", script, c.lab.Path("servers", "checkout"), lab.Root, os.Getenv("PATH"))
 }
 
@@ -54,8 +54,8 @@ func (c *realCluster) gateway() {
 	c.lab.WriteFile("servers/checkout/gateway.json", own.Replace(c.lab.Shipped("deploy/gateway/replicas.json")))
 	values := own.Replace(c.lab.Shipped(manifests + "/examples/gateway-values.yaml"))
 	c.lab.WriteFile("servers/checkout/gateway-values.yaml", values+"tolerations: [{key: gateway, operator: Exists}]\n")
-	c.follows("keybridge-gateway identity")
-	c.follows("helm upgrade --install keybridge-gateway")
+	c.follows("kubernetes-gateway.md", "keybridge-gateway identity")
+	c.follows("kubernetes-gateway.md", "helm upgrade --install keybridge-gateway")
 
 	policy := lab.Encode(JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
 	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": policy}}))
@@ -68,7 +68,7 @@ func (c *realCluster) gateway() {
 	c.await("^1$", "get", "-n", system, "poddisruptionbudget/keybridge-gateway", "-o", "jsonpath={.status.disruptionsAllowed}")
 
 	c.until(gatewayEndpoint, func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
-	c.follows("create secret generic billing")
+	c.follows("kubernetes-gateway.md", "create secret generic billing")
 	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/ticket.yaml")
 	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
 	c.rolledOut("default", "deployment/billing")

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"regexp"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -41,11 +43,11 @@ func (c *realCluster) follow(steps ...func()) {
 	}
 }
 
-// copyManifests returns a checkout's, with the ranges that the quick start asks for.
+// copyManifests returns a checkout's, made fit for the test's node.
 func (c *realCluster) copyManifests(checkout string, edits ...string) string {
 	dir := c.t.TempDir() + "/kubernetes"
 	run(c.t, c.lab.Node, "cp", "-r", checkout+manifests, dir)
-	edits = append(edits, `s|CLUSTER_CIDRS: ""|CLUSTER_CIDRS: 10.96.0.0/16,10.244.0.0/16|`, `s|CLUSTER_DNS: ""|CLUSTER_DNS: cluster.local@10.96.0.10|`,
+	edits = append(edits,
 		// The node has no registry and little time.
 		`s|^\( *\)image: busybox|&\n\1imagePullPolicy: Never|`, `s|^      containers:|      terminationGracePeriodSeconds: 1\n&|`, `s|replicas: [23]|replicas: 1|`)
 	run(c.t, c.lab.Node, "sh", "-ec", `sed -i "$1" "$0"/*/*.yaml`, dir, strings.Join(edits, ";"))
@@ -76,8 +78,9 @@ func (c *realCluster) configure(key, value string) {
 
 const webAddress, crawlerAddress = "10.77.0.2", "10.77.0.3"
 
+// upgrade goes from the first release, which must be told about the cluster, to the kustomize base without a value, and then to the chart.
 func (c *realCluster) upgrade() {
-	old := c.copyManifests(released, "s|newTag: dev|newTag: released|")
+	old := c.copyManifests(released, "s|newTag: dev|newTag: released|", `s|CLUSTER_CIDRS: ""|CLUSTER_CIDRS: 10.96.0.0/16,10.244.0.0/16|`)
 	c.kubectl.do("apply", "-k", old)
 	c.kubectl.do("apply", "-f", old+"/examples/secret-reader.yaml")
 	c.web = c.lab.Gateway.NewClient()
@@ -95,27 +98,50 @@ func (c *realCluster) upgrade() {
 	c.seenAs("deployment/web", webAddress)
 	assert.Equal(c.t, before, c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name"))
 	assert.Equal(c.t, "00-net-keybridge-chained.conflist\n10-main.conflist\n", c.onNode("ls /etc/cni/net.d"))
+	var pinned struct{ Defaults map[string][]string }
+	require.NoError(c.t, json.Unmarshal([]byte(c.onNode("cat /etc/keybridge/pinned.json")), &pinned))
+	assert.Equal(c.t, map[string][]string{"bypass": {"10.96.0.0/16"}, "zones": {"cluster.local@10.96.0.10"}}, pinned.Defaults)
+	c.helmInstall()
+}
+
+// helmInstall replaces the kustomize base with the chart, which gets no value either.
+func (c *realCluster) helmInstall() {
+	c.kubectl.do("delete", "-k", lab.Root+manifests, "--timeout="+patience.String())
+	c.onNode("rm /etc/keybridge/pinned.json")
+	c.follows("kubernetes.md", "helm install")
+	c.rolledOut(system, "daemonset/keybridge")
+	c.rolledOut(system, "deployment/keybridge-webhook")
+}
+
+// callService has the StatefulSet's pod call one by name.
+func callService(name string) []string {
+	return []string{"exec", "crawler-0", "--", "sh", "-c", "nc -w 3 " + name + " 80 </dev/null || echo blocked"}
+}
+
+func doctorIn(container string) []string {
+	return []string{"exec", "-n", system, "daemonset/keybridge", "-c", container, "--", "/keybridgectl", "doctor"}
 }
 
 func (c *realCluster) services() {
 	t := c.t
-	assert.Equal(t, "10.96.0.0/16", c.kubectl.do("get", "servicecidrs", "-o", "jsonpath={.items[*].spec.cidrs[*]}"))
-	assert.Equal(t, "10.96.0.10", c.kubectl.do("get", "service", "-n", "kube-system", "kube-dns", "-o", "jsonpath={.spec.clusterIP}"))
 	c.secretFor("default", "vpn-0", c.lab.Gateway.NewClient())
 	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/statefulset.yaml")
 	c.seenAs("crawler-0", crawlerAddress)
-	for _, service := range []string{"backend", "headless"} {
-		c.await("^backend", "exec", "crawler-0", "--", "sh", "-c", "nc -w 3 "+service+".default.svc.cluster.local 80 </dev/null")
-	}
+	c.await("^backend", callService("backend")...)
+	assert.Equal(t, "blocked", c.kubectl.do(callService("headless")...), "the pods' range is not guessed")
 	c.await(`"`+providerDNS+`"`, "exec", "crawler-0", "--", "nslookup", "-type=txt", "tunnelled.example.net.")
 	c.await(`"`+controlPlane+`"`, "exec", "deployment/backend", "--", "nslookup", "-type=txt", "plain.example.net.")
-	assert.Contains(t, c.upstream.Log(), "plain.example.net", "the control")
+	asked := c.await("plain.example.net", "logs", "-n", "kube-system", "deployment/coredns") // That name is the control.
+	for _, query := range regexp.MustCompile(`"\w+ IN (\S+)`).FindAllStringSubmatch(asked, -1) {
+		assert.Regexp(t, `^plain.example.net.$|\.cluster.local.$`, query[1])
+	}
+	assert.Contains(t, asked, "backend.default.svc.cluster.local")
 	assert.NotContains(t, c.upstream.Log(), "tunnelled.example.net")
 	c.until("404 Not Found", func() string { return c.lab.Node.Get("http://" + machine + ":30080") })
 	assert.Zero(t, c.lab.InClear())
-	for _, container := range []string{"install", "agent"} {
-		c.kubectl.do("exec", "-n", system, "daemonset/keybridge", "-c", container, "--", "/keybridgectl", "doctor")
-	}
+	advice, _ := c.kubectl.try(doctorIn("agent")...)
+	assert.Contains(t, advice, "to [10.96.0.0/16] and the pods' range")
+	assert.Equal(t, "nameserver "+controlPlane+"\n", c.onNode("cat /proc/$(pgrep -f '^/keybridgectl agent')/root/etc/resolv.conf"), "the agent's")
 }
 
 // newSecret makes the old key void, so the pod gets through only with the new one.
@@ -151,15 +177,18 @@ func (c *realCluster) health() {
 	c.kubectl.do("delete", "-n", "strict", "pod/probed")
 }
 
-// revival kills a forwarder, and then the agent that has revived it.
+// revival kills a forwarder, and then replaces the agent that has revived it, by giving the chart the pods' range.
 func (c *realCluster) revival() {
 	const forwarders = "grep -ls ^keybridge-forw /proc/[0-9]*/comm | cut -d/ -f3"
 	dead := strings.TrimSpace(c.until(`^\d+\n$`, func() string { return c.onNode(forwarders) }))
 	c.onNode("kill -9 " + dead)
 	revived := c.until(`^\d+\n$`, func() string { return strings.TrimPrefix(c.onNode(forwarders), dead+"\n") })
-	c.kubectl.do("rollout", "restart", "-n", system, "daemonset/keybridge")
+	c.follows("kubernetes.md", "clusterCIDRs=")
 	c.rolledOut(system, "daemonset/keybridge")
+	c.kubectl.do("scale", "-n", system, "deployment/keybridge-webhook", "--replicas=1") // The node has little time.
 	assert.Equal(c.t, revived, c.onNode(forwarders))
+	c.kubectl.do(doctorIn("install")...)
+	c.kubectl.do(doctorIn("agent")...)
 	c.await(`"`+providerDNS+`"`, "exec", "crawler-0", "--", "nslookup", "-type=txt", "tunnelled.example.net.")
 }
 
@@ -169,6 +198,7 @@ func (c *realCluster) badRollout() {
 	time.Sleep(11 * time.Second) // The API server remembers a token that was good for ten.
 	c.kubectl.do("delete", "pod/crawler-0")
 	c.seenAs("crawler-0", crawlerAddress)
+	c.await("^backend", callService("headless")...) // The new pod has the pods' range.
 	c.kubectl.do("rollout", "undo", "-n", system, "daemonset/keybridge")
 	c.kubectl.do("delete", "statefulset/crawler")
 	c.rolledOut(system, "daemonset/keybridge")

@@ -170,6 +170,9 @@ func (c *cluster) configOf(pod *corev1.Pod, container corev1.Container) *cri.Con
 }
 
 func (c *cluster) hostPath(pod *corev1.Pod, volume corev1.Volume, files map[string]string) string {
+	if volume.HostPath != nil && *volume.HostPath.Type == corev1.HostPathFile {
+		return volume.HostPath.Path
+	}
 	if volume.HostPath != nil {
 		path := strings.NewReplacer("/opt/cni/bin", c.lab.Path("cni"), "/etc/cni/net.d", c.lab.Path("net.d"), "/sys/fs/cgroup", c.lab.Path("cgroup")).Replace(volume.HostPath.Path)
 		require.NoError(c.t, os.MkdirAll(path, 0o755))

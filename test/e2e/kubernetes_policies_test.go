@@ -14,18 +14,6 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-func (d *deployed) misplacedSecrets(t *testing.T) {
-	labelled := newPod("team", "labelled")
-	labelled.Labels = map[string]string{"keybridge/secret": "vpn"}
-	for says, pod := range map[string]*corev1.Pod{"correct the key": newPod("team", "dotted", "keybridge.io/secret", "vpn"), "not a label": labelled} {
-		_, err := d.submit(pod, "--dry-run=server")
-		require.ErrorContains(t, err, says)
-	}
-	output, _ := d.kubectl.try("annotate", "-n", "team", "serviceaccount/default", "keybridge/secret=vpn", "--dry-run=server", "--warnings-as-errors")
-	assert.Contains(t, output, "label the namespace")
-	d.kubectl.do("annotate", "-n", "opted", "serviceaccount/default", "keybridge/secret=vpn", "--dry-run=server", "--warnings-as-errors")
-}
-
 // guardResources admits each pod with and without a tunnel, in a namespace that limits what it may ask for.
 func (d *deployed) guardResources(t *testing.T) {
 	amounts := func(cpu, memory string) corev1.ResourceList {

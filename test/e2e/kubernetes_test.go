@@ -42,7 +42,7 @@ func TestKubernetes(t *testing.T) {
 	d := &deployed{cluster: startCluster(t, l)}
 	// In order: each step builds on those before it.
 	for _, step := range []func(*testing.T){
-		d.unfitNodes, d.install, d.presets, d.renewal, d.admission, d.badPolicy, d.misplacedSecrets, d.guardResources, d.agentRights, d.debugging,
+		d.unfitNodes, d.install, d.presets, d.renewal, d.admission, d.badPolicy, d.guardResources, d.agentRights, d.debugging,
 		d.tunnels, d.refusals, d.multus, d.vault, d.outages, d.uninstall,
 	} {
 		if step(t); t.Failed() {
@@ -70,6 +70,7 @@ func (d *deployed) fileHas(path, text string) func() bool {
 }
 
 func (d *deployed) putSecret(name string, client *lab.Client) *lab.Client {
+	client.Extra = "DNS = " + lab.Gateway4
 	d.kubectl.do("apply", "-n", "team", "-f", d.lab.WriteFile("servers/secret.json", lab.Encode(JSON{
 		"apiVersion": "v1", "kind": "Secret", "metadata": JSON{"name": name}, "stringData": JSON{"wireguard": client.File()},
 	})))
@@ -83,7 +84,7 @@ func (d *deployed) install(t *testing.T) {
 	l := d.lab
 	d.addNode(nodeName, "containerd")
 	cli{l, "helm", d.kubectl.env}.do("install", "keybridge", lab.Root+chart, "--namespace", system, "--create-namespace",
-		"--set", "clusterCIDRs={10.96.0.0/16},agent.revive=false,policy.timeout=20s,policy.logLevel=info,policy.tunnel.name=wg0",
+		"--set", "allowNetAdmin={mesh-*},agent.revive=false,policy.timeout=20s,policy.logLevel=info,policy.tunnel.name=wg0",
 		"--set", "image.pullSecrets[0].name=registry,webhook.defaults.failover=3s",
 		// A quota admits no pod until its controller has run.
 		"--set", "resourceQuota.enabled=false")
@@ -155,6 +156,10 @@ func (d *deployed) renewal(t *testing.T) {
 	d.lab.Eventually("the API server trusts that", func() bool { _, err := d.submit(newPod("opted", "a"), "--dry-run=server"); return err == nil })
 }
 
+func adding(capabilities ...corev1.Capability) *corev1.SecurityContext {
+	return &corev1.SecurityContext{Capabilities: &corev1.Capabilities{Add: capabilities}}
+}
+
 func (d *deployed) admission(t *testing.T) {
 	d.kubectl.do("create", "-n", "opted", "serviceaccount", "tunnelled")
 	d.kubectl.do("annotate", "-n", "opted", "serviceaccount/tunnelled", "keybridge/secret=vpn", "keybridge/mtu=1300", "keybridge/inbound=80/tcp")
@@ -181,15 +186,19 @@ func (d *deployed) admission(t *testing.T) {
 		"keybridge/guard: must be":        func(p *corev1.Pod) { p.Annotations["keybridge/guard"] = "no" },
 		"hostNetwork":                     func(p *corev1.Pod) { p.Spec.HostNetwork = true },
 		`runtime class "kata"`:            func(p *corev1.Pod) { p.Spec.RuntimeClassName = new("kata") },
-		"can send around the tunnel": func(p *corev1.Pod) {
-			p.Spec.Containers[0].SecurityContext = &corev1.SecurityContext{Capabilities: &corev1.Capabilities{Add: []corev1.Capability{"NET_ADMIN"}}}
-		},
+		"can send around the tunnel":      func(p *corev1.Pod) { p.Spec.Containers[0].SecurityContext = adding("NET_RAW") },
+		`"main" adds NET_ADMIN`:           func(p *corev1.Pod) { p.Spec.Containers[0].SecurityContext = adding("NET_ADMIN") },
+		"no secret":                       func(p *corev1.Pod) { p.Annotations = map[string]string{"keybridge/wait": "5s"} },
 	} {
 		pod := newPod("team", "refused", "keybridge/secret", "vpn")
 		change(pod)
 		_, err := d.submit(pod, "--dry-run=server", "--warnings-as-errors")
 		require.ErrorContains(t, err, says)
 	}
+	meshed := newPod("team", "meshed", "keybridge/secret", "vpn")
+	meshed.Spec.InitContainers = []corev1.Container{{Name: "mesh-init", Image: busyboxImage, SecurityContext: adding("NET_ADMIN", "NET_RAW")}}
+	_, err := d.submit(meshed, "--dry-run=server", "--warnings-as-errors")
+	require.NoError(t, err, "allowNetAdmin has its name")
 	for pod, change := range map[string]string{"opted/inherits": "keybridge/mtu=1300", "opted/again": "keybridge/secret-", "team/early": "keybridge/secret=vpn"} {
 		namespace, name, _ := strings.Cut(pod, "/")
 		output, _ := d.kubectl.try("annotate", "--overwrite", "-n", namespace, "pod/"+name, change)
@@ -210,8 +219,9 @@ func (d *deployed) debugging(t *testing.T) {
 	for _, container := range containers {
 		assert.Equal(t, []corev1.Capability{"NET_RAW"}, container.SecurityContext.Capabilities.Drop)
 	}
-	output, _ := d.kubectl.try("debug", "-n", "opted", "pod/inherits", "--image="+busyboxImage, "--profile=netadmin", "--warnings-as-errors")
-	assert.Contains(t, output, "can send around the tunnel")
+	output, _ := d.kubectl.try("debug", "-n", "opted", "pod/inherits", "--image="+busyboxImage, "--profile=netadmin")
+	assert.Contains(t, output, "allowNetAdmin")
+	d.kubectl.do("debug", "-n", "opted", "pod/inherits", "--image="+busyboxImage, "--profile=netadmin", "--container=mesh-debug")
 	assert.Empty(t, debug("opted", "plain", "general").Spec.EphemeralContainers[0].SecurityContext.Capabilities.Drop)
 }
 
@@ -223,9 +233,7 @@ func (d *deployed) awaitEvent(pod, reason string) {
 
 func (d *deployed) tunnels(t *testing.T) {
 	l := d.lab
-	d.client = l.Gateway.NewClient()
-	d.client.Extra = "DNS = " + lab.Gateway4
-	d.putSecret("vpn", d.client)
+	d.client = d.putSecret("vpn", l.Gateway.NewClient())
 	pod := d.create(d.podOf("team", "deployment/web", "web"))
 	web := d.start(pod, false)
 	_, code := web.run(d.configOf(pod, pod.Spec.InitContainers[0]))
@@ -239,10 +247,10 @@ func (d *deployed) tunnels(t *testing.T) {
 	assert.Equal(t, 1370, web.host().MTUTo(lab.Inside4))
 
 	l.Node.Configure("lo", "10.96.0.10/32")
-	l.Node.Serve("10.96.0.10", 53)
-	answer, err := web.host().Ask(lab.Call{Network: "udp", Addr: "10.96.0.10", Port: 53})
+	l.Node.Serve("10.96.0.10", 80)
+	answer, err := web.host().Ask(lab.Call{Network: "udp", Addr: "10.96.0.10", Port: 80})
 	require.NoError(t, err)
-	assert.Equal(t, "10.96.0.10", answer.Server, "the cluster's resolver")
+	assert.Equal(t, "10.96.0.10", answer.Server, "a Service")
 
 	conn, _, err := web.host().Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
@@ -263,7 +271,7 @@ func (d *deployed) tunnels(t *testing.T) {
 	d.awaitEvent("twin", "TunnelKeyShared")
 	twin.remove()
 	web.host().AwaitSeenAs(lab.Inside4, d.client.Addr4)
-	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "doctor"), "add the pods' range to CLUSTER_CIDRS")
+	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "doctor"), "to [10.96.0.0/16] and the pods' range")
 	require.NoError(t, unix.Kill(l.Workers()[0], unix.SIGKILL))
 	d.awaitEvent("web", "TunnelDead")
 	web.remove()
@@ -376,7 +384,9 @@ func (d *deployed) vault(t *testing.T) {
 	accessor := v.do("read", "-field=accessor", "sys/auth/kubernetes")
 	v.do("policy", "write", "keybridge-pod", l.WriteFile("servers/pod.hcl", strings.ReplaceAll(l.Shipped("deploy/vault/pod.policy.hcl"), "ACCESSOR", accessor)))
 	v.do("write", "auth/kubernetes/role/keybridge", "bound_service_account_names=*", "bound_service_account_namespaces=*", "audience=keybridge", "token_policies=keybridge-pod", "token_ttl=1m")
-	client := v.put("secret/keybridge/team/default/vpn", l.Gateway.NewClient())
+	client := l.Gateway.NewClient()
+	client.Extra = "DNS = " + lab.Gateway4
+	v.put("secret/keybridge/team/default/vpn", client)
 
 	// A path without {workload}, so that only Vault's policy keeps the accounts apart.
 	run(t, l.Node, "cp", l.Path("vault-ca.pem"), "/etc/keybridge/")

@@ -12,10 +12,16 @@ image:
 # The same, where other charts have it.
 imagePullSecrets: []
 
-# The ranges of the cluster's services and of its pods. They go around every tunnel.
+# The ranges that go around every tunnel. By default they are the Services' ranges, from the ServiceCIDR API.
+# To reach pods too, as headless Services need, list the Services' ranges and the pods' range.
 clusterCIDRs: []
 # The cluster's domain and its resolver, as cluster.local@10.96.0.10. Only those names reach that resolver.
+# By default they are what the kubelet gives to pods.
 clusterDNS: []
+
+# A tunnelled pod is refused if a container is privileged or has NET_ADMIN, unless the container's name matches one of
+# these patterns, as istio-init or linkerd-*. Such a container can remove the kill switch and read the key.
+allowNetAdmin: []
 
 # false where pods get keybridge only through Multus.
 chain: true

@@ -8,6 +8,9 @@ metadata:
     app.kubernetes.io/instance: keybridge
     app.kubernetes.io/name: keybridge-webhook
     app.kubernetes.io/part-of: keybridge
+  annotations:
+    # AKS would add to each namespaceSelector, which Helm 4's next upgrade would take for a conflict.
+    admissions.enforcer/disabled: "true"
 webhooks:
   # Every new pod of a namespace that has opted in.
   - name: namespaces.pods.keybridge

@@ -34,9 +34,9 @@ metadata:
     app.kubernetes.io/part-of: keybridge
   namespace: keybridge-system
 data:
-  # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.
+  # The ranges that go around every tunnel, comma-separated. If it is empty, the Services' ranges are discovered.
   CLUSTER_CIDRS: ""
-  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. Only those names reach that resolver.
+  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. If it is empty, they are discovered.
   CLUSTER_DNS: ""
   # "false" where pods get keybridge only through Multus.
   CHAIN: "true"
@@ -44,6 +44,8 @@ data:
   UNINSTALL: "false"
   # The runtime classes that use the pod's own network namespace, as runc and crun do.
   RUNTIME_CLASSES: ""
+  # Patterns for the names of containers that may be privileged or have NET_ADMIN in a tunnelled pod, comma-separated.
+  ALLOW_NET_ADMIN: ""
   # The operator's part of pinned.json on every node.
   policy.json: |
     {

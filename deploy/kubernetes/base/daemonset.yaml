@@ -24,6 +24,8 @@ spec:
     spec:
       serviceAccountName: keybridge-agent
       hostNetwork: true
+      # The installer finds the cluster's resolver and domain in the resolv.conf that this gives it.
+      dnsPolicy: ClusterFirstWithHostNet
       # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
       hostPID: true
       nodeSelector: {"kubernetes.io/os":"linux"}
@@ -96,6 +98,8 @@ spec:
             - {name: etc, mountPath: /etc/keybridge, readOnly: true}
             - {name: state, mountPath: /run/keybridge}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
+            # The agent looks up the tunnels' endpoints as the plugin does, and the cluster's resolver must not see them.
+            - {name: resolv-conf, mountPath: /etc/resolv.conf, readOnly: true}
             - {name: netns, mountPath: /run/netns, mountPropagation: HostToContainer}
             # Runtimes use both names, and the image has no link from one to the other.
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
@@ -112,5 +116,7 @@ spec:
           hostPath: {path: /run/keybridge, type: DirectoryOrCreate}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: resolv-conf
+          hostPath: {path: /etc/resolv.conf, type: File}
         - name: netns
           hostPath: {path: /run/netns, type: DirectoryOrCreate}

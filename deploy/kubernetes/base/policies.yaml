@@ -51,7 +51,8 @@ spec:
         request.operation != 'UPDATE' || ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(k,
           (k in object.metadata) == (k in oldObject.metadata) && (!(k in object.metadata) || object.metadata[k] == oldObject.metadata[k]))
 ---
-# A pod that asks for a tunnel in a way that nothing reads would run in clear.
+# Whoever asks for a tunnel in a way that nothing reads would run in clear. The API server itself refuses that,
+# so these objects do not depend on the webhook.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -66,39 +67,55 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-  matchConditions:
-    - name: without-a-tunnel
-      expression: "!('keybridge/secret' in object.metadata.?annotations.orValue({}))"
-  validations:
-    - message: keybridge reads only the annotation keybridge/secret, so this pod would run in clear; correct the key
-      expression: "!object.metadata.?annotations.orValue({}).exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$'))"
-    - message: keybridge/secret is an annotation and not a label, so this pod would run in clear; move it
-      expression: "!object.metadata.?labels.orValue({}).exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$'))"
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: keybridge-unread-account
-  labels:
-    app.kubernetes.io/component: webhook
-    app.kubernetes.io/instance: keybridge
-    app.kubernetes.io/name: keybridge-webhook
-    app.kubernetes.io/part-of: keybridge
-spec:
-  failurePolicy: Ignore
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts], operations: [CREATE, UPDATE]}
-  validations:
-    - message: the pods of this service account will run in clear; label the namespace keybridge/enabled=true
+      - {apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts, namespaces], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets], operations: [CREATE, UPDATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE]}
+  variables:
+    - name: kind
+      expression: request.resource.resource
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+    - name: labels
+      expression: object.metadata.?labels.orValue({})
+    # An update is judged only by the keys that it sets, so that an object from before keybridge can still be changed and deleted.
+    - name: newAnnotations
       expression: >-
-        !('keybridge/secret' in object.metadata.?annotations.orValue({})) ||
+        variables.annotations.filter(k, oldObject == null || oldObject.metadata.?annotations[k] != optional.of(variables.annotations[k]))
+    - name: newLabels
+      expression: >-
+        variables.labels.filter(k, oldObject == null || oldObject.metadata.?labels[k] != optional.of(variables.labels[k]))
+    - name: secretKeys
+      expression: >-
+        (variables.newAnnotations + variables.newLabels).filter(k, k.matches('(?i)(^|[.])(.?k?eybridge|ekybridge|k.?e?ybridge|kyebridge|ke.?y?bridge|kebyridge|key.?b?ridge|keyrbidge|keyb.?r?idge|keybirdge|keybr.?i?dge|keybrdige|keybri.?d?ge|keybrigde|keybrid.?g?e|keybrideg|keybridg.?e?|keybridge.)([^/]*[/._-])?(.?s?ecret|escret|s.?e?cret|sceret|se.?c?ret|sercet|sec.?r?et|secert|secr.?e?t|secrte|secre.?t?|secret.)(-?name)?$'))
+    - name: enabledKeys
+      expression: >-
+        (variables.newAnnotations + variables.newLabels).filter(k, k.matches('(?i)(^|[.])(.?k?eybridge|ekybridge|k.?e?ybridge|kyebridge|ke.?y?bridge|kebyridge|key.?b?ridge|keyrbidge|keyb.?r?idge|keybirdge|keybr.?i?dge|keybrdige|keybri.?d?ge|keybrigde|keybrid.?g?e|keybrideg|keybridg.?e?|keybridge.)([^/]*[/._-])?(.?e?nabled|neabled|e.?n?abled|eanbled|en.?a?bled|enbaled|ena.?b?led|enalbed|enab.?l?ed|enabeld|enabl.?e?d|enablde|enable.?d?|enabled.)(-?name)?$'))
+    - name: isController
+      expression: request.resource.group != ''
+    # These are the annotations that keybridge will read.
+    - name: read
+      expression: >-
+        variables.kind == 'cronjobs' ? dyn(object).spec.jobTemplate.spec.template.?metadata.?annotations.orValue({}) :
+          variables.isController ? dyn(object).spec.template.?metadata.?annotations.orValue({}) : variables.annotations
+    - name: isMisplaced
+      expression: size(variables.secretKeys) > 0 && !('keybridge/secret' in variables.read)
+  validations:
+    - message: keybridge reads keybridge/secret on pods and service accounts, not on a namespace, so its pods would run in clear; move it
+      expression: variables.kind != 'namespaces' || size(variables.secretKeys) == 0
+    - message: keybridge/secret belongs in the annotations of the pod template, so these pods would run in clear; move it
+      expression: "!(variables.isMisplaced && variables.isController)"
+    - message: keybridge/secret is an annotation and not a label, so the pod would run in clear; move it
+      expression: "!(variables.isMisplaced && variables.secretKeys.exists(k, k in variables.labels))"
+    - message: keybridge reads only the annotation keybridge/secret, so the pod would run in clear; correct the key
+      expression: "!variables.isMisplaced"
+    - message: the pods of this service account would run in clear; first label the namespace keybridge/enabled=true
+      expression: >-
+        variables.kind != 'serviceaccounts' || !('keybridge/secret' in variables.newAnnotations) ||
           namespaceObject.metadata.?labels['keybridge/enabled'].orValue('') == 'true'
-    - message: the pods of this service account will run in clear; keybridge reads only the annotation keybridge/secret
+    - message: keybridge reads only the label keybridge/enabled, as true or false, so this namespace's pods would run in clear; correct it
       expression: >-
-        'keybridge/secret' in object.metadata.?annotations.orValue({}) ||
-          ![object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(m,
-            m.exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$')))
+        variables.kind != 'namespaces' || size(variables.enabledKeys) == 0 ||
+          variables.labels[?'keybridge/enabled'].orValue('') in ['true', 'false']
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -125,16 +142,3 @@ metadata:
 spec:
   policyName: keybridge-misplaced-secret
   validationActions: [Deny]
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: keybridge-unread-account
-  labels:
-    app.kubernetes.io/component: webhook
-    app.kubernetes.io/instance: keybridge
-    app.kubernetes.io/name: keybridge-webhook
-    app.kubernetes.io/part-of: keybridge
-spec:
-  policyName: keybridge-unread-account
-  validationActions: [Warn]

@@ -63,7 +63,7 @@ spec:
         app.kubernetes.io/name: keybridge-webhook
         app.kubernetes.io/part-of: keybridge
       annotations:
-        checksum/config: 4f53cda18c2b
+        checksum/config: 3bb0807ada97
     spec:
       serviceAccountName: keybridge-webhook
       nodeSelector: {"kubernetes.io/os":"linux"}
@@ -88,6 +88,7 @@ spec:
             - --policy=/config/policy.json
             - --namespace=keybridge-system
             - --runtime-classes=$(RUNTIME_CLASSES)
+            - --allow-net-admin=$(ALLOW_NET_ADMIN)
             - --guard-image=$(GUARD_IMAGE)
             - --port=9443
             - --metrics=:8080
@@ -96,6 +97,8 @@ spec:
             - {name: GUARD_IMAGE, value: "keybridge"}
             - name: RUNTIME_CLASSES
               valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
+            - name: ALLOW_NET_ADMIN
+              valueFrom: {configMapKeyRef: {name: keybridge, key: ALLOW_NET_ADMIN}}
           ports:
             - {name: webhook, containerPort: 9443}
             - {name: metrics, containerPort: 8080}

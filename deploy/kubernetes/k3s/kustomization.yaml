@@ -15,11 +15,3 @@ patches:
                 hostPath: {path: /var/lib/rancher/k3s/data/cni}
               - name: cni-conf
                 hostPath: {path: /var/lib/rancher/k3s/agent/etc/cni/net.d}
-  # The default ranges of k3s, for services and for pods.
-  - patch: |
-      apiVersion: v1
-      kind: ConfigMap
-      metadata: {name: keybridge, namespace: keybridge-system}
-      data:
-        CLUSTER_CIDRS: 10.43.0.0/16,10.42.0.0/16
-        CLUSTER_DNS: cluster.local@10.43.0.10

@@ -1,13 +1,17 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
+	"net/netip"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/kube/install"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -23,19 +27,40 @@ func canEnterNamespaces() bool {
 	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }
 
-// podRange finds a default bypass that has the services' range without the pods'. A headless Service
-// gives out a pod's own address, and so does every Service under socket load balancing.
+// podRange finds what tunnelled pods lack to reach the cluster: the Services' ranges, its resolver, and the pods' range.
 func podRange(c *config.Config) error {
-	values, err := settings.Merge(c.Defaults).Values()
-	if err != nil || len(values.Bypass) == 0 {
+	defaults := settings.Merge(c.Defaults)
+	values, err := defaults.Values()
+	if err != nil {
 		return err
 	}
-	reports, _ := reconcile.Inspect(state.Dir(c.StateDir)) // The check of the attachments reports it.
+	// An empty list counts too, since the operator has chosen it.
+	has := func(name settings.Name) bool {
+		return slices.ContainsFunc(defaults, func(choice settings.Choice) bool { return choice.Name == name })
+	}
+	var problems []error
+	if !has(settings.Bypass) {
+		problems = append(problems, install.ErrNoRanges)
+	}
+	if !has(settings.Zones) && values.DNS != settings.DNSKeep {
+		problems = append(problems, install.ErrNoResolver)
+	}
+	if len(values.Bypass) > 0 {
+		problems = append(problems, podOutside(values.Bypass, state.Dir(c.StateDir)))
+	}
+	return errors.Join(problems...)
+}
+
+// podOutside finds a pod whose address is not in the cluster's ranges. A headless Service gives out such addresses,
+// and socket load balancing turns every Service's address into one.
+func podOutside(ranges []netip.Prefix, dir state.Dir) error {
+	reports, _ := reconcile.Inspect(dir) // The check of the attachments reports it.
 	for _, r := range reports {
 		for _, address := range r.Addresses {
-			if !cidr.Set(values.Bypass).Contains(address.Addr()) {
-				return fmt.Errorf("a pod has the address %s, which tunnelled pods cannot reach, so headless Services hang: "+
-					"add the pods' range to CLUSTER_CIDRS", address.Addr())
+			if !cidr.Set(ranges).Contains(address.Addr()) {
+				return fmt.Errorf("tunnelled pods cannot reach other pods, such as %s, which they need for headless Services, "+
+					"and under Cilium's socket load balancing for every Service: "+
+					"set the chart's clusterCIDRs, or CLUSTER_CIDRS in the ConfigMap, to %s and the pods' range", address.Addr(), ranges)
 			}
 		}
 	}

@@ -46,7 +46,7 @@ type Installer struct {
 	Plugin string
 	// Policy is a file with the operator's part of pinned.json. It may be empty.
 	Policy string
-	// ClusterCIDRs and ClusterDNS are those of [Facts].
+	// ClusterCIDRs and ClusterDNS are what the operator has given for [Facts]. An empty one is discovered.
 	ClusterCIDRs, ClusterDNS []string
 	// Chain is false where pods get keybridge only through Multus.
 	Chain bool
@@ -66,6 +66,7 @@ type Installer struct {
 	granted    secret.Value
 	renewAt    time.Time
 	tokenErr   error
+	discovery  discovery
 }
 
 // Ready reports whether the latest round found and wrote everything.
@@ -114,7 +115,7 @@ func (i *Installer) round(ctx context.Context) error {
 		return i.Uninstall(i.runtime == "cri-o")
 	}
 	pinned := filepath.Join(i.ConfigDir, config.PinnedFile)
-	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(pinned))
+	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(ctx, pinned))
 	// Without a policy the plugin must not be chained. With an older one it must stay current.
 	_, noPolicy := os.Stat(pinned)
 	switch {
@@ -126,9 +127,11 @@ func (i *Installer) round(ctx context.Context) error {
 	return errors.Join(err, i.chain())
 }
 
-func (i *Installer) writePinned(path string) error {
+func (i *Installer) writePinned(ctx context.Context, path string) error {
 	data, err := Pinned(i.Policy, Facts{
-		NodeName: i.NodeName, Kubeconfig: i.kubeconfig(), ClusterCIDRs: i.ClusterCIDRs, ClusterDNS: i.ClusterDNS,
+		NodeName: i.NodeName, Kubeconfig: i.kubeconfig(),
+		Bypass: ClusterList{Given: i.ClusterCIDRs, Find: func() ([]string, error) { return i.findRanges(ctx) }},
+		Zones:  ClusterList{Given: i.ClusterDNS, Find: i.findZones},
 	})
 	if err != nil {
 		return err

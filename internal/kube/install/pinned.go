@@ -6,16 +6,23 @@ import (
 	"os"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
+	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
 // Facts is what the installer adds to the operator's policy.
 type Facts struct {
 	NodeName, Kubeconfig string
-	// ClusterCIDRs go around every tunnel.
-	ClusterCIDRs []string
-	// ClusterDNS is the default for zones. Without it, ClusterCIDRs make dns default to keep.
-	ClusterDNS []string
+	// Bypass has the cluster's ranges, and Zones its domain and resolver. They are the defaults of those settings.
+	Bypass, Zones ClusterList
+}
+
+// A ClusterList is a fact about the cluster, which the operator can give.
+type ClusterList struct {
+	Given []string
+	// Find, which may be nil, is called if neither Given nor the policy has the list.
+	Find func() ([]string, error)
 }
 
 // Pinned makes a valid pinned.json from the operator's policy file, whose path may be empty.
@@ -35,23 +42,13 @@ func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 	policy := strictjson.Parse(text, "policy")
 	fields := policy.Fields()
 	defaults := policy.Object("defaults").Fields()
-	fallBack := func(object map[string]json.RawMessage, key string, value any) {
-		if object[key] == nil {
-			object[key], _ = json.Marshal(value)
-		}
+	err = errors.Join(facts.Bypass.addTo(defaults, "bypass", "CLUSTER_CIDRS"), facts.Zones.addTo(defaults, "zones", "CLUSTER_DNS"))
+	if err != nil {
+		return nil, err
 	}
-	for key, list := range map[string][]string{"bypass": facts.ClusterCIDRs, "zones": facts.ClusterDNS} {
-		if len(list) == 0 {
-			continue
-		}
-		if defaults[key] != nil {
-			policy.Invalid("defaults."+key,
-				"is given beside the ConfigMap's CLUSTER_CIDRS or CLUSTER_DNS: put the whole list in one of the two")
-		}
-		fallBack(defaults, key, list)
-	}
-	if len(facts.ClusterCIDRs) > 0 && defaults["zones"] == nil {
-		fallBack(defaults, "dns", "keep")
+	if defaults["bypass"] != nil && defaults["zones"] == nil {
+		// The ranges lead to the cluster's resolver, which a pod whose secret names no DNS server would ask for every name.
+		fallBack(defaults, "dns", settings.DNSTunnel)
 	}
 	fields["defaults"], _ = json.Marshal(defaults)
 	orchestrator := map[string]string{"type": "kubernetes", "nodeName": facts.NodeName}
@@ -63,4 +60,27 @@ func PinnedFrom(text []byte, facts Facts) (_ []byte, err error) {
 	data, _ := json.MarshalIndent(fields, "", "  ")
 	_, err = config.ParsePolicy(data)
 	return append(data, '\n'), errors.Join(policy.Err(), err)
+}
+
+// addTo makes the list the default of a setting. variable is the list's name in the ConfigMap.
+func (l ClusterList) addTo(defaults map[string]json.RawMessage, setting, variable string) (err error) {
+	list := l.Given
+	switch inPolicy := defaults[setting] != nil; {
+	case inPolicy && len(list) > 0:
+		return fault.New(fault.BadConfig, "policy.defaults.%s is given beside the ConfigMap's %s: put the whole list in one of the two",
+			setting, variable)
+	case !inPolicy && len(list) == 0 && l.Find != nil:
+		list, err = l.Find()
+	}
+	if len(list) > 0 {
+		fallBack(defaults, setting, list)
+	}
+	return err
+}
+
+// fallBack sets a key that the operator has left out.
+func fallBack(object map[string]json.RawMessage, key string, value any) {
+	if object[key] == nil {
+		object[key], _ = json.Marshal(value)
+	}
 }

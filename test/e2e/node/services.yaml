@@ -14,6 +14,7 @@ items:
     data:
       Corefile: |
         . {
+          log
           kubernetes cluster.local
           forward . /etc/resolv.conf
         }

@@ -77,3 +77,20 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{- /* A regular expression for a word with one letter added, changed, left out, or swapped with the next. */}}
+{{- define "keybridge.typos" -}}
+{{- $typos := list }}
+{{- range $i, $letter := splitList "" . }}
+{{- $before := substr 0 $i $ }}
+{{- $after := substr (add1 $i | int) -1 $ }}
+{{- $typos = append $typos (printf "%s.?%s?%s" $before $letter $after) }}
+{{- if $after }}{{ $typos = append $typos (print $before (trunc 1 $after) $letter (substr 1 -1 $after)) }}{{ end }}
+{{- end }}
+{{- printf "(%s|%s.)" (join "|" $typos) . }}
+{{- end }}
+
+{{- /* A regular expression for the keys that were meant to be keybridge/NAME, such as keybridge.io/NAME or keybrige_NAME. */}}
+{{- define "keybridge.nearKey" -}}
+(?i)(^|[.]){{ include "keybridge.typos" "keybridge" }}([^/]*[/._-])?{{ include "keybridge.typos" . }}(-?name)?$
+{{- end }}

@@ -3,6 +3,9 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 {{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-webhook") }}
+  annotations:
+    # AKS would add to each namespaceSelector, which Helm 4's next upgrade would take for a conflict.
+    admissions.enforcer/disabled: "true"
 webhooks:
   # Every new pod of a namespace that has opted in.
   - name: namespaces.pods.keybridge

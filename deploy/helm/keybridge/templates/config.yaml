@@ -11,9 +11,9 @@ apiVersion: v1
 kind: ConfigMap
 {{ include "keybridge.metadata" (list . "node" "keybridge") }}
 data:
-  # The ranges of the cluster's services and of its pods, comma-separated. They go around every tunnel.
+  # The ranges that go around every tunnel, comma-separated. If it is empty, the Services' ranges are discovered.
   CLUSTER_CIDRS: {{ join "," .Values.clusterCIDRs | quote }}
-  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. Only those names reach that resolver.
+  # The cluster's domain and its resolver, as cluster.local@10.96.0.10. If it is empty, they are discovered.
   CLUSTER_DNS: {{ join "," .Values.clusterDNS | quote }}
   # "false" where pods get keybridge only through Multus.
   CHAIN: {{ .Values.chain | quote }}
@@ -21,6 +21,8 @@ data:
   UNINSTALL: {{ .Values.uninstall | quote }}
   # The runtime classes that use the pod's own network namespace, as runc and crun do.
   RUNTIME_CLASSES: {{ join "," .Values.webhook.runtimeClasses | quote }}
+  # Patterns for the names of containers that may be privileged or have NET_ADMIN in a tunnelled pod, comma-separated.
+  ALLOW_NET_ADMIN: {{ join "," .Values.allowNetAdmin | quote }}
   # The operator's part of pinned.json on every node.
   policy.json: |
     {{- toPrettyJson .Values.policy | nindent 4 }}

@@ -18,6 +18,8 @@ spec:
     spec:
       serviceAccountName: keybridge-agent
       hostNetwork: true
+      # The installer finds the cluster's resolver and domain in the resolv.conf that this gives it.
+      dnsPolicy: ClusterFirstWithHostNet
       {{- if .Values.agent.revive }}
       # A worker that the agent revives must outlive it, and so cannot be in its PID namespace.
       hostPID: true
@@ -108,6 +110,8 @@ spec:
             - {name: etc, mountPath: {{ $paths.config }}, readOnly: true}
             - {name: state, mountPath: /run/keybridge}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
+            # The agent looks up the tunnels' endpoints as the plugin does, and the cluster's resolver must not see them.
+            - {name: resolv-conf, mountPath: /etc/resolv.conf, readOnly: true}
             - {name: netns, mountPath: {{ $paths.netns }}, mountPropagation: HostToContainer}
             {{- if eq $paths.netns "/run/netns" }}
             # Runtimes use both names, and the image has no link from one to the other.
@@ -127,6 +131,8 @@ spec:
           hostPath: {path: /run/keybridge, type: DirectoryOrCreate}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: resolv-conf
+          hostPath: {path: /etc/resolv.conf, type: File}
         - name: netns
           hostPath: {path: {{ $paths.netns }}, type: DirectoryOrCreate}
         {{- include "keybridge.items" .Values.extraVolumes | indent 8 }}

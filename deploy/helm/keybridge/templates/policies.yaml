@@ -52,7 +52,8 @@ spec:
   policyName: keybridge-agent
   validationActions: [Deny]
 ---
-# A pod that asks for a tunnel in a way that nothing reads would run in clear.
+# Whoever asks for a tunnel in a way that nothing reads would run in clear. The API server itself refuses that,
+# so these objects do not depend on the webhook.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-misplaced-secret") }}
@@ -61,14 +62,55 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
-  matchConditions:
-    - name: without-a-tunnel
-      expression: "!('keybridge/secret' in object.metadata.?annotations.orValue({}))"
+      - {apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts, namespaces], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets, daemonsets], operations: [CREATE, UPDATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs, cronjobs], operations: [CREATE, UPDATE]}
+  variables:
+    - name: kind
+      expression: request.resource.resource
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+    - name: labels
+      expression: object.metadata.?labels.orValue({})
+    # An update is judged only by the keys that it sets, so that an object from before keybridge can still be changed and deleted.
+    - name: newAnnotations
+      expression: >-
+        variables.annotations.filter(k, oldObject == null || oldObject.metadata.?annotations[k] != optional.of(variables.annotations[k]))
+    - name: newLabels
+      expression: >-
+        variables.labels.filter(k, oldObject == null || oldObject.metadata.?labels[k] != optional.of(variables.labels[k]))
+    - name: secretKeys
+      expression: >-
+        (variables.newAnnotations + variables.newLabels).filter(k, k.matches('{{ include "keybridge.nearKey" "secret" }}'))
+    - name: enabledKeys
+      expression: >-
+        (variables.newAnnotations + variables.newLabels).filter(k, k.matches('{{ include "keybridge.nearKey" "enabled" }}'))
+    - name: isController
+      expression: request.resource.group != ''
+    # These are the annotations that keybridge will read.
+    - name: read
+      expression: >-
+        variables.kind == 'cronjobs' ? dyn(object).spec.jobTemplate.spec.template.?metadata.?annotations.orValue({}) :
+          variables.isController ? dyn(object).spec.template.?metadata.?annotations.orValue({}) : variables.annotations
+    - name: isMisplaced
+      expression: size(variables.secretKeys) > 0 && !('keybridge/secret' in variables.read)
   validations:
-    - message: keybridge reads only the annotation keybridge/secret, so this pod would run in clear; correct the key
-      expression: "!object.metadata.?annotations.orValue({}).exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$'))"
-    - message: keybridge/secret is an annotation and not a label, so this pod would run in clear; move it
-      expression: "!object.metadata.?labels.orValue({}).exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$'))"
+    - message: keybridge reads keybridge/secret on pods and service accounts, not on a namespace, so its pods would run in clear; move it
+      expression: variables.kind != 'namespaces' || size(variables.secretKeys) == 0
+    - message: keybridge/secret belongs in the annotations of the pod template, so these pods would run in clear; move it
+      expression: "!(variables.isMisplaced && variables.isController)"
+    - message: keybridge/secret is an annotation and not a label, so the pod would run in clear; move it
+      expression: "!(variables.isMisplaced && variables.secretKeys.exists(k, k in variables.labels))"
+    - message: keybridge reads only the annotation keybridge/secret, so the pod would run in clear; correct the key
+      expression: "!variables.isMisplaced"
+    - message: the pods of this service account would run in clear; first label the namespace keybridge/enabled=true
+      expression: >-
+        variables.kind != 'serviceaccounts' || !('keybridge/secret' in variables.newAnnotations) ||
+          namespaceObject.metadata.?labels['keybridge/enabled'].orValue('') == 'true'
+    - message: keybridge reads only the label keybridge/enabled, as true or false, so this namespace's pods would run in clear; correct it
+      expression: >-
+        variables.kind != 'namespaces' || size(variables.enabledKeys) == 0 ||
+          variables.labels[?'keybridge/enabled'].orValue('') in ['true', 'false']
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -76,29 +118,3 @@ kind: ValidatingAdmissionPolicyBinding
 spec:
   policyName: keybridge-misplaced-secret
   validationActions: [Deny]
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-unread-account") }}
-spec:
-  failurePolicy: Ignore
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], resources: [serviceaccounts], operations: [CREATE, UPDATE]}
-  validations:
-    - message: the pods of this service account will run in clear; label the namespace keybridge/enabled=true
-      expression: >-
-        !('keybridge/secret' in object.metadata.?annotations.orValue({})) ||
-          namespaceObject.metadata.?labels['keybridge/enabled'].orValue('') == 'true'
-    - message: the pods of this service account will run in clear; keybridge reads only the annotation keybridge/secret
-      expression: >-
-        'keybridge/secret' in object.metadata.?annotations.orValue({}) ||
-          ![object.metadata.?annotations.orValue({}), object.metadata.?labels.orValue({})].exists(m,
-            m.exists(k, k.matches('(?i)(^|[.])key-?bridge[^/]*[/._-]secret(-?name)?$')))
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-{{ include "keybridge.clusterMetadata" (list . "webhook" "keybridge-unread-account") }}
-spec:
-  policyName: keybridge-unread-account
-  validationActions: [Warn]

@@ -46,6 +46,8 @@ rules:
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  # To discover the Services' ranges.
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

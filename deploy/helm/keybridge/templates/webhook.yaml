@@ -42,7 +42,7 @@ spec:
       labels:
         {{- include "keybridge.labels" (list . "webhook" $own.podLabels) | nindent 8 }}
       annotations:
-        {{- $checksum := toJson $own.runtimeClasses | sha256sum | trunc 12 }}
+        {{- $checksum := list $own.runtimeClasses (join "," .Values.allowNetAdmin) | toJson | sha256sum | trunc 12 }}
         {{- merge (dict "checksum/config" $checksum) ($own.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: keybridge-webhook
@@ -77,6 +77,7 @@ spec:
             - --policy=/config/policy.json
             - --namespace={{ .Release.Namespace }}
             - --runtime-classes=$(RUNTIME_CLASSES)
+            - --allow-net-admin=$(ALLOW_NET_ADMIN)
             - --guard-image=$(GUARD_IMAGE)
             - --port={{ $ports.webhook }}
             - --metrics=:{{ $ports.metrics }}
@@ -92,6 +93,8 @@ spec:
             - {name: GUARD_IMAGE, value: {{ include "keybridge.image" . | quote }} }
             - name: RUNTIME_CLASSES
               valueFrom: {configMapKeyRef: {name: keybridge, key: RUNTIME_CLASSES}}
+            - name: ALLOW_NET_ADMIN
+              valueFrom: {configMapKeyRef: {name: keybridge, key: ALLOW_NET_ADMIN}}
             {{- include "keybridge.items" $own.extraEnv | indent 12 }}
           ports:
             - {name: webhook, containerPort: {{ $ports.webhook }} }
