@@ -83,9 +83,16 @@ func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, err
 	text, _ := o.Args.Get("KEYBRIDGE_WAIT")
 	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
 	maps.Copy(plugin, object{
-		"type": config.PluginType, "requireSecret": true, "allow": allow, "store": store, "gateways": o.Gateways,
+		"type": config.PluginType, "requireSecret": true, "allow": allow,
 		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(), "tunnel": object{"refuseSharedKey": true},
 	})
+	// The plugin refuses null.
+	if store != nil {
+		plugin["store"] = store
+	}
+	if o.Gateways != nil {
+		plugin["gateways"] = o.Gateways
+	}
 	return object{"cniVersion": "1.0.0", "name": builtInNetwork, "plugins": []object{plugin}}, nil
 }
 
