@@ -145,8 +145,8 @@ func (i *installation) namesWhatStaysInClear() {
 	i.run("run -d --name labelled --label keybridge/secret=vpn busybox sleep 600")
 	i.run("create --name foreign --label keybridge.example.com/owner=us busybox true")
 	for _, output := range []string{i.fails("setup", i.kind), i.fails("doctor")} {
-		assert.Regexp(i.t, `FAIL.*early asks for a tunnel, and runs in clear.*`+i.kind+` rm -f early`, output)
-		assert.Regexp(i.t, `FAIL.*labelled has "keybridge/secret" as a label.*`+i.kind+` rm -f labelled`, output)
+		assert.Regexp(i.t, `FAIL.*early asks for a tunnel, and would get no tunnel.*`+i.kind+` rm -f early`, output)
+		assert.Regexp(i.t, `FAIL.*labelled has "keybridge/secret" as a label.*runs in clear.*`+i.kind+` rm -f labelled`, output)
 		assert.NotRegexp(i.t, "bystander|foreign", output)
 	}
 	i.run("kill labelled")
@@ -174,7 +174,9 @@ func (i *installation) refusesNetAdmin() {
 		assert.Contains(i.t, output, "permission denied", "it has NET_RAW")
 		assert.Equal(i.t, i.first.Endpoint, i.seenAs(name))
 	}
-	i.remove("guest")
+	i.run("run -d --name unseen --runtime former --cap-add NET_ADMIN --network container:web busybox sleep 600")
+	assert.Contains(i.t, i.fails("doctor"), `the container "unseen" is privileged or has NET_ADMIN`)
+	i.remove("guest unseen")
 
 	i.setPolicy(JSON{"environment": true, "allowNetAdmin": []string{"mesh-*"}})
 	i.run("run --rm --name mesh-init --cap-add NET_ADMIN --network container:web busybox ip link set lo mtu 60000")
@@ -229,21 +231,33 @@ func TestSetupOfDocker(t *testing.T) {
 
 // TestSetupAfterTheManualWay starts from keybridge-runc as the default runtime.
 func TestSetupAfterTheManualWay(t *testing.T) {
-	i := install(startDockerWith(t, `{"runtimes": {"keybridge": {"path": "keybridge-runc"}}, "default-runtime": "keybridge"}`), "docker")
-	assert.Contains(t, i.setup(), "as before")
+	t.Run("docker", func(t *testing.T) {
+		e := startDockerWith(t, `{"runtimes": {"keybridge": {"path": "keybridge-runc"}}, "default-runtime": "keybridge"}`)
+		install(e, "docker").takeOverFrom("keybridge")
+	})
+	t.Run("podman", func(t *testing.T) {
+		e := startPodman(t, "")
+		config := fmt.Sprintf("[engine]\nruntime = 'keybridge-runc'\n[engine.runtimes]\nkeybridge-runc = [%q]\n", lab.Bin+"/keybridge-runc")
+		require.NoError(t, os.WriteFile(podmanFolder+"/60-default-runtime.conf", []byte(config), 0o644))
+		install(e, "podman").takeOverFrom("keybridge-runc")
+	})
+}
+
+func (i *installation) takeOverFrom(name string) {
+	assert.Contains(i.t, i.setup(), "as before")
 	i.refused("busybox", "names no secret")
 
 	i.setPolicy(JSON{"environment": true, "requireSecret": false})
 	i.run("run -d --name plain busybox sleep 600")
 	i.run("run -d --name web " + i.secret + " busybox sleep 600")
 	i.setup()
-	assert.Equal(t, "keybridge-auto", i.defaultRuntime())
+	assert.Equal(i.t, "keybridge-auto", i.defaultRuntime())
 	i.run("restart -t 0 plain web")
-	assert.Equal(t, lab.Node4, i.seenAs("plain"))
-	assert.Equal(t, i.first.Endpoint, i.seenAs("web"))
-	assert.Equal(t, lab.Node4+" "+lab.Inside4, i.run("run --rm busybox sh -c", callOut))
+	assert.Equal(i.t, lab.Node4, i.seenAs("plain"))
+	assert.Equal(i.t, i.first.Endpoint, i.seenAs("web"))
+	assert.Equal(i.t, lab.Node4+" "+lab.Inside4, i.run("run --rm busybox sh -c", callOut))
 	i.setup("--undo")
-	assert.Equal(t, "keybridge", i.defaultRuntime())
+	assert.Equal(i.t, name, i.defaultRuntime())
 	i.remove("plain web")
 }
 

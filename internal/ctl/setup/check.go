@@ -23,7 +23,9 @@ type container struct {
 	Name       string
 	OCIRuntime string
 	State      struct{ Pid int }
-	Config     struct {
+	// IsInfra and IsService are set for the containers that podman makes for a pod.
+	IsInfra, IsService bool
+	Config             struct {
 		Annotations, Labels map[string]string
 		Env, Cmd            []string
 		// CreateCommand is podman's command line, which a clone inherits.
@@ -52,6 +54,7 @@ func CheckContainers(ctx context.Context) (count int, err error) {
 		if i < 0 {
 			count++
 		} else if running[i].HasTunnel() {
+			problems = append(problems, running[i].CheckNetAdmin())
 			continue
 		}
 		problem := c.check()
@@ -105,22 +108,26 @@ func (d *docker) checkDefault() error {
 
 // check is for a container that is not in a tunnel now.
 func (c container) check() error {
+	outcome := "runs in clear"
+	if c.State.Pid == 0 {
+		outcome = "would get no tunnel"
+	}
 	if oci.AsksForTunnel(c.Config.Annotations, c.Config.Env) {
 		if c.isWrapped {
 			return nil
 		}
-		return fmt.Errorf("%s asks for a tunnel, and runs in clear with its runtime %q. After keybridgectl setup, and without that runtime, %s",
-			c.Name, c.OCIRuntime, c.remake())
+		return fmt.Errorf("%s asks for a tunnel, and %s with its runtime %q. After keybridgectl setup, and without --runtime, %s",
+			c.Name, outcome, c.OCIRuntime, c.remake())
 	}
 	for _, label := range slices.Sorted(maps.Keys(c.Config.Labels)) {
 		if settings.IsAnnotation(label) {
-			return fmt.Errorf("%s has %.64q as a label, which no runtime sees, so it runs in clear. Make that an annotation, and %s",
-				c.Name, label, c.remake())
+			return fmt.Errorf("%s has %.64q as a label, which no runtime sees, so it %s. Make that an annotation, and %s",
+				c.Name, label, outcome, c.remake())
 		}
 	}
-	if c.hasLostAnnotation() {
-		return fmt.Errorf("%s is a clone, and podman has left its keybridge annotations out, so it runs in clear. "+
-			"Run podman rm -f %s, and make it with podman run or podman create", c.Name, quote(c.Name))
+	if !c.IsInfra && !c.IsService && c.hasLostAnnotation() {
+		return fmt.Errorf("%s is a clone, and podman has left its keybridge annotations out, so it %s. "+
+			"Run podman rm -f %s, and make it with podman run or podman create", c.Name, outcome, quote(c.Name))
 	}
 	return nil
 }

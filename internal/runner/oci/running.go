@@ -47,6 +47,9 @@ func (r Running) IsPodmans() bool { return r.bundle.isPodmans() }
 // HasTunnel reports whether it has a tunnel, or has joined one.
 func (r Running) HasTunnel() bool { return hasTunnel(containerState{Pid: r.Pid}.netns()) }
 
+// CheckNetAdmin is for one in a tunnel. It finds what another runtime has let through, or an earlier runtime.json.
+func (r Running) CheckNetAdmin() error { return readPolicy().checkNetAdmin(r.bundle) }
+
 // Check finds a container that runs in clear against its annotation, or has lost its network with the container that it has joined.
 func (r Running) Check() error {
 	path := containerState{Pid: r.Pid}.netns()
