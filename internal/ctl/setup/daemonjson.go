@@ -43,10 +43,12 @@ func readDaemonJSON(path string) (f daemonJSON, err error) {
 	err = json.Unmarshal(f.text, &f)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		line := 1 + bytes.Count(f.text[:syntax.Offset], []byte("\n"))
-		return f, fmt.Errorf("%s is not valid JSON in line %d, so Docker would not start again: correct it, and run setup again", path, line)
+		return f, fmt.Errorf("%s is not valid JSON in line %d, so Docker would not start again: "+
+			"correct it, and run setup again", path, line)
 	}
 	if err != nil {
-		return f, fmt.Errorf("%s is not an object, or its runtimes or default-runtime have the wrong form: correct it, and run setup again", path)
+		return f, fmt.Errorf("%s is not an object, or its runtimes or default-runtime have the wrong form: "+
+			"correct it, and run setup again", path)
 	}
 	return f, nil
 }

@@ -27,14 +27,15 @@ const (
 // podman has no daemon. Each call reads the configuration anew.
 type podman struct{}
 
-func openPodman() (podman, error) {
+// checkInstalled also finds a setup that has lost its script, on which every podman command fails.
+func (podman) checkInstalled() error {
 	if !isInstalled("podman") {
-		return podman{}, fmt.Errorf("podman %w", errAbsent)
+		return fmt.Errorf("podman %w", errAbsent)
 	}
 	if _, err := os.Stat(podmanFile); err == nil && readScript(podmanScript) == nil {
-		return podman{}, fmt.Errorf("%s is missing or damaged: remove %s, and run setup again", podmanScript, podmanFile)
+		return fmt.Errorf("%s is missing or damaged: remove %s, and run setup again", podmanScript, podmanFile)
 	}
-	return podman{}, nil
+	return nil
 }
 
 // run returns podman's output even after a failure.
@@ -126,10 +127,10 @@ func (podman) configure(w wanted) ([]byte, error) {
 		c.Engine.Runtime = oci.AutoName
 	}
 	if slices.Contains(operators.SupportsJSON, any(former)) {
-		c.Engine.SupportsJSON = append(operators.SupportsJSON, oci.AutoName)
+		c.Engine.SupportsJSON = slices.Concat(operators.SupportsJSON, []any{oci.AutoName})
 	}
 	if slices.Contains(operators.SupportsNoCgroup, any(former)) {
-		c.Engine.SupportsNoCgroup = append(operators.SupportsNoCgroup, oci.AutoName)
+		c.Engine.SupportsNoCgroup = slices.Concat(operators.SupportsNoCgroup, []any{oci.AutoName})
 	}
 	if flags := operators.Flags[former]; flags != nil {
 		c.Engine.Flags = map[string][]string{oci.AutoName: flags}

@@ -81,7 +81,7 @@ func open(ctx context.Context, name string) (engine, error) {
 	if name == "docker" {
 		return openDocker(ctx)
 	}
-	return openPodman()
+	return podman{}, podman{}.checkInstalled()
 }
 
 func setUp(ctx context.Context, e engine, o Options) (steps []string, err error) {
