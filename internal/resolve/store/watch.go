@@ -14,7 +14,7 @@ type Watcher interface {
 // A State tells the stamp of each secret in a scope. It is called by one goroutine at a time.
 type State func(Ref) Stamp
 
-// A Stamp changes when its secret does. It is zero for one that is not there.
+// A Stamp changes when its secret does. Its Version is empty for one that is not there.
 type Stamp struct {
 	// Version is the [Item]'s, and More is for the changes that leave that as it is.
 	Version, More string
