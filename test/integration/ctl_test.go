@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -14,7 +15,9 @@ import (
 	"github.com/google/nftables"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"github.com/vishvananda/netlink"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -164,5 +167,14 @@ func TestTunnelSatisfiesTheGuard(t *testing.T) {
 	assert.Regexp(t, "^exit status 1 .*no keybridge tunnel", guard(w))
 	assert.Regexp(t, "^exit status 1 .*no keybridge tunnel", guard(network.Attach()))
 	l.Secret("narrow", func(c *lab.Client) { c.AllowedIPs = lab.Inside4 })
-	assert.Regexp(t, "^exit status 1 .*nothing is routed", guard(network.Attach("KEYBRIDGE_SECRET=narrow", "KEYBRIDGE_BYPASS=0.0.0.0/0")))
+	narrow := network.Attach("KEYBRIDGE_SECRET=narrow")
+	index := narrow.Link("wg0").Attrs().Index
+	narrow.Must(func() error {
+		routes, err := netlink.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{LinkIndex: index, Table: datapath.Mark}, netlink.RT_FILTER_OIF|netlink.RT_FILTER_TABLE)
+		for _, route := range routes {
+			err = errors.Join(err, netlink.RouteDel(&route))
+		}
+		return err
+	})
+	assert.Regexp(t, "^exit status 1 .*nothing is routed", guard(narrow))
 }

@@ -52,7 +52,7 @@ func TestTunnelMovesFromIPv4ToIPv6(t *testing.T) {
 
 func TestTunnelAnswersAPeerThatHasLostItsEndpoint(t *testing.T) {
 	l := newLab(t)
-	client := l.Secret("vpn")
+	client := l.Secret("vpn", func(c *lab.Client) { c.Extra = "ListenPort = 5000" })
 	w := l.Network().Attach(vpn, "KEYBRIDGE_INBOUND=all")
 	w.Serve(client.Addr4, lab.Port)
 	w.SeenAs(lab.Inside4)

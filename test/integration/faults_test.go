@@ -254,7 +254,7 @@ func TestDamagedRecord(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
 	network := l.Network()
-	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":4}`: "later keybridge"} {
+	for content, says := range map[string]string{"": "damaged", `{"format":1,"netw`: "damaged", "null": "damaged", `{"format":99}`: "later keybridge"} {
 		w := network.Attach(vpn)
 		l.WriteFile("state/lab/"+w.ContainerID+":eth0/record.json", content)
 		lab.RequireCode(t, network.Check(w), 5, says)

@@ -131,7 +131,7 @@ func TestTunnelIsUnchangedByARefusedAdd(t *testing.T) {
 		"another subnet": strings.Replace(other.File(), other.Addr4, underlay4, 1),
 		"ListenPort":     strings.Replace(other.File(), "\n\n", "\nListenPort = 5000\n", 1),
 		"only IPv6":      strings.Replace(onlyIPv6, "\n\n", "\nMTU = 1200\n", 1),
-		"cut off":        strings.Split(other.File(), "0.0.0.0/0")[0] + "10.77.0.0/16",
+		"cut off":        strings.Split(other.File(), "AllowedIPs")[0] + "Endpoint = " + other.Endpoint + "\nAllowedIPs = 10.77.0.0/16",
 	} {
 		l.Store("vpn", text)
 		_, err := network.Add(w)

@@ -210,19 +210,27 @@ func TestRefusalsChangeNothing(t *testing.T) {
 	l.RequireClean(w)
 }
 
+func TestSettingWithoutASecretIsRefused(t *testing.T) {
+	l := newLab(t)
+	network := l.Network(JSON{"defaults": JSON{"mtu": 1300}})
+	w := l.Workload("KEYBRIDGE_WAIT=5s")
+	_, err := network.Add(w)
+	lab.RequireCode(t, err, 7, "sets [wait] but no secret", "KEYBRIDGE_SECRET")
+	l.RequireClean(w)
+	assert.Equal(t, lab.Node4, network.Attach().SeenAs(lab.Inside4), "the operator's defaults refuse nobody")
+}
+
 func TestWarnings(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn", func(c *lab.Client) { c.Extra = "PostUp = touch " + l.Path("hook") })
 	network := l.Network(JSON{"logFile": l.Path("log"), "logLevel": "warn"})
 	network.Attach(vpn)
 	network.Attach(vpn)
-	network.Attach("KEYBRIDGE_MTU=1300")
 	log, err := os.ReadFile(l.Path("log"))
 	require.NoError(t, err)
 	assert.Regexp(t, `line 4: PostUp: .*bypass`, string(log))
 	assert.NoFileExists(t, l.Path("hook"))
 	assert.Equal(t, 1, strings.Count(string(log), "{index}"), "the second replica on one key")
-	assert.Contains(t, string(log), "sets [mtu] but no secret")
 	assert.Empty(t, l.Printed())
 }
 

@@ -74,5 +74,6 @@ func TestTunnelWaitsForAFileThatIsStillBeingWritten(t *testing.T) {
 	assert.Contains(t, l.Ctl(1, "sync"), "is still being written")
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Outside4))
 	require.NoError(t, file.Close())
-	w.AwaitSeenAs(lab.Outside4, lab.Node4)
+	awaitFlags(l, w, "narrowed")
+	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Outside4})
 }
