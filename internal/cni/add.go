@@ -1,6 +1,7 @@
 package cni
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -66,13 +67,14 @@ func (a *adder) resolve(ctx context.Context, req Request) (err error) {
 				`add "delegate": {...}, or put keybridge after the plugin that makes the interface`)
 	}
 	w, err := resolve.Resolve(ctx, &c.Policy, req.ContainerID, req.Args)
+	// A warning may name the cause of the error, such as a file that was passed over.
+	for _, warning := range cmp.Or(w, new(resolve.Workload)).Warnings {
+		a.Log.Warn(warning)
+	}
 	if err != nil {
 		return err
 	}
 	a.workload = w
-	for _, warning := range w.Warnings {
-		a.Log.Warn(warning)
-	}
 	enter := a.Enter
 	if w.Proposal == nil {
 		enter = a.EnterPlain

@@ -65,6 +65,9 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	if err := l.checkBypass(values.Bypass, carried, file.DNS); err != nil {
 		return nil, err
 	}
+	if err := l.checkZones(values, allowed); err != nil {
+		return nil, err
+	}
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
 		return nil, fault.New(fault.Unusable,
 			"the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
@@ -111,6 +114,21 @@ func (l *layout) checkBypass(bypass, carried []netip.Prefix, servers []netip.Add
 			"bypass covers all of AllowedIPs, and so leaves the tunnel nothing: list only the ranges that may be reached in clear")
 	}
 	return nil
+}
+
+// checkZones refuses a full tunnel without a DNS server where a zone's resolver is bypassed, as a cluster's is.
+// The workload would keep that resolver, which was meant to see only the names of its zone.
+func (l *layout) checkZones(values settings.Values, allowed []netip.Prefix) error {
+	if len(values.Zones) == 0 || len(l.DNS) > 0 || values.DNS == settings.DNSKeep {
+		return nil
+	}
+	bypass := cidr.Set(values.Bypass)
+	isBypassed := slices.ContainsFunc(values.Zones, func(z spec.Zone) bool { return bypass.Contains(z.Resolver.Addr()) })
+	if !isBypassed || !cidr.HasPublic(l.widen(allowed), spec.AllIPv4) {
+		return nil
+	}
+	return fault.New(fault.Unusable, "it names no DNS server that the tunnel reaches, so the resolver in zones would see every name: "+
+		"add DNS to the WireGuard file or dns to the gateway's file, or set dns to keep")
 }
 
 // narrowBypass keeps the tunnel's own addresses and its DNS servers in the tunnel. A server that the workload is not given

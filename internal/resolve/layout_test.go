@@ -14,6 +14,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
@@ -85,5 +86,27 @@ func TestTunnelsThatWouldCarryNothing(t *testing.T) {
 				require.ErrorContains(t, err, tt.want)
 			}
 		})
+	}
+}
+
+func TestZonesBesideASecretWithoutDNS(t *testing.T) {
+	const text = "[Interface]\nPrivateKey = dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=\nAddress = 10.77.0.2/32\n" +
+		"[Peer]\nPublicKey = 3p7bfXt9wbTTW2HC7OQ1Nz+DQ8hbeGdNrfx+FG+IK08=\nEndpoint = 192.0.2.2:51820\nAllowedIPs = "
+	services := []netip.Prefix{netip.MustParsePrefix("10.96.0.0/12")}
+	zones := []spec.Zone{{Domain: "cluster.local.", Resolver: netip.MustParseAddrPort("10.96.0.10:53")}}
+	for name, tt := range map[string]struct {
+		allowed   string
+		values    settings.Values
+		isRefused bool
+	}{
+		"a full tunnel":                  {"0.0.0.0/0", settings.Values{Zones: zones, Bypass: services}, true},
+		"dns is keep":                    {"0.0.0.0/0", settings.Values{Zones: zones, Bypass: services, DNS: settings.DNSKeep}, false},
+		"the resolver is not bypassed":   {"0.0.0.0/0", settings.Values{Zones: zones}, false},
+		"a tunnel for a partner's range": {"198.51.100.0/24", settings.Values{Zones: zones, Bypass: services}, false},
+	} {
+		file, err := wgconf.Parse([]byte(text + tt.allowed))
+		require.NoError(t, err)
+		_, err = layOut("", file, tt.values)
+		assert.Equal(t, tt.isRefused, err != nil, "%s: %v", name, err)
 	}
 }

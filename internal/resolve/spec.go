@@ -36,10 +36,10 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 	}
 	files := l.readFiles(archive, item, values)
 	if len(files) == 1 && files[0].err != nil {
-		return nil, nil, files[0].err
+		return nil, archive.warnings, files[0].err
 	}
 	if err := addServers(p, files); err != nil {
-		return nil, nil, err
+		return nil, archive.warnings, err
 	}
 	p.Spec.Protection = cidr.ProtectionOf(p.Spec.Servers, p.Unselected)
 	p.Server = p.Spec.Servers[0].Name

@@ -31,18 +31,17 @@ func TestTunnelBlamesAClockThatHasGoneBack(t *testing.T) {
 	startAgent(l, "--interval", "1000h")
 	w := l.Network().Attach(vpn, "KEYBRIDGE_FAILOVER=1s")
 	w.SeenAs(lab.Inside4)
-	w.Trickle(lab.Inside4, lab.Port)
+	// The flow is one-way, because a server that has something to send begins a handshake of its own, and that one works.
+	forward := l.Gateway.DropForwarded()
 
 	stepClock(t, -time.Hour)
 	restore := sync.OnceFunc(func() { stepClock(t, time.Hour) })
 	defer restore()
-	// An outage ends the session, as two minutes would.
-	reconnect := l.Internet.DropForwarded(lab.To(lab.Endpoint4))
+	w.Trickle(lab.Inside4, lab.Port)
 	awaitFlags(l, w, "unanswered")
-	reconnect()
-	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4})
 	assert.Regexp(t, `FAIL.*the node's clock has gone back by at least (59|1h0)m`, l.Ctl(1, "doctor"))
 
 	restore()
+	forward()
 	assert.Equal(t, client.Addr4, w.AwaitAnswer(lab.Call{Addr: lab.Inside4}).Caller)
 }

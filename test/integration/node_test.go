@@ -23,7 +23,7 @@ func up(l *lab.Lab, args ...string) (name string, h *lab.Host) {
 func TestTunnelGetsTheNodesRulesBack(t *testing.T) {
 	l := newLab(t)
 	client := l.Gateway.NewClient()
-	name, h := up(l, "--secret", l.Store("vpn", client.File()), "-p", "8080:80", "-p", "8080:80/udp", "-p", "127.0.0.1:8081:80")
+	name, h := up(l, "--secret", l.Store("vpn", client.File()), "-p", "0.0.0.0:8080:80", "-p", "0.0.0.0:8080:80/udp", "-p", "127.0.0.1:8081:80")
 	address := list(l, 0)[0].Addresses[0].Addr()
 	h.Serve(address.String(), 80)
 	answers := func(from *lab.Host, network, addr string, port uint16) bool {

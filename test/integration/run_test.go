@@ -180,6 +180,9 @@ func TestFailedRunShowsItsWarnings(t *testing.T) {
 	l.Ctl(1, "up", "warned-"+filepath.Base(l.Dir), "--secret", folder, "--wait", "1s")
 	assert.Len(t, regexp.MustCompile(`passed over.*b\.conf\.txt`).FindAllString(l.Printed(), -1), 2, l.Printed())
 	assert.Equal(t, 2, strings.Count(l.Printed(), "did not answer"), "each error is shown once")
+
+	l.WriteFile("secrets/provider/a.conf", "[Interface]\n")
+	assert.Regexp(t, `passed over.*b\.conf\.txt`, l.Ctl(125, "run", folder, "--", "true"), "beside a file that cannot be used")
 }
 
 func TestTunnelInALastingNamespace(t *testing.T) {
