@@ -9,7 +9,7 @@ STEPS       ?= 20000
 LABS        ?= 4
 SEED        ?= 1
 # Upgrades are tested from every release, and the API of pkg/ against the last.
-RELEASES    := f3341bc 30fd2be
+RELEASES    := f3341bc 30fd2be 6e9f2e4
 
 COMMANDS := keybridgectl keybridge-runc keybridge-gateway
 # podman looks for hooks only here, whatever the prefix.

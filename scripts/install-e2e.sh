@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 prefix=$PWD/.build/e2e
 
 debian=(iproute2 iptables nftables wireguard-tools qemu-system-x86 busybox-static kmod cpio containerd runc podman catatonit tini rpm e2fsprogs mmdebstrap
-	passt sudo microsocks qbittorrent-nox chromium unzip zip curl libnl-genl-3-200 libsnmp40 libnetfilter-cthelper0 libnetfilter-queue1
+	passt sudo qbittorrent-nox chromium unzip zip curl libnl-genl-3-200 libsnmp40 libnetfilter-cthelper0 libnetfilter-queue1
 	libmnl0 libnftnl11 libcurl4 libevent-2.1-7 libminiupnpc17 libnatpmp1 libdevmapper1.02.1 libaudit1)
 conda=(golangci-lint=2.12.2 vault=2.0.1 nomad=1.11.3 kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4
 	kubernetes-helm=4.2.0)

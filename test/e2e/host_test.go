@@ -76,7 +76,7 @@ func TestRealHost(t *testing.T) {
 func (y *year) prepare() {
 	y.share("keybridge.deb", packaged(y.t, "keybridge_*_amd64.deb"))
 	y.share("gateway.deb", packaged(y.t, "keybridge-gateway_*_amd64.deb"))
-	y.share("released.deb", filepath.Join(lab.Root, ".build", "released", "30fd2be", "keybridge.deb"))
+	y.share("released.deb", filepath.Join(lab.Root, ".build", "released", "6e9f2e4", "keybridge.deb"))
 	y.share("busybox.tar", packImage(y.lab, busyboxRoot(y.lab), "docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}}))
 	y.share("check.sh", filepath.Join(lab.Root, "test", "e2e", "host", "check.sh"))
 	y.shareAccount("provider.conf")
