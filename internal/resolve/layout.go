@@ -123,7 +123,10 @@ func (l *layout) checkZones(values settings.Values, allowed []netip.Prefix) erro
 		return nil
 	}
 	bypass := cidr.Set(values.Bypass)
-	isBypassed := slices.ContainsFunc(values.Zones, func(z spec.Zone) bool { return bypass.Contains(z.Resolver.Addr()) })
+	// A resolv.conf cannot name a resolver on another port.
+	isBypassed := slices.ContainsFunc(values.Zones, func(z spec.Zone) bool {
+		return z.Resolver.Port() == 53 && bypass.Contains(z.Resolver.Addr())
+	})
 	if !isBypassed || !cidr.HasPublic(l.widen(allowed), spec.AllIPv4) {
 		return nil
 	}

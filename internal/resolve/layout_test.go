@@ -102,6 +102,7 @@ func TestZonesBesideASecretWithoutDNS(t *testing.T) {
 		"a full tunnel":                  {"0.0.0.0/0", settings.Values{Zones: zones, Bypass: services}, true},
 		"dns is keep":                    {"0.0.0.0/0", settings.Values{Zones: zones, Bypass: services, DNS: settings.DNSKeep}, false},
 		"the resolver is not bypassed":   {"0.0.0.0/0", settings.Values{Zones: zones}, false},
+		"Consul's port":                  {"0.0.0.0/0", settings.Values{Zones: []spec.Zone{{Resolver: netip.MustParseAddrPort("10.96.0.1:8600")}}, Bypass: services}, false},
 		"a tunnel for a partner's range": {"198.51.100.0/24", settings.Values{Zones: zones, Bypass: services}, false},
 	} {
 		file, err := wgconf.Parse([]byte(text + tt.allowed))

@@ -343,11 +343,7 @@ func TestNomadWithVault(t *testing.T) {
 	v := startVault(t, l)
 	n := startNomad(t, l, l.Shipped("conflist/nomad-vault.conflist"), "node")
 	const path = "secret/keybridge/default/web/"
-	clients, allocs := n.runExample(func(name string) *lab.Client {
-		client := l.Gateway.NewClient()
-		client.Extra = "DNS = " + lab.Gateway4
-		return v.put(path+name, client)
-	})
+	clients, allocs := n.runExample(func(name string) *lab.Client { return v.put(path+name, l.Gateway.NewClient()) })
 	conn, _, err := n.host(allocs[0]).Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
 	clients[0].Rekey()
