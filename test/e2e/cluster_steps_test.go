@@ -106,7 +106,8 @@ func (c *realCluster) upgrade() {
 
 // helmInstall replaces the kustomize base with the chart, which gets no value either.
 func (c *realCluster) helmInstall() {
-	c.kubectl.do("delete", "-k", lab.Root+manifests, "--timeout="+patience.String())
+	// The namespace goes first, and may take some of its objects along.
+	c.kubectl.do("delete", "-k", lab.Root+manifests, "--ignore-not-found", "--timeout="+patience.String())
 	c.onNode("rm /etc/keybridge/pinned.json")
 	c.follows("kubernetes.md", "helm install")
 	c.rolledOut(system, "daemonset/keybridge")
