@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 )
 
@@ -18,7 +19,7 @@ func (c *cli) inUse() *cobra.Command {
 	return &cobra.Command{
 		Use: "check-unused", Short: "Fail while a workload needs keybridge in order to stop", Hidden: true, Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			reports, _ := reconcile.Inspect(c.dir()) // A folder that cannot be read is no reason to keep the package.
+			reports, _ := reconcile.Inspect(c.dir(), resolve.Missing) // An unreadable folder is no reason to keep the package.
 			var names []string
 			for _, r := range reports {
 				if !r.Has(reconcile.FlagGone) && !r.Has(reconcile.FlagDamaged) {

@@ -14,6 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -64,7 +65,7 @@ func (c *cli) inspect(names ...string) ([]*reconcile.Report, error) {
 	if c.mustEnter() {
 		return gather[*reconcile.Report](c, keys, "list")
 	}
-	reports, err := reconcile.Inspect(c.dir())
+	reports, err := reconcile.Inspect(c.dir(), resolve.Missing)
 	if len(names) == 0 {
 		return reports, err
 	}

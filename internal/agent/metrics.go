@@ -13,6 +13,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -156,7 +157,7 @@ func (attachments) Describe(descs chan<- *prometheus.Desc) {
 }
 
 func (a attachments) Collect(out chan<- prometheus.Metric) {
-	reports, err := reconcile.Inspect(a.dir)
+	reports, err := reconcile.Inspect(a.dir, resolve.Missing)
 	if err != nil {
 		out <- prometheus.NewInvalidMetric(up, err)
 	}

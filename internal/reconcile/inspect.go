@@ -2,7 +2,7 @@ package reconcile
 
 import (
 	"cmp"
-	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -16,8 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/resolve"
-	"github.com/keybridge-cni/keybridge/internal/resolve/store/file"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -90,15 +89,18 @@ type MoveReport struct {
 	Why  string    `json:"why"`
 }
 
+// A SecretCheck says why a record's secret is not in its store, or returns nil.
+type SecretCheck func(lookup json.RawMessage, ref store.Ref) error
+
 // Inspect reports on every attachment. It takes no lock and changes nothing.
-func Inspect(dir state.Dir) ([]*Report, error) {
+func Inspect(dir state.Dir, missing SecretCheck) ([]*Report, error) {
 	keys, err := dir.All()
 	reports := make([]*Report, len(keys))
 	var group errgroup.Group
 	group.SetLimit(parallelInspections)
 	for i, key := range keys {
 		group.Go(func() error {
-			reports[i] = inspect(dir, key)
+			reports[i] = inspect(dir, key, missing)
 			return nil
 		})
 	}
@@ -151,7 +153,7 @@ func (r *Report) prescribe(flag Flag, cure string) {
 }
 
 // inspect returns nil for an attachment without a record.
-func inspect(dir state.Dir, key state.Key) *Report {
+func inspect(dir state.Dir, key state.Key, missing SecretCheck) *Report {
 	record, err := dir.Load(key)
 	if err != nil {
 		return &Report{Key: key, Addresses: []netip.Prefix{}, Flags: []Flag{FlagDamaged}, Error: fault.Message(err)}
@@ -175,6 +177,10 @@ func inspect(dir state.Dir, key state.Key) *Report {
 		report.Error = fault.Message(err)
 	default:
 		a.inspectNamespace(report)
+	}
+	if report.Tunnel != nil && err == nil && !record.Status.Cut {
+		secret := record.Revision().Secret
+		report.flagFor(fault.Message(missing(secret.Lookup, secret.Ref)), FlagNoSecret)
 	}
 	return report
 }
@@ -248,9 +254,6 @@ func (a *Attachment) inspectStatus(report *Report) {
 	if !t.Spec.Retained.IsEmpty() {
 		report.flagFor("it has given up "+describe(t.Spec.Retained), FlagNarrowed)
 	}
-	if !status.Cut {
-		report.flagFor(fault.Message(missingSecret(a.Record.Revision().Secret)), FlagNoSecret)
-	}
 	if c := t.Choices; c.PathMTU != 0 && c.PathMTU < c.MTU {
 		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", c.MTU, c.PathMTU), FlagMTUTooLarge)
 	}
@@ -271,18 +274,6 @@ func (a *Attachment) inspectStatus(report *Report) {
 	} else {
 		report.flagFor(status.NoStatus, FlagNoStatus)
 	}
-}
-
-// missingSecret asks only a store that is on the node.
-func missingSecret(secret *state.Secret) error {
-	lookup, _ := resolve.ParseLookup(secret.Lookup) // A sync reports it.
-	files, isLocal := lookup.Store.(*file.Store)
-	if !isLocal {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), InspectTimeout)
-	defer cancel()
-	return files.Missing(ctx, secret.Ref)
 }
 
 func (t *TunnelReport) addPeers(peers []wgtypes.Peer) {

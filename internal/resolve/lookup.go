@@ -1,6 +1,7 @@
 package resolve
 
 import (
+	"context"
 	"encoding/json"
 	"maps"
 	"slices"
@@ -58,6 +59,19 @@ func ParseLookup(raw json.RawMessage) (Lookup, error) {
 	o := strictjson.ParseStored(raw)
 	lookup := ReadLookup(o)
 	return lookup, o.Err()
+}
+
+// Missing says why the secret of a [Lookup.Raw] is not in the file store. It asks no other store, and does not wait long for a hung mount.
+func Missing(raw json.RawMessage, ref store.Ref) error {
+	const timeout = 2 * time.Second
+	lookup, _ := ParseLookup(raw) // A sync reports it.
+	files, isLocal := lookup.Store.(*file.Store)
+	if !isLocal {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return files.Missing(ctx, ref)
 }
 
 // Orchestrated reports whether anybody but the caller vouches for workloads.

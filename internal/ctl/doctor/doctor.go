@@ -27,6 +27,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -187,7 +188,7 @@ func (d *doctor) network(ctx context.Context, n *conflist.Network) {
 	d.check("leases", "none is left over", leftLeases(n))
 	d.check("state folder", c.StateDir+" is writable", state.Dir(c.StateDir).Writable())
 	if c.OrchestratorType == "kubernetes" && c.Chained {
-		d.check("cluster ranges", "no pod is outside them", podRange(c))
+		d.check("cluster ranges", "Services, pods and the cluster's names are reachable", clusterFacts(c))
 	} else {
 		hasFirewall := slices.Contains(plugins, "firewall")
 		d.check("forwarding", "nothing is known to stop it", errors.Join(ipForward(c), forwardPolicy(ctx, hasFirewall)))
@@ -277,7 +278,7 @@ func (d *doctor) attachments(dir state.Dir) {
 		d.check("attachments", notHere, nil)
 		return
 	}
-	reports, err := reconcile.Inspect(dir)
+	reports, err := reconcile.Inspect(dir, resolve.Missing)
 	reconcile.Diagnose(dir, reports)
 	problems := []error{err}
 	for _, r := range reports {

@@ -13,6 +13,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/kube/install"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -27,8 +28,8 @@ func canEnterNamespaces() bool {
 	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }
 
-// podRange finds what tunnelled pods lack to reach the cluster: the Services' ranges, its resolver, and the pods' range.
-func podRange(c *config.Config) error {
+// clusterFacts finds what tunnelled pods lack to reach the cluster: the Services' ranges, its resolver, and the pods' range.
+func clusterFacts(c *config.Config) error {
 	defaults := settings.Merge(c.Defaults)
 	values, err := defaults.Values()
 	if err != nil {
@@ -54,7 +55,7 @@ func podRange(c *config.Config) error {
 // podOutside finds a pod whose address is not in the cluster's ranges. A headless Service gives out such addresses,
 // and socket load balancing turns every Service's address into one.
 func podOutside(ranges []netip.Prefix, dir state.Dir) error {
-	reports, _ := reconcile.Inspect(dir) // The check of the attachments reports it.
+	reports, _ := reconcile.Inspect(dir, resolve.Missing) // The check of the attachments reports it.
 	for _, r := range reports {
 		for _, address := range r.Addresses {
 			if !cidr.Set(ranges).Contains(address.Addr()) {
