@@ -123,8 +123,9 @@ func (y *year) requireWorking() {
 func (y *year) requireNoLeak() {
 	y.t.Helper()
 	require.Zero(y.t, y.lab.InClear())
+	// When the node's own look-up of the endpoint times out, it tries its search domain too.
 	for _, question := range regexp.MustCompile(`(?m)^;(\S+)\tin\t`).FindAllStringSubmatch(y.router.Log(), -1) {
-		require.Regexp(y.t, `^(`+endpointName+`|control\.example\.net)\.$`, question[1], "the router has seen a name")
+		require.Regexp(y.t, `^(`+endpointName+`(\.lan)?|control\.example\.net)\.$`, question[1], "the router has seen a name")
 	}
 }
 
