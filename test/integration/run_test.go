@@ -182,7 +182,8 @@ func TestFailedRunShowsItsWarnings(t *testing.T) {
 	assert.Equal(t, 2, strings.Count(l.Printed(), "did not answer"), "each error is shown once")
 
 	l.WriteFile("secrets/provider/a.conf", "[Interface]\n")
-	assert.Regexp(t, `passed over.*b\.conf\.txt`, l.Ctl(125, "run", folder, "--", "true"), "beside a file that cannot be used")
+	l.Ctl(125, "run", folder, "--", "true")
+	assert.Len(t, regexp.MustCompile(`passed over.*b\.conf\.txt`).FindAllString(l.Printed(), -1), 3, "beside a file that cannot be used")
 }
 
 func TestTunnelInALastingNamespace(t *testing.T) {

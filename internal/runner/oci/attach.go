@@ -131,7 +131,7 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 	}
 	// A container's neighbours stay in reach, unless the operator says otherwise.
 	defaults := strictjson.Parse(w.policy().entry["defaults"], "").Fields()
-	if defaults["bypass"] == nil {
+	if defaults["bypass"] == nil && len(u.subnets) > 0 {
 		defaults["bypass"], _ = json.Marshal(u.subnets)
 	}
 
