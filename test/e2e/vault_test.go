@@ -79,6 +79,7 @@ func (v *vault) store(overrides ...JSON) JSON {
 	for _, override := range overrides {
 		maps.Copy(store, override)
 	}
+	maps.DeleteFunc(store, func(_ string, value any) bool { return value == nil })
 	return JSON{"store": store}
 }
 

@@ -145,10 +145,12 @@ func TestTunnelMovesToAStandbyGateway(t *testing.T) {
 		"partner": JSON{"destinations": []string{"203.0.113.0/25"}},
 	}}).Start()
 	l.WriteFile("secrets/default/vpn/a.conf", main.Ticket("billing"))
-	l.WriteFile("secrets/default/vpn/b.conf", standby.Ticket("partner"))
 	network := l.Network(lab.Listed(main, standby))
-	startAgent(l, "--interval", "1000h")
 	w := network.Attach(vpn)
+	// On a slow machine, an ADD that had both tickets could give the first up for the standby.
+	l.WriteFile("secrets/default/vpn/b.conf", standby.Ticket("partner"))
+	l.Ctl(0, "sync")
+	startAgent(l, "--interval", "1000h")
 	assert.Equal(t, main.Source4, w.SeenAs(lab.Inside4))
 	assert.Empty(t, standby.List().Leases)
 
