@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -23,6 +24,8 @@ func TestKernelEngine(t *testing.T) {
 	listed, err := command(t, integrationTests, "-test.list=^Test(Tunnel|VLAN|WorkerHasACgroup)").Output()
 	require.NoError(t, err)
 	names := strings.Fields(string(listed))
+	// This one deletes each rule of the kill switch in turn, and those are the same on both engines.
+	names = slices.DeleteFunc(names, func(name string) bool { return name == "TestTunnelNeedsEachRule" })
 	require.Subset(t, names, []string{"TestTunnelCarriesEverything", "TestVLANsKeepWorkloadsApart"})
 
 	var shares [2][]string
@@ -41,7 +44,7 @@ func TestKernelEngine(t *testing.T) {
 func requirePassInMachine(t *testing.T, names []string) {
 	// The inner limit shows where a test hangs. The outer one ends a machine that has frozen.
 	output, err := command(t, "timeout", "--verbose", "27m", filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
-		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", "KEYBRIDGE_TEST_OWNS_CLOCK=1", integrationTests,
+		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", "KEYBRIDGE_TEST_OWNS_CLOCK=1", "KEYBRIDGE_MODEL_STEPS=120", integrationTests,
 		"-test.v", "-test.timeout=25m", "-test.parallel=2", "-test.run=^("+strings.Join(names, "|")+")$",
 	).CombinedOutput()
 	// The machine's failures get their names in this run's report.
