@@ -21,11 +21,11 @@ import (
 func (c *cli) newAgent(s *agent.Syncer, interval time.Duration) *agent.Agent {
 	return &agent.Agent{
 		Syncer: s, Interval: interval, Collect: c.collect, RestoreNode: c.restoreNode,
-		TellPort: func(ctx context.Context, key state.Key) error {
+		RunPortHook: func(ctx context.Context, key state.Key) error {
 			if podServer() != "" {
 				return nil // The node's programs are out of reach.
 			}
-			return runner.TellPort(ctx, c.dir(), key)
+			return runner.RunPortHook(ctx, c.dir(), key)
 		},
 	}
 }

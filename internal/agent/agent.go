@@ -38,8 +38,8 @@ type Agent struct {
 	Observe func(state.Key)
 	// Collect removes abandoned namespaces before each pass, and RestoreNode puts back the node's rules for those that last.
 	Collect, RestoreNode func(context.Context) []Outcome
-	// TellPort is called while an attachment has a forwarded port, and again after a failure.
-	TellPort func(context.Context, state.Key) error
+	// RunPortHook is called while an attachment has a forwarded port, and again after a failure.
+	RunPortHook func(context.Context, state.Key) error
 	// Serves, if set, picks this agent's attachments. Without root, each user namespace has an agent of its own.
 	Serves func(state.Key) bool
 
@@ -181,7 +181,7 @@ func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error
 	case taskEnrol:
 		return a.enrol(ctx, it.key)
 	case taskTell:
-		return 0, a.TellPort(ctx, it.key)
+		return 0, a.RunPortHook(ctx, it.key)
 	default:
 		return a.keepPort(ctx, it.key)
 	}

@@ -146,7 +146,7 @@ func (a *Agent) enrol(ctx context.Context, key state.Key) (again time.Duration, 
 	if !reply.IsGranted {
 		return 0, nil
 	}
-	a.gatewayAt(on.gateway).noteTerm(reply.Term, func(isLate bool) { a.rally(ctx, on, isLate) })
+	a.gatewayAt(on.gateway).noteTerm(reply.Epoch, func(isLate bool) { a.rally(ctx, on, isLate) })
 	err = a.change(ctx, key, on, (*reconcile.Attachment).ForceHandshake)
 	if errors.Is(err, errNoEvent) {
 		return 0, nil

@@ -28,7 +28,7 @@ type outage struct {
 	handshakes int
 	fetch      *outageFetch
 	// find is what the last search has found, from the record searched.
-	find     *reconcile.Find
+	find     *reconcile.Candidate
 	searched *state.Record
 }
 
@@ -169,10 +169,10 @@ func (m *monitor) move(ctx context.Context, verdict health.Action) error {
 		if m.outage.find == nil || isOutdated(m.outage.searched, a.Record) {
 			return errNoEvent
 		}
-		if err := a.MoveTo(context.WithoutCancel(ctx), m.outage.find, verdict.Cause, verdict.Silence); err != nil {
+		if err := a.FailOverTo(context.WithoutCancel(ctx), m.outage.find, verdict.Cause, verdict.Silence); err != nil {
 			return err
 		}
-		a.Log.Warn("the tunnel has moved: " + a.Record.Status.LastMove.Why)
+		a.Log.Warn("the tunnel has moved: " + a.Record.Status.LastFailover.Why)
 		m.health.Moved()
 		return nil
 	})

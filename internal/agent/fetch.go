@@ -106,7 +106,7 @@ func isOutdated(before, now *state.Record) bool {
 	if now.Phase != before.Phase || !now.Added.Equal(before.Added) || now.NetNS.ID != before.NetNS.ID {
 		return true
 	}
-	return now.Status.Cut != before.Status.Cut || !state.SameRevision(withoutChoices(before.Applied), withoutChoices(now.Applied))
+	return now.Status.Revoked != before.Status.Revoked || !state.SameRevision(withoutChoices(before.Applied), withoutChoices(now.Applied))
 }
 
 func withoutChoices(r *state.Revision) *state.Revision {

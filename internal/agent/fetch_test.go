@@ -35,7 +35,7 @@ func TestOnlyAChangeOfTheSecretOutdatesAFetch(t *testing.T) {
 		"a killed change":  {func(r *state.Record) { r.Pending = new(state.Revision) }, false},
 		"a newer version":  {func(r *state.Record) { r.Applied.Secret.Version = "2" }, true},
 		"a new key":        {func(r *state.Record) { r.Tunnel().Server().PublicKey = "new" }, true},
-		"a cut":            {func(r *state.Record) { r.Status.Cut = true }, true},
+		"a cut":            {func(r *state.Record) { r.Status.Revoked = true }, true},
 		"a repeated ADD":   {func(r *state.Record) { r.Added = time.Now() }, true},
 		"a DEL that began": {func(r *state.Record) { r.Phase = state.Releasing }, true},
 	} {

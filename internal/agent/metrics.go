@@ -189,9 +189,9 @@ func collect(r *reconcile.Report, out chan<- prometheus.Metric) {
 	if r.Tunnel == nil || r.Phase != state.Ready || r.Has(reconcile.FlagGone) || r.Has(reconcile.FlagHidden) {
 		return
 	}
-	put(up, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagCut), string(t.Engine))
-	put(answering, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagCut, reconcile.FlagUnanswered))
-	put(moves, prometheus.CounterValue, float64(t.Moves))
+	put(up, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagRevoked), string(t.Engine))
+	put(answering, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagRevoked, reconcile.FlagUnanswered))
+	put(moves, prometheus.CounterValue, float64(t.Failovers))
 	put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
 	put(sent, prometheus.CounterValue, float64(t.SentBytes))
 	put(stopped, prometheus.CounterValue, float64(t.Stopped))

@@ -113,7 +113,7 @@ func (a *Agent) undisturbed(key state.Key) *state.Record {
 		return nil
 	}
 	r, _ := a.Dir.Load(key) // The sync reports it.
-	if !isWatched(r) || r.Pending != nil || r.Status.Cut {
+	if !isWatched(r) || r.Pending != nil || r.Status.Revoked {
 		return nil
 	}
 	return r

@@ -198,11 +198,11 @@ func problemOf(c reconcile.Condition, err error) string {
 	switch {
 	case err != nil || c.Dead:
 		return "dead"
-	case c.Cut:
+	case c.Revoked:
 		return "cut: its secret has been deleted"
 	case c.Unanswered != 0:
 		return "unanswered: " + c.Unanswered.String()
-	case !c.Look.HasAnswered():
+	case !c.Snapshot.HasAnswered():
 		return "unanswered: its server has not answered yet"
 	}
 	return ""

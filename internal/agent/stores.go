@@ -79,7 +79,7 @@ func (s *Syncer) closeUnusedSince(ctx context.Context, since time.Time) {
 func (c *client) fetch(ctx context.Context, r *state.Record, timeout time.Duration) (item store.Item, deleted bool, err error) {
 	secret := r.Applied.Secret
 	looks := uint(deletedLooks)
-	if r.Status.Cut {
+	if r.Status.Revoked {
 		looks = 1
 	}
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstDeletedPause, Multiplier: 2, MaxInterval: time.Second}

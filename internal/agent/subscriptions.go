@@ -78,7 +78,7 @@ func (c comparison) isOutdated(stamp store.Stamp) bool {
 func (a *Agent) subscribe(ctx context.Context, r *state.Record) {
 	key, secret := r.Key, r.Applied.Secret
 	applied := secret.Version
-	if r.Status.Cut {
+	if r.Status.Revoked {
 		applied = ""
 	}
 	c, err := a.client(secret)

@@ -50,7 +50,7 @@ func (v *visit) followOffer(ctx context.Context, offer reconcile.Offer) error {
 		restoreErr = nil
 	}
 	if v.deleted {
-		return errors.Join(cause, restoreErr, v.Cut())
+		return errors.Join(cause, restoreErr, v.Revoke())
 	}
 	return errors.Join(cause, restoreErr)
 }
@@ -80,7 +80,7 @@ func forgetSilence(s *state.Status) {
 func (v *visit) heal(ctx context.Context, cause health.Cause) error {
 	statusErr := v.UpdateStatus(func(s *state.Status) { s.Silent = time.Now() })
 	followErr := v.followInPlace(ctx)
-	if v.Record.Status.Cut {
+	if v.Record.Status.Revoked {
 		return errors.Join(statusErr, followErr)
 	}
 	if v.Changes.MayCure() {
@@ -88,7 +88,7 @@ func (v *visit) heal(ctx context.Context, cause health.Cause) error {
 	}
 	var moveErr error
 	if v.Record.Tunnel().Spec.Failover != spec.FailoverOff {
-		moveErr = v.Move(ctx, v.offer, v.Path(), "keybridgectl sync has found that "+cause.String())
+		moveErr = v.FailOver(ctx, v.offer, v.Path(), "keybridgectl sync has found that "+cause.String())
 	}
 	if errors.Is(moveErr, reconcile.ErrNoOtherServer) {
 		moveErr = nil
@@ -103,7 +103,7 @@ func (v *visit) shakeHands() error {
 	switch {
 	case condition.Dead || condition.Works():
 		return nil
-	case condition.Look.HasAnswered():
+	case condition.Snapshot.HasAnswered():
 		return v.ForceHandshake()
 	}
 	return v.TriggerHandshake()
@@ -115,8 +115,8 @@ func (v *visit) moveOn(ctx context.Context) error {
 		return v.follow(ctx)
 	}
 	followErr := v.followInPlace(ctx)
-	if v.Record.Status.Cut {
+	if v.Record.Status.Revoked {
 		return followErr
 	}
-	return errors.Join(followErr, v.Move(ctx, v.offer, v.Path(), "keybridgectl sync --next has asked for it"))
+	return errors.Join(followErr, v.FailOver(ctx, v.offer, v.Path(), "keybridgectl sync --next has asked for it"))
 }

@@ -80,7 +80,7 @@ func (m *monitor) askForWork() {
 		ask(taskRepair)
 	}
 	switch {
-	case m.record.Status.Cut:
+	case m.record.Status.Revoked:
 	case m.wasDead || m.health.Verdict() == 0 && reconcile.KeyIsDue(t, time.Now()):
 		ask(taskSync)
 	case m.health.IsCalm() && m.trip.Load().mtu.isDue(t, m.health.Busy()):
@@ -90,7 +90,7 @@ func (m *monitor) askForWork() {
 
 // followHealth steps the machine until that wants to wait.
 func (m *monitor) followHealth(ctx context.Context) (pause time.Duration, err error) {
-	if m.record.Pending != nil || m.record.Status.Cut {
+	if m.record.Pending != nil || m.record.Status.Revoked {
 		return pollPause, nil
 	}
 	if m.awaitsItsTurn() {
@@ -183,9 +183,9 @@ func (m *monitor) glance() (health.Event, error) {
 	if err != nil {
 		return m.look()
 	}
-	notes := make(health.Glance, len(traffic))
+	notes := make(health.Poll, len(traffic))
 	for i := range traffic {
-		notes[i] = health.Notes(traffic[i])
+		notes[i] = health.Timestamps(traffic[i])
 	}
 	return notes, nil
 }
@@ -202,12 +202,12 @@ func (m *monitor) look() (health.Event, error) {
 	}
 	m.unseen = false
 	m.wasDead = false
-	if condition.Look.NoNotes {
+	if condition.Snapshot.NoTimestamps {
 		// The kill switch has been flushed, or is an earlier release's.
 		m.queue.AddAfter(item{m.key, taskRepair}, settleTime)
 		return nil, errNoEvent
 	}
-	return condition.Look, nil
+	return condition.Snapshot, nil
 }
 
 // foundDead has the tunnel revived at once, however its last sync has ended.

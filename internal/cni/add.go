@@ -114,7 +114,7 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 		completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
 	}
 	offer.Completer = completer
-	offer.RefusesSharedSeat = c.RefuseSharedKey
+	offer.RefusesSharedKey = c.RefuseSharedKey
 	offer.Proposal = w.Proposal
 	offer.Engine, err = wireguard.ChooseEngine(c.Engine)
 	return offer, err

@@ -229,7 +229,7 @@ func (g *Gateway) enter(e *enrolment) (change, error) {
 func (g *Gateway) grant(l *lease) *enrol.Grant {
 	p := g.Profiles[l.Profile]
 	grant := &enrol.Grant{
-		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations), Term: g.term,
+		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations), Epoch: g.term,
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
 		BlocksOtherTraffic: p.BlocksOtherTraffic,
 	}

@@ -9,8 +9,8 @@ const shortestPause = 50 * time.Millisecond
 // Each handshake voids the one before, so the many short ones are for a lossy path and the long ones for a slow one.
 var firstPauses = []time.Duration{300, 300, 400, 500, 500, 1000, 2000, 5000}
 
-// A Challenge finds out whether a tunnel's server answers, by handshakes.
-type Challenge struct {
+// A LivenessCheck finds out whether a tunnel's server answers, by handshakes.
+type LivenessCheck struct {
 	// Since is the time after which a completed handshake counts.
 	Since time.Time
 	// It fails once Deadline has passed and so many Tries have failed. A caller that is slow, or kept from the
@@ -25,10 +25,10 @@ type Challenge struct {
 	tried, due time.Time
 }
 
-// Step returns [Answered] or [Unanswered] in the end. A [Look] may come before its pause is over.
-func (c *Challenge) Step(now time.Time, event Event) Action {
+// Step returns [Answered] or [Unanswered] in the end. A [Snapshot] may come before its pause is over.
+func (c *LivenessCheck) Step(now time.Time, event Event) Action {
 	switch event := event.(type) {
-	case Look:
+	case Snapshot:
 		return c.look(now, event)
 	case Initiated:
 		pause := c.pause(now)
@@ -41,10 +41,10 @@ func (c *Challenge) Step(now time.Time, event Event) Action {
 	return Action{Verb: AskEngine}
 }
 
-func (c *Challenge) look(now time.Time, l Look) Action {
+func (c *LivenessCheck) look(now time.Time, l Snapshot) Action {
 	cause := Silence
 	for _, p := range l.Peers {
-		if p.Notes.Replied.After(c.tried.Add(-slack)) && c.made > 0 {
+		if p.Timestamps.Replied.After(c.tried.Add(-slack)) && c.made > 0 {
 			cause = Rejected
 		}
 	}
@@ -67,7 +67,7 @@ func (c *Challenge) look(now time.Time, l Look) Action {
 }
 
 // pause spreads the tries over the time that is left, but gives each a round trip and a half.
-func (c *Challenge) pause(now time.Time) time.Duration {
+func (c *LivenessCheck) pause(now time.Time) time.Duration {
 	left := c.Deadline.Sub(now)
 	least := max(c.RoundTrip*3/2, shortestPause)
 	if c.RoundTrip == 0 {

@@ -1,7 +1,7 @@
 // Package health decides whether a tunnel answers. It has no I/O and no clock: a caller shows it what
 // the kill switch and the engine say, and does what it asks for.
 //
-// [Look.Unanswered] judges one look, for list and the status port. A [Challenge] makes a tunnel send what
+// [Snapshot.Unanswered] judges one look, for list and the status port. A [LivenessCheck] makes a tunnel send what
 // a live server must answer. A [Machine] follows a tunnel over time for the agent, and decides when to challenge it.
 //
 // Only what the engine has authenticated is an answer: a completed handshake, or received bytes. The kill
@@ -43,9 +43,9 @@ func (c Cause) String() string {
 	}[c]
 }
 
-// Notes is when the kill switch has last seen each kind of datagram pass between the tunnel and one endpoint.
+// Timestamps is when the kill switch has last seen each kind of datagram pass between the tunnel and one endpoint.
 // Each time may be zero.
-type Notes struct {
+type Timestamps struct {
 	// Sent and Heard are for data, and Kept for a keepalive of the peer's.
 	Sent, Heard, Kept time.Time
 	// Called is for a handshake of the tunnel's, and Calling for the first of a run of them.
@@ -57,7 +57,7 @@ type Notes struct {
 func latest(times ...time.Time) time.Time { return slices.MaxFunc(times, time.Time.Compare) }
 
 // callingSince returns when the handshakes began that have failed since the last completed one, or zero.
-func (n Notes) callingSince(completed time.Time) time.Time {
+func (n Timestamps) callingSince(completed time.Time) time.Time {
 	if latest(n.Called, n.Calling).After(completed.Add(slack)) {
 		return latest(n.Calling, completed)
 	}
@@ -68,19 +68,19 @@ func (n Notes) callingSince(completed time.Time) time.Time {
 type Peer struct {
 	// HasHost is false for a peer that calls first.
 	HasHost bool
-	// Notes is zero for such a peer, and for one that has roamed.
-	Notes Notes
+	// Timestamps is zero for such a peer, and for one that has roamed.
+	Timestamps Timestamps
 	// Handshake is when the last one was completed.
 	Handshake             time.Time
 	Received, Transmitted int64
 	Keepalive             time.Duration
 }
 
-// Look is all that can be seen of a tunnel at one moment.
-type Look struct {
+// Snapshot is all that can be seen of a tunnel at one moment.
+type Snapshot struct {
 	Peers []Peer
-	// NoNotes is set for a kill switch that takes none, and Unrouted for an endpoint without a route.
-	NoNotes, Unrouted bool
+	// NoTimestamps is set for a kill switch that takes none, and Unrouted for an endpoint without a route.
+	NoTimestamps, Unrouted bool
 	// Added and Silent are the record's.
 	Added, Silent time.Time
 	// Verdict is what a running agent has found.
@@ -88,7 +88,7 @@ type Look struct {
 }
 
 // Unanswered is zero for a tunnel that is idle, and for one whose peer only acknowledges a one-way flow.
-func (l Look) Unanswered(now time.Time) Cause {
+func (l Snapshot) Unanswered(now time.Time) Cause {
 	if l.Unrouted {
 		return NoRoute
 	}
@@ -107,9 +107,9 @@ func (l Look) Unanswered(now time.Time) Cause {
 }
 
 // RoundTrip returns how long the latest handshake took, to within a tick of the kernel's clock. It is zero if that is not known.
-func (l Look) RoundTrip() (longest time.Duration) {
+func (l Snapshot) RoundTrip() (longest time.Duration) {
 	for _, p := range l.Peers {
-		took := p.Handshake.Sub(p.Notes.Called)
+		took := p.Handshake.Sub(p.Timestamps.Called)
 		if !p.Handshake.IsZero() && took > -slack && took < handshakeLife {
 			longest = max(longest, took, time.Millisecond)
 		}
@@ -118,14 +118,14 @@ func (l Look) RoundTrip() (longest time.Duration) {
 }
 
 // HasAnswered reports whether the tunnel has had a handshake, or has nobody to ask for one.
-func (l Look) HasAnswered() bool { return !l.canShakeHands() || !l.handshake().IsZero() }
+func (l Snapshot) HasAnswered() bool { return !l.canShakeHands() || !l.handshake().IsZero() }
 
-func (l Look) canShakeHands() bool {
+func (l Snapshot) canShakeHands() bool {
 	return slices.ContainsFunc(l.Peers, func(p Peer) bool { return p.HasHost })
 }
 
 // handshake returns the latest with any peer.
-func (l Look) handshake() (at time.Time) {
+func (l Snapshot) handshake() (at time.Time) {
 	for _, p := range l.Peers {
 		at = latest(at, p.Handshake)
 	}
@@ -133,20 +133,20 @@ func (l Look) handshake() (at time.Time) {
 }
 
 // notes returns those of the peers that have a host.
-func (l Look) notes() (notes Glance) {
+func (l Snapshot) notes() (notes Poll) {
 	for _, p := range l.Peers {
 		if p.HasHost {
-			notes = append(notes, p.Notes)
+			notes = append(notes, p.Timestamps)
 		}
 	}
 	return notes
 }
 
-func (l Look) isSilent(p Peer, now time.Time) bool {
-	if l.NoNotes {
+func (l Snapshot) isSilent(p Peer, now time.Time) bool {
+	if l.NoTimestamps {
 		return p.triesInVain(now, l.Added)
 	}
-	n := p.Notes
+	n := p.Timestamps
 	calling := n.callingSince(p.Handshake)
 	// A session outlasts the first failures to renew it.
 	inSession := now.Sub(p.Handshake) < sessionLife
@@ -160,7 +160,7 @@ func (l Look) isSilent(p Peer, now time.Time) bool {
 
 // cause is that of a peer whose handshakes fail.
 func (p Peer) cause() Cause {
-	n := p.Notes
+	n := p.Timestamps
 	if n.Replied.After(p.Handshake.Add(slack)) && n.Called.Sub(n.Replied) < slack {
 		return Rejected
 	}

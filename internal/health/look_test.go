@@ -11,33 +11,33 @@ var now = time.Unix(1e9, 0)
 
 func ago(seconds float64) time.Time { return now.Add(-time.Duration(seconds * float64(time.Second))) }
 
-func one(p Peer) Look {
+func one(p Peer) Snapshot {
 	p.HasHost = true
-	return Look{Peers: []Peer{p}, Added: ago(1000)}
+	return Snapshot{Peers: []Peer{p}, Added: ago(1000)}
 }
 
 func TestUnanswered(t *testing.T) {
-	with := func(l Look, change func(*Look)) Look { change(&l); return l }
-	noNotes := func(l *Look) { l.NoNotes = true }
-	well := one(Peer{Handshake: ago(60), Notes: Notes{Sent: ago(2), Heard: ago(2)}})
+	with := func(l Snapshot, change func(*Snapshot)) Snapshot { change(&l); return l }
+	noNotes := func(l *Snapshot) { l.NoTimestamps = true }
+	well := one(Peer{Handshake: ago(60), Timestamps: Timestamps{Sent: ago(2), Heard: ago(2)}})
 	for name, tt := range map[string]struct {
-		look Look
+		look Snapshot
 		want Cause
 	}{
 		"never used":                    {one(Peer{}), 0},
 		"in use":                        {well, 0},
-		"idle for long":                 {one(Peer{Handshake: ago(900), Notes: Notes{Sent: ago(901), Heard: ago(900)}}), 0},
-		"a one-way flow":                {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Kept: ago(9)}}), 0},
-		"calling, not for long":         {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Heard: ago(24), Calling: ago(9)}}), 0},
-		"calling for long":              {one(Peer{Handshake: ago(60), Notes: Notes{Sent: now, Heard: ago(28), Calling: ago(13)}}), Silence},
-		"a handshake that has ended":    {one(Peer{Handshake: ago(40), Notes: Notes{Calling: ago(40), Called: ago(40)}}), 0},
-		"its answers are rejected":      {one(Peer{Notes: Notes{Calling: ago(11), Called: ago(1), Replied: ago(1)}}), Rejected},
-		"a new link with old notes":     {one(Peer{Transmitted: 148, Notes: Notes{Heard: ago(1)}}), 0},
-		"the engine is still at work":   {one(Peer{Handshake: ago(200), Notes: Notes{Calling: now, Called: now, Replied: now}}), 0},
-		"no route":                      {with(well, func(l *Look) { l.Unrouted = true }), NoRoute},
-		"found silent, and only heard":  {with(well, func(l *Look) { l.Silent = ago(30) }), Silence},
-		"found silent, and has shaken":  {with(well, func(l *Look) { l.Silent = ago(90) }), 0},
-		"its probe fails":               {with(well, func(l *Look) { l.Verdict = ProbeFails }), ProbeFails},
+		"idle for long":                 {one(Peer{Handshake: ago(900), Timestamps: Timestamps{Sent: ago(901), Heard: ago(900)}}), 0},
+		"a one-way flow":                {one(Peer{Handshake: ago(60), Timestamps: Timestamps{Sent: now, Kept: ago(9)}}), 0},
+		"calling, not for long":         {one(Peer{Handshake: ago(60), Timestamps: Timestamps{Sent: now, Heard: ago(24), Calling: ago(9)}}), 0},
+		"calling for long":              {one(Peer{Handshake: ago(60), Timestamps: Timestamps{Sent: now, Heard: ago(28), Calling: ago(13)}}), Silence},
+		"a handshake that has ended":    {one(Peer{Handshake: ago(40), Timestamps: Timestamps{Calling: ago(40), Called: ago(40)}}), 0},
+		"its answers are rejected":      {one(Peer{Timestamps: Timestamps{Calling: ago(11), Called: ago(1), Replied: ago(1)}}), Rejected},
+		"a new link with old notes":     {one(Peer{Transmitted: 148, Timestamps: Timestamps{Heard: ago(1)}}), 0},
+		"the engine is still at work":   {one(Peer{Handshake: ago(200), Timestamps: Timestamps{Calling: now, Called: now, Replied: now}}), 0},
+		"no route":                      {with(well, func(l *Snapshot) { l.Unrouted = true }), NoRoute},
+		"found silent, and only heard":  {with(well, func(l *Snapshot) { l.Silent = ago(30) }), Silence},
+		"found silent, and has shaken":  {with(well, func(l *Snapshot) { l.Silent = ago(90) }), 0},
+		"its probe fails":               {with(well, func(l *Snapshot) { l.Verdict = ProbeFails }), ProbeFails},
 		"no notes, and idle":            {with(one(Peer{Handshake: ago(900)}), noNotes), 0},
 		"no notes, and never answered":  {with(one(Peer{Transmitted: 148}), noNotes), Silence},
 		"no notes, and keepalives fail": {with(one(Peer{Handshake: ago(900), Keepalive: 25 * time.Second}), noNotes), Silence},
@@ -47,7 +47,7 @@ func TestUnanswered(t *testing.T) {
 }
 
 func TestRoundTrip(t *testing.T) {
-	assert.Equal(t, 250*time.Millisecond, one(Peer{Handshake: ago(1), Notes: Notes{Called: ago(1.25)}}).RoundTrip())
-	assert.Zero(t, one(Peer{Handshake: ago(60), Notes: Notes{Called: ago(1)}}).RoundTrip(), "it has not been answered")
-	assert.Zero(t, one(Peer{Handshake: ago(1), Notes: Notes{Called: ago(60)}}).RoundTrip(), "the peer has begun it")
+	assert.Equal(t, 250*time.Millisecond, one(Peer{Handshake: ago(1), Timestamps: Timestamps{Called: ago(1.25)}}).RoundTrip())
+	assert.Zero(t, one(Peer{Handshake: ago(60), Timestamps: Timestamps{Called: ago(1)}}).RoundTrip(), "it has not been answered")
+	assert.Zero(t, one(Peer{Handshake: ago(1), Timestamps: Timestamps{Called: ago(60)}}).RoundTrip(), "the peer has begun it")
 }

@@ -40,7 +40,7 @@ type Machine struct {
 	Settings
 
 	// last is the latest look, which was taken at looked.
-	last      Look
+	last      Snapshot
 	looked    time.Time
 	roundTrip time.Duration
 	// glanced is when the notes were last read, and busy when they last told of a packet, and heard of data that came.
@@ -58,7 +58,7 @@ type Machine struct {
 
 // Step takes what has been seen or done, and says what to do next.
 func (m *Machine) Step(now time.Time, event Event) Action {
-	if look, ok := event.(Look); ok && look.RoundTrip() != 0 {
+	if look, ok := event.(Snapshot); ok && look.RoundTrip() != 0 {
 		m.roundTrip = look.RoundTrip()
 	}
 	if passed, ok := event.(Probed); ok {
@@ -68,9 +68,9 @@ func (m *Machine) Step(now time.Time, event Event) Action {
 		return m.pursue(now, event)
 	}
 	switch event := event.(type) {
-	case Glance:
+	case Poll:
 		return m.glance(now, event)
-	case Look:
+	case Snapshot:
 		return m.look(now, event)
 	case Woken:
 		m.glanced = now
@@ -105,18 +105,18 @@ func (m *Machine) limit() time.Duration {
 	return min(m.Failover, verdictAfter)
 }
 
-func (m *Machine) glance(now time.Time, notes Glance) Action {
+func (m *Machine) glance(now time.Time, notes Poll) Action {
 	since, due := m.suspect(now, notes)
 	inUse := m.busy.After(m.looked)
 	// Only the engine can tell whether a handshake has been completed.
-	shook := slices.ContainsFunc(notes, func(n Notes) bool { return latest(n.Called, n.Asked).After(m.looked.Add(-slack)) })
+	shook := slices.ContainsFunc(notes, func(n Timestamps) bool { return latest(n.Called, n.Asked).After(m.looked.Add(-slack)) })
 	if !since.IsZero() && !now.Before(due) || shook || m.looked.IsZero() || inUse && now.Sub(m.looked) >= lookInterval {
 		return Action{Verb: AskEngine}
 	}
 	return m.keepWatch(now, due)
 }
 
-func (m *Machine) look(now time.Time, l Look) Action {
+func (m *Machine) look(now time.Time, l Snapshot) Action {
 	noise := m.heardOnlyNoise(now, l)
 	m.last = l
 	m.looked = now
@@ -138,14 +138,14 @@ func (m *Machine) look(now time.Time, l Look) Action {
 }
 
 // heardOnlyNoise reports whether datagrams have come since the last look, of which the engine has taken none.
-func (m *Machine) heardOnlyNoise(now time.Time, l Look) bool {
-	heard := slices.ContainsFunc(l.notes(), func(n Notes) bool { return n.Heard.After(m.looked.Add(slack)) })
+func (m *Machine) heardOnlyNoise(now time.Time, l Snapshot) bool {
+	heard := slices.ContainsFunc(l.notes(), func(n Timestamps) bool { return n.Heard.After(m.looked.Add(slack)) })
 	sameCount := func(a, b Peer) bool { return a.Received == b.Received }
 	return heard && now.Sub(m.looked) >= time.Second && slices.EqualFunc(l.Peers, m.last.Peers, sameCount)
 }
 
 // suspect reads the notes. It returns since when an answer is missing, or zero, and when that calls for a challenge.
-func (m *Machine) suspect(now time.Time, notes Glance) (since, due time.Time) {
+func (m *Machine) suspect(now time.Time, notes Poll) (since, due time.Time) {
 	before := m.glanced
 	m.glanced = now
 	for _, n := range notes {
@@ -154,7 +154,7 @@ func (m *Machine) suspect(now time.Time, notes Glance) (since, due time.Time) {
 	}
 	// Where some peer answers, another's silence is no reason to leave.
 	notes = slices.Clone(notes)
-	slices.SortFunc(notes, func(a, b Notes) int { return latest(b.Heard, b.Kept).Compare(latest(a.Heard, a.Kept)) })
+	slices.SortFunc(notes, func(a, b Timestamps) int { return latest(b.Heard, b.Kept).Compare(latest(a.Heard, a.Kept)) })
 	if len(notes) > 1 && now.Sub(latest(notes[0].Heard, notes[0].Kept)) < otherPeerCounts {
 		notes = notes[:1]
 	}
@@ -172,12 +172,12 @@ func (m *Machine) suspect(now time.Time, notes Glance) (since, due time.Time) {
 	return since, due
 }
 
-func (m *Machine) expectsData(n Notes) bool {
+func (m *Machine) expectsData(n Timestamps) bool {
 	return n.Sent.After(latest(n.Heard.Add(ackTime), m.last.handshake().Add(slack)))
 }
 
 // missing is [Machine.suspect] for one endpoint. The glance before was at before.
-func (m *Machine) missing(now, before time.Time, n Notes) (since, due time.Time) {
+func (m *Machine) missing(now, before time.Time, n Timestamps) (since, due time.Time) {
 	consider := func(s, d time.Time) {
 		if since.IsZero() || d.Before(due) {
 			since, due = s, d

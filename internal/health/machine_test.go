@@ -165,10 +165,10 @@ func TestWaitingForTheLockDoesNotCountAgainstTheServer(t *testing.T) {
 }
 
 func TestOnePeersSilenceIsNoReasonToLeaveAnother(t *testing.T) {
-	calling := Notes{Calling: ago(40), Called: ago(1)}
-	since, _ := new(Machine).suspect(now, Glance{calling, {Heard: ago(20)}})
+	calling := Timestamps{Calling: ago(40), Called: ago(1)}
+	since, _ := new(Machine).suspect(now, Poll{calling, {Heard: ago(20)}})
 	assert.Zero(t, since)
-	since, _ = new(Machine).suspect(now, Glance{calling, {Heard: ago(900)}})
+	since, _ = new(Machine).suspect(now, Poll{calling, {Heard: ago(900)}})
 	assert.Equal(t, ago(40), since)
 }
 

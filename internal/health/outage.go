@@ -36,7 +36,7 @@ const (
 // An outage is the time from a suspicion until the tunnel answers or moves.
 type outage struct {
 	stage     stage
-	challenge Challenge
+	challenge LivenessCheck
 	// since is when the answer that is missing was due, and cause what the last challenge has found.
 	since time.Time
 	cause Cause
@@ -58,7 +58,7 @@ func (m *Machine) begin(now, since time.Time) {
 	m.confirming = false
 	m.began = now
 	m.end = m.roundEnd(now)
-	m.challenge = Challenge{Since: m.last.handshake(), Deadline: now.Add(m.end.Sub(now) / 3), Tries: firstTries, RoundTrip: m.roundTrip}
+	m.challenge = LivenessCheck{Since: m.last.handshake(), Deadline: now.Add(m.end.Sub(now) / 3), Tries: firstTries, RoundTrip: m.roundTrip}
 }
 
 func (m *Machine) roundEnd(now time.Time) time.Time {
@@ -90,7 +90,7 @@ func (m *Machine) pursue(now time.Time, event Event) Action {
 	action := m.challenge.Step(now, event)
 	switch {
 	case action.Verb == Answered:
-		return m.answered(now, event.(Look))
+		return m.answered(now, event.(Snapshot))
 	case action.Verb != Unanswered:
 		action.Pause = min(action.Pause, answerPoll)
 		return action
@@ -147,7 +147,7 @@ func (m *Machine) conclude(now time.Time) Action {
 }
 
 // answered follows a handshake. A tunnel whose probe has failed still has that to pass.
-func (m *Machine) answered(now time.Time, l Look) Action {
+func (m *Machine) answered(now time.Time, l Snapshot) Action {
 	m.oneWay = !m.waiting.IsZero() || m.oneWay
 	m.waiting = time.Time{}
 	m.last = l

@@ -5,8 +5,8 @@ import "time"
 // An Event is what a caller has to tell.
 type Event interface{ isEvent() }
 
-// Glance is the notes on each endpoint, which cost little to read.
-type Glance []Notes
+// Poll is the notes on each endpoint, which cost little to read.
+type Poll []Timestamps
 
 // Woken says that a packet has passed through a tunnel that was resting.
 type Woken struct{}
@@ -20,8 +20,8 @@ type Probed bool
 // Searched says how long the slowest of the other servers took that have answered a trial. It is zero if none has.
 type Searched time.Duration
 
-func (Glance) isEvent()    {}
-func (Look) isEvent()      {}
+func (Poll) isEvent()      {}
+func (Snapshot) isEvent()  {}
 func (Woken) isEvent()     {}
 func (Initiated) isEvent() {}
 func (Probed) isEvent()    {}
@@ -30,7 +30,7 @@ func (Searched) isEvent()  {}
 // An Action is what a caller is to do next.
 type Action struct {
 	Verb Verb
-	// Pause is how long the next [Glance] can wait, after a verb that no other event follows.
+	// Pause is how long the next [Poll] can wait, after a verb that no other event follows.
 	Pause time.Duration
 	// Cause and Silence say what is wrong and for how long, for [Search], [Unanswered] and [Move].
 	Cause   Cause
@@ -45,7 +45,7 @@ const (
 	Wait Verb = iota
 	// Rest is Wait for a tunnel with nothing to watch until its next packet, of which [Woken] tells.
 	Rest
-	// AskEngine is followed by a [Look].
+	// AskEngine is followed by a [Snapshot].
 	AskEngine
 	// TriggerHandshake has a tunnel without a session send, and ForceHandshake ends its sessions first.
 	// [Initiated] follows both.

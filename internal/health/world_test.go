@@ -68,7 +68,7 @@ func (w *world) isDue(at *time.Time) bool {
 // advance lets a tick pass. The workload sends ten times a second, and the engine calls every 5 s while it has no session.
 func (w *world) advance() {
 	w.now = w.now.Add(tick)
-	n := &w.peer.Notes
+	n := &w.peer.Timestamps
 	if w.isDue(&w.reply) {
 		n.Replied = w.now
 		if !w.rejected {
@@ -107,7 +107,7 @@ func (w *world) advance() {
 
 // call voids the handshake before it.
 func (w *world) call() {
-	n := &w.peer.Notes
+	n := &w.peer.Timestamps
 	if w.now.Sub(n.Called) > 7*second {
 		n.Calling = w.now
 	}
@@ -127,21 +127,21 @@ func (w *world) sleep(length time.Duration) {
 
 func (w *world) run(length time.Duration) {
 	for start := w.now; w.now.Sub(start) < length; w.advance() {
-		packet := w.peer.Notes.Sent.Equal(w.now) || w.sends && !w.inSession
+		packet := w.peer.Timestamps.Sent.Equal(w.now) || w.sends && !w.inSession
 		switch {
 		case w.resting && packet:
 			w.watch(start, Woken{})
 		case w.isDue(&w.probeEnds):
 			w.watch(start, Probed(!w.probeFails && !w.dead))
 		case !w.now.Before(w.wake):
-			w.watch(start, Glance{w.readNotes()})
+			w.watch(start, Poll{w.readNotes()})
 		}
 	}
 }
 
 // readNotes is off by up to a tick of the kernel's clock.
-func (w *world) readNotes() Notes {
-	n := w.peer.Notes
+func (w *world) readNotes() Timestamps {
+	n := w.peer.Timestamps
 	if !n.Heard.IsZero() {
 		n.Heard = n.Heard.Add(-time.Duration(w.random.Int64N(int64(tick))))
 	}
@@ -156,7 +156,7 @@ func (w *world) watch(start time.Time, event Event) {
 		w.resting = action.Verb == Rest
 		switch action.Verb {
 		case AskEngine:
-			event = Look{Peers: []Peer{w.peer}}
+			event = Snapshot{Peers: []Peer{w.peer}}
 			continue
 		case TriggerHandshake, ForceHandshake:
 			w.sleep(w.lockWait)

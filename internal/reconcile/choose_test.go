@@ -153,7 +153,7 @@ func TestChooseWithoutATunnel(t *testing.T) {
 }
 
 func TestStatusAfterAChange(t *testing.T) {
-	before := state.Status{Cut: true, Tried: []netip.Addr{first4}}
+	before := state.Status{Revoked: true, Tried: []netip.Addr{first4}}
 	from := idleSync().applied.Tunnel
 	assert.Equal(t, before, statusAfter(before, from, from), "a repair")
 	assert.Equal(t, before, statusAfter(before, nil, from))

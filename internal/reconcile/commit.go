@@ -81,8 +81,8 @@ func (a *Attachment) claimKeyOf(next *state.Revision) error {
 	if next.Tunnel == nil {
 		return nil
 	}
-	seat := next.Tunnel.Server().Seat()
-	err := a.Entry.ClaimSeat(seat)
+	seat := next.Tunnel.Server().KeyClaim()
+	err := a.Entry.ClaimKey(seat)
 	others := a.Dir.Neighbours(a.Record.Key).On(seat)
 	if len(others) > 0 && !a.tx.staged {
 		a.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: "+
@@ -132,7 +132,7 @@ func statusAfter(s state.Status, from, to *spec.Tunnel) state.Status {
 		return s
 	}
 	// A tunnel that is cut gets its keys only from its secret.
-	s.Cut = s.Cut && !to.HasKeys()
+	s.Revoked = s.Revoked && !to.HasKeys()
 	if !slices.Equal(from.Endpoints(), to.Endpoints()) {
 		s.Tried = nil
 	}
@@ -155,7 +155,7 @@ func (a *Attachment) remarkNarrowing(from, to *spec.Tunnel) {
 
 // releaseKeys gives up the claims to keys that neither revision has, also those of a killed call.
 func (a *Attachment) releaseKeys() {
-	_ = a.Entry.KeepSeats(a.Record.Seats()...) // At worst another workload passes a free server over.
+	_ = a.Entry.KeepClaims(a.Record.KeyClaims()...) // At worst another workload passes a free server over.
 }
 
 // RollBack undoes all that has been done since the last promotion. Before the first, there is nothing to go
@@ -182,7 +182,7 @@ func (a *Attachment) goBack() error {
 	if base.Tunnel == nil || base.Tunnel.HasKeys() {
 		return a.reapply(&base)
 	}
-	if !a.Record.Status.Cut {
+	if !a.Record.Status.Revoked {
 		base.Tunnel, _ = a.withDeviceKeys(base.Tunnel)
 	}
 	if !base.Tunnel.HasKeys() && !a.tx.configured.IsZero() {
@@ -238,9 +238,9 @@ func (a *Attachment) reapplyPlain(revision *state.Revision) error {
 	return a.promote(revision)
 }
 
-// Cut stops a tunnel whose secret has been deleted. The kill switch stays. It is no transaction, since it must
+// Revoke stops a tunnel whose secret has been deleted. The kill switch stays. It is no transaction, since it must
 // neither wait for room in the state folder nor be rolled back.
-func (a *Attachment) Cut() error {
+func (a *Attachment) Revoke() error {
 	changed, err := a.link(a.Record.Tunnel()).ForgetKeys()
 	a.tx = nil
 	if changed {
@@ -249,13 +249,13 @@ func (a *Attachment) Cut() error {
 	if err != nil {
 		return fmt.Errorf("cannot cut the tunnel: %w", err)
 	}
-	return a.UpdateStatus(func(s *state.Status) { s.Cut = true })
+	return a.UpdateStatus(func(s *state.Status) { s.Revoked = true })
 }
 
 // NeedsKeys reports whether the tunnel is down for want of what only its secret has.
 func (a *Attachment) NeedsKeys() bool {
 	t := a.begin().tunnel()
-	return t != nil && !t.HasKeys() && !a.Record.Status.Cut
+	return t != nil && !t.HasKeys() && !a.Record.Status.Revoked
 }
 
 // TriggerHandshake has a tunnel without a session shake hands.

@@ -20,14 +20,14 @@ const InspectTimeout = 2 * time.Second
 
 // Condition says whether a tunnel works.
 type Condition struct {
-	Cut, Dead  bool
-	Unanswered health.Cause
-	// Look is what that is judged by. It is zero for a tunnel that is cut or dead.
-	Look health.Look
+	Revoked, Dead bool
+	Unanswered    health.Cause
+	// Snapshot is what that is judged by. It is zero for a tunnel that is cut or dead.
+	Snapshot health.Snapshot
 }
 
 // Works is also true of a tunnel that has not been tried.
-func (c Condition) Works() bool { return !c.Cut && !c.Dead && c.Unanswered == 0 }
+func (c Condition) Works() bool { return !c.Revoked && !c.Dead && c.Unanswered == 0 }
 
 // ConditionOf is [Attachment.Condition] for a record that has just been read, and may be nil. It takes no lock.
 func ConditionOf(dir state.Dir, r *state.Record) (Condition, error) {
@@ -51,12 +51,12 @@ func inspecting(dir state.Dir, r *state.Record) *Attachment {
 func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 	t := a.likelyTunnel()
 	look, device, err := a.look(t)
-	cut := a.Record.Status.Cut
+	cut := a.Record.Status.Revoked
 	switch {
 	case err != nil:
-		return Condition{Cut: cut, Dead: true}, nil
+		return Condition{Revoked: cut, Dead: true}, nil
 	case cut:
-		return Condition{Cut: true}, device
+		return Condition{Revoked: true}, device
 	case !wireguard.HasKeysOf(device, t.Server()):
 		return Condition{Dead: true}, device
 	}
@@ -64,7 +64,7 @@ func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 	look.Added = a.Record.Added
 	look.Silent = a.Record.Status.Silent
 	look.Verdict = health.Cause(a.Dir.Verdict(a.Record.Key))
-	return Condition{Unanswered: look.Unanswered(time.Now()), Look: look}, device
+	return Condition{Unanswered: look.Unanswered(time.Now()), Snapshot: look}, device
 }
 
 // likelyTunnel returns the one of the record's tunnels that the device is likely to have.
@@ -81,14 +81,14 @@ func (a *Attachment) likelyTunnel() *spec.Tunnel {
 }
 
 // look reads the notes before it asks the engine, which has then seen all that they tell of.
-func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) {
+func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, error) {
 	endpoints := t.Endpoints()
 	notes, notesErr := a.killSwitch.Traffic(endpoints)
 	device, err := a.link(t).LiveDevice()
 	if err != nil {
-		return health.Look{}, nil, err
+		return health.Snapshot{}, nil, err
 	}
-	look := health.Look{NoNotes: notesErr != nil}
+	look := health.Snapshot{NoTimestamps: notesErr != nil}
 	for _, p := range device.Peers {
 		wanted, _ := findPeer(t.Server(), p.PublicKey.String())
 		peer := health.Peer{
@@ -97,11 +97,11 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Look, *wgtypes.Device, error) 
 		}
 		i := slices.Index(endpoints, wireguard.EndpointOf(p))
 		if i >= 0 && notesErr == nil {
-			peer.Notes = health.Notes(notes[i])
+			peer.Timestamps = health.Timestamps(notes[i])
 		}
 		// The clock has gone back since. Left as it is, that handshake would count as the answer to each later one.
 		if peer.Handshake.After(time.Now()) {
-			peer.Handshake = peer.Notes.Replied
+			peer.Handshake = peer.Timestamps.Replied
 		}
 		look.Peers = append(look.Peers, peer)
 	}

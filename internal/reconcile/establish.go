@@ -158,7 +158,7 @@ func (a *Attachment) awaitHandshake(t *spec.Tunnel, deadline time.Time) error {
 	link := a.link(t)
 	// A device that has not been touched must show that its server is still there.
 	since := cmp.Or(a.tx.configured, time.Now())
-	challenge := health.Challenge{Since: since, Deadline: deadline, Tries: 1}
+	challenge := health.LivenessCheck{Since: since, Deadline: deadline, Tries: 1}
 	action := health.Action{Verb: health.AskEngine}
 	for poll := time.Millisecond; ; {
 		var event health.Event = health.Initiated{}

@@ -28,11 +28,11 @@ func spread(servers []spec.Server, round int) (some []spec.Server) {
 }
 
 // quickest tries all servers at once, and returns the accepted find with the shortest round trip, or nil. It releases the others.
-func quickest(ctx context.Context, servers []spec.Server, try func(context.Context, spec.Server) *Find, accept func(*Find) bool) *Find {
-	var best *Find
+func quickest(ctx context.Context, servers []spec.Server, try func(context.Context, spec.Server) *Candidate, accept func(*Candidate) bool) *Candidate {
+	var best *Candidate
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	finds := make(chan *Find)
+	finds := make(chan *Candidate)
 	for _, server := range servers {
 		go func() { finds <- try(ctx, server) }()
 	}
@@ -67,10 +67,10 @@ func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, err
 	s := &search{Attachment: a, offer: offer, from: a.Record.Pending.Tunnel, reserved: new(Reservations)}
 	lockCtx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	err := a.Dir.WithTrials(lockCtx, func() error {
+	err := a.Dir.WithHandshakeProbes(lockCtx, func() error {
 		neighbours := a.Dir.Neighbours(a.Record.Key)
 		free := slices.DeleteFunc(slices.Clone(p.Spec.Servers), func(server spec.Server) bool {
-			return neighbours.On(server.Seat()) != nil
+			return neighbours.On(server.KeyClaim()) != nil
 		})
 		trials, cancel := context.WithTimeout(ctx, 2*trialTimeout)
 		defer cancel()

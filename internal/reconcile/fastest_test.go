@@ -42,17 +42,17 @@ func TestQuickestGoesByTheRoundTrip(t *testing.T) {
 			"0000": {0, 40 * ms}, "0001": {100 * ms, 10 * ms}, "0002": {0, time.Hour}, "0003": {0, ms},
 		}
 		var released []time.Duration
-		try := func(ctx context.Context, server spec.Server) *Find {
+		try := func(ctx context.Context, server spec.Server) *Candidate {
 			trial := trials[server.Name]
 			select {
 			case <-ctx.Done():
 				return nil
 			case <-time.After(trial.lookUp + trial.roundTrip):
-				return &Find{RoundTrip: trial.roundTrip, Release: func() { released = append(released, trial.roundTrip) }}
+				return &Candidate{RoundTrip: trial.roundTrip, Release: func() { released = append(released, trial.roundTrip) }}
 			}
 		}
 		began := time.Now()
-		best := quickest(t.Context(), numbered(4), try, func(find *Find) bool { return find.RoundTrip != ms })
+		best := quickest(t.Context(), numbered(4), try, func(find *Candidate) bool { return find.RoundTrip != ms })
 		assert.Equal(t, 10*ms, best.RoundTrip)
 		assert.Equal(t, []time.Duration{ms, 40 * ms}, released)
 		assert.Equal(t, 40*ms+lateStart, time.Since(began))

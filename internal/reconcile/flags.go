@@ -9,7 +9,7 @@ const (
 	FlagGone          Flag = "gone"
 	FlagHidden        Flag = "hidden"
 	FlagDead          Flag = "dead"
-	FlagCut           Flag = "cut"
+	FlagRevoked       Flag = "cut"
 	FlagUnanswered    Flag = "unanswered"
 	FlagBlocked       Flag = "blocked"
 	FlagNarrowed      Flag = "narrowed"
@@ -41,8 +41,8 @@ var Flags = map[Flag]Advice{
 		"its namespace cannot be seen from here",
 		"run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
 	},
-	FlagDead: {"its tunnel's link or worker is gone", "run keybridgectl sync"},
-	FlagCut:  {"its secret has been deleted", "restore it, and run keybridgectl sync"},
+	FlagDead:    {"its tunnel's link or worker is gone", "run keybridgectl sync"},
+	FlagRevoked: {"its secret has been deleted", "restore it, and run keybridgectl sync"},
 	FlagUnanswered: {
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",

@@ -42,7 +42,7 @@ type Report struct {
 
 	// cures has those that differ from the flag's usual one.
 	cures map[Flag]string
-	seat  spec.Seat
+	seat  spec.KeyClaim
 }
 
 // Advice returns what one of the report's flags means, and its cure.
@@ -67,12 +67,12 @@ type TunnelReport struct {
 	Stopped   uint64 `json:"stoppedPackets"`
 	Rotations int    `json:"rotations"`
 	// Server is the secret's field that is in use, of so many Servers.
-	Server  string `json:"server"`
-	Servers int    `json:"servers"`
-	Moves   int    `json:"moves"`
-	MTU     int    `json:"mtu"`
-	// LastMove is nil before the first.
-	LastMove *MoveReport `json:"lastMove,omitempty"`
+	Server    string `json:"server"`
+	Servers   int    `json:"servers"`
+	Failovers int    `json:"moves"`
+	MTU       int    `json:"mtu"`
+	// LastFailover is nil before the first.
+	LastFailover *FailoverReport `json:"lastMove,omitempty"`
 	// RoundTrip is how long the latest handshake took, in seconds, where that is known.
 	RoundTrip float64 `json:"roundTripSeconds,omitempty"`
 	// Ticket is the id of the server's, if it is one.
@@ -81,8 +81,8 @@ type TunnelReport struct {
 	ForwardedPort *uint16 `json:"forwardedPort,omitempty"`
 }
 
-// MoveReport is a [state.Move].
-type MoveReport struct {
+// FailoverReport is a [state.Failover].
+type FailoverReport struct {
 	At   time.Time `json:"at"`
 	From string    `json:"from"`
 	To   string    `json:"to"`
@@ -111,7 +111,7 @@ func Inspect(dir state.Dir, missing SecretCheck) ([]*Report, error) {
 }
 
 func flagReusedKeys(reports []*Report) {
-	users := map[spec.Seat][]*Report{}
+	users := map[spec.KeyClaim][]*Report{}
 	for _, report := range reports {
 		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
 			users[report.seat] = append(users[report.seat], report)
@@ -178,7 +178,7 @@ func inspect(dir state.Dir, key state.Key, missing SecretCheck) *Report {
 	default:
 		a.inspectNamespace(report)
 	}
-	if report.Tunnel != nil && err == nil && !record.Status.Cut {
+	if report.Tunnel != nil && err == nil && !record.Status.Revoked {
 		secret := record.Revision().Secret
 		report.flagFor(fault.Message(missing(secret.Lookup, secret.Ref)), FlagNoSecret)
 	}
@@ -194,15 +194,15 @@ func reportOf(r *state.Record) *Report {
 		report.Workload = cmp.Or(secret.Pod, secret.Workload)
 	}
 	if t := r.Tunnel(); t != nil {
-		report.seat = t.Server().Seat()
+		report.seat = t.Server().KeyClaim()
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
-			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Moves: r.Status.Moves, MTU: t.Choices.MTU,
+			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Failovers: r.Status.Failovers, MTU: t.Choices.MTU,
 			Ticket: t.Server().Ticket.ID,
 		}
-		if move := r.Status.LastMove; !move.At.IsZero() {
-			report.Tunnel.LastMove = new(MoveReport(move))
+		if move := r.Status.LastFailover; !move.At.IsZero() {
+			report.Tunnel.LastFailover = new(FailoverReport(move))
 		}
 	}
 	return report
@@ -237,10 +237,10 @@ func (a *Attachment) inspectNamespace(report *Report) {
 		report.flag(a.killSwitch.HasUnfilteredLink(a.NS, a.Record.Tunnel().Spec.Link), FlagNoFrameFilter)
 	}
 	condition, device := a.Condition()
-	report.flag(condition.Cut, FlagCut)
+	report.flag(condition.Revoked, FlagRevoked)
 	report.flag(condition.Dead, FlagDead)
 	report.flagFor(condition.Unanswered.String(), FlagUnanswered)
-	report.Tunnel.RoundTrip = condition.Look.RoundTrip().Seconds()
+	report.Tunnel.RoundTrip = condition.Snapshot.RoundTrip().Seconds()
 	a.inspectStatus(report)
 	if device != nil {
 		report.Tunnel.addPeers(device.Peers)

@@ -32,8 +32,8 @@ func (a *Attachment) usable(offer Offer) Offer {
 	return offer
 }
 
-// Move takes the tunnel one step on from a path, whether or not the next server answers. It does nothing if the tunnel has left that path.
-func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path, why string) error {
+// FailOver takes the tunnel one step on from a path, whether or not the next server answers. It does nothing if the tunnel has left that path.
+func (a *Attachment) FailOver(ctx context.Context, offer Offer, leaves spec.Path, why string) error {
 	if a.Path() != leaves {
 		return nil
 	}
@@ -45,8 +45,8 @@ func (a *Attachment) Move(ctx context.Context, offer Offer, leaves spec.Path, wh
 	return a.arrive(ctx, next.Wanted, next.tried, why)
 }
 
-// MoveTo takes the tunnel to what a search has found, after its own server has failed for so long.
-func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause, silence time.Duration) error {
+// FailOverTo takes the tunnel to what a search has found, after its own server has failed for so long.
+func (a *Attachment) FailOverTo(ctx context.Context, find *Candidate, cause health.Cause, silence time.Duration) error {
 	from := a.begin().tunnel()
 	server := find.Proposal.Spec.Server(find.Proposal.Server)
 	free, err := a.claimFreeSeat(ctx, []spec.Server{*server})
@@ -80,11 +80,11 @@ func (a *Attachment) MoveTo(ctx context.Context, find *Find, cause health.Cause,
 		}
 	}
 	return a.UpdateStatus(func(s *state.Status) {
-		s.Mute = slices.DeleteFunc(slices.Clone(s.Mute), func(name string) bool {
+		s.Blackholed = slices.DeleteFunc(slices.Clone(s.Blackholed), func(name string) bool {
 			return name == server.Name || name == from.Choices.Server
 		})
 		if cause == health.ProbeFails && server.Name != from.Choices.Server {
-			s.Mute = lastOf(append(s.Mute, from.Choices.Server), maxMute)
+			s.Blackholed = lastOf(append(s.Blackholed, from.Choices.Server), maxMute)
 		}
 	})
 }
@@ -98,8 +98,8 @@ func (a *Attachment) arrive(ctx context.Context, wanted Wanted, tried []netip.Ad
 	to := describeServer(a.Record.Tunnel())
 	a.Changes.Remark("moved to %s", to)
 	return a.UpdateStatus(func(s *state.Status) {
-		s.Moves++
-		s.LastMove = state.Move{At: time.Now(), From: from, To: to, Why: why}
+		s.Failovers++
+		s.LastFailover = state.Failover{At: time.Now(), From: from, To: to, Why: why}
 		s.Tried = tried
 		s.NotEnrolled = ""
 	})

@@ -23,7 +23,7 @@ func (s *search) reserve(ctx context.Context, server spec.Server) (release func(
 	if server.CanEnrol() {
 		return func() {} // Its key is the workload's alone.
 	}
-	seat := server.Seat()
+	seat := server.KeyClaim()
 	for deadline := time.Now().Add(trialTimeout); ; time.Sleep(headStart) {
 		if ctx.Err() != nil || time.Now().After(deadline) || s.isTaken(server) {
 			return nil
@@ -42,7 +42,7 @@ func (s *search) reserve(ctx context.Context, server spec.Server) (release func(
 }
 
 func (s *search) isTaken(server spec.Server) bool {
-	return s.Dir.Neighbours(s.Record.Key).On(server.Seat()) != nil
+	return s.Dir.Neighbours(s.Record.Key).On(server.KeyClaim()) != nil
 }
 
 // claimFreeSeat returns the index of the first server whose key no other workload has; or else of the first
@@ -52,13 +52,13 @@ func (a *Attachment) claimFreeSeat(ctx context.Context, servers []spec.Server) (
 	if t := a.begin().tunnel(); t != nil {
 		ownKey = t.Server().PublicKey
 	}
-	seats := make([]spec.Seat, len(servers))
+	seats := make([]spec.KeyClaim, len(servers))
 	for i := range servers {
-		seats[i] = servers[i].Seat()
+		seats[i] = servers[i].KeyClaim()
 	}
 	ctx, cancel := context.WithTimeout(ctx, a.LockTimeout)
 	defer cancel()
-	return a.Entry.ClaimFreeSeat(ctx, seats, ownKey)
+	return a.Entry.ClaimFreeKey(ctx, seats, ownKey)
 }
 
 // refuseSharedSeat fails if a workload that runs has a server's seat.
@@ -67,7 +67,7 @@ func (a *Attachment) refuseSharedSeat(ctx context.Context, server spec.Server) e
 	if free >= 0 || err != nil {
 		return err
 	}
-	for _, other := range a.Dir.Neighbours(a.Record.Key).On(server.Seat()) {
+	for _, other := range a.Dir.Neighbours(a.Record.Key).On(server.KeyClaim()) {
 		if !a.hasEnded(other) {
 			return fault.New(fault.Denied,
 				"the secret's key is in use on each of its servers, and a second tunnel would cut the first off: "+

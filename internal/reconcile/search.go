@@ -25,8 +25,8 @@ const (
 	trialTimeout = 1500 * time.Millisecond
 )
 
-// A Find is another server, or another address of the present one, that has answered a trial handshake.
-type Find struct {
+// A Candidate is another server, or another address of the present one, that has answered a trial handshake.
+type Candidate struct {
 	Wanted
 	RoundTrip time.Duration
 	// Release lets other searches try its key again. It may be called twice.
@@ -46,7 +46,7 @@ type search struct {
 }
 
 // Search returns the first server that answers and could be applied, or nil. round counts the searches before it in this outage.
-func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservations, round int) *Find {
+func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservations, round int) *Candidate {
 	s := &search{Attachment: a, offer: a.usable(offer), from: a.tx.tunnel(), reserved: reserved}
 	s.present = s.from.Choices.Server
 	wanted := s.offer.Proposal.Spec
@@ -63,7 +63,7 @@ func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservat
 	if present != nil && present.HasKey() && needsResolver(*present) {
 		fresh = append(fresh, *present)
 	}
-	wasLeft := a.Record.Status.Mute
+	wasLeft := a.Record.Status.Blackholed
 	neighbours := a.Dir.Neighbours(a.Record.Key)
 	for _, server := range others {
 		switch {
@@ -93,13 +93,13 @@ func window(servers []spec.Server, round int) []spec.Server {
 	return windows[round%len(windows)]
 }
 
-func (s *search) isApplicable(find *Find) bool { return s.canPlan(find.Wanted) == nil }
+func (s *search) isApplicable(find *Candidate) bool { return s.canPlan(find.Wanted) == nil }
 
 // race starts a try for each candidate in turn, and returns the first find that is accepted, or nil. It releases the others.
-func race[T any](ctx context.Context, candidates []T, try func(context.Context, T) *Find, accept func(*Find) bool) (winner *Find) {
+func race[T any](ctx context.Context, candidates []T, try func(context.Context, T) *Candidate, accept func(*Candidate) bool) (winner *Candidate) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	finds := make(chan *Find)
+	finds := make(chan *Candidate)
 	running := 0
 	for running > 0 || len(candidates) > 0 && ctx.Err() == nil {
 		var next <-chan time.Time
@@ -128,7 +128,7 @@ func race[T any](ctx context.Context, candidates []T, try func(context.Context, 
 }
 
 // tryServer completes a server, and tries its addresses.
-func (s *search) tryServer(ctx context.Context, server spec.Server) *Find {
+func (s *search) tryServer(ctx context.Context, server spec.Server) *Candidate {
 	// Its enrolment could take the lease from the live tunnel.
 	if isSameGateway(&server, s.from.Server()) && server.Name != s.from.Choices.Server && s.Record.Status.NotEnrolled == "" {
 		return nil
@@ -146,7 +146,7 @@ func (s *search) tryServer(ctx context.Context, server spec.Server) *Find {
 	return find
 }
 
-func (s *search) tryReserved(ctx context.Context, server spec.Server) *Find {
+func (s *search) tryReserved(ctx context.Context, server spec.Server) *Candidate {
 	hosts, err := s.offer.LookUp(ctx, &server)
 	if err != nil {
 		return nil
@@ -167,15 +167,15 @@ func (s *search) tryReserved(ctx context.Context, server spec.Server) *Find {
 	keys := probe.Keys{
 		Private: keyOf(server.PrivateKey.Reveal()), Peer: keyOf(peer.PublicKey), Preshared: keyOf(peer.PresharedKey.Reveal()),
 	}
-	try := func(ctx context.Context, addr netip.Addr) *Find {
+	try := func(ctx context.Context, addr netip.Addr) *Candidate {
 		roundTrip, err := s.trial(ctx, netip.AddrPortFrom(addr, peer.Port), keys)
 		if err != nil {
 			return nil
 		}
 		at := offer.at(server.Name, withHost(hosts, peer.Host, addr))
-		return &Find{Wanted: at.Wanted, RoundTrip: roundTrip, Release: func() {}}
+		return &Candidate{Wanted: at.Wanted, RoundTrip: roundTrip, Release: func() {}}
 	}
-	return race(ctx, s.otherAddresses(server, peer, hosts), try, func(*Find) bool { return true })
+	return race(ctx, s.otherAddresses(server, peer, hosts), try, func(*Candidate) bool { return true })
 }
 
 // otherAddresses leaves out the one in use, and puts those last that have been left already.
@@ -210,7 +210,7 @@ func keyOf(text string) [32]byte {
 
 func (s *search) trial(ctx context.Context, to netip.AddrPort, keys probe.Keys) (time.Duration, error) {
 	s.admitting.Lock()
-	err := s.killSwitch.AdmitTrial(to)
+	err := s.killSwitch.AdmitHandshakeProbe(to)
 	s.admitting.Unlock()
 	if err != nil {
 		s.Log.Debug("no trial", "endpoint", to, "error", err)
@@ -218,5 +218,5 @@ func (s *search) trial(ctx context.Context, to netip.AddrPort, keys probe.Keys) 
 	}
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	return probe.Trial(ctx, s.NS, to, keys)
+	return probe.Handshake(ctx, s.NS, to, keys)
 }

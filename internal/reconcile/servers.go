@@ -36,8 +36,8 @@ type Completer interface {
 type Offer struct {
 	Wanted
 	Completer
-	// RefusesSharedSeat is unset for a workload that may overlap with the one it replaces.
-	RefusesSharedSeat bool
+	// RefusesSharedKey is unset for a workload that may overlap with the one it replaces.
+	RefusesSharedKey bool
 }
 
 // at returns the offer with that server selected. hosts may be nil.
@@ -73,7 +73,7 @@ func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
 			return selected, err
 		}
 	}
-	if offer.RefusesSharedSeat {
+	if offer.RefusesSharedKey {
 		if err := a.refuseSharedSeat(ctx, servers[0]); err != nil {
 			return offer, err
 		}

@@ -120,9 +120,9 @@ type Reply struct {
 	IsSilent bool
 	// NeedsSync is set where it has said something that the record must follow: a refusal, or another grant.
 	NeedsSync bool
-	// IsGranted is set where the gateway knows the key now, under that Term.
+	// IsGranted is set where the gateway knows the key now, under that Epoch.
 	IsGranted bool
-	Term      string
+	Epoch     string
 }
 
 // EnrolAgain shows the running tunnel's key to its gateway once more. It needs no lock.
@@ -140,7 +140,7 @@ func (a *Attachment) EnrolAgain(ctx context.Context, offer Offer) Reply {
 	}
 	samePeer := granted.Peers[0].PublicKey == running.Peers[0].PublicKey && wireguard.SamePresharedKey(granted.Peers[0], running.Peers[0])
 	differs := !samePeer || !slices.Equal(granted.Addresses, running.Addresses)
-	return Reply{IsGranted: true, Term: granted.Ticket.Term, NeedsSync: differs || a.Record.Status.NotEnrolled != ""}
+	return Reply{IsGranted: true, Epoch: granted.Ticket.Epoch, NeedsSync: differs || a.Record.Status.NotEnrolled != ""}
 }
 
 // prepareUndo is for an enrolment that may take the running tunnel's lease from its key, even if no reply arrives.

@@ -79,7 +79,7 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
 	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
-	ticket.Term = grant.Term
+	ticket.Epoch = grant.Epoch
 	ticket.BlocksOtherTraffic = grant.BlocksOtherTraffic
 	l.Ticket = ticket
 	for _, warning := range l.warnings {

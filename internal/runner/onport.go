@@ -34,8 +34,8 @@ type OnPort struct {
 	User string `json:"user,omitempty"`
 }
 
-// TellPort runs the command of a namespace of [Up], unless that has been told the port which it has now. Any other attachment has none.
-func TellPort(ctx context.Context, dir state.Dir, key state.Key) error {
+// RunPortHook runs the command of a namespace of [Up], unless that has been told the port which it has now. Any other attachment has none.
+func RunPortHook(ctx context.Context, dir state.Dir, key state.Key) error {
 	n := &Namespace{Name: key.ContainerID, folder: filepath.Join(runsIn(dir), key.ContainerID)}
 	n.plan, _ = readPlan(n.folder) // Collect reports one that is damaged.
 	if n.OnPort == nil || n.OwnsProcesses || n.Key() != key {

@@ -174,8 +174,8 @@ type Ticket struct {
 	KeyMade, KeyLifetime int64
 	// BlocksOtherTraffic is set where the profile gives a full tunnel, whatever its destinations are.
 	BlocksOtherTraffic bool
-	// Term is that of the gateway which has just granted it. No record has it.
-	Term string
+	// Epoch is that of the gateway which has just granted it. No record has it.
+	Epoch string
 }
 
 // A Lease is what a gateway is told of the workload that enrols.
@@ -188,15 +188,15 @@ type Lease struct {
 // CanEnrol reports whether the server is a ticket that has just been read from its secret.
 func (s *Server) CanEnrol() bool { return s.Ticket.Token.Reveal() != "" }
 
-// A Seat is one key at one server. A server sends to wherever it has last heard a key, so a seat holds one workload.
-type Seat struct{ Key, Peer string }
+// A KeyClaim is one key at one server. A server sends to wherever it has last heard a key, so a seat holds one workload.
+type KeyClaim struct{ Key, Peer string }
 
-// Seat is zero for a ticket that is not enrolled.
-func (s *Server) Seat() Seat {
+// KeyClaim is zero for a ticket that is not enrolled.
+func (s *Server) KeyClaim() KeyClaim {
 	if s.PublicKey == "" || len(s.Peers) == 0 {
-		return Seat{Key: s.PublicKey}
+		return KeyClaim{Key: s.PublicKey}
 	}
-	return Seat{s.PublicKey, s.Peers[0].PublicKey}
+	return KeyClaim{s.PublicKey, s.Peers[0].PublicKey}
 }
 
 // HasKey is false for a server that comes from a record, and for a ticket that is not enrolled.

@@ -51,7 +51,8 @@ func (r record4) decode() (out *Record, err error) {
 
 func encodeStatus(s Status) status3 {
 	return status3{
-		Cut: s.Cut, Rotations: s.Rotations, Moves: s.Moves, LastMove: move3(s.LastMove), Mute: s.Mute, Silent: s.Silent, Tried: s.Tried,
+		Cut: s.Revoked, Rotations: s.Rotations, Moves: s.Failovers, LastMove: move3(s.LastFailover), Mute: s.Blackholed,
+		Silent: s.Silent, Tried: s.Tried,
 		NoStatus: s.NoStatus, NoPort: s.NoPort, LeaseEnds: s.LeaseEnds, NotEnrolled: s.NotEnrolled,
 	}
 }
@@ -59,7 +60,7 @@ func encodeStatus(s Status) status3 {
 func (s status3) decode() Status {
 	// Without the names, a new field fails to compile here.
 	return Status{
-		s.Cut, s.Rotations, s.Moves, Move(s.LastMove), s.Mute, s.Silent, s.Tried, s.NoStatus, s.NoPort, s.LeaseEnds, s.NotEnrolled,
+		s.Cut, s.Rotations, s.Moves, Failover(s.LastMove), s.Mute, s.Silent, s.Tried, s.NoStatus, s.NoPort, s.LeaseEnds, s.NotEnrolled,
 	}
 }
 

@@ -130,7 +130,7 @@ func (e *Entry) Remove(ctx context.Context, before func(last bool) error) error 
 		if err := before(len(names) == 1); err != nil {
 			return err
 		}
-		keysErr := e.KeepSeats()
+		keysErr := e.KeepClaims()
 		return errors.Join(keysErr, unwritable(os.RemoveAll(e.Path)))
 	})
 }

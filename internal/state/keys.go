@@ -22,10 +22,10 @@ const (
 )
 
 // claimsOf returns the names under which a seat is claimed: its key, and that key at its server.
-func claimsOf(seat spec.Seat) []string { return []string{seat.Key, seat.Key + "@" + seat.Peer} }
+func claimsOf(seat spec.KeyClaim) []string { return []string{seat.Key, seat.Key + "@" + seat.Peer} }
 
-// ClaimSeat adds a seat to the attachment's. Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
-func (e *Entry) ClaimSeat(seat spec.Seat) error {
+// ClaimKey adds a seat to the attachment's. Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
+func (e *Entry) ClaimKey(seat spec.KeyClaim) error {
 	for _, name := range each(claimsOf(seat), digest) {
 		err := os.Symlink(name, filepath.Join(e.Path, claimPrefix+"-"+name))
 		if err != nil && !errors.Is(err, fs.ErrExist) {
@@ -55,31 +55,31 @@ func (e *Entry) joinUsers(folder string) error {
 	}
 }
 
-// ClaimFreeSeat claims one that no other attachment has, and returns its index, or -1. That is the first whose key is
+// ClaimFreeKey claims one that no other attachment has, and returns its index, or -1. That is the first whose key is
 // ownKey or nobody else's, if there is one. Replicas that start or move together each get another. An empty key is yet to be made.
-func (e *Entry) ClaimFreeSeat(ctx context.Context, seats []spec.Seat, ownKey string) (index int, err error) {
+func (e *Entry) ClaimFreeKey(ctx context.Context, seats []spec.KeyClaim, ownKey string) (index int, err error) {
 	err = e.dir.WithNetwork(ctx, keysFolder, func() error {
 		others := e.dir.Neighbours(e.Key)
-		isFree := func(seat spec.Seat) bool { return others.On(seat) == nil }
-		index = slices.IndexFunc(seats, func(seat spec.Seat) bool { return !others.Have(seat.Key) || seat.Key == ownKey && isFree(seat) })
+		isFree := func(seat spec.KeyClaim) bool { return others.On(seat) == nil }
+		index = slices.IndexFunc(seats, func(seat spec.KeyClaim) bool { return !others.Have(seat.Key) || seat.Key == ownKey && isFree(seat) })
 		if index < 0 {
 			index = slices.IndexFunc(seats, isFree)
 		}
 		if index < 0 || seats[index].Key == "" {
 			return nil
 		}
-		return e.ClaimSeat(seats[index])
+		return e.ClaimKey(seats[index])
 	})
 	return index, err
 }
 
-// WithTrials runs f while no other ADD tries servers. One's trial would draw away the traffic of a seat that the other has just taken.
-func (d Dir) WithTrials(ctx context.Context, f func() error) error {
+// WithHandshakeProbes runs f while no other ADD tries servers. One's trial would draw away the traffic of a seat that the other has just taken.
+func (d Dir) WithHandshakeProbes(ctx context.Context, f func() error) error {
 	return d.WithNetwork(ctx, ".trials", f)
 }
 
-// KeepSeats gives up the attachment's other claims.
-func (e *Entry) KeepSeats(seats ...spec.Seat) error {
+// KeepClaims gives up the attachment's other claims.
+func (e *Entry) KeepClaims(seats ...spec.KeyClaim) error {
 	var kept []string
 	for _, seat := range seats {
 		kept = append(kept, each(claimsOf(seat), digest)...)
@@ -117,19 +117,19 @@ type Neighbours struct {
 	of    Key
 	users map[string][]Key
 	// recorded has the seats in each neighbour's record. An earlier release has claimed only the key.
-	recorded map[Key][]spec.Seat
+	recorded map[Key][]spec.KeyClaim
 }
 
 // Neighbours returns those of an attachment.
 func (d Dir) Neighbours(of Key) *Neighbours {
-	return &Neighbours{d, of, map[string][]Key{}, map[Key][]spec.Seat{}}
+	return &Neighbours{d, of, map[string][]Key{}, map[Key][]spec.KeyClaim{}}
 }
 
 // Have reports whether any has a public key.
 func (n *Neighbours) Have(publicKey string) bool { return len(n.claiming(publicKey)) > 0 }
 
 // On returns those that have a seat.
-func (n *Neighbours) On(seat spec.Seat) []Key {
+func (n *Neighbours) On(seat spec.KeyClaim) []Key {
 	if !n.Have(seat.Key) {
 		return nil
 	}
@@ -145,14 +145,14 @@ func (n *Neighbours) On(seat spec.Seat) []Key {
 	return holders
 }
 
-func (n *Neighbours) seatsOf(other Key) []spec.Seat {
+func (n *Neighbours) seatsOf(other Key) []spec.KeyClaim {
 	seats, known := n.recorded[other]
 	if known {
 		return seats
 	}
 	// One whose record is damaged or not saved yet goes by its claims.
 	if r, _ := n.dir.Load(other); r != nil {
-		seats = r.Seats()
+		seats = r.KeyClaims()
 	}
 	n.recorded[other] = seats
 	return seats

@@ -39,9 +39,9 @@ func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
 	other, err := dir.Create(t.Context(), neighbour)
 	require.NoError(t, err)
 	defer other.Unlock()
-	a, b, c := spec.Seat{Key: "a", Peer: "x"}, spec.Seat{Key: "b", Peer: "x"}, spec.Seat{Key: "c", Peer: "x"}
-	claim := func(e *state.Entry, seats ...spec.Seat) int {
-		i, err := e.ClaimFreeSeat(t.Context(), seats, "")
+	a, b, c := spec.KeyClaim{Key: "a", Peer: "x"}, spec.KeyClaim{Key: "b", Peer: "x"}, spec.KeyClaim{Key: "c", Peer: "x"}
+	claim := func(e *state.Entry, seats ...spec.KeyClaim) int {
+		i, err := e.ClaimFreeKey(t.Context(), seats, "")
 		require.NoError(t, err)
 		return i
 	}
@@ -50,14 +50,14 @@ func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
 	assert.Equal(t, 2, claim(other, a, b, c))
 	assert.Equal(t, -1, claim(entry, c))
 
-	elsewhere, fresh := spec.Seat{Key: "c", Peer: "y"}, spec.Seat{Key: "d", Peer: "x"}
+	elsewhere, fresh := spec.KeyClaim{Key: "c", Peer: "y"}, spec.KeyClaim{Key: "d", Peer: "x"}
 	assert.Equal(t, 2, claim(entry, c, elsewhere, fresh), "a free key comes first")
 	assert.Equal(t, 1, claim(entry, c, elsewhere), "then a server that the key's other holder is not on")
 	assert.Equal(t, -1, claim(other, elsewhere))
 
-	require.NoError(t, entry.KeepSeats(b))
+	require.NoError(t, entry.KeepClaims(b))
 	assert.Equal(t, 0, claim(other, a, b, c))
-	require.NoError(t, other.ClaimSeat(b))
+	require.NoError(t, other.ClaimKey(b))
 	assert.Equal(t, []state.Key{key}, dir.Neighbours(neighbour).On(b))
 }
 

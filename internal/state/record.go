@@ -75,11 +75,11 @@ func (r *Record) AnyTunnel() *spec.Tunnel {
 	return r.Tunnel()
 }
 
-// Seats returns those of both revisions.
-func (r *Record) Seats() (seats []spec.Seat) {
+// KeyClaims returns those of both revisions.
+func (r *Record) KeyClaims() (seats []spec.KeyClaim) {
 	for _, revision := range []*Revision{r.Applied, r.Pending} {
 		if revision != nil && revision.Tunnel != nil {
-			seats = append(seats, revision.Tunnel.Server().Seat())
+			seats = append(seats, revision.Tunnel.Server().KeyClaim())
 		}
 	}
 	return seats
@@ -160,16 +160,16 @@ type Digests struct {
 
 // Status is what has been observed, and the namespace cannot tell. Whoever observes it writes it.
 type Status struct {
-	// Cut is set while the secret is gone from its store.
-	Cut bool
+	// Revoked is set while the secret is gone from its store.
+	Revoked bool
 	// Rotations counts the changes of a private or preshared key.
 	Rotations int
-	// Moves counts the changes to the next server or address.
-	Moves int
-	// LastMove is zero before the first.
-	LastMove Move
-	// Mute names the servers that were left because the probe failed, the earliest first.
-	Mute []string
+	// Failovers counts the changes to the next server or address.
+	Failovers int
+	// LastFailover is zero before the first.
+	LastFailover Failover
+	// Blackholed names the servers that were left because the probe failed, the earliest first.
+	Blackholed []string
 	// Silent is when a sync last found the tunnel unanswered. It stays so, across a move, until it shakes hands.
 	Silent time.Time
 	// Tried holds the server's addresses that have been left since it last answered.
@@ -183,8 +183,8 @@ type Status struct {
 	NotEnrolled string
 }
 
-// Move tells of one change of server.
-type Move struct {
+// Failover tells of one change of server.
+type Failover struct {
 	At time.Time
 	// From and To each name a server, with its endpoint.
 	From, To string

@@ -107,7 +107,7 @@ func TestFormat2IsMigrated(t *testing.T) {
 		`"moves": 1`, `"moves": 1, "cut": true, "silent": "2026-12-26T01:47:01Z", "findings": {"probeFails": true, "noStatus": "taken"}`)
 	assert.Equal(t, "001.conf", r.Tunnel().Server().Name)
 	assert.Equal(t, state.Status{
-		Cut: true, Moves: 1, Silent: time.Date(2026, 12, 26, 1, 47, 1, 0, time.UTC), Tried: []netip.Addr{netip.MustParseAddr("192.0.2.9")},
+		Revoked: true, Failovers: 1, Silent: time.Date(2026, 12, 26, 1, 47, 1, 0, time.UTC), Tried: []netip.Addr{netip.MustParseAddr("192.0.2.9")},
 		NoStatus: "taken",
 	}, r.Status)
 
@@ -137,7 +137,7 @@ func TestUnchangedRecordIsNotWritten(t *testing.T) {
 	require.NoError(t, entry.Save(r))
 	require.NoError(t, os.Mkdir(filepath.Join(entry.Path, state.RecordFile+".new"), 0o700))
 	require.NoError(t, entry.Save(r))
-	r.Status.Moves++
+	r.Status.Failovers++
 	require.ErrorContains(t, entry.Save(r), "cannot write")
 }
 
@@ -160,7 +160,7 @@ func TestFormat1IsMigrated(t *testing.T) {
 	).Replace(stored(t, "1")))
 	require.NoError(t, err)
 	assert.Nil(t, r.Applied)
-	assert.Equal(t, []any{true, 2, uint16(5000)}, []any{r.Status.Cut, r.FailedReleases, r.Pending.Tunnel.Server().ListenPort})
+	assert.Equal(t, []any{true, 2, uint16(5000)}, []any{r.Status.Revoked, r.FailedReleases, r.Pending.Tunnel.Server().ListenPort})
 	assert.Equal(t, endpoint, r.Pending.Tunnel.Choices.Endpoints[peer])
 	assert.Empty(t, r.Pending.Tunnel.Server().Peers[0].Host)
 }

@@ -90,7 +90,7 @@ func TestTunnelGoesToTheFastestServer(t *testing.T) {
 	w.Trickle(lab.Inside4, lab.Port)
 	gateways[1].Stop()
 	w.AwaitSeenAs(lab.Inside4, gateways[2].Endpoint)
-	assert.Equal(t, 1, reportOf(l, w).Tunnel.Moves)
+	assert.Equal(t, 1, reportOf(l, w).Tunnel.Failovers)
 }
 
 func TestTunnelsShareOneKeyOnServersOfTheirOwn(t *testing.T) {

@@ -42,7 +42,7 @@ func TestTunnelIsNotMovedForAnotherServersSilence(t *testing.T) {
 
 	l.Eventually("the agent has found it well again", func() bool { return recordOf(l, w).Tunnel().Choices.ProbedMTU != 0 })
 	assert.Equal(t, healthy.Endpoint, w.SeenAs(lab.Inside4))
-	assert.Equal(t, 1, reportOf(l, w).Tunnel.Moves)
+	assert.Equal(t, 1, reportOf(l, w).Tunnel.Failovers)
 }
 
 // leaveOneDescriptor returns the way to give a process its former limit.

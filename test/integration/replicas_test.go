@@ -57,7 +57,7 @@ func TestTunnelFollowsItsGatewayToAnotherReplica(t *testing.T) {
 		require.NoError(t, lab.Pass(streams[1].Near, streams[1].Far, lab.Timeout))
 		assert.Equal(t, r.Source, idle.SeenAs(lab.Inside4))
 	}
-	assert.Zero(t, reportOf(l, busy).Tunnel.Moves)
+	assert.Zero(t, reportOf(l, busy).Tunnel.Failovers)
 	assert.Zero(t, l.InClear())
 }
 
@@ -109,7 +109,7 @@ func TestTunnelStaysOffAGatewayWithoutItsSource(t *testing.T) {
 	awaitFlags(l, w, "unanswered")
 	active.Start()
 	w.AwaitSeenAs(lab.Inside4, active.Source4)
-	assert.Zero(t, reportOf(l, w).Tunnel.Moves)
+	assert.Zero(t, reportOf(l, w).Tunnel.Failovers)
 	assert.Contains(t, standby.Get(gatewayPages+"/metrics"), `keybridge_gateway_serving{profile="billing"} 0`)
 }
 

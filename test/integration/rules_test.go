@@ -61,7 +61,7 @@ func trial(addr string) func(*ruleLab) (*lab.Arrivals, func()) {
 		killSwitch, err := firewall.Open(ns)
 		require.NoError(l, err)
 		defer killSwitch.Close()
-		require.NoError(l, killSwitch.AdmitTrial(netip.AddrPortFrom(netip.MustParseAddr(addr), lab.GatewayPort)))
+		require.NoError(l, killSwitch.AdmitHandshakeProbe(netip.AddrPortFrom(netip.MustParseAddr(addr), lab.GatewayPort)))
 		source := map[string]string{lab.Outside4: underlay4, lab.Outside6: underlay6}[addr]
 		for _, call := range []lab.Call{{Port: lab.GatewayPort + 1, Mark: datapath.Mark}, {Port: lab.GatewayPort, Source: source}} {
 			call.Network, call.Addr = "udp", addr

@@ -34,7 +34,7 @@ func TestTunnelSkipsDeadServersInOneMove(t *testing.T) {
 
 	awaitFlags(l, w)
 	tunnel := reportOf(l, w).Tunnel
-	assert.Equal(t, 1, tunnel.Moves)
+	assert.Equal(t, 1, tunnel.Failovers)
 	assert.Equal(t, "022.conf", tunnel.Server)
 	assert.GreaterOrEqual(t, trials.Packets(), uint64(20))
 	why := `000.conf at ` + first.Endpoint + `:51820 has been silent for [\d.]+m?s, and 022.conf has answered in \d`
@@ -66,7 +66,7 @@ func TestTunnelStaysThroughAFaultOfTheNode(t *testing.T) {
 	l.Eventually("the rule is back", func() bool { return strings.Contains(l.Printed(), "masquerade") })
 	w.AwaitSeenAs(lab.Inside4, first.Endpoint)
 	lab.RequireEcho(t, conn, 1000)
-	assert.Zero(t, reportOf(l, w).Tunnel.Moves)
+	assert.Zero(t, reportOf(l, w).Tunnel.Failovers)
 }
 
 func TestTunnelStaysWithFailoverOff(t *testing.T) {
@@ -93,11 +93,11 @@ func TestTunnelStaysOnceEveryServerFailsItsProbe(t *testing.T) {
 	l := newLab(t)
 	startAgent(l, "--interval", "1000h")
 	w := attachTo(l, accountsAt(l.NewGateway(), l.NewGateway()), "KEYBRIDGE_PROBE="+lab.Inside4+":1", "KEYBRIDGE_FAILOVER=1s")
-	l.Eventually("it has tried the other", func() bool { time.Sleep(time.Second); return reportOf(l, w).Tunnel.Moves == 1 })
-	assert.Contains(t, reportOf(l, w).Tunnel.LastMove.Why, "has failed the probe")
+	l.Eventually("it has tried the other", func() bool { time.Sleep(time.Second); return reportOf(l, w).Tunnel.Failovers == 1 })
+	assert.Contains(t, reportOf(l, w).Tunnel.LastFailover.Why, "has failed the probe")
 	awaitFlags(l, w, "unanswered")
 	time.Sleep(10 * time.Second)
-	assert.Equal(t, 1, reportOf(l, w).Tunnel.Moves)
+	assert.Equal(t, 1, reportOf(l, w).Tunnel.Failovers)
 }
 
 func TestTunnelTriesNoKeyThatAnotherHoldsThere(t *testing.T) {

@@ -155,7 +155,7 @@ func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
 		}
 		_, err := l.Gateway.Ask(lab.Call{Addr: forwardedAccount.Addr4, Port: 41234})
 		require.NoError(t, err)
-		assert.Equal(t, 1, reportOf(l, moved).Tunnel.Moves)
+		assert.Equal(t, 1, reportOf(l, moved).Tunnel.Failovers)
 		assert.Equal(t, leases[0].PublicKey, g.List().Leases[0].PublicKey)
 		assert.Equal(t, workers, l.Workers())
 	}

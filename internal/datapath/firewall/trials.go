@@ -24,8 +24,8 @@ func (r *ruleset) admitTrials(c *chain, f family) {
 	c.add(f.tag("a trial handshake"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), accept)
 }
 
-// AdmitTrial lets datagrams with the tunnel's mark out to an endpoint, for a few seconds.
-func (k *KillSwitch) AdmitTrial(to netip.AddrPort) error {
+// AdmitHandshakeProbe lets datagrams with the tunnel's mark out to an endpoint, for a few seconds.
+func (k *KillSwitch) AdmitHandshakeProbe(to netip.AddrPort) error {
 	set := &nftables.Set{Table: mainTable, Name: trialsSet + familyOf(to.Addr()).suffix}
 	element := []nftables.SetElement{endpointElement(to)}
 	// Adding an element that is there would not renew it.

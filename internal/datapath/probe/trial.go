@@ -19,10 +19,10 @@ var trialPauses = []time.Duration{250 * time.Millisecond, 350 * time.Millisecond
 // ErrNoReply marks a server that has not answered a trial.
 var ErrNoReply = errors.New("the server does not answer")
 
-// Trial shakes hands with a server beside the tunnel, until ctx ends, and returns the round trip. Its datagrams leave
+// Handshake shakes hands with a server beside the tunnel, until ctx ends, and returns the round trip. Its datagrams leave
 // as the tunnel's do, so the kill switch must admit them. The server then sends this key's traffic to the trial's
 // port, until it hears from the key's tunnel again.
-func Trial(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) (time.Duration, error) {
+func Handshake(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) (time.Duration, error) {
 	i, err := newInitiator(keys)
 	if err != nil {
 		return 0, err

@@ -19,7 +19,7 @@ type sight struct {
 // problem is the zero Event for a tunnel that works.
 func (s sight) problem() kube.Event {
 	switch {
-	case s.Cut:
+	case s.Revoked:
 		return kube.Event{
 			Warning: true, Reason: "TunnelCut",
 			Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back.",
@@ -43,7 +43,7 @@ func (s sight) readiness() (status string, why kube.Event) {
 	switch {
 	case problem.Warning:
 		return "False", problem
-	case !s.Look.HasAnswered():
+	case !s.Snapshot.HasAnswered():
 		return "False", kube.Event{Reason: "TunnelStarting", Message: "The tunnel has not answered yet."}
 	}
 	return "True", kube.Event{Reason: "TunnelAnswers"}

@@ -84,8 +84,8 @@ func (r *Reporter) Observe(key state.Key) {
 		return // Its DEL has begun during the look, and has removed the tunnel on purpose.
 	}
 	t := record.Tunnel()
-	sharers := r.Dir.Neighbours(key).On(t.Server().Seat())
-	now := sight{Condition: condition, moves: record.Status.Moves, sharesKey: sharers != nil}
+	sharers := r.Dir.Neighbours(key).On(t.Server().KeyClaim())
+	now := sight{Condition: condition, moves: record.Status.Failovers, sharesKey: sharers != nil}
 	if condition.Unanswered != 0 {
 		now.trace = p.seen.trace
 		if p.seen.Unanswered == 0 {
@@ -95,7 +95,7 @@ func (r *Reporter) Observe(key state.Key) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, record.Status.LastMove.Why)...)
+	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, record.Status.LastFailover.Why)...)
 	p.unsent = p.unsent[max(0, len(p.unsent)-maxUnsent):]
 	p.seen = now
 	p.looked = true
@@ -117,7 +117,7 @@ func (r *Reporter) podOf(key state.Key) *pod {
 	if r.pods[key] == nil {
 		id := record.Applied.Secret.Identity
 		r.pods[key] = &pod{
-			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Moves},
+			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Failovers},
 		}
 	}
 	return r.pods[key]

@@ -44,7 +44,7 @@ func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
 			close(waiting)
 			<-t.Context().Done()
 		}
-		return reconcile.Condition{Cut: true}, nil
+		return reconcile.Condition{Revoked: true}, nil
 	}
 	go r.Observe(frozen)
 	<-waiting

@@ -111,8 +111,8 @@ type Grant struct {
 	KeyLifetime uint32 `json:"keyLifetime"`
 	// BlocksOtherTraffic lets a node tell a change of otherTraffic from a destination that has left the profile.
 	BlocksOtherTraffic bool `json:"blocksOtherTraffic,omitempty"`
-	// Term differs between replicas, and changes whenever one begins to serve. The workloads of an earlier term have no session there.
-	Term string `json:"term,omitempty"`
+	// Epoch differs between replicas, and changes whenever one begins to serve. The workloads of an earlier term have no session there.
+	Epoch string `json:"term,omitempty"`
 }
 
 // Hash is all that a gateway keeps of a token.
