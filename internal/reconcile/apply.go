@@ -37,7 +37,7 @@ func (a *Attachment) protect(t *spec.Tunnel) error {
 
 // filterFrames stops packet sockets on each link that the namespace has by now.
 func (a *Attachment) filterFrames(t *spec.Tunnel) error {
-	changed, err := a.killSwitch.FilterFrames(a.NS, t.Spec.Link)
+	changed, err := a.Datapath.FilterFrames(t.Spec.Link)
 	if changed {
 		a.Changes.touch(datapath.PartFrameFilter)
 	}
@@ -58,12 +58,12 @@ func (a *Attachment) install(policy firewall.Policy) error {
 	tx := a.tx
 	if tx.installed != "" || tx.tunnel() != nil {
 		digest := a.digestOf(policy)
-		if digest == tx.installed || tx.installed == "" && a.killSwitch.IsInstalled(digest) {
+		if digest == tx.installed || tx.installed == "" && a.Datapath.IsInstalled(digest) {
 			tx.installed = digest
 			return nil
 		}
 	}
-	digest, changed, err := a.killSwitch.Install(a.Record.Owner(), policy)
+	digest, changed, err := a.Datapath.Install(a.Record.Owner(), policy)
 	tx.installed = digest
 	if err != nil {
 		return err
@@ -99,7 +99,7 @@ func (a *Attachment) digestOf(policy firewall.Policy) string {
 // five seconds. Without keys it only keeps the protected destinations unreachable.
 func (a *Attachment) converge(t *spec.Tunnel) error {
 	if !t.HasKeys() {
-		parts, err := removeDifferences(a.routing(t).Compare)
+		parts, err := removeDifferences(a.compareRoutes(t))
 		a.Changes.touch(parts...)
 		return err
 	}
@@ -111,7 +111,7 @@ func (a *Attachment) converge(t *spec.Tunnel) error {
 			return err
 		}
 	}
-	parts, err := removeDifferences(link.CompareSettings, link.CompareAddresses, a.routing(t).Compare)
+	parts, err := removeDifferences(link.CompareSettings, link.CompareAddresses, a.compareRoutes(t))
 	if err != nil {
 		return err
 	}

@@ -39,6 +39,8 @@ type Node struct {
 	NoRevive bool
 	// WorkerTimeout bounds the wait for a worker's answer. Zero is the worker's default.
 	WorkerTimeout time.Duration
+	// OpenDatapath opens a recorded namespace. Nil opens the real one.
+	OpenDatapath func(netns.Ref) (Datapath, error)
 }
 
 // Attachment is one workload's interface while a call works on it.
@@ -47,7 +49,9 @@ type Attachment struct {
 	Record *state.Record
 	// Entry is nil until the attachment is locked, and when the state folder has nothing about it.
 	Entry *state.Entry
-	// NS is nil until the namespace is entered, and when it is gone.
+	// Datapath is nil until the namespace is entered, and when it is gone.
+	Datapath Datapath
+	// NS is the real namespace behind Datapath, for what only the CNI verbs, list and a trace ask of it.
 	NS      *netns.NS
 	Changes Changes
 
@@ -77,6 +81,15 @@ func (a *Attachment) LockAndLoad(ctx context.Context, key state.Key) (err error)
 	return err
 }
 
+// EnterNamespaceOf enters a record's namespace. Where that cannot be found, the error is [netns.ErrGone] or [netns.ErrHidden].
+func (a *Attachment) EnterNamespaceOf(r *state.Record) (err error) {
+	if a.OpenDatapath == nil {
+		return a.Enter(r.NetNS.Open())
+	}
+	a.Datapath, err = a.OpenDatapath(r.NetNS)
+	return err
+}
+
 // Enter takes over a namespace that has just been opened, or passes on why it has not.
 func (a *Attachment) Enter(ns *netns.NS, err error) error {
 	if err != nil {
@@ -88,6 +101,7 @@ func (a *Attachment) Enter(ns *netns.NS, err error) error {
 		return err
 	}
 	a.NS = ns
+	a.Datapath = linux{a.killSwitch, a}
 	return nil
 }
 
@@ -98,6 +112,7 @@ func (a *Attachment) EnterPlain(ns *netns.NS, err error) error {
 	}
 	a.NS = ns
 	a.killSwitch = firewall.OnDemand(ns)
+	a.Datapath = linux{a.killSwitch, a}
 	return nil
 }
 
@@ -106,9 +121,8 @@ func (a *Attachment) Close() {
 	if a.Entry != nil {
 		a.Entry.Unlock()
 	}
-	if a.NS != nil {
-		a.killSwitch.Close()
-		a.NS.Close()
+	if a.Datapath != nil {
+		a.Datapath.Close()
 	}
 }
 
@@ -146,13 +160,7 @@ func (a *Attachment) worker() worker.Worker {
 
 func (a *Attachment) forwarder() forwarder.Forwarder { return forwarder.In(a.Dir.Path(a.Record.Key)) }
 
-func (a *Attachment) link(t *spec.Tunnel) *wireguard.Link {
-	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker(), Seen: &a.seen}
-	if a.Entry != nil {
-		link.Helpers = a.Entry.Helpers
-	}
-	return link
-}
+func (a *Attachment) link(t *spec.Tunnel) Link { return a.Datapath.Link(t) }
 
 func (a *Attachment) routing(t *spec.Tunnel) routing.Routing {
 	return routing.Routing{NS: a.NS, Tunnel: t}
@@ -171,10 +179,14 @@ func (a *Attachment) RemoveCgroup() error { return a.worker().Cgroup().Remove() 
 
 // RemoveKillSwitch takes the routes, the rules and the kill switch away.
 func (a *Attachment) RemoveKillSwitch() error {
-	if _, err := removeDifferences(a.routing(nil).Compare); err != nil {
+	if _, err := removeDifferences(a.compareRoutes(nil)); err != nil {
 		return err
 	}
-	return a.killSwitch.Remove()
+	return a.Datapath.Remove()
+}
+
+func (a *Attachment) compareRoutes(t *spec.Tunnel) comparison {
+	return func() ([]datapath.Difference, error) { return a.Datapath.CompareRoutes(t) }
 }
 
 // A comparison finds the differences in one part of the tunnel.

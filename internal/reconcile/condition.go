@@ -29,14 +29,20 @@ type Condition struct {
 // Works is also true of a tunnel that has not been tried.
 func (c Condition) Works() bool { return !c.Revoked && !c.Dead && c.Unanswered == 0 }
 
-// ConditionOf is [Attachment.Condition] for a record that has just been read, and may be nil. It takes no lock.
+// ConditionOf is [Node.ConditionOf] on the real datapath.
 func ConditionOf(dir state.Dir, r *state.Record) (Condition, error) {
+	return Node{Dir: dir}.ConditionOf(r)
+}
+
+// ConditionOf is [Attachment.Condition] for a record that has just been read, and may be nil. It takes no lock.
+func (n Node) ConditionOf(r *state.Record) (Condition, error) {
 	if r == nil || r.Tunnel() == nil {
 		return Condition{}, errors.New("the attachment has no tunnel")
 	}
-	a := inspecting(dir, r)
+	a := inspecting(n.Dir, r)
+	a.OpenDatapath = n.OpenDatapath
 	defer a.Close()
-	if err := a.Enter(r.NetNS.Open()); err != nil {
+	if err := a.EnterNamespaceOf(r); err != nil {
 		return Condition{}, err
 	}
 	c, _ := a.Condition()
@@ -83,7 +89,7 @@ func (a *Attachment) likelyTunnel() *spec.Tunnel {
 // look reads the notes before it asks the engine, which has then seen all that they tell of.
 func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, error) {
 	endpoints := t.Endpoints()
-	notes, notesErr := a.killSwitch.Traffic(endpoints)
+	notes, notesErr := a.Datapath.Traffic(endpoints)
 	device, err := a.link(t).LiveDevice()
 	if err != nil {
 		return health.Snapshot{}, nil, err

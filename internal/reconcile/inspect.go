@@ -234,7 +234,7 @@ func (a *Attachment) inspectNamespace(report *Report) {
 	if a.CheckKillSwitch() != nil {
 		report.flag(true, FlagNoKillSwitch)
 	} else {
-		report.flag(a.killSwitch.HasUnfilteredLink(a.NS, a.Record.Tunnel().Spec.Link), FlagNoFrameFilter)
+		report.flag(a.killSwitch.HasUnfilteredLink(a.Record.Tunnel().Spec.Link), FlagNoFrameFilter)
 	}
 	condition, device := a.Condition()
 	report.flag(condition.Revoked, FlagRevoked)

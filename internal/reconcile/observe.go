@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
-	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -39,22 +38,22 @@ func (a *Attachment) plan(wanted Wanted) (*state.Revision, error) {
 }
 
 func (a *Attachment) observeUnderlay(hosts spec.Hosts) (*Underlay, error) {
-	link, err := a.NS.Link(a.Record.IfName)
-	if link == nil {
+	mtu, err := a.Datapath.LinkMTU(a.Record.IfName)
+	if mtu == 0 {
 		return nil, errors.Join(fmt.Errorf("there is no interface %s for the tunnel to run over", a.Record.IfName), err)
 	}
-	underlay := &Underlay{MTU: link.Attrs().MTU, Routes: map[netip.Addr]Route{}}
+	underlay := &Underlay{MTU: mtu, Routes: map[netip.Addr]Route{}}
 	for _, addrs := range hosts {
 		for _, addr := range addrs {
 			// Where there is no choice, the answer would change nothing.
 			usable := len(addrs) == 1 || a.reaches(addr)
-			underlay.Routes[addr] = Route{Usable: usable, MTU: routing.MTUTo(a.NS, addr)}
+			underlay.Routes[addr] = Route{Usable: usable, MTU: a.Datapath.MTUTo(addr)}
 		}
 	}
 	if running := a.begin().tunnel(); running != nil {
 		for _, endpoint := range running.Choices.Endpoints {
 			if _, known := underlay.Routes[endpoint.Addr()]; !known {
-				underlay.Routes[endpoint.Addr()] = Route{MTU: routing.MTUTo(a.NS, endpoint.Addr())}
+				underlay.Routes[endpoint.Addr()] = Route{MTU: a.Datapath.MTUTo(endpoint.Addr())}
 			}
 		}
 	}
@@ -78,17 +77,14 @@ func (a *Attachment) validate(t *spec.Tunnel) error {
 
 // checkOwner refuses a namespace that has another attachment's kill switch.
 func (a *Attachment) checkOwner() error {
-	owner, err := a.killSwitch.Owner()
+	owner, err := a.Datapath.Owner()
 	if err == nil && owner != "" && owner != a.Record.Owner() {
 		return firewall.ErrTaken
 	}
 	return err
 }
 
-// reaches reports whether the tunnel's own datagrams have a route to addr. What the node masquerades needs one there too.
-func (a *Attachment) reaches(addr netip.Addr) bool {
-	return routing.RoutedInWorkload(a.NS, addr) && (len(a.Record.Masquerade) == 0 || routing.RoutedOnNode(addr))
-}
+func (a *Attachment) reaches(addr netip.Addr) bool { return a.Datapath.IsRouted(addr) }
 
 // unrouted returns an endpoint to which there is no route, or zero.
 func (a *Attachment) unrouted(t *spec.Tunnel) netip.AddrPort {
@@ -137,7 +133,7 @@ func (a *Attachment) warnOfGivenMTU(t *spec.Tunnel) {
 	}
 	fits := spec.MaxMTU
 	for _, endpoint := range t.Choices.Endpoints {
-		if mtu := routing.MTUTo(a.NS, endpoint.Addr()); mtu > 0 {
+		if mtu := a.Datapath.MTUTo(endpoint.Addr()); mtu > 0 {
 			fits = min(fits, mtu-spec.OverheadTo(endpoint.Addr()))
 		}
 	}

@@ -93,6 +93,9 @@ func (t *tracer) traceRecord(dir state.Dir, r *state.Record) Trace {
 
 // traceOnce is for a tunnel that is installed, and not yet in the record. It never returns zero.
 func (a *Attachment) traceOnce(tunnel *spec.Tunnel) Trace {
+	if a.NS == nil {
+		return untraced
+	}
 	t := openTracer()
 	defer t.close()
 	return a.blameClock(tunnel, t.trace(a, tunnel))

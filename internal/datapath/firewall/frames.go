@@ -48,12 +48,12 @@ func (r *ruleset) filterFrames(link *netlink.LinkAttrs) {
 }
 
 // FilterFrames stops packet sockets on each link beside the tunnel. It does nothing on a kernel that cannot.
-func (k *KillSwitch) FilterFrames(ns *netns.NS, tunnel string) (changed bool, err error) {
+func (k *KillSwitch) FilterFrames(tunnel string) (changed bool, err error) {
 	// A try fails if a link goes or is renamed meanwhile.
 	const tries = 3
 	for range tries {
 		var change frameChange
-		change, err = k.compareFrameFilter(ns, tunnel)
+		change, err = k.compareFrameFilter(tunnel)
 		if err != nil || len(change.missing) == 0 {
 			return false, err
 		}
@@ -66,8 +66,8 @@ func (k *KillSwitch) FilterFrames(ns *netns.NS, tunnel string) (changed bool, er
 }
 
 // HasUnfilteredLink reports whether [KillSwitch.FilterFrames] would change something.
-func (k *KillSwitch) HasUnfilteredLink(ns *netns.NS, tunnel string) bool {
-	change, err := k.compareFrameFilter(ns, tunnel)
+func (k *KillSwitch) HasUnfilteredLink(tunnel string) bool {
+	change, err := k.compareFrameFilter(tunnel)
 	return err == nil && len(change.missing) > 0 && !LacksFrameFilter()
 }
 
@@ -79,8 +79,9 @@ type frameChange struct {
 	isDamaged bool
 }
 
-func (k *KillSwitch) compareFrameFilter(ns *netns.NS, tunnel string) (frameChange, error) {
-	links, err := ns.Netlink.LinkList()
+func (k *KillSwitch) compareFrameFilter(tunnel string) (frameChange, error) {
+	k.renewDeadline()
+	links, err := k.ns.Netlink.LinkList()
 	if err != nil {
 		return frameChange{}, err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -34,6 +35,7 @@ var ErrTaken = fault.New(fault.BadConfig,
 
 // KillSwitch is the nftables of one workload's namespace.
 type KillSwitch struct {
+	ns   *netns.NS
 	conn *nftables.Conn
 	// socket is conn's, for what that cannot ask. It is nil under [OnDemand].
 	socket *netlink.Conn
@@ -41,10 +43,10 @@ type KillSwitch struct {
 
 // Open connects to a namespace.
 func Open(ns *netns.NS) (*KillSwitch, error) {
-	k := new(KillSwitch)
+	k := &KillSwitch{ns: ns}
 	keepSocket := nftables.WithSockOptions(func(socket *netlink.Conn) error {
 		k.socket = socket
-		return nil
+		return setDeadline(socket)
 	})
 	err := ns.Do(func() (err error) {
 		k.conn, err = dial(keepSocket)
@@ -57,7 +59,21 @@ func Open(ns *netns.NS) (*KillSwitch, error) {
 }
 
 // OnDemand is [Open] for a caller that will hardly use it: each request makes its own connection.
-func OnDemand(ns *netns.NS) *KillSwitch { return &KillSwitch{conn: &nftables.Conn{NetNS: ns.Fd()}} }
+func OnDemand(ns *netns.NS) *KillSwitch {
+	conn, _ := nftables.New(nftables.WithNetNSFd(ns.Fd()), nftables.WithSockOptions(setDeadline)) // Only a lasting one can fail.
+	return &KillSwitch{ns: ns, conn: conn}
+}
+
+func setDeadline(socket *netlink.Conn) error {
+	return socket.SetDeadline(time.Now().Add(netns.NetlinkTimeout))
+}
+
+// renewDeadline comes before the requests of each operation, since the agent keeps a connection for months.
+func (k *KillSwitch) renewDeadline() {
+	if k.socket != nil {
+		_ = setDeadline(k.socket) // It fails on a closed socket, and so does the request.
+	}
+}
 
 func dial(options ...nftables.ConnOption) (*nftables.Conn, error) {
 	buffers := nftables.WithSockOptions(func(c *netlink.Conn) error {
@@ -75,6 +91,7 @@ func (k *KillSwitch) Close() { _ = k.conn.CloseLasting() }
 
 // Owner returns the label of the attachment whose kill switch this is, or nothing.
 func (k *KillSwitch) Owner() (string, error) {
+	k.renewDeadline()
 	chains, err := k.conn.ListChainsOfTableFamily(nftables.TableFamilyINet)
 	for _, c := range chains {
 		if (c.Table.Name == mainTable.Name || c.Table.Name == standIn.Name) && c.Hooknum == nil {
@@ -215,6 +232,7 @@ func (k *KillSwitch) send(r *ruleset, kept memory) error {
 
 // Stopped counts the packets that would have left in clear.
 func (k *KillSwitch) Stopped() (uint64, error) {
+	k.renewDeadline()
 	object, err := k.conn.GetObject(&nftables.CounterObj{Table: mainTable, Name: counterName})
 	if counter, ok := object.(*nftables.CounterObj); ok {
 		return counter.Packets, nil
@@ -224,6 +242,7 @@ func (k *KillSwitch) Stopped() (uint64, error) {
 
 // Remove takes the kill switch away.
 func (k *KillSwitch) Remove() error {
+	k.renewDeadline()
 	tables, err := k.conn.ListTables()
 	for _, table := range tables {
 		if isOneOf(table, mainTable, standIn, framesTable) {
@@ -238,6 +257,7 @@ func (k *KillSwitch) Remove() error {
 }
 
 func (k *KillSwitch) tables() ([]*nftables.Table, error) {
+	k.renewDeadline()
 	tables, err := k.conn.ListTablesOfFamily(unix.NFPROTO_INET)
 	return slices.DeleteFunc(tables, func(t *nftables.Table) bool { return !isOneOf(t, mainTable, standIn) }), err
 }

@@ -113,6 +113,7 @@ func (f family) endpointOf(key []byte) netip.AddrPort {
 // Traffic returns the notes on each of these endpoints. It fails where the kill switch is missing, or
 // is that of a release which took none.
 func (k *KillSwitch) Traffic(endpoints []netip.AddrPort) ([]Traffic, error) {
+	k.renewDeadline()
 	found := make([]Traffic, len(endpoints))
 	for _, f := range families {
 		if !slices.ContainsFunc(endpoints, func(at netip.AddrPort) bool { return familyOf(at.Addr()) == f }) {

@@ -97,6 +97,7 @@ func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf
 
 // Verify says how the kill switch differs from the one that was installed with that digest.
 func (k *KillSwitch) Verify(digest string) error {
+	k.renewDeadline()
 	r, err := readWith(k.conn, mainTable, true, k.comments)
 	if err == nil && r.digest() != digest {
 		return errors.New("the kill switch has been changed")
@@ -168,6 +169,7 @@ func (k *KillSwitch) Protection() spec.Protection {
 
 // readInForce reads the stand-in where a killed call has left nothing else.
 func (k *KillSwitch) readInForce() (*ruleset, error) {
+	k.renewDeadline()
 	if !k.hasRules(mainTable) && k.hasRules(standIn) {
 		return k.read(standIn)
 	}

@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/containernetworking/plugins/pkg/ns"
@@ -18,6 +19,9 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
+
+// NetlinkTimeout bounds the wait for a reply from the kernel. That comes at once, unless it has been lost.
+const NetlinkTimeout = time.Minute
 
 // ErrGone marks a path that leads to no namespace, or to another than the one that is meant.
 var ErrGone = errors.New("the namespace is gone")
@@ -91,10 +95,14 @@ func (n *NS) identify() (err error) {
 	}
 	err = n.Do(func() (err error) {
 		n.ID.Cookie, err = cookie()
-		if err == nil {
-			n.Netlink, err = netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+		if err != nil {
+			return err
 		}
-		return err
+		n.Netlink, err = netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+		if err != nil {
+			return err
+		}
+		return n.Netlink.SetSocketTimeout(NetlinkTimeout)
 	})
 	if err != nil {
 		return fault.New(fault.BadNetNS, "cannot enter the namespace %q, which takes root: %w", n.Path, err)
