@@ -18,24 +18,26 @@ const (
 
 // Choices is what was picked at run time. A sync keeps each choice for as long as the spec allows it.
 type Choices struct {
-	Engine Engine
+	Engine Engine `json:"engine"`
 	// Server names one of the spec's.
-	Server string
+	Server string `json:"server"`
 	// Endpoints holds where each peer is reached, by its public key. A peer that has lost its
 	// Host keeps its entry, because a device cannot forget an endpoint.
-	Endpoints map[string]netip.AddrPort
+	Endpoints map[string]netip.AddrPort `json:"endpoints,omitempty"`
 	// MTU is the link's. It is zero while there is no underlay to fit it to.
-	MTU int
+	MTU int `json:"mtu,omitempty"`
 	// ProbedMTU is the MTU at which the path has been probed, or zero. PathMTU is the most that
 	// got through, if that was less.
-	ProbedMTU, PathMTU int
-	Forwarded          Mapping
+	ProbedMTU int     `json:"probedMTU,omitempty"`
+	PathMTU   int     `json:"pathMTU,omitempty"`
+	Forwarded Mapping `json:"forwarded,omitzero"`
 }
 
 // Mapping is a forwarded port, or zero. A gateway sends what comes to Public on to Internal, which was
 // asked for, or to Public whatever was asked.
 type Mapping struct {
-	Public, Internal uint16
+	Public   uint16 `json:"public"`
+	Internal uint16 `json:"internal"`
 }
 
 // Tunnel is a spec with its choices.

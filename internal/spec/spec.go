@@ -3,6 +3,8 @@
 // A [Spec] is made from the settings, the identity and the secret, and is never changed
 // afterwards. [Choices] are picked by ADD and the agent. Together they are a [Tunnel], which is
 // all that the datapath needs.
+//
+// The JSON tags are part of the state record's format, so they must not change.
 package spec
 
 import (
@@ -50,25 +52,25 @@ func FamilyOf(addr netip.Addr) netip.Prefix {
 // Spec is a tunnel with its routes and kill switch. One that comes from a record has no keys.
 type Spec struct {
 	// Link names the tunnel's interface.
-	Link string
+	Link string `json:"link"`
 	// Servers has at least one element, and is sorted by name. A revision has only some of a large secret's, and counts the Omitted.
-	Servers []Server
-	Omitted int
-	Order   Order
+	Servers []Server `json:"-"`
+	Omitted int      `json:"omitted,omitempty"`
+	Order   Order    `json:"order,omitempty"`
 	Protection
 	// Retained is the part of the protection that the secret has given up while the workload ran.
-	Retained Protection
-	Inbound  Ports
+	Retained Protection `json:"-"`
+	Inbound  Ports      `json:"inbound"`
 	// Probe is where a TCP connection must succeed for the tunnel to count as answering. It may be zero.
-	Probe    netip.AddrPort
-	Failover Failover
+	Probe    netip.AddrPort `json:"probe,omitzero"`
+	Failover Failover       `json:"failover,omitempty"`
 	// Status is the port at which the agent says how the tunnel is, or zero.
-	Status uint16
+	Status uint16 `json:"status,omitempty"`
 	// Zones is empty unless DNS is protected.
-	Zones   []Zone
-	Forward Forward
+	Zones   []Zone  `json:"zones,omitempty"`
+	Forward Forward `json:"forward,omitzero"`
 	// ShutsDockerResolver is set where that would ask from the node. Only the forwarder can then reach it.
-	ShutsDockerResolver bool
+	ShutsDockerResolver bool `json:"shutsDockerResolver,omitempty"`
 }
 
 // Order is that in which servers are tried.
@@ -106,8 +108,8 @@ func (f Failover) Limit() time.Duration {
 // Zone is a domain whose names a local resolver answers.
 type Zone struct {
 	// Domain is in lower case, and ends in a dot.
-	Domain   string
-	Resolver netip.AddrPort
+	Domain   string         `json:"domain"`
+	Resolver netip.AddrPort `json:"resolver"`
 }
 
 // DockerZone stands for the names of one label, which Docker's resolver in the workload's namespace may know.
@@ -115,9 +117,9 @@ var DockerZone = Zone{Domain: "*.", Resolver: netip.MustParseAddrPort("127.0.0.1
 
 // Forward asks the provider for a public port.
 type Forward struct {
-	Wanted bool
+	Wanted bool `json:"wanted"`
 	// Port is where it arrives in the workload. Zero is its public number.
-	Port uint16
+	Port uint16 `json:"port,omitempty"`
 }
 
 // NeedsAgent reports whether something of the spec works only where the agent runs.
@@ -131,9 +133,9 @@ func (s *Spec) Listens() bool { return s.Forward.Wanted || s.Inbound.All || len(
 // Protection is what must never leave in clear.
 type Protection struct {
 	// Protected holds the destinations that are reached through the tunnel or not at all.
-	Protected []netip.Prefix
+	Protected []netip.Prefix `json:"protected,omitempty"`
 	// ProtectsDNS adds port 53 of every address.
-	ProtectsDNS bool
+	ProtectsDNS bool `json:"protectsDNS,omitempty"`
 }
 
 // IsEmpty reports whether nothing is protected.
@@ -142,40 +144,41 @@ func (p Protection) IsEmpty() bool { return len(p.Protected) == 0 && !p.Protects
 // Server is what one WireGuard file or ticket says, under the workload's settings.
 type Server struct {
 	// Name is the secret's field.
-	Name       string
-	PrivateKey secret.Value
-	PublicKey  string
-	ListenPort uint16
+	Name       string       `json:"name"`
+	PrivateKey secret.Value `json:"-"`
+	PublicKey  string       `json:"publicKey"`
+	ListenPort uint16       `json:"listenPort,omitempty"`
 	// MTU is zero unless the job, the operator or the file gave one.
-	MTU       int
-	Addresses []netip.Prefix
-	Peers     []Peer
+	MTU       int            `json:"mtu,omitempty"`
+	Addresses []netip.Prefix `json:"addresses"`
+	Peers     []Peer         `json:"peers"`
 	// Protects is this server's share of the spec's protection. A record has it only for a ticket.
-	Protects Protection
+	Protects Protection `json:"-"`
 	// Routed is the part of the protected destinations that this server carries.
-	Routed []netip.Prefix
+	Routed []netip.Prefix `json:"routed,omitempty"`
 	// DNS holds the resolvers that get every query. It is empty under dns: keep.
-	DNS    []netip.Addr
-	Search []string
+	DNS    []netip.Addr `json:"dns,omitempty"`
+	Search []string     `json:"search,omitempty"`
 	// Gateway is asked for the forwarded port, if one is wanted.
-	Gateway netip.Addr
+	Gateway netip.Addr `json:"gateway,omitzero"`
 	// Ticket is zero for a file. Until a ticket has been enrolled, its server has only a peer's host and port.
-	Ticket Ticket
+	Ticket Ticket `json:"-"`
 }
 
 // Ticket is a server whose key the node makes, and whose other parts a keybridge gateway grants.
 type Ticket struct {
 	// ID is the one that the gateway lists.
-	ID string
+	ID string `json:"id"`
 	// Fingerprint and Token are missing where the ticket comes from a record.
-	Fingerprint string
-	Token       secret.Value
+	Fingerprint string       `json:"-"`
+	Token       secret.Value `json:"-"`
 	// KeyMade is in Unix seconds, and KeyLifetime in seconds.
-	KeyMade, KeyLifetime int64
+	KeyMade     int64 `json:"keyMade,omitempty"`
+	KeyLifetime int64 `json:"keyLifetime,omitempty"`
 	// BlocksOtherTraffic is set where the profile gives a full tunnel, whatever its destinations are.
-	BlocksOtherTraffic bool
+	BlocksOtherTraffic bool `json:"-"`
 	// Epoch is that of the gateway which has just granted it. No record has it.
-	Epoch string
+	Epoch string `json:"-"`
 }
 
 // A Lease is what a gateway is told of the workload that enrols.
@@ -204,29 +207,30 @@ func (s *Server) HasKey() bool { return s.PrivateKey.Reveal() != "" }
 
 // Peer is the other end of a tunnel.
 type Peer struct {
-	PublicKey    string
-	PresharedKey secret.Value
+	PublicKey    string       `json:"publicKey"`
+	PresharedKey secret.Value `json:"-"`
 	// PresharedID numbers the secret's preshared keys from 1, so that a record can tell which are equal.
-	PresharedID int
+	PresharedID int `json:"presharedID,omitempty"`
 	// Host is a name or an address. It is empty for a peer that calls first.
-	Host       string
-	Port       uint16
-	AllowedIPs []netip.Prefix
+	Host       string         `json:"host,omitempty"`
+	Port       uint16         `json:"port,omitempty"`
+	AllowedIPs []netip.Prefix `json:"allowedIPs,omitempty"`
 	// Keepalive is in seconds.
-	Keepalive uint16
+	Keepalive uint16 `json:"keepalive,omitempty"`
 }
 
 // Ports says which new connections may come in from the tunnel.
 type Ports struct {
-	All    bool
-	Ranges []PortRange
+	All    bool        `json:"all,omitempty"`
+	Ranges []PortRange `json:"ranges,omitempty"`
 }
 
 // PortRange is an inclusive range of ports.
 type PortRange struct {
 	// Protocol is "tcp" or "udp".
-	Protocol    string
-	First, Last uint16
+	Protocol string `json:"protocol"`
+	First    uint16 `json:"first"`
+	Last     uint16 `json:"last"`
 }
 
 // Server returns the server with that name, or nil.

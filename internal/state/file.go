@@ -40,8 +40,8 @@ func (e *Entry) Load() (*Record, error) {
 		return nil, fault.New(fault.IO,
 			"%w %q has format %d, from a later keybridge: upgrade, or DEL the attachment", ErrUnusable, path, stored.Format)
 	}
-	r, decodeErr := stored.decode()
-	if err != nil || decodeErr != nil || !r.isWhole(e.Key) {
+	r := stored.decode()
+	if err != nil || !r.isWhole(e.Key) {
 		return nil, fault.New(fault.IO, "%w %q is damaged: DEL the attachment, then ADD it again", ErrUnusable, path)
 	}
 	e.saved = data
@@ -49,22 +49,18 @@ func (e *Entry) Load() (*Record, error) {
 }
 
 // parse reads any format as the current one. Of a later format it returns the number.
-func parse(data []byte) (stored record4, err error) {
+func parse(data []byte) (stored storedRecord, err error) {
 	err = json.Unmarshal(data, &stored)
 	switch stored.Format {
 	case 1:
 		var old record1
 		err = json.Unmarshal(data, &old)
-		return old.migrate().migrate().migrate(), err
+		return old.migrate().migrate(), err
 	case 2:
 		var old record2
 		err = json.Unmarshal(data, &old)
-		return old.migrate().migrate(), err
-	case 3:
-		var old record3
-		err = json.Unmarshal(data, &old)
 		return old.migrate(), err
-	case Format:
+	case 3, Format: // Format 4 has only added fields.
 		return stored, err
 	}
 	return stored, ErrUnusable
@@ -102,10 +98,9 @@ func (d Dir) Stamp(key Key) Stamp {
 // Save replaces the record in one step. One that is unchanged is not written, and so needs no room.
 // There is no fsync: what a power cut would lose describes namespaces that it has ended.
 func (e *Entry) Save(r *Record) error {
-	stored, err := encodeRecord(r)
-	data, encodeErr := json.Marshal(stored)
-	if err != nil || encodeErr != nil {
-		return fmt.Errorf("cannot encode the state record: %w", errors.Join(err, encodeErr))
+	data, err := json.Marshal(encodeRecord(r))
+	if err != nil {
+		return fmt.Errorf("cannot encode the state record: %w", err)
 	}
 	if bytes.Equal(data, e.saved) {
 		return nil

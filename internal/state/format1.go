@@ -2,87 +2,31 @@ package state
 
 import (
 	"cmp"
-	"encoding/json"
 	"net/netip"
-	"time"
+
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// These types are format 1, which has been released. Never change them.
-
+// record1 is format 1. It has the attachment and the status at its top level, and one tunnel with one server.
 type record1 struct {
-	Network        string          `json:"network"`
-	ContainerID    string          `json:"containerID"`
-	IfName         string          `json:"ifname"`
-	Phase          string          `json:"phase"`
-	Added          time.Time       `json:"added"`
-	NetNS          string          `json:"netns"`
-	NetNSID        netnsID1        `json:"netnsID"`
-	CNIPath        string          `json:"cniPath"`
-	Delegate       *delegate1      `json:"delegate"`
-	Result         json.RawMessage `json:"result"`
-	FailedReleases int             `json:"failedReleases"`
-	Masquerade     []netip.Prefix  `json:"masquerade"`
-	Settings       []setting1      `json:"settings"`
-	Secret         *secret1        `json:"secret"`
-	Engine         string          `json:"engine"`
-	Tunnel         *tunnel1        `json:"tunnel"`
-	Cut            bool            `json:"cut"`
-	Rotations      int             `json:"rotations"`
-}
-
-type netnsID1 struct {
-	Boot   string `json:"boot"`
-	Cookie uint64 `json:"cookie"`
-}
-
-type delegate1 struct {
-	Type      string                     `json:"type"`
-	IPAM      string                     `json:"ipam,omitempty"`
-	HostRules bool                       `json:"hostRules,omitempty"`
-	Args      string                     `json:"args,omitempty"`
-	Config    map[string]json.RawMessage `json:"config"`
-}
-
-type setting1 struct {
-	Name string `json:"name"`
-	origin1
-	Overrode []origin1 `json:"overrode,omitempty"`
-}
-
-type origin1 struct {
-	Value  string `json:"value"`
-	Source string `json:"source"`
-	Job    bool   `json:"job,omitempty"`
-}
-
-type identity1 struct {
-	Namespace string `json:"namespace"`
-	Workload  string `json:"workload"`
-	Group     string `json:"group,omitempty"`
-	Index     string `json:"index,omitempty"`
-	Pod       string `json:"pod,omitempty"`
-	PodUID    string `json:"podUID,omitempty"`
-}
-
-type secret1 struct {
-	identity1
-	Name    string          `json:"name"`
-	Version string          `json:"version"`
-	Lookup  json.RawMessage `json:"lookup"`
+	Attachment
+	Status
+	NetNSPath string          `json:"netns"`
+	NetNSID   netns.ID        `json:"netnsID"`
+	Settings  settings.Merged `json:"settings"`
+	Secret    *Secret         `json:"secret"`
+	Engine    spec.Engine     `json:"engine"`
+	Tunnel    *tunnel1        `json:"tunnel"`
 }
 
 type tunnel1 struct {
-	Name       string         `json:"name"`
-	PublicKey  string         `json:"publicKey"`
-	ListenPort uint16         `json:"listenPort"`
-	MTU        int            `json:"mtu"`
-	Addresses  []netip.Prefix `json:"addresses"`
-	Peers      []peer1        `json:"peers"`
-	Protected  []netip.Prefix `json:"protected"`
-	Routed     []netip.Prefix `json:"routed"`
-	DNS        []netip.Addr   `json:"dns"`
-	Search     []string       `json:"search"`
-	Inbound    ports1         `json:"inbound"`
+	spec.Server
+	Link      string         `json:"name"`
+	OldPeers  []peer1        `json:"peers"`
+	Protected []netip.Prefix `json:"protected"`
+	Inbound   spec.Ports     `json:"inbound"`
 }
 
 type peer1 struct {
@@ -91,31 +35,14 @@ type peer1 struct {
 	LastEndpoint netip.AddrPort `json:"lastEndpoint"`
 }
 
-type ports1 struct {
-	All    bool         `json:"all,omitempty"`
-	Ranges []portRange1 `json:"ranges,omitempty"`
-}
-
-type portRange1 struct {
-	Protocol string `json:"protocol"`
-	First    uint16 `json:"first"`
-	Last     uint16 `json:"last"`
-}
-
 // migrate leaves the digests and the view of the namespace's path zero, since format 1 has neither.
 func (old record1) migrate() record2 {
-	r := record2{
-		Format: 2, Network: old.Network, ContainerID: old.ContainerID, IfName: old.IfName, Phase: old.Phase, Added: old.Added,
-		NetNS: netns2{Path: old.NetNS, netnsID1: old.NetNSID}, CNIPath: old.CNIPath, Delegate: old.Delegate, Result: old.Result,
-		FailedReleases: old.FailedReleases, Masquerade: old.Masquerade,
-		Settings: old.Settings, Cut: old.Cut, Rotations: old.Rotations,
-	}
-	if old.Secret != nil {
-		r.Secret = &secret2{secret1: *old.Secret}
-	}
+	r := record2{Status: old.Status, Settings: old.Settings, Secret: old.Secret}
+	r.Attachment = old.Attachment
+	r.Namespace = storedNamespace{Path: old.NetNSPath, ID: old.NetNSID}
 	switch {
 	case old.Tunnel == nil:
-	case old.Phase == "adding":
+	case old.Phase == Adding:
 		r.Pending = old.Tunnel.migrate(old.Engine)
 	default:
 		r.Applied = old.Tunnel.migrate(old.Engine)
@@ -125,14 +52,11 @@ func (old record1) migrate() record2 {
 
 // migrate takes the MTU for a given one, and each endpoint's address for its host, since format 1
 // does not tell. Both then stay as they are until the secret is read again.
-func (t *tunnel1) migrate(engine string) *tunnel2 {
-	server := server2{
-		PublicKey: t.PublicKey, ListenPort: t.ListenPort, MTU: t.MTU,
-		Addresses: t.Addresses, Routed: t.Routed, DNS: t.DNS, Search: t.Search,
-	}
-	choices := choices2{Engine: engine, MTU: t.MTU, Endpoints: map[string]netip.AddrPort{}}
-	for _, old := range t.Peers {
-		peer := peer2{PublicKey: old.PublicKey}
+func (t *tunnel1) migrate(engine spec.Engine) *tunnel2 {
+	server := storedServer{Server: t.Server}
+	choices := spec.Choices{Engine: engine, MTU: t.MTU, Endpoints: map[string]netip.AddrPort{}}
+	for _, old := range t.OldPeers {
+		peer := spec.Peer{PublicKey: old.PublicKey}
 		if old.Endpoint.IsValid() {
 			peer.Host = old.Endpoint.Addr().String()
 			peer.Port = old.Endpoint.Port()
@@ -142,8 +66,7 @@ func (t *tunnel1) migrate(engine string) *tunnel2 {
 		}
 		server.Peers = append(server.Peers, peer)
 	}
-	return &tunnel2{
-		Spec:    spec2{Link: t.Name, Servers: []server2{server}, Protected: t.Protected, ProtectsDNS: len(t.DNS) > 0, Inbound: t.Inbound},
-		Choices: choices,
-	}
+	protection := spec.Protection{Protected: t.Protected, ProtectsDNS: len(t.DNS) > 0}
+	s := spec.Spec{Link: t.Link, Protection: protection, Inbound: t.Inbound}
+	return &tunnel2{Spec: storedSpec{s, []storedServer{server}}, Choices: choices2{Choices: choices}}
 }

@@ -26,7 +26,7 @@ func claimsOf(seat spec.KeyClaim) []string { return []string{seat.Key, seat.Key 
 
 // ClaimKey adds a seat to the attachment's. Each key has a folder of users, so ADD takes as long on a full node as on an empty one.
 func (e *Entry) ClaimKey(seat spec.KeyClaim) error {
-	for _, name := range each(claimsOf(seat), digest) {
+	for _, name := range claimNames(seat) {
 		err := os.Symlink(name, filepath.Join(e.Path, claimPrefix+"-"+name))
 		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return unwritable(err)
@@ -82,7 +82,7 @@ func (d Dir) WithHandshakeProbes(ctx context.Context, f func() error) error {
 func (e *Entry) KeepClaims(seats ...spec.KeyClaim) error {
 	var kept []string
 	for _, seat := range seats {
-		kept = append(kept, each(claimsOf(seat), digest)...)
+		kept = append(kept, claimNames(seat)...)
 	}
 	entries, _ := os.ReadDir(e.Path) // Without a folder there are none.
 	for _, entry := range entries {
@@ -174,4 +174,8 @@ func (n *Neighbours) claiming(name string) []Key {
 	}
 	n.users[name] = others
 	return others
+}
+
+func claimNames(seat spec.KeyClaim) []string {
+	return []string{digest(claimsOf(seat)[0]), digest(claimsOf(seat)[1])}
 }

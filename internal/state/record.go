@@ -14,8 +14,8 @@
 //	<stateDir>/.seed                                 makes the ids of leases at a gateway
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
 //
-// A [Record] is never encoded as it is. Each format has types of its own, in a file of its own,
-// so that no change elsewhere can alter what is stored.
+// The JSON tags here, and those of the types that a [Record] holds, are the stored format. testdata/fields.txt
+// lists every stored field, so a test fails if a change elsewhere alters what is stored.
 package state
 
 import (
@@ -89,20 +89,20 @@ func (r *Record) KeyClaims() (seats []spec.KeyClaim) {
 type Attachment struct {
 	Key
 	// Name is the pod's or the container's, as the runtime claims it. It is for people, and may be empty.
-	Name  string
-	Phase Phase
+	Name  string `json:"name,omitempty"`
+	Phase Phase  `json:"phase"`
 	// Added is when the last ADD ended.
-	Added time.Time
-	NetNS netns.Ref
+	Added time.Time `json:"added,omitzero"`
+	NetNS netns.Ref `json:"-"`
 
-	CNIPath string
+	CNIPath string `json:"cniPath"`
 	// Delegate is nil when keybridge is chained, and Result is the delegate's own.
-	Delegate *Delegate
-	Result   *current.Result
+	Delegate *Delegate       `json:"delegate,omitempty"`
+	Result   *current.Result `json:"result,omitempty"`
 	// FailedReleases counts the DELs that the delegate has failed.
-	FailedReleases int
+	FailedReleases int `json:"failedReleases,omitempty"`
 	// Masquerade holds the subnets that the node translates for this attachment.
-	Masquerade []netip.Prefix
+	Masquerade []netip.Prefix `json:"masquerade,omitempty"`
 }
 
 // Phase says how far an attachment has come.
@@ -117,13 +117,13 @@ const (
 
 // Delegate is all that is needed to run the delegate again.
 type Delegate struct {
-	Type string
+	Type string `json:"type"`
 	// IPAM is the type of its IPAM plugin, if it has one.
-	IPAM string
+	IPAM string `json:"ipam,omitempty"`
 	// HostRules is set when it keeps firewall rules for the workload on the node.
-	HostRules bool
-	Args      string
-	Config    map[string]json.RawMessage
+	HostRules bool                       `json:"hostRules,omitempty"`
+	Args      string                     `json:"args,omitempty"`
+	Config    map[string]json.RawMessage `json:"config"`
 }
 
 // Revision is one version of what a workload has. It changes whole or not at all.
@@ -146,48 +146,51 @@ type Inputs struct {
 type Secret struct {
 	store.Ref
 	// Version, Folder and Mark are those of the [store.Item].
-	Version, Folder, Mark string
+	Version string `json:"version"`
+	Folder  string `json:"folder,omitempty"`
+	Mark    string `json:"-"`
 	// Lookup is the configuration that finds it.
-	Lookup json.RawMessage
+	Lookup json.RawMessage `json:"lookup"`
 }
 
 // Digests let CHECK compare a namespace with what was installed, by whichever release.
 type Digests struct {
-	KillSwitch string
+	KillSwitch string `json:"killSwitch"`
 	// Routing has one for IPv4 and one for IPv6.
-	Routing [2]string
+	Routing [2]string `json:"routing"`
 }
 
 // Status is what has been observed, and the namespace cannot tell. Whoever observes it writes it.
 type Status struct {
 	// Revoked is set while the secret is gone from its store.
-	Revoked bool
+	Revoked bool `json:"cut,omitempty"`
 	// Rotations counts the changes of a private or preshared key.
-	Rotations int
+	Rotations int `json:"rotations,omitempty"`
 	// Failovers counts the changes to the next server or address.
-	Failovers int
+	Failovers int `json:"moves,omitempty"`
 	// LastFailover is zero before the first.
-	LastFailover Failover
+	LastFailover Failover `json:"lastMove,omitzero"`
 	// Blackholed names the servers that were left because the probe failed, the earliest first.
-	Blackholed []string
+	Blackholed []string `json:"mute,omitempty"`
 	// Silent is when a sync last found the tunnel unanswered. It stays so, across a move, until it shakes hands.
-	Silent time.Time
+	Silent time.Time `json:"silent,omitzero"`
 	// Tried holds the server's addresses that have been left since it last answered.
-	Tried []netip.Addr
+	Tried []netip.Addr `json:"tried,omitempty"`
 	// NoStatus says why the status port is not served.
-	NoStatus string
+	NoStatus string `json:"noStatus,omitempty"`
 	// NoPort says why there is no forwarded port. LeaseEnds is when one lapses, in Unix seconds.
-	NoPort    string
-	LeaseEnds int64
+	NoPort    string `json:"noPort,omitempty"`
+	LeaseEnds int64  `json:"leaseEnds,omitempty"`
 	// NotEnrolled says why the last enrolment of the ticket in use has failed.
-	NotEnrolled string
+	NotEnrolled string `json:"notEnrolled,omitempty"`
 }
 
 // Failover tells of one change of server.
 type Failover struct {
-	At time.Time
+	At time.Time `json:"at"`
 	// From and To each name a server, with its endpoint.
-	From, To string
+	From string `json:"from"`
+	To   string `json:"to"`
 	// Why is for people.
-	Why string
+	Why string `json:"why"`
 }
