@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -145,8 +144,7 @@ func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(time.Until(deadline), leastTurn))
 	defer cancel()
-	tunnel := probe.Tunnel{NetNS: a.Record.NetNS, Link: t.Spec.Link}
-	for !tunnel.Reaches(ctx, t.Spec.Probe) {
+	for !a.Datapath.ProbeTCP(ctx, t.Spec.Link, t.Spec.Probe) {
 		if ctx.Err() != nil {
 			return unanswered(health.ProbeFails)
 		}

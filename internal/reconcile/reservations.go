@@ -82,9 +82,9 @@ func (a *Attachment) hasEnded(other state.Key) bool {
 	if r == nil {
 		return false // Its ADD is under way.
 	}
-	ns, err := r.NetNS.Open()
-	ns.Close()
-	return errors.Is(err, netns.ErrGone)
+	neighbour := &Attachment{Node: a.Node}
+	defer neighbour.Close()
+	return errors.Is(neighbour.EnterNamespaceOf(r), netns.ErrGone)
 }
 
 // sharesPeer reports whether a server has one of a tunnel's.

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
@@ -41,8 +40,6 @@ type search struct {
 	// present names the server whose address in use is not tried. It is empty before the tunnel runs.
 	present  string
 	reserved *Reservations
-	// admitting orders the changes of the kill switch.
-	admitting sync.Mutex
 }
 
 // Search returns the first server that answers and could be applied, or nil. round counts the searches before it in this outage.
@@ -209,14 +206,7 @@ func keyOf(text string) [32]byte {
 }
 
 func (s *search) trial(ctx context.Context, to netip.AddrPort, keys probe.Keys) (time.Duration, error) {
-	s.admitting.Lock()
-	err := s.killSwitch.AdmitHandshakeProbe(to)
-	s.admitting.Unlock()
-	if err != nil {
-		s.Log.Debug("no trial", "endpoint", to, "error", err)
-		return 0, err
-	}
 	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
 	defer cancel()
-	return probe.Handshake(ctx, s.NS, to, keys)
+	return s.Datapath.ProbeHandshake(ctx, to, keys)
 }
