@@ -19,6 +19,8 @@ type Relay struct {
 	Endpoint string
 	// Loss is the share of the datagrams that each way loses, in percent.
 	Loss atomic.Int32
+	// Copies is how often each handshake response arrives again, over the next 40 ms.
+	Copies atomic.Int32
 
 	host  *Host
 	delay time.Duration
@@ -82,5 +84,11 @@ func (r *Relay) pass(in *net.UDPConn, route func(from netip.AddrPort) (*net.UDPC
 		out, to := route(from)
 		datagram := bytes.Clone(buffer[:n])
 		time.AfterFunc(r.delay, func() { _, _ = out.WriteToUDPAddrPort(datagram, to) })
+		if copies := r.Copies.Load(); n == device.MessageResponseSize {
+			for i := range copies {
+				later := 40 * time.Millisecond * time.Duration(i) / time.Duration(copies)
+				time.AfterFunc(r.delay+later, func() { _, _ = out.WriteToUDPAddrPort(datagram, to) })
+			}
+		}
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 	"unsafe"
@@ -34,6 +35,8 @@ type bind struct {
 	raw    syscall.RawConn
 	link   *link
 	opened bool
+	// While paused is locked, the reader hands nothing over.
+	paused sync.Mutex
 
 	// These are the reader's: the last datagram, and what has not been handed over of it.
 	datagram, control, rest []byte
@@ -125,6 +128,8 @@ func (b *bind) receive(buffers [][]byte, sizes []int, senders []conn.Endpoint) (
 		b.rest = b.rest[sizes[n]:]
 		b.link.inbound.admit(buffers[n], carriesPacket(buffers[n][:sizes[n]]))
 	}
+	b.paused.Lock()
+	defer b.paused.Unlock()
 	return n, nil
 }
 

@@ -18,10 +18,7 @@ func Embed(tunFd int, port uint16) (*Embedded, error) {
 }
 
 // Configure is [Worker.Configure].
-func (e *Embedded) Configure(c wgtypes.Config) error {
-	defer e.p.peers.Store(nil)
-	return e.p.device.IpcSet(encodeConfig(c))
-}
+func (e *Embedded) Configure(c wgtypes.Config) error { return e.p.set(encodeConfig(c)) }
 
 // Device is [Worker.Device].
 func (e *Embedded) Device() (*wgtypes.Device, error) {

@@ -7,9 +7,7 @@ import (
 	"os"
 	"runtime/debug"
 	"strconv"
-	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.zx2c4.com/wireguard/device"
@@ -18,7 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
-// tick is how often a worker looks at how much it has carried.
+// tick is how often a worker checks how much it has carried.
 const tick = 2 * time.Second
 
 // RunIfAsked never returns in a process that [Worker.Start] has started. Every program that
@@ -29,8 +27,10 @@ type process struct {
 	device *device.Device
 	link   *link
 	socket *bind
-	// peers caches the device's. It is nil after a request, which may have changed them.
-	peers   atomic.Pointer[[]device.NoisePublicKey]
+	// setting orders the requests that change the device.
+	setting sync.Mutex
+	// peers has the device's by their keys. wireguard-go lists them only under a lock that its Close holds while it waits for the readers.
+	peers   sync.Map
 	control net.Listener
 }
 
@@ -57,7 +57,8 @@ func (p *process) startDevice(fd, port, mark int) error {
 		return err
 	}
 	p.link = &link{Device: tunDevice, events: make(chan tun.Event, 1), outbound: newWindow(), inbound: newWindow()}
-	p.link.outbound.onStall = p.dropStaged
+	// wireguard-go would keep 16,384 packets for each peer while they wait for a handshake.
+	p.link.outbound.onStall = func() { p.eachPeer((*device.Peer).FlushStagedPackets) }
 	p.socket, err = newBind(port, mark, p.link)
 	if err != nil {
 		return errors.Join(err, tunDevice.Close())
@@ -91,29 +92,6 @@ func (p *process) answer() {
 		}
 		// Whoever changes the MTU talks to the worker next, and padding must stay within it.
 		p.link.events <- tun.EventMTUUpdate
-		go func() {
-			p.device.IpcHandle(client)
-			p.peers.Store(nil)
-		}()
-	}
-}
-
-// dropStaged drops the packets that wait for a handshake. wireguard-go would keep 16,384 for each peer.
-func (p *process) dropStaged() {
-	keys := p.peers.Load()
-	if keys == nil {
-		keys = new([]device.NoisePublicKey)
-		p.peers.Store(keys)
-		text, _ := p.device.IpcGet() // It cannot fail.
-		for line := range strings.Lines(text) {
-			if value, ok := strings.CutPrefix(line, "public_key="); ok {
-				*keys = append(*keys, device.NoisePublicKey(hexKey(strings.TrimSpace(value))))
-			}
-		}
-	}
-	for _, key := range *keys {
-		if peer := p.device.LookupPeer(key); peer != nil {
-			peer.FlushStagedPackets()
-		}
+		go p.handle(client)
 	}
 }

@@ -23,9 +23,7 @@ import (
 
 // Configure changes the device. A given port and the mark are fixed at the start, because a worker without
 // privileges cannot mark a new socket.
-func (w Worker) Configure(c wgtypes.Config) error {
-	return w.ask("set=1\n"+encodeConfig(c), func(string, string) {})
-}
+func (w Worker) Configure(c wgtypes.Config) error { return w.set(encodeConfig(c)) }
 
 func encodeConfig(c wgtypes.Config) string {
 	var request strings.Builder
@@ -57,21 +55,18 @@ func encodeConfig(c wgtypes.Config) string {
 	return request.String()
 }
 
-// EndSessions gives the device another key and then its own again, in one request.
+// EndSessions expires the key pairs of a device that has this key. The protocol has no verb for that, so the request
+// says what has that effect on any WireGuard device: another key, and then its own. The worker never sets the other.
 func (w Worker) EndSessions(key wgtypes.Key) error {
 	other := key
 	other[1] ^= 1
-	return w.ask(fmt.Sprintf("set=1\nprivate_key=%x\nprivate_key=%x\n", other[:], key[:]), func(string, string) {})
+	return w.set(fmt.Sprintf("private_key=%x\nprivate_key=%x\n", other[:], key[:]))
 }
 
-// ChangePort moves the socket to another random port. It leaves a worker of the first release alone,
-// which would open a socket without the mark.
-func (w Worker) ChangePort() error {
-	if w.Label() == "" {
-		return nil
-	}
-	return w.ask("set=1\nlisten_port=0\n", func(string, string) {})
-}
+// ChangePort moves the socket to another random port.
+func (w Worker) ChangePort() error { return w.set("listen_port=0\n") }
+
+func (w Worker) set(lines string) error { return w.ask("set=1\n"+lines, func(string, string) {}) }
 
 // Ping finds out whether the worker answers, with a request that changes nothing and carries no key.
 func (w Worker) Ping() error { return w.Configure(wgtypes.Config{}) }

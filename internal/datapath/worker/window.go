@@ -77,7 +77,7 @@ func (w *window) reset() {
 	w.inFlight.Store(0)
 }
 
-// admit notes the next buffer that the reader has filled. counted is false for what never comes out.
+// admit records the next buffer that the reader has filled. counted is false for what never comes out.
 func (w *window) admit(buffer []byte, counted bool) {
 	if !counted {
 		w.handed = append(w.handed, nil)
