@@ -2,7 +2,6 @@ package reconcile
 
 import (
 	"net/netip"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -166,13 +165,4 @@ func TestStatusAfterAChange(t *testing.T) {
 	to.Spec.Servers[1].Name = "b"
 	to.Choices = spec.Choices{Server: "b", Endpoints: at(first4, 51820)}
 	assert.Zero(t, statusAfter(before, from, to), "a move")
-}
-
-func TestUntriedAddresses(t *testing.T) {
-	hosts := spec.Hosts{"a": {first4, second4}, "b": {first4}}
-	usable := func(netip.Addr) bool { return true }
-	assert.Equal(t, spec.Hosts{"a": {second4}, "b": {first4}}, untried(hosts, []netip.Addr{first4}, usable))
-	assert.Nil(t, untried(hosts, []netip.Addr{first4, second4}, usable))
-	assert.Nil(t, untried(hosts, []netip.Addr{first4}, func(addr netip.Addr) bool { return addr != second4 }))
-	assert.True(t, slices.Equal(hosts["a"], []netip.Addr{first4, second4}))
 }

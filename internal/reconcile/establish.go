@@ -18,10 +18,10 @@ import (
 // waitPerServer is how long ADD gives a server while there are others. With less than leastTurn left, it tries no more.
 const waitPerServer, leastTurn = 2 * time.Second, 100 * time.Millisecond
 
-// longestPoll bounds the pauses between the looks of a wait, which double.
+// longestPoll bounds the pauses between the polls of the engine, which double.
 const longestPoll = 20 * time.Millisecond
 
-// unanswered is the error of a tunnel that has failed its challenge.
+// unanswered is the error of a tunnel that has failed its liveness check.
 type unanswered health.Cause
 
 func (u unanswered) Error() string { return health.Cause(u).String() }
@@ -112,7 +112,7 @@ func (a *Attachment) establishAnswered(ctx context.Context, try step, wait time.
 			return fault.New(fault.TryAgain, "the tunnel to %s did not answer within %s (%w): %s",
 				describeServer(next.Tunnel), wait, err, trace)
 		}
-		further, err := a.nextStep(within, try.at(next.Tunnel.Choices.Server, nil), next.Tunnel, try.tried)
+		further, err := a.newPicker(try.at(next.Tunnel.Choices.Server, nil), next.Tunnel, try.tried).next(within)
 		if err == nil {
 			try = further
 			continue
@@ -135,7 +135,7 @@ func hasAlternative(p *spec.Proposal) bool {
 	return len(p.Spec.Servers) > 1
 }
 
-// awaitAnswer challenges a tunnel that has just been applied, and then makes its probe.
+// awaitAnswer waits until a tunnel that has just been applied has shaken hands and has passed its probe.
 func (a *Attachment) awaitAnswer(ctx context.Context, t *spec.Tunnel, limit time.Duration) error {
 	deadline := time.Now().Add(limit)
 	err := a.awaitHandshake(t, deadline)
@@ -156,7 +156,7 @@ func (a *Attachment) awaitHandshake(t *spec.Tunnel, deadline time.Time) error {
 	link := a.link(t)
 	// A device that has not been touched must show that its server is still there.
 	since := cmp.Or(a.tx.configured, time.Now())
-	challenge := health.LivenessCheck{Since: since, Deadline: deadline, Tries: 1}
+	check := health.LivenessCheck{Since: since, Deadline: deadline, Tries: 1}
 	action := health.Action{Verb: health.AskEngine}
 	for poll := time.Millisecond; ; {
 		var event health.Event = health.Initiated{}
@@ -178,6 +178,6 @@ func (a *Attachment) awaitHandshake(t *spec.Tunnel, deadline time.Time) error {
 		if err != nil {
 			return fmt.Errorf("cannot wait for the tunnel's server: %w", err)
 		}
-		action = challenge.Step(time.Now(), event)
+		action = check.Step(time.Now(), event)
 	}
 }

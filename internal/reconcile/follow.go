@@ -72,7 +72,9 @@ func (a *Attachment) followWithoutGateway(ctx context.Context, offer Offer, caus
 	case a.tx.tunnel().HasKeys():
 		return cause // The tunnel runs on another ticket.
 	default:
-		other, err := a.firstFree(ctx, offer, serversAfter(p.Spec, p.Server), a.canPlan)
+		picker := a.newPicker(offer, nil, nil)
+		picker.present = p.Server
+		other, err := picker.first(ctx, a.canPlan)
 		if err != nil {
 			break
 		}

@@ -13,144 +13,105 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// This file finds a server that answers, beside the live tunnel. It needs no lock, and changes neither the record nor the tunnel.
+// This file has the picker's handshake probes. They run beside the live tunnel, and change neither it nor the record.
 
 const (
-	// One search tries so many servers, and so many addresses of each. The next search goes on with the others.
-	searchWindow, trialAddresses = 32, 4
-	// Each trial gets a head start on the next, so the first server that answers wins, and few others hear of the search.
-	headStart = 20 * time.Millisecond
-	// trialTimeout is above the round trip of any path on which a tunnel is of use.
-	trialTimeout = 1500 * time.Millisecond
+	// probeTimeout is above the round trip of any path on which a tunnel is of use.
+	probeTimeout = 1500 * time.Millisecond
+	// addressesPerServer is how many of a name's addresses get a handshake probe.
+	addressesPerServer = 4
+	// turnWait is how long an ADD with order=fastest waits for others with the same secret.
+	turnWait = 5 * time.Second
 )
 
-// A Candidate is another server, or another address of the present one, that has answered a trial handshake.
+// A Candidate is another server, or another address of the present one, that has answered a handshake probe.
 type Candidate struct {
 	Wanted
 	RoundTrip time.Duration
-	// Release lets other searches try its key again. It may be called twice.
+	// Release unlocks its key claim, so that other workloads can try that server. It may be called twice.
 	Release func()
 }
 
-// A search is one run of [Attachment.Search].
-type search struct {
-	*Attachment
-	offer Offer
-	from  *spec.Tunnel
-	// present names the server whose address in use is not tried. It is empty before the tunnel runs.
-	present  string
-	reserved *Reservations
-}
-
-// Search returns the first server that answers and could be applied, or nil. round counts the searches before it in this outage.
-func (a *Attachment) Search(ctx context.Context, offer Offer, reserved *Reservations, round int) *Candidate {
-	s := &search{Attachment: a, offer: a.usable(offer), from: a.tx.tunnel(), reserved: reserved}
-	s.present = s.from.Choices.Server
-	wanted := s.offer.Proposal.Spec
-	others := serversAfter(wanted, s.present)
-	pick := race[spec.Server]
-	if wanted.Order == spec.OrderFastest {
-		others = spread(others, round)
-		pick = quickest
-	} else {
-		others = window(others, round)
-	}
-	var fresh, shared, mute []spec.Server
-	present := wanted.Server(s.present)
-	if present != nil && present.HasKey() && needsResolver(*present) {
-		fresh = append(fresh, *present)
-	}
-	wasLeft := a.Record.Status.Blackholed
-	neighbours := a.Dir.Neighbours(a.Record.Key)
-	for _, server := range others {
-		switch {
-		case slices.Contains(wasLeft, server.Name):
-			mute = append(mute, server)
-		case server.PublicKey != s.from.Server().PublicKey && neighbours.Have(server.PublicKey):
-			shared = append(shared, server)
-		default:
-			fresh = append(fresh, server)
+// Search returns a server that answers and could be applied. It returns nil if there is none, or if ctx ends.
+// round counts the searches before it in this outage. It does not need the attachment's lock.
+func (a *Attachment) Search(ctx context.Context, offer Offer, _ *Reservations, round int) *Candidate {
+	p := a.newPicker(a.usable(offer), a.begin().tunnel(), a.Record.Status.Tried)
+	p.blackholed = a.Record.Status.Blackholed
+	for i, servers := range p.round(round) {
+		pace := firstToAnswer
+		if p.spec.Order == spec.OrderFastest && rank(i) != rankBlackholed {
+			pace = shortestRoundTrip
+		}
+		if best := race(ctx, pace, servers, p.probeServer, p.canApply); best != nil {
+			return best
 		}
 	}
-	for _, servers := range [][]spec.Server{fresh, shared} {
-		if find := pick(ctx, servers, s.tryServer, s.isApplicable); find != nil {
-			return find
-		}
-	}
-	slices.SortFunc(mute, func(a, b spec.Server) int { return slices.Index(wasLeft, a.Name) - slices.Index(wasLeft, b.Name) })
-	return race(ctx, mute, s.tryServer, s.isApplicable)
+	return nil
 }
 
-// window returns the servers that are due in a round.
-func window(servers []spec.Server, round int) []spec.Server {
-	windows := slices.Collect(slices.Chunk(servers, searchWindow))
-	if len(windows) == 0 {
-		return nil
+// selectFastest replaces the server that a first ADD has selected before it had an interface. If none answers, that one stays.
+func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, error) {
+	proposal := offer.Proposal
+	if proposal == nil || proposal.Spec.Order != spec.OrderFastest || len(proposal.Spec.Servers) == 1 || a.begin().tunnel() != nil {
+		return offer, nil
 	}
-	return windows[round%len(windows)]
-}
-
-func (s *search) isApplicable(find *Candidate) bool { return s.canPlan(find.Wanted) == nil }
-
-// race starts a try for each candidate in turn, and returns the first find that is accepted, or nil. It releases the others.
-func race[T any](ctx context.Context, candidates []T, try func(context.Context, T) *Candidate, accept func(*Candidate) bool) (winner *Candidate) {
-	ctx, cancel := context.WithCancel(ctx)
+	if err := a.Protect(offer.Wanted); err != nil {
+		return offer, err
+	}
+	p := a.newPicker(offer, nil, nil)
+	p.from = a.Record.Pending.Tunnel
+	// Replicas take turns. Side by side, each would find some of the claims locked, and so miss the fastest server.
+	turnCtx, cancel := context.WithTimeout(ctx, turnWait)
 	defer cancel()
-	finds := make(chan *Candidate)
-	running := 0
-	for running > 0 || len(candidates) > 0 && ctx.Err() == nil {
-		var next <-chan time.Time
-		if len(candidates) > 0 && ctx.Err() == nil {
-			candidate := candidates[0]
-			candidates = candidates[1:]
-			running++
-			go func() { finds <- try(ctx, candidate) }()
-			next = time.After(headStart)
-		}
-		select {
-		case <-next:
-		case find := <-finds:
-			running--
-			switch {
-			case find == nil:
-			case winner == nil && accept(find):
-				winner = find
-				cancel()
-			default:
-				find.Release()
-			}
-		}
+	if turn, err := a.Dir.LockClaim(turnCtx, spec.KeyClaim{Key: p.spec.Servers[0].PublicKey}); err == nil {
+		defer turn.Close()
 	}
-	return winner
+	free := slices.DeleteFunc(p.inOrder(), func(server spec.Server) bool { return a.holdersOf(&server) != nil })
+	ctx, cancel = context.WithTimeout(ctx, 2*probeTimeout)
+	defer cancel()
+	best := race(ctx, shortestRoundTrip, spread(free, 0), p.probeServer, p.canApply)
+	if best == nil {
+		return offer, nil
+	}
+	defer best.Release()
+	offer.Wanted = best.Wanted
+	return offer, a.recordClaim(best.server())
 }
 
-// tryServer completes a server, and tries its addresses.
-func (s *search) tryServer(ctx context.Context, server spec.Server) *Candidate {
+func (c *Candidate) server() *spec.Server { return c.Proposal.Spec.Server(c.Proposal.Server) }
+
+func (p *picker) canApply(c *Candidate) bool { return p.canPlan(c.Wanted) == nil }
+
+// probeServer locks a server's key claim for as long as it probes. A candidate keeps the lock.
+func (p *picker) probeServer(ctx context.Context, server spec.Server) *Candidate {
 	// Its enrolment could take the lease from the live tunnel.
-	if isSameGateway(&server, s.from.Server()) && server.Name != s.from.Choices.Server && s.Record.Status.NotEnrolled == "" {
+	if isSameGateway(&server, p.from.Server()) && server.Name != p.from.Choices.Server && p.Record.Status.NotEnrolled == "" {
 		return nil
 	}
-	release := s.reserve(ctx, server)
-	if release == nil {
-		return nil
-	}
-	find := s.tryReserved(ctx, server)
-	if find == nil {
-		release()
-		return nil
-	}
-	find.Release = release
-	return find
-}
-
-func (s *search) tryReserved(ctx context.Context, server spec.Server) *Candidate {
-	hosts, err := s.offer.LookUp(ctx, &server)
+	claimCtx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	unlock, err := p.lockClaim(claimCtx, &server)
 	if err != nil {
 		return nil
 	}
-	offer := s.offer.at(server.Name, hosts)
-	if server.CanEnrol() && server.Name != s.from.Choices.Server {
-		server, err = s.grant(ctx, offer, server)
+	candidate := p.probeAddresses(ctx, server)
+	if candidate == nil {
+		unlock()
+		return nil
+	}
+	candidate.Release = unlock
+	return candidate
+}
+
+// probeAddresses completes a server, and returns the first address that answers, of its first peer with an endpoint.
+func (p *picker) probeAddresses(ctx context.Context, server spec.Server) *Candidate {
+	hosts, err := p.offer.LookUp(ctx, &server)
+	if err != nil {
+		return nil
+	}
+	offer := p.offer.at(server.Name, hosts)
+	if server.CanEnrol() && server.Name != p.from.Choices.Server {
+		server, err = p.grant(ctx, offer, server)
 		if err != nil {
 			return nil
 		}
@@ -161,42 +122,26 @@ func (s *search) tryReserved(ctx context.Context, server spec.Server) *Candidate
 		return nil
 	}
 	peer := server.Peers[first]
+	addrs := hosts[peer.Host]
+	if server.Name == p.present {
+		addrs = p.addresses(addrs)
+	}
 	keys := probe.Keys{
 		Private: keyOf(server.PrivateKey.Reveal()), Peer: keyOf(peer.PublicKey), Preshared: keyOf(peer.PresharedKey.Reveal()),
 	}
 	try := func(ctx context.Context, addr netip.Addr) *Candidate {
-		roundTrip, err := s.trial(ctx, netip.AddrPortFrom(addr, peer.Port), keys)
+		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+		defer cancel()
+		roundTrip, err := p.Datapath.ProbeHandshake(ctx, netip.AddrPortFrom(addr, peer.Port), keys)
 		if err != nil {
+			p.Log.Debug("a handshake probe has failed", "server", server.Name, "address", addr, "error", err)
 			return nil
 		}
-		at := offer.at(server.Name, withHost(hosts, peer.Host, addr))
-		return &Candidate{Wanted: at.Wanted, RoundTrip: roundTrip, Release: func() {}}
+		chosen := maps.Clone(hosts)
+		chosen[peer.Host] = []netip.Addr{addr}
+		return &Candidate{Wanted: offer.at(server.Name, chosen).Wanted, RoundTrip: roundTrip, Release: func() {}}
 	}
-	return race(ctx, s.otherAddresses(server, peer, hosts), try, func(*Candidate) bool { return true })
-}
-
-// otherAddresses leaves out the one in use, and puts those last that have been left already.
-func (s *search) otherAddresses(server spec.Server, peer spec.Peer, hosts spec.Hosts) []netip.Addr {
-	var fresh, left []netip.Addr
-	for _, addr := range hosts[peer.Host] {
-		switch {
-		case server.Name != s.present:
-			fresh = append(fresh, addr)
-		case addr == s.from.Choices.Endpoints[peer.PublicKey].Addr():
-		case slices.Contains(s.Record.Status.Tried, addr):
-			left = append(left, addr)
-		default:
-			fresh = append(fresh, addr)
-		}
-	}
-	all := slices.Concat(fresh, left)
-	return all[:min(len(all), trialAddresses)]
-}
-
-func withHost(hosts spec.Hosts, host string, addr netip.Addr) spec.Hosts {
-	out := maps.Clone(hosts)
-	out[host] = []netip.Addr{addr}
-	return out
+	return race(ctx, firstToAnswer, addrs[:min(len(addrs), addressesPerServer)], try, func(*Candidate) bool { return true })
 }
 
 // keyOf returns zeros for a key that is not given.
@@ -205,8 +150,60 @@ func keyOf(text string) [32]byte {
 	return key
 }
 
-func (s *search) trial(ctx context.Context, to netip.AddrPort, keys probe.Keys) (time.Duration, error) {
-	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
-	defer cancel()
-	return s.Datapath.ProbeHandshake(ctx, to, keys)
+// A pace says how long each try of a race runs before the next starts, and for how long after the first answer a better one counts.
+type pace struct{ headStart, grace time.Duration }
+
+var (
+	// With a head start, the order decides among servers that answer, and few others hear of the search.
+	firstToAnswer = pace{headStart: 20 * time.Millisecond}
+	// The grace is for a probe that has had to wait for its look-up. It also keeps the tunnel's own handshake from
+	// following the probe so closely that the server would ignore it.
+	shortestRoundTrip = pace{grace: 150 * time.Millisecond}
+)
+
+// race tries the targets side by side, and returns the best candidate that is accepted. It returns nil if there is none, or if
+// ctx ends. By then every try has ended, and every other candidate has been released.
+func race[T any](ctx context.Context, pace pace, targets []T, try func(context.Context, T) *Candidate, accept func(*Candidate) bool) *Candidate {
+	tries, stop := context.WithCancel(ctx)
+	defer stop()
+	results := make(chan *Candidate)
+	var best *Candidate
+	for running := 0; ; {
+		var headStart <-chan time.Time
+		if len(targets) > 0 && best == nil && ctx.Err() == nil {
+			target := targets[0]
+			targets = targets[1:]
+			running++
+			go func() { results <- try(tries, target) }()
+			headStart = time.After(pace.headStart)
+		}
+		if running == 0 {
+			break
+		}
+		select {
+		case <-headStart:
+		case c := <-results:
+			running--
+			switch {
+			case c == nil:
+			case best == nil && accept(c):
+				best = c
+				time.AfterFunc(pace.grace, stop)
+			case best != nil && pace.grace > 0 && c.RoundTrip < best.RoundTrip && accept(c):
+				best.Release()
+				best = c
+			default:
+				c.Release()
+			}
+		}
+	}
+	if best == nil {
+		return nil
+	}
+	<-tries.Done()
+	if ctx.Err() != nil {
+		best.Release()
+		return nil
+	}
+	return best
 }

@@ -191,8 +191,11 @@ type Lease struct {
 // CanEnrol reports whether the server is a ticket that has just been read from its secret.
 func (s *Server) CanEnrol() bool { return s.Ticket.Token.Reveal() != "" }
 
-// A KeyClaim is one key at one server. A server sends to wherever it has last heard a key, so a seat holds one workload.
+// A KeyClaim is one key at one server. Only one workload can use it, because the server sends to wherever it has last heard the key.
 type KeyClaim struct{ Key, Peer string }
+
+// String is part of the state folder's format.
+func (c KeyClaim) String() string { return c.Key + "@" + c.Peer }
 
 // KeyClaim is zero for a ticket that is not enrolled.
 func (s *Server) KeyClaim() KeyClaim {

@@ -21,9 +21,13 @@ const turnsFile = ".turns"
 var ErrBusy = errors.New("another call is still working on it")
 
 // TakeTurn keeps every other ADD and DEL of an attachment waiting until turn is closed. A DEL that finds no
-// folder has none to lock, and an ADD could otherwise begin beside it. The lock is on one byte of an empty
-// file, so nothing is left behind.
+// folder has none to lock, and an ADD could otherwise begin beside it.
 func (d Dir) TakeTurn(ctx context.Context, key Key) (turn io.Closer, err error) {
+	return d.lockName(ctx, key.String())
+}
+
+// lockName locks one byte of an empty file, so it needs no room and leaves nothing behind when its process is killed.
+func (d Dir) lockName(ctx context.Context, name string) (io.Closer, error) {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return nil, unwritable(err)
 	}
@@ -31,8 +35,8 @@ func (d Dir) TakeTurn(ctx context.Context, key Key) (turn io.Closer, err error) 
 	if err != nil {
 		return nil, unwritable(err)
 	}
-	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: key.offset(), Len: 1}
-	err = awaitLock(ctx, d.Path(key), func() error { return unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &lock) })
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offsetOf(name), Len: 1}
+	err = awaitLock(ctx, filepath.Join(string(d), name), func() error { return unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &lock) })
 	if err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
@@ -43,9 +47,11 @@ func (d Dir) TakeTurn(ctx context.Context, key Key) (turn io.Closer, err error) 
 const bytesPerKey = 16
 
 // offset returns the first of them, which is never the file's first.
-func (k Key) offset() int64 {
+func (k Key) offset() int64 { return offsetOf(k.String()) }
+
+func offsetOf(name string) int64 {
 	hash := fnv.New64a()
-	_, _ = io.WriteString(hash, k.String())
+	_, _ = io.WriteString(hash, name)
 	return int64(hash.Sum64()>>6+1) * bytesPerKey
 }
 

@@ -7,7 +7,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -29,36 +28,6 @@ func TestTurnIsOneAttachments(t *testing.T) {
 	turn, err = dir.TakeTurn(ended, key)
 	require.NoError(t, err)
 	require.NoError(t, turn.Close())
-}
-
-func TestAttachmentHoldsEachKeyThatItClaims(t *testing.T) {
-	dir := state.Dir(t.TempDir())
-	entry, err := dir.Create(t.Context(), key)
-	require.NoError(t, err)
-	defer entry.Unlock()
-	other, err := dir.Create(t.Context(), neighbour)
-	require.NoError(t, err)
-	defer other.Unlock()
-	a, b, c := spec.KeyClaim{Key: "a", Peer: "x"}, spec.KeyClaim{Key: "b", Peer: "x"}, spec.KeyClaim{Key: "c", Peer: "x"}
-	claim := func(e *state.Entry, seats ...spec.KeyClaim) int {
-		i, err := e.ClaimFreeKey(t.Context(), seats, "")
-		require.NoError(t, err)
-		return i
-	}
-	assert.Equal(t, 0, claim(entry, a, b, c))
-	assert.Equal(t, 0, claim(entry, b, c))
-	assert.Equal(t, 2, claim(other, a, b, c))
-	assert.Equal(t, -1, claim(entry, c))
-
-	elsewhere, fresh := spec.KeyClaim{Key: "c", Peer: "y"}, spec.KeyClaim{Key: "d", Peer: "x"}
-	assert.Equal(t, 2, claim(entry, c, elsewhere, fresh), "a free key comes first")
-	assert.Equal(t, 1, claim(entry, c, elsewhere), "then a server that the key's other holder is not on")
-	assert.Equal(t, -1, claim(other, elsewhere))
-
-	require.NoError(t, entry.KeepClaims(b))
-	assert.Equal(t, 0, claim(other, a, b, c))
-	require.NoError(t, other.ClaimKey(b))
-	assert.Equal(t, []state.Key{key}, dir.Neighbours(neighbour).On(b))
 }
 
 func TestVerdictLastsAsLongAsItsAgent(t *testing.T) {

@@ -8,8 +8,8 @@
 //	    guests/                                      there from the first run or exec
 //	    worker.lock, worker.sock                     the userspace engine's
 //	    forwarder.lock, forwarder.servers            those of split DNS
-//	<stateDir>/.turns                                orders ADD and DEL, also where there is no folder to lock
-//	<stateDir>/.keys/<hash>/<owner>                  finds a key, or a key at one server, that is used twice
+//	<stateDir>/.turns                                has a lock for the ADD or DEL of each attachment, and for each key claim
+//	<stateDir>/.keys/<hash>/<owner>                  the holders of a key, or of a key at one server
 //	<stateDir>/.agent                                locked while an agent runs
 //	<stateDir>/.seed                                 makes the ids of leases at a gateway
 //	<stateDir>/.outages/<server's hash>              marks a server that has just timed out
@@ -76,13 +76,13 @@ func (r *Record) AnyTunnel() *spec.Tunnel {
 }
 
 // KeyClaims returns those of both revisions.
-func (r *Record) KeyClaims() (seats []spec.KeyClaim) {
+func (r *Record) KeyClaims() (claims []spec.KeyClaim) {
 	for _, revision := range []*Revision{r.Applied, r.Pending} {
 		if revision != nil && revision.Tunnel != nil {
-			seats = append(seats, revision.Tunnel.Server().KeyClaim())
+			claims = append(claims, revision.Tunnel.Server().KeyClaim())
 		}
 	}
-	return seats
+	return claims
 }
 
 // Attachment is the part of a record that ADD and DEL write.
@@ -172,7 +172,7 @@ type Status struct {
 	LastFailover Failover `json:"lastMove,omitzero"`
 	// Blackholed names the servers that were left because the probe failed, the earliest first.
 	Blackholed []string `json:"mute,omitempty"`
-	// Silent is when a sync last found the tunnel unanswered. It stays so, across a move, until it shakes hands.
+	// Silent is when a sync last found the tunnel unanswered. It stays set, also across a failover, until the tunnel shakes hands.
 	Silent time.Time `json:"silent,omitzero"`
 	// Tried holds the server's addresses that have been left since it last answered.
 	Tried []netip.Addr `json:"tried,omitempty"`

@@ -14,13 +14,14 @@ import (
 
 // This file takes a running tunnel to another server or address.
 
-// maxMute bounds the record. A secret rarely has more servers.
-const maxMute = 32
+// maxBlackholed bounds the list in the record. A secret rarely has more servers.
+const maxBlackholed = 32
 
 // Path returns that of the running tunnel.
 func (a *Attachment) Path() spec.Path { return a.begin().tunnel().Path() }
 
-// usable returns an offer that a move can start from. Without a proposal that can be applied, that is the record with the device's keys.
+// usable returns an offer that a failover can start from. If the store has given none that can be applied,
+// that is the record with the device's keys.
 func (a *Attachment) usable(offer Offer) Offer {
 	base := a.begin().base
 	if offer.Proposal != nil {
@@ -37,23 +38,20 @@ func (a *Attachment) FailOver(ctx context.Context, offer Offer, leaves spec.Path
 	if a.Path() != leaves {
 		return nil
 	}
-	next, err := a.nextStep(ctx, a.usable(offer), a.tx.tunnel(), a.Record.Status.Tried)
+	next, err := a.newPicker(a.usable(offer), a.tx.tunnel(), a.Record.Status.Tried).next(ctx)
 	if err != nil {
 		a.RollBack(ctx)
 		return err
 	}
-	return a.arrive(ctx, next.Wanted, next.tried, why)
+	return a.switchTo(ctx, next.Wanted, next.tried, why)
 }
 
-// FailOverTo takes the tunnel to what a search has found, after its own server has failed for so long.
-func (a *Attachment) FailOverTo(ctx context.Context, find *Candidate, cause health.Cause, silence time.Duration) error {
+// FailOverTo takes the tunnel to a candidate that has not been released. silence is how long its own server has failed.
+func (a *Attachment) FailOverTo(ctx context.Context, to *Candidate, cause health.Cause, silence time.Duration) error {
 	from := a.begin().tunnel()
-	server := find.Proposal.Spec.Server(find.Proposal.Server)
-	free, err := a.claimFreeSeat(ctx, []spec.Server{*server})
-	if err != nil {
-		return err
-	}
-	if free < 0 {
+	server := to.server()
+	// An ADD that finds no free server takes one that is in use, whoever has locked its claim.
+	if a.holdersOf(server) != nil {
 		return ErrNoOtherServer
 	}
 	var tried []netip.Addr
@@ -67,10 +65,10 @@ func (a *Attachment) FailOverTo(ctx context.Context, find *Candidate, cause heal
 	case health.Rejected:
 		failed = "has sent no authentic answer"
 	}
-	roundTrip := max(find.RoundTrip.Round(time.Millisecond), time.Millisecond)
+	roundTrip := max(to.RoundTrip.Round(time.Millisecond), time.Millisecond)
 	why := fmt.Sprintf("%s %s for %s, and %s has answered in %s",
 		describeServer(from), failed, silence.Round(100*time.Millisecond), server.Name, roundTrip)
-	if err := a.arrive(ctx, find.Wanted, tried, why); err != nil {
+	if err := a.switchTo(ctx, to.Wanted, tried, why); err != nil {
 		return err
 	}
 	// The engine would wait five seconds after its last handshake with that peer.
@@ -84,12 +82,13 @@ func (a *Attachment) FailOverTo(ctx context.Context, find *Candidate, cause heal
 			return name == server.Name || name == from.Choices.Server
 		})
 		if cause == health.ProbeFails && server.Name != from.Choices.Server {
-			s.Blackholed = lastOf(append(s.Blackholed, from.Choices.Server), maxMute)
+			s.Blackholed = lastOf(append(s.Blackholed, from.Choices.Server), maxBlackholed)
 		}
 	})
 }
 
-func (a *Attachment) arrive(ctx context.Context, wanted Wanted, tried []netip.Addr, why string) error {
+// switchTo commits a failover, and counts it.
+func (a *Attachment) switchTo(ctx context.Context, wanted Wanted, tried []netip.Addr, why string) error {
 	from := describeServer(a.tx.tunnel())
 	if err := a.change(ctx, wanted); err != nil {
 		a.RollBack(ctx)
@@ -103,6 +102,21 @@ func (a *Attachment) arrive(ctx context.Context, wanted Wanted, tried []netip.Ad
 		s.Tried = tried
 		s.NotEnrolled = ""
 	})
+}
+
+// sharesPeer reports whether a server has one of a tunnel's peers.
+func sharesPeer(t *spec.Tunnel, server spec.Server) bool {
+	return slices.ContainsFunc(server.Peers, func(peer spec.Peer) bool {
+		_, found := findPeer(t.Server(), peer.PublicKey)
+		return found
+	})
+}
+
+func describeServer(t *spec.Tunnel) string {
+	if endpoints := t.Endpoints(); len(endpoints) > 0 {
+		return fmt.Sprintf("%s at %s", t.Choices.Server, endpoints[0])
+	}
+	return t.Choices.Server
 }
 
 func addressesOf(t *spec.Tunnel) (addrs []netip.Addr) {
