@@ -1,6 +1,7 @@
 package reconcile
 
 import (
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -134,6 +135,25 @@ func (a *Attachment) configure(t *spec.Tunnel) ([]datapath.Part, error) {
 		return parts, link.TriggerHandshake()
 	}
 	return nil, nil
+}
+
+// replaceOutdatedDaemons replaces the forwarder of another release, and removes its worker so that apply makes a new one.
+// It waits for a sync that has the secret and nothing else to change, so that it delays no failover and can lose no key.
+func (a *Attachment) replaceOutdatedDaemons(next *state.Revision) error {
+	t := next.Tunnel
+	oldWorker, oldForwarder := a.worker().IsOutdated(), a.forwarder().IsOutdated()
+	if !oldWorker && !oldForwarder || a.NoRevive || t == nil || !isSameRevision(a.tx.base, next) {
+		return nil
+	}
+	if oldForwarder {
+		if err := errors.Join(a.forwarder().Stop(), a.runForwarder(t)); err != nil {
+			return err
+		}
+	}
+	if oldWorker {
+		return a.link(t).Remove()
+	}
+	return nil
 }
 
 // followZones gives the forwarder what a change asks of it. One that has merely died is no reason to refuse the change.

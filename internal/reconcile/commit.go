@@ -34,6 +34,9 @@ func (a *Attachment) advance(next *state.Revision, confirm func() error) error {
 	if err := a.stage(next); err != nil {
 		return err
 	}
+	if err := a.replaceOutdatedDaemons(next); err != nil {
+		return err
+	}
 	if err := a.followZones(next.Tunnel); err != nil {
 		return err
 	}
@@ -71,9 +74,12 @@ func (a *Attachment) stage(next *state.Revision) error {
 
 // isApplied reports whether the record has that revision, with the rules that this release makes of it.
 func (a *Attachment) isApplied(revision *state.Revision) bool {
-	withRules := *revision
-	withRules.Installed = a.Record.Revision().Installed
-	return state.SameRevision(a.Record.Applied, &withRules) && withRules.Installed == a.digests(revision.Tunnel)
+	return isSameRevision(a.Record.Applied, revision) && a.Record.Revision().Installed == a.digests(revision.Tunnel)
+}
+
+// isSameRevision leaves the digests of the rules aside. applied may be nil.
+func isSameRevision(applied, next *state.Revision) bool {
+	return applied != nil && state.SameRevision(applied, &state.Revision{Inputs: next.Inputs, Tunnel: next.Tunnel, Installed: applied.Installed})
 }
 
 // claimKeyOf only warns of a key that is used twice, because a rolling update overlaps.

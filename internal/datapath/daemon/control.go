@@ -26,6 +26,9 @@ import (
 
 const (
 	ready = "ready"
+	// protocol is raised by a release that must replace the daemons of the one before. It is the length of a daemon's lock,
+	// which needs no room in the state folder.
+	protocol = 1
 	// timeout bounds the wait for a daemon's start or end.
 	timeout = 20 * time.Second
 )
@@ -108,13 +111,19 @@ func (d Daemon) Start(l Launch) error {
 	return nil
 }
 
-// Label returns that of the daemon that runs. It is empty where none does, and for a worker of the first release.
+// Label returns that of the daemon that runs. It is empty where none does.
 func (d Daemon) Label() string {
 	if _, alive := d.holder(); !alive {
 		return ""
 	}
 	label, _ := os.ReadFile(d.lockFile())
 	return string(label)
+}
+
+// IsOutdated reports whether a daemon runs that has another protocol than this program's.
+func (d Daemon) IsOutdated() bool {
+	lock, alive := d.holder()
+	return alive && lock.Len != protocol
 }
 
 // Cgroup is named after the attachment's folder, however the way to the state folder is spelt.
@@ -145,21 +154,22 @@ func (d Daemon) Died() bool {
 	return err == nil
 }
 
-// holder returns the process that holds the lock. Its id is zero from another PID namespace.
-func (d Daemon) holder() (pid int, alive bool) {
+// holder returns the daemon's lock. Its process id is zero from another PID namespace.
+func (d Daemon) holder() (lock unix.Flock_t, alive bool) {
 	fd, err := unix.Open(d.lockFile(), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return 0, false
+		return lock, false
 	}
 	defer unix.Close(fd)
-	lock := unix.Flock_t{Type: unix.F_WRLCK}
+	lock.Type = unix.F_WRLCK
 	err = unix.FcntlFlock(uintptr(fd), unix.F_GETLK, &lock)
-	return int(lock.Pid), err == nil && lock.Type != unix.F_UNLCK
+	return lock, err == nil && lock.Type != unix.F_UNLCK
 }
 
 // Stop kills the daemon, if there is one in sight, and waits for its end.
 func (d Daemon) Stop() error {
-	pid, _ := d.holder()
+	lock, _ := d.holder()
+	pid := int(lock.Pid)
 	if pid <= 0 {
 		return nil
 	}
@@ -172,7 +182,7 @@ func (d Daemon) Stop() error {
 	}
 	defer unix.Close(process)
 	// The descriptor means one process for good. If the lock is still held, that is the daemon.
-	if again, _ := d.holder(); again != pid {
+	if again, _ := d.holder(); again.Pid != lock.Pid {
 		return nil
 	}
 	err = unix.PidfdSendSignal(process, unix.SIGKILL, nil, 0)

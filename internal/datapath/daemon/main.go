@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// tick is how often a daemon looks whether its namespace is still wanted.
+// tick is how often a daemon checks whether its namespace is still wanted.
 const tick = 2 * time.Second
 
 // RunIfAsked never returns in a process that [Daemon.Start] has started for this kind. setUp does all
@@ -53,7 +53,7 @@ func (d Daemon) holdLock(label string) error {
 	// A bare descriptor, because closing any for this file, as a finalizer would, ends the lock.
 	fd, err := unix.Open(d.lockFile(), unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o600)
 	if err == nil {
-		err = unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK})
+		err = unix.FcntlFlock(uintptr(fd), unix.F_SETLK, &unix.Flock_t{Type: unix.F_WRLCK, Len: protocol})
 	}
 	if err != nil {
 		return fmt.Errorf("cannot lock %s: %w", d.lockFile(), err)

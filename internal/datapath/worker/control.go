@@ -12,12 +12,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
-const kind daemon.Kind = "worker"
-
 const (
-	socketFile = "worker.sock"
-	// version is a worker's label.
-	version = "2"
+	kind       daemon.Kind = "worker"
+	socketFile             = "worker.sock"
 )
 
 // Worker is the handle on one attachment's worker, running or not. Its link ends with it.
@@ -47,9 +44,8 @@ type Options struct {
 func (w Worker) Start(tun *os.File, o Options) error {
 	w.frozen.Store(false)
 	return w.Daemon.Start(daemon.Launch{
-		NetNS: o.NetNS, Label: version, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun,
-		Helpers: o.Helpers,
-		Env:     []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
+		NetNS: o.NetNS, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun, Helpers: o.Helpers,
+		Env: []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
 	})
 }
 
