@@ -57,43 +57,17 @@ func (a *Attachment) narrow(t *spec.Tunnel) error {
 
 func (a *Attachment) install(policy firewall.Policy) error {
 	tx := a.tx
-	if tx.installed != "" || tx.tunnel() != nil {
-		digest := a.digestOf(policy)
-		if digest == tx.installed || tx.installed == "" && a.Datapath.IsInstalled(digest) {
-			tx.installed = digest
-			return nil
-		}
+	if tx.digest != "" && reflect.DeepEqual(tx.installed, policy) {
+		return nil
 	}
 	digest, changed, err := a.Datapath.Install(a.Record.Owner(), policy)
-	tx.installed = digest
-	if err != nil {
-		return err
-	}
-	tx.built = &policy
+	tx.installed = policy
 	tx.digest = digest
 	if changed {
 		a.seen = wireguard.Sighting{} // Under the former rules its endpoint may have roamed.
 		a.Changes.touch(datapath.PartKillSwitch)
 	}
-	return nil
-}
-
-// digests returns those of the rules that this release makes of a tunnel, which may be nil.
-func (a *Attachment) digests(t *spec.Tunnel) state.Digests {
-	if t == nil {
-		return state.Digests{}
-	}
-	return state.Digests{KillSwitch: a.digestOf(firewall.PolicyOf(t)), Routing: a.routing(t).Digest()}
-}
-
-// digestOf builds the rules only for another policy than the last.
-func (a *Attachment) digestOf(policy firewall.Policy) string {
-	tx := a.tx
-	if !reflect.DeepEqual(tx.built, &policy) {
-		tx.built = &policy
-		tx.digest = firewall.Digest(a.Record.Owner(), policy)
-	}
-	return tx.digest
+	return err
 }
 
 // converge sets the peers last, because a first handshake that finds no route is not repeated for

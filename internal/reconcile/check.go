@@ -5,9 +5,9 @@ import (
 	"errors"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/spec"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // Check says how the namespace differs from what was applied to it, by this release or an earlier
@@ -27,14 +27,19 @@ func (a *Attachment) lacksForwarder(t *spec.Tunnel) bool {
 	return len(t.Spec.Zones) > 0 && !a.forwarder().Runs(t.Spec.Zones)
 }
 
-// CheckKillSwitch is that part of [Attachment.Check].
+// CheckKillSwitch is that part of [Attachment.Check]. During a change the kill switch need only be whole.
 func (a *Attachment) CheckKillSwitch() error {
 	r := a.Record
-	installed := r.Revision().Installed
-	if r.Pending != nil || installed == (state.Digests{}) {
-		return a.killSwitch.VerifyProtection(r.Owner(), r.Tunnel().Spec.Protection)
+	digest, err := a.killSwitch.Verify(r.Owner())
+	recorded := r.Revision().Installed.KillSwitch
+	if err != nil || r.Pending != nil || recorded == "" || digest == recorded {
+		return err
 	}
-	return a.killSwitch.Verify(installed.KillSwitch)
+	// A sync may have installed this release's rules, and not have saved their digest.
+	if digest != firewall.Digest(r.Owner(), firewall.PolicyOf(r.Tunnel())) {
+		return firewall.ErrChanged
+	}
+	return nil
 }
 
 func (a *Attachment) checkTunnel(t *spec.Tunnel) error {

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -72,9 +73,11 @@ func (a *Attachment) stage(next *state.Revision) error {
 	return nil
 }
 
-// isApplied reports whether the record has that revision, with the rules that this release makes of it.
+// isApplied reports whether the record has that revision, with the routing rules that this release makes of it. They
+// are changed one by one, while the kill switch is whole at every moment.
 func (a *Attachment) isApplied(revision *state.Revision) bool {
-	return isSameRevision(a.Record.Applied, revision) && a.Record.Revision().Installed == a.digests(revision.Tunnel)
+	applied := a.Record.Applied
+	return isSameRevision(applied, revision) && applied.Installed.Routing == a.routing(revision.Tunnel).Digest()
 }
 
 // isSameRevision leaves the digests of the rules aside. applied may be nil.
@@ -105,8 +108,7 @@ func (a *Attachment) promote(next *state.Revision) error {
 	promoted.Applied = &state.Revision{Inputs: next.Inputs, Tunnel: next.Tunnel}
 	promoted.Pending = nil
 	promoted.Status = statusAfter(r.Status, tx.tunnel(), next.Tunnel)
-	digests := a.digests(next.Tunnel)
-	narrows := next.Tunnel != nil && tx.installed != digests.KillSwitch
+	narrows := next.Tunnel != nil && tx.held.Exceeds(firewall.PolicyOf(next.Tunnel))
 	if narrows {
 		if err := a.Entry.Save(&promoted); err != nil {
 			return err
@@ -115,7 +117,7 @@ func (a *Attachment) promote(next *state.Revision) error {
 			return err
 		}
 	}
-	promoted.Applied.Installed = digests
+	promoted.Applied.Installed = state.Digests{KillSwitch: tx.digest, Routing: a.routing(next.Tunnel).Digest()}
 	// After the first save the change stands. Without the digests, the next sync only installs the same rules again.
 	err := a.Entry.Save(&promoted)
 	if err != nil && !narrows {
@@ -124,7 +126,7 @@ func (a *Attachment) promote(next *state.Revision) error {
 	*r = promoted
 	a.remarkNarrowing(tx.tunnel(), next.Tunnel)
 	a.releaseKeys()
-	a.tx = &transaction{base: r.Applied, installed: tx.installed, built: tx.built, digest: tx.digest}
+	a.tx = &transaction{base: r.Applied, installed: tx.installed, digest: tx.digest}
 	a.tx.hold(next.Tunnel)
 	return nil
 }
@@ -238,7 +240,7 @@ func (a *Attachment) reapplyPlain(revision *state.Revision) error {
 		if err := errors.Join(a.RemoveCgroup(), a.RemoveKillSwitch()); err != nil {
 			return err
 		}
-		a.tx.installed = ""
+		a.tx.digest = ""
 		a.Changes.Remark("removed the tunnel of an ADD that has not finished")
 	}
 	return a.promote(revision)

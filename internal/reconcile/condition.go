@@ -15,14 +15,14 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// InspectTimeout is how long a look waits for a worker that may be frozen. A scrape has ten seconds.
+// InspectTimeout is how long a report waits for a worker that may be frozen. A scrape has ten seconds.
 const InspectTimeout = 2 * time.Second
 
 // Condition says whether a tunnel works.
 type Condition struct {
 	Revoked, Dead bool
 	Unanswered    health.Cause
-	// Snapshot is what that is judged by. It is zero for a tunnel that is cut or dead.
+	// Snapshot is what that is judged by. It is zero for a tunnel that is revoked or dead.
 	Snapshot health.Snapshot
 }
 
@@ -53,24 +53,24 @@ func inspecting(dir state.Dir, r *state.Record) *Attachment {
 	return &Attachment{Node: Node{Dir: dir, Log: slog.New(slog.DiscardHandler), WorkerTimeout: InspectTimeout}, Record: r}
 }
 
-// Condition looks at the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
+// Condition judges the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
 func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 	t := a.likelyTunnel()
-	look, device, err := a.look(t)
-	cut := a.Record.Status.Revoked
+	snapshot, device, err := a.look(t)
+	revoked := a.Record.Status.Revoked
 	switch {
 	case err != nil:
-		return Condition{Revoked: cut, Dead: true}, nil
-	case cut:
+		return Condition{Revoked: revoked, Dead: true}, nil
+	case revoked:
 		return Condition{Revoked: true}, device
 	case !wireguard.HasKeysOf(device, t.Server()):
 		return Condition{Dead: true}, device
 	}
-	look.Unrouted = a.unrouted(t).IsValid()
-	look.Added = a.Record.Added
-	look.Silent = a.Record.Status.Silent
-	look.Verdict = health.Cause(a.Dir.Verdict(a.Record.Key))
-	return Condition{Unanswered: look.Unanswered(time.Now()), Snapshot: look}, device
+	snapshot.Unrouted = a.unrouted(t).IsValid()
+	snapshot.Added = a.Record.Added
+	snapshot.Silent = a.Record.Status.Silent
+	snapshot.Verdict = health.Cause(a.Dir.Verdict(a.Record.Key))
+	return Condition{Unanswered: snapshot.Unanswered(time.Now()), Snapshot: snapshot}, device
 }
 
 // likelyTunnel returns the one of the record's tunnels that the device is likely to have.
@@ -86,15 +86,15 @@ func (a *Attachment) likelyTunnel() *spec.Tunnel {
 	return cmp.Or(a.Record.Tunnel(), pending)
 }
 
-// look reads the notes before it asks the engine, which has then seen all that they tell of.
+// look reads the timestamps before it asks the engine, so the engine has seen each datagram that they record.
 func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, error) {
 	endpoints := t.Endpoints()
-	notes, notesErr := a.Datapath.Traffic(endpoints)
+	timestamps, timestampsErr := a.Datapath.Traffic(endpoints)
 	device, err := a.link(t).LiveDevice()
 	if err != nil {
 		return health.Snapshot{}, nil, err
 	}
-	look := health.Snapshot{NoTimestamps: notesErr != nil}
+	snapshot := health.Snapshot{NoTimestamps: timestampsErr != nil}
 	for _, p := range device.Peers {
 		wanted, _ := findPeer(t.Server(), p.PublicKey.String())
 		peer := health.Peer{
@@ -102,18 +102,18 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, err
 			Received: p.ReceiveBytes, Transmitted: p.TransmitBytes, Keepalive: p.PersistentKeepaliveInterval,
 		}
 		i := slices.Index(endpoints, wireguard.EndpointOf(p))
-		if i >= 0 && notesErr == nil {
-			peer.Timestamps = health.Timestamps(notes[i])
+		if i >= 0 && timestampsErr == nil {
+			peer.Timestamps = health.Timestamps(timestamps[i])
 		}
 		// The clock has gone back since. Left as it is, that handshake would count as the answer to each later one.
 		if peer.Handshake.After(time.Now()) {
 			peer.Handshake = peer.Timestamps.Replied
 		}
-		look.Peers = append(look.Peers, peer)
+		snapshot.Peers = append(snapshot.Peers, peer)
 	}
 	// wireguard-go lists them in any order.
-	slices.SortFunc(look.Peers, func(a, b health.Peer) int { return cmp.Compare(a.Received, b.Received) })
-	return look, device, nil
+	slices.SortFunc(snapshot.Peers, func(a, b health.Peer) int { return cmp.Compare(a.Received, b.Received) })
+	return snapshot, device, nil
 }
 
 // PublicPort returns a record's forwarded port while its lease lasts, and otherwise why there is none.

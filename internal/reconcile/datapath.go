@@ -21,7 +21,6 @@ type Datapath interface {
 	// These are the methods of [firewall.KillSwitch].
 	Owner() (string, error)
 	Install(owner string, p firewall.Policy) (digest string, changed bool, err error)
-	IsInstalled(digest string) bool
 	FilterFrames(tunnel string) (changed bool, err error)
 	Traffic(endpoints []netip.AddrPort) ([]firewall.Traffic, error)
 	Remove() error

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -28,11 +29,9 @@ type transaction struct {
 	// undoEnrolment is set while a gateway may have another key than base's.
 	undoEnrolment func(context.Context) error
 
-	// installed is the digest of the kill switch that is there, if that is known.
-	installed string
-	// built is the last policy whose rules have been built, and digest is theirs.
-	built  *firewall.Policy
-	digest string
+	// installed is the policy that this call has last given the kill switch. digest is that of its rules, and empty before.
+	installed firewall.Policy
+	digest    string
 }
 
 func (tx *transaction) tunnel() *spec.Tunnel { return tunnelOf(tx.base) }
@@ -59,11 +58,12 @@ func (a *Attachment) begin() *transaction {
 	return a.tx
 }
 
-// HoldKillSwitch is for an attachment that has a kill switch and no record of it. What that protects
-// stays protected until a revision is promoted.
+// HoldKillSwitch is for an attachment that may have a kill switch, and has no record of it. Nobody knows
+// what that protects, so it protects everything until a revision is promoted.
 func (a *Attachment) HoldKillSwitch() {
-	tx := a.begin()
-	tx.held.Protection = cidr.Either(tx.held.Protection, a.killSwitch.Protection())
+	if owner, err := a.Datapath.Owner(); owner != "" || err != nil {
+		a.begin().held.Protection = spec.Protection{Protected: []netip.Prefix{spec.AllIPv4, spec.AllIPv6}, ProtectsDNS: true}
+	}
 }
 
 // running returns the applied revision with the keys of its device. The device is nil if it cannot be asked.

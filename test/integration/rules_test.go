@@ -171,7 +171,7 @@ func tcpWith(flag byte) map[nftables.TableFamily][]expr.Any {
 // deleting one changes no single packet's fate. Each has a test that fails without it:
 // TestTunnelPassesOverADeadResolver, TestTunnelResetsAnInboundConnectionThatWasForgotten and
 // TestTunnelIsUnansweredOnlyWhenItIs.
-var testedElsewhere = regexp.MustCompile(`: (failover|note |resets from those|inbound connections that it has forgotten)`)
+var testedElsewhere = regexp.MustCompile(`: (failover|record |resets from those|inbound connections that it has forgotten)`)
 
 const tunnel4, tunnel6 = "10.77.0.2", "fd77::2"
 

@@ -174,8 +174,7 @@ func (ns *Namespace) difference(isRight bool, part datapath.Part, step Step, cha
 // Owner implements [reconcile.Datapath].
 func (ns *Namespace) Owner() (string, error) { return ns.State().Owner, nil }
 
-// IsInstalled implements [reconcile.Datapath].
-func (ns *Namespace) IsInstalled(digest string) bool {
+func (ns *Namespace) isInstalled(digest string) bool {
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
 	return ns.state.Policy != nil && ns.digest == digest
@@ -184,7 +183,7 @@ func (ns *Namespace) IsInstalled(digest string) bool {
 // Install implements [reconcile.Datapath].
 func (ns *Namespace) Install(owner string, p firewall.Policy) (digest string, changed bool, err error) {
 	digest = firewall.Digest(owner, p)
-	if ns.IsInstalled(digest) {
+	if ns.isInstalled(digest) {
 		return digest, false, nil
 	}
 	err = ns.do(InstallKillSwitch, func(s *State) error {

@@ -80,7 +80,6 @@ type frameChange struct {
 }
 
 func (k *KillSwitch) compareFrameFilter(tunnel string) (frameChange, error) {
-	k.renewDeadline()
 	links, err := k.ns.Netlink.LinkList()
 	if err != nil {
 		return frameChange{}, err
@@ -92,7 +91,7 @@ func (k *KillSwitch) compareFrameFilter(tunnel string) (frameChange, error) {
 			wanted.filterFrames(attrs)
 		}
 	}
-	found, err := readWith(k.conn, framesTable, false, k.comments)
+	found, err := k.read(framesTable, false)
 	if err != nil {
 		return frameChange{missing: wanted.chains, isDamaged: !errors.Is(err, errMissing)}, nil
 	}

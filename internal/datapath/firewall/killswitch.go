@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
@@ -94,17 +96,11 @@ func (k *KillSwitch) Owner() (string, error) {
 	k.renewDeadline()
 	chains, err := k.conn.ListChainsOfTableFamily(nftables.TableFamilyINet)
 	for _, c := range chains {
-		if (c.Table.Name == mainTable.Name || c.Table.Name == standIn.Name) && c.Hooknum == nil {
+		if isOneOf(c.Table, mainTable, standIn) && strings.HasPrefix(c.Name, datapath.OwnerPrefix) {
 			return c.Name, nil
 		}
 	}
 	return "", err
-}
-
-// IsInstalled reports whether the namespace has the kill switch with that digest, and no stand-in.
-func (k *KillSwitch) IsInstalled(digest string) bool {
-	present, err := k.tables()
-	return err == nil && len(present) == 1 && k.Verify(digest) == nil
 }
 
 // Install puts the kill switch for p in place, and returns its digest and whether it had to change anything.
@@ -117,14 +113,14 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 	case len(present) == 0:
 		// The kernel refuses the second of two ADDs that race for one namespace.
 		k.conn.CreateTable(mainTable)
-		err = k.send(r, memory{})
+		err = k.send(r, digest, memory{})
 		if errors.Is(err, unix.EEXIST) {
 			return "", false, ErrTaken
 		}
-	case k.IsInstalled(digest):
+	case len(present) == 1 && k.has(digest):
 		return digest, false, nil
 	default:
-		err = k.replace(owner, p)
+		err = k.replace(owner, p, digest)
 	}
 	if err != nil {
 		return "", false, fmt.Errorf("cannot install the kill switch: %w", err)
@@ -132,9 +128,15 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 	return digest, true, nil
 }
 
+// has reports whether the main table has just the rules with that digest, and says so.
+func (k *KillSwitch) has(digest string) bool {
+	r, err := k.read(mainTable, true)
+	return err == nil && r.digest() == digest && r.chainNamed(digestChain+digest) != nil
+}
+
 // replace makes before it breaks. A batch is atomic for one chain, but a packet that meets
 // the new chain just before the commit and the old one just after it would find both empty.
-func (k *KillSwitch) replace(owner string, p Policy) error {
+func (k *KillSwitch) replace(owner string, p Policy, digest string) error {
 	present, err := k.Owner()
 	if err != nil {
 		return err
@@ -150,7 +152,7 @@ func (k *KillSwitch) replace(owner string, p Policy) error {
 	for _, table := range tables {
 		k.discard(table)
 		k.conn.AddTable(table)
-		if err := k.send(newRuleset(table, owner, p), kept); err != nil {
+		if err := k.send(newRuleset(table, owner, p), digest, kept); err != nil {
 			return err
 		}
 	}
@@ -198,7 +200,7 @@ func (k *KillSwitch) discard(table *nftables.Table) {
 
 // send uses one batch, unless elements are kept or a set is too large for that: in a user namespace
 // the socket's buffer cannot be raised.
-func (k *KillSwitch) send(r *ruleset, kept memory) error {
+func (k *KillSwitch) send(r *ruleset, digest string, kept memory) error {
 	k.conn.AddChain(r.chains[0].Chain) // The owner's label.
 	k.conn.AddObj(&nftables.CounterObj{Table: r.table, Name: counterName, Packets: kept.stopped})
 	for _, s := range r.sets {
@@ -227,6 +229,7 @@ func (k *KillSwitch) send(r *ruleset, kept memory) error {
 		}
 	}
 	r.queueChains(k.conn)
+	k.conn.AddChain(&nftables.Chain{Table: r.table, Name: digestChain + digest})
 	return k.conn.Flush()
 }
 

@@ -52,6 +52,11 @@ func (p Policy) Replacing(old Policy) Policy {
 	return p
 }
 
+// Exceeds reports whether p protects or admits more than next, which it includes.
+func (p Policy) Exceeds(next Policy) bool {
+	return !cidr.Without(p.Protection, next.Protection).IsEmpty() || len(p.Endpoints) > len(next.Endpoints)
+}
+
 func sorted(endpoints []netip.AddrPort) []netip.AddrPort {
 	slices.SortFunc(endpoints, netip.AddrPort.Compare)
 	return slices.Compact(endpoints)

@@ -20,8 +20,6 @@ const (
 	dnsPort                                 = 53
 	counterName                             = "stopped"
 	egressChain, ingressChain, forwardChain = "egress", "ingress", "forward"
-	// A kill switch without a digest is read back by these comments.
-	stopsProtected, stopsDNS = "protected destinations", "DNS in clear"
 
 	strangeSources = "sources that are not routed into the tunnel"
 	// lastPriority runs the filter after every NAT and mangle chain, where the route is final.
@@ -64,7 +62,7 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 		r.resolvers[f] = r.endpointSet("resolvers", f, p.Resolvers)
 		r.endpoints[f] = r.endpointSet("endpoints", f, p.Endpoints)
 		if r.endpoints[f] != nil {
-			r.traffic[f] = r.dynamicSet(trafficSet+f.suffix, f.trafficKey(), noteLasts)
+			r.traffic[f] = r.dynamicSet(trafficSet+f.suffix, f.trafficKey(), timestampLasts)
 			r.sets[len(r.sets)-1].outdated = func(e nftables.SetElement) bool {
 				return len(e.Key) != int(f.size)+8 || !slices.Contains(p.Endpoints, f.endpointOf(e.Key))
 			}
@@ -126,19 +124,19 @@ func (r *ruleset) egress(p Policy) {
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
 	inbound := slices.Concat(equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit))
-	c.add("note the ports that accept inbound connections", tcpFlags(syn|ack, syn|ack), inbound, addTo(r.served, sourcePort()))
+	c.add("record the ports that accept inbound connections", tcpFlags(syn|ack, syn|ack), inbound, addTo(r.served, sourcePort()))
 	c.add("replies on inbound connections", inbound, accept)
 	c.add("resets from those ports", tcpFlags(rst, rst), in(r.served, sourcePort()), accept)
 	c.add("multicast listener and neighbour discovery", icmpTypes(ipv6, 131, 136), accept)
 	c.add("multicast listener reports, which snooping bridges need", icmpTypes(ipv6, 143, 143), accept)
 	if p.ProtectsDNS {
 		for _, name := range transports {
-			c.add(stopsDNS+", "+name, protocol(protocols[name]), ports(dnsPort, dnsPort), stop)
+			c.add("DNS in clear, "+name, query(name), stop)
 		}
 	}
 	for _, f := range families {
 		if protected := r.protected[f]; protected != nil {
-			c.add(f.tag(stopsProtected), protected(f.daddr), stop)
+			c.add(f.tag("protected destinations"), protected(f.daddr), stop)
 		}
 	}
 }
@@ -200,7 +198,7 @@ func (r *ruleset) ingress(p Policy) {
 	}
 	for _, f := range families {
 		if r.endpoints[f] != nil {
-			r.admitHearing(c, f)
+			r.admitReceiving(c, f)
 		}
 	}
 	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.

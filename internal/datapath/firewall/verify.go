@@ -4,31 +4,37 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
-	"go4.org/netipx"
+	"github.com/mdlayher/netlink/nlenc"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
-	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 var errMissing = errors.New("the kill switch is missing")
 
+// ErrChanged marks a kill switch that somebody has added to or taken from.
+var ErrChanged = errors.New("the kill switch has been changed")
+
+// digestChain starts the name of an empty chain, which ends in the digest of the rest of the table.
+const digestChain = "digest-"
+
+func (c *chain) isDigest() bool { return strings.HasPrefix(c.Name, digestChain) && c.Hooknum == nil }
+
 // Digest stands for the kill switch that this program makes of a policy.
 func Digest(owner string, p Policy) string { return newRuleset(mainTable, owner, p).digest() }
 
-// digest goes into records, so a later release must get the same from the same table.
+// digest goes into tables and records, so a later release must get the same from the same table.
 func (r *ruleset) digest() string {
 	var lines []string
 	for _, c := range r.chains {
-		lines = append(lines, c.summary())
+		if !c.isDigest() {
+			lines = append(lines, c.summary())
+		}
 	}
 	for _, s := range r.sets {
 		for _, e := range s.elements {
@@ -53,18 +59,14 @@ func (c *chain) summary() string {
 	return strings.Join(words, " ")
 }
 
-func (k *KillSwitch) read(table *nftables.Table) (*ruleset, error) { return read(k.conn, table, true) }
-
 // read returns a table as the kernel has it, with or without its sets, and never with those that packets fill.
 func read(conn *nftables.Conn, table *nftables.Table, withSets bool) (*ruleset, error) {
-	return readWith(conn, table, withSets, conn.GetRules)
+	return (&KillSwitch{conn: conn}).read(table, withSets)
 }
 
-// A ruleReader returns the rules of one chain.
-type ruleReader func(*nftables.Table, *nftables.Chain) ([]*nftables.Rule, error)
-
-func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf ruleReader) (*ruleset, error) {
-	found, err := conn.ListTableOfFamily(table.Name, table.Family)
+func (k *KillSwitch) read(table *nftables.Table, withSets bool) (*ruleset, error) {
+	k.renewDeadline()
+	found, err := k.conn.ListTableOfFamily(table.Name, table.Family)
 	if err != nil {
 		return nil, errMissing
 	}
@@ -72,108 +74,106 @@ func readWith(conn *nftables.Conn, table *nftables.Table, withSets bool, rulesOf
 		return nil, errors.New("the kill switch's table is dormant")
 	}
 	r := &ruleset{table: table}
-	chains, chainsErr := conn.ListChainsOfTableFamily(table.Family)
-	sets, setsErr := conn.GetSets(table)
-	problems := []error{chainsErr, setsErr}
+	chains, err := k.conn.ListChainsOfTableFamily(table.Family)
 	for _, c := range chains {
 		if c.Table.Name == table.Name {
-			rules, err := rulesOf(table, c)
-			r.chains = append(r.chains, &chain{c, rules})
-			problems = append(problems, err)
+			r.chains = append(r.chains, &chain{Chain: c})
 		}
 	}
-	for _, s := range sets {
-		if withSets && !s.HasTimeout {
-			elements, err := conn.GetSetElements(s)
-			r.sets = append(r.sets, set{Set: s, elements: elements})
-			problems = append(problems, err)
-		}
+	err = errors.Join(err, k.readRules(r))
+	if withSets {
+		err = errors.Join(err, k.readSets(r))
 	}
-	if err := errors.Join(problems...); err != nil {
+	if err != nil {
 		return nil, fmt.Errorf("cannot read the kill switch: %w", err)
 	}
 	return r, nil
 }
 
-// Verify says how the kill switch differs from the one that was installed with that digest.
-func (k *KillSwitch) Verify(digest string) error {
-	k.renewDeadline()
-	r, err := readWith(k.conn, mainTable, true, k.comments)
-	if err == nil && r.digest() != digest {
-		return errors.New("the kill switch has been changed")
+func (k *KillSwitch) readSets(r *ruleset) error {
+	sets, err := k.conn.GetSets(r.table)
+	for _, s := range sets {
+		if !s.HasTimeout {
+			elements, elementsErr := k.conn.GetSetElements(s)
+			r.sets = append(r.sets, set{Set: s, elements: elements})
+			err = errors.Join(err, elementsErr)
+		}
 	}
 	return err
 }
 
-// comments returns a chain's rules without their expressions, which take longest to decode and are in no digest.
-func (k *KillSwitch) comments(table *nftables.Table, c *nftables.Chain) ([]*nftables.Rule, error) {
+// readRules gets those of all chains in one request, and decodes only their comments. The library, which takes
+// over where there is no lasting socket, asks for each chain and decodes every expression.
+func (k *KillSwitch) readRules(r *ruleset) (err error) {
 	if k.socket == nil {
-		return k.conn.GetRules(table, c)
+		for _, c := range r.chains {
+			c.rules, err = k.conn.GetRules(r.table, c.Chain)
+			if err != nil {
+				return err
+			}
+		}
+		return nil
 	}
-	place := netlink.NewAttributeEncoder()
-	place.String(unix.NFTA_RULE_TABLE, table.Name)
-	place.String(unix.NFTA_RULE_CHAIN, c.Name)
-	attributes, _ := place.Encode() // Two names always fit.
-	header := []byte{byte(table.Family), unix.NFNETLINK_V0, 0, 0}
+	header := []byte{byte(r.table.Family), unix.NFNETLINK_V0, 0, 0}
+	table, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: unix.NFTA_RULE_TABLE, Data: nlenc.Bytes(r.table.Name)}}) // A name fits.
 	replies, err := k.socket.Execute(netlink.Message{
 		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETRULE, Flags: netlink.Request | netlink.Dump},
-		Data:   slices.Concat(header, attributes),
+		Data:   slices.Concat(header, table),
 	})
-	if err != nil {
-		return nil, err
-	}
-	rules := make([]*nftables.Rule, len(replies))
-	for i, reply := range replies {
-		rules[i] = new(nftables.Rule)
+	for _, reply := range replies {
 		fields, err := netlink.NewAttributeDecoder(reply.Data[len(header):])
 		if err != nil {
-			return nil, err
+			return err
 		}
+		rule := new(nftables.Rule)
 		for fields.Next() {
-			if fields.Type() == unix.NFTA_RULE_USERDATA {
-				rules[i].UserData = fields.Bytes()
+			switch fields.Type() {
+			case unix.NFTA_RULE_CHAIN:
+				if c := r.chainNamed(fields.String()); c != nil {
+					c.rules = append(c.rules, rule)
+				}
+			case unix.NFTA_RULE_USERDATA:
+				rule.UserData = fields.Bytes()
 			}
 		}
 	}
-	return rules, nil
+	return err
 }
 
-// VerifyProtection is for a kill switch without a digest: one from a record of format 1, or one
-// that a change was about to replace. It checks that the rules which stop traffic are there.
-func (k *KillSwitch) VerifyProtection(owner string, wanted spec.Protection) error {
-	r, err := k.readInForce()
+// Verify returns the digest of the kill switch that is in force. It fails if that is missing, or differs from the digest that
+// it carries. One of the first three releases carries none, so its caller must compare.
+func (k *KillSwitch) Verify(owner string) (digest string, err error) {
+	// Reading takes several requests, between which another call may replace the table.
+	const tries = 3
+	for range tries {
+		digest, err = k.verify(owner)
+		if err == nil {
+			break
+		}
+	}
+	return digest, err
+}
+
+func (k *KillSwitch) verify(owner string) (digest string, err error) {
+	r, err := k.read(mainTable, true)
+	// A call that was killed while it replaced the table may have left only the stand-in.
+	if (err != nil || r.chainNamed(egressChain) == nil) && k.hasRules(standIn) {
+		r, err = k.read(standIn, true)
+	}
 	if err != nil {
-		return err
+		return "", err
 	}
 	for _, name := range []string{owner, egressChain, ingressChain, forwardChain} {
 		c := r.chainNamed(name)
 		if c == nil || name != owner && len(c.rules) == 0 {
-			return fmt.Errorf("the kill switch lacks its chain %s", name)
+			return "", fmt.Errorf("%w: its chain %s is missing or empty", ErrChanged, name)
 		}
 	}
-	lost := cidr.Without(wanted, r.protection())
-	if !lost.IsEmpty() {
-		return errors.New("the kill switch has been changed, and protects less than it did")
+	digest = r.digest()
+	if slices.ContainsFunc(r.chains, (*chain).isDigest) && r.chainNamed(digestChain+digest) == nil {
+		return "", ErrChanged
 	}
-	return nil
-}
-
-// Protection reads back what the kill switch protects, for an attachment that has lost its record.
-func (k *KillSwitch) Protection() spec.Protection {
-	r, err := k.readInForce()
-	if err != nil || r.chainNamed(egressChain) == nil {
-		return spec.Protection{}
-	}
-	return r.protection()
-}
-
-// readInForce reads the stand-in where a killed call has left nothing else.
-func (k *KillSwitch) readInForce() (*ruleset, error) {
-	k.renewDeadline()
-	if !k.hasRules(mainTable) && k.hasRules(standIn) {
-		return k.read(standIn)
-	}
-	return k.read(mainTable)
+	return digest, nil
 }
 
 func (r *ruleset) chainNamed(name string) *chain {
@@ -181,55 +181,4 @@ func (r *ruleset) chainNamed(name string) *chain {
 		return r.chains[i]
 	}
 	return nil
-}
-
-// protection reads back what a table protects. The rules are known by their comments.
-func (r *ruleset) protection() (p spec.Protection) {
-	for _, rule := range r.chainNamed(egressChain).rules {
-		p.ProtectsDNS = p.ProtectsDNS || strings.Contains(string(rule.UserData), stopsDNS)
-		if strings.Contains(string(rule.UserData), stopsProtected) {
-			p.Protected = append(p.Protected, r.destinations(rule)...)
-		}
-	}
-	return p
-}
-
-// destinations returns the set that a rule looks up, or else the family that it matches.
-func (r *ruleset) destinations(rule *nftables.Rule) (prefixes []netip.Prefix) {
-	for _, e := range rule.Exprs {
-		switch e := e.(type) {
-		case *expr.Cmp:
-			for _, f := range families {
-				if slices.Equal(e.Data, []byte{f.protocol}) {
-					prefixes = []netip.Prefix{f.all()}
-				}
-			}
-		case *expr.Lookup:
-			prefixes = nil
-			for _, s := range r.sets {
-				if s.Name == e.SetName {
-					prefixes = prefixesOf(s.elements)
-				}
-			}
-		}
-	}
-	return prefixes
-}
-
-// prefixesOf undoes [ruleset.intervals].
-func prefixesOf(elements []nftables.SetElement) (prefixes []netip.Prefix) {
-	elements = slices.SortedFunc(slices.Values(elements), func(a, b nftables.SetElement) int { return slices.Compare(a.Key, b.Key) })
-	for i, e := range elements {
-		first, ok := netip.AddrFromSlice(e.Key)
-		if !ok || e.IntervalEnd {
-			continue
-		}
-		last := netipx.PrefixLastIP(spec.FamilyOf(first))
-		if i+1 < len(elements) {
-			end, _ := netip.AddrFromSlice(elements[i+1].Key)
-			last = end.Prev()
-		}
-		prefixes = netipx.IPRangeFrom(first, last).AppendPrefixes(prefixes)
-	}
-	return prefixes
 }

@@ -32,8 +32,11 @@ const (
 // Digest stands for the rules of IPv4 and of IPv6.
 type Digest [2]string
 
-// Digest is that of the rules which this program gives the tunnel.
+// Digest is that of the rules which this program gives the tunnel. It is zero without a tunnel.
 func (r Routing) Digest() (d Digest) {
+	if r.Tunnel == nil {
+		return d
+	}
 	for i, f := range families {
 		d[i] = digest(byIdentity(r.rules(f)))
 	}
