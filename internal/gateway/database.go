@@ -57,13 +57,15 @@ type lease1 struct {
 	Enrolled time.Time  `json:"enrolled"`
 }
 
-// storedLease adds what an earlier release passes over, and leaves empty.
+// storedLease adds the fields that a lease of format 1 may lack.
 type storedLease struct {
 	lease1
 	// Profile and TicketName outlast a ticket that is no longer declared.
 	Profile    string    `json:"profile,omitempty"`
 	TicketName string    `json:"ticketName,omitempty"`
 	Workload   workload1 `json:"workload,omitzero"`
+	// Counter is that of the last enrolment. An enrolment that changes nothing else is not written.
+	Counter enrol.Counter `json:"counter,omitempty"`
 }
 
 type workload1 struct {

@@ -43,9 +43,10 @@ var (
 	refusedRequest = &refusal{
 		"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 1 KiB of JSON",
 	}
-	refusedRate = &refusal{"too-fast", http.StatusTooManyRequests, "this ticket enrols too often"}
-	refusedKey  = &refusal{"key-in-use", http.StatusConflict, "another lease has that public key"}
-	refusedFull = &refusal{
+	refusedOutdated = &refusal{"outdated", http.StatusConflict, enrol.OutdatedError{}.Error()}
+	refusedRate     = &refusal{"too-fast", http.StatusTooManyRequests, "this ticket enrols too often"}
+	refusedKey      = &refusal{"key-in-use", http.StatusConflict, "another lease has that public key"}
+	refusedFull     = &refusal{
 		"profile-full", http.StatusConflict, "the profile has its maxPeers: raise that, or wait until silent leases end",
 	}
 	refusedExhausted = &refusal{
@@ -70,6 +71,10 @@ type enrolment struct {
 
 // serveEnrolment reads no body before it has seen a valid ticket.
 func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
+	if req.Method == http.MethodHead && req.URL.Path == enrol.EpochPath {
+		w.Header().Set(enrol.EpochHeader, g.admission.Load().epoch)
+		return
+	}
 	caller, _ := netip.ParseAddrPort(req.RemoteAddr)
 	e := &enrolment{from: caller.Addr().Unmap().WithZone("")}
 	e.token = secret.NewValue(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "))
@@ -98,6 +103,10 @@ func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err err
 		log = log.With("ticket", t.id, "profile", t.Profile)
 	}
 	r := refusalFor(err)
+	if outdated, ok := errors.AsType[enrol.OutdatedError](err); ok {
+		r = refusedOutdated
+		w.Header().Set(enrol.CounterHeader, fmt.Sprint(outdated.Next))
+	}
 	g.metrics.enrolments.WithLabelValues(r.outcome).Inc()
 	log.Warn("refused", "outcome", r.outcome, "why", fault.Message(err))
 	http.Error(w, r.text, r.status)
@@ -137,13 +146,14 @@ func readRequest(req *http.Request) (enrol.Request, error) {
 type admission struct {
 	tickets  map[string]*ticket
 	profiles map[string]config.Profile
+	epoch    string
 }
 
-// publishAdmission follows a change of the tickets or the profiles.
+// publishAdmission follows a change of the tickets, the profiles or the epoch.
 func (g *Gateway) publishAdmission() {
 	tickets := maps.Clone(g.tickets)
 	maps.DeleteFunc(tickets, func(id string, _ *ticket) bool { return g.suspended[id] })
-	g.admission.Store(&admission{tickets, g.Profiles})
+	g.admission.Store(&admission{tickets, g.Profiles, g.term})
 }
 
 // authorise returns the ticket beside a refusal too, if it is valid.
@@ -229,7 +239,7 @@ func (g *Gateway) enter(e *enrolment) (change, error) {
 func (g *Gateway) grant(l *lease) *enrol.Grant {
 	p := g.Profiles[l.Profile]
 	grant := &enrol.Grant{
-		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations), Epoch: g.term,
+		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations),
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
 		BlocksOtherTraffic: p.BlocksOtherTraffic,
 	}

@@ -96,6 +96,11 @@ func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (cha
 	sum := sha256.Sum256([]byte(t.Profile + " " + request.Lease))
 	key := hex.EncodeToString(sum[:16])
 	former := r.leases[key]
+	if former != nil {
+		if err := former.Counter.Advance(request.Counter); err != nil {
+			return change{}, err
+		}
+	}
 	if holder := r.byKey[request.PublicKey]; holder != nil && holder != former {
 		return change{}, refusedKey
 	}
@@ -106,6 +111,7 @@ func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (cha
 	}
 	l := &lease{key: key, storedLease: storedLease{Profile: t.Profile, TicketName: t.name, Workload: workload1(request.Workload)}}
 	l.lease1 = lease1{Ticket: t.id, PublicKey: request.PublicKey, From: from, Enrolled: time.Now().UTC()}
+	l.Counter = request.Counter
 	l.Slot = r.slotFor(former, request.Addresses, binary.BigEndian.Uint32(sum[16:]))
 	l.Addresses = r.Addrs(l.Slot)
 	if former != nil && former.isLike(l) {

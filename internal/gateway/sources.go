@@ -42,12 +42,13 @@ func (g *Gateway) findUnserved() bool {
 	}
 	g.unserved = unserved
 	g.term = newTerm()
+	g.publishAdmission()
 	return true
 }
 
 func newTerm() string { return rand.Text()[:13] }
 
-// followSources gives the link just the peers of the profiles that are served. The next look reports a failure.
+// followSources gives the link just the peers of the profiles that are served. The next poll reports a failure.
 func (g *Gateway) followSources() {
 	if g.findUnserved() {
 		_, _ = g.restore(true)

@@ -5,33 +5,34 @@ import (
 	"time"
 )
 
+// This file is how a machine watches a tunnel that seems well, until it has a reason for a liveness check.
+
 const (
-	// A tunnel is unanswered after verdictAfter at the latest, however long it may then stay. It is
-	// challenged half way there.
+	// A tunnel is called unanswered after verdictAfter at the latest, even if it fails over later. The liveness check
+	// begins when half of that time is over.
 	verdictAfter = 4 * time.Second
-	// enrolAfter takes the place of that half for a tunnel that enrols.
+	// A ticket's tunnel is checked after enrolAfter instead, since enrolling again does its connections no harm.
 	enrolAfter = 500 * time.Millisecond
-	// lookInterval is how often a tunnel in use has its engine asked.
-	lookInterval = time.Minute
-	// A tunnel rests once nothing has passed for restAfter.
-	restAfter, restPause = 12 * time.Second, time.Hour
-	// Data that leaves within ackTime of an answer may only acknowledge that. A server confirms it, or a
-	// one-way flow, by a keepalive after ten seconds, so those get keptWithin.
-	ackTime, keptWithin = 400 * time.Millisecond, 11 * time.Second
-	// proofLasts is how long a handshake vouches for a tunnel that hears no data: a one-way flow, or a listener.
-	proofLasts    = 25 * time.Second
-	probeInterval = 5 * time.Second
-	// otherPeerCounts is how long an answer from one peer keeps a tunnel from leaving for another's silence.
+	// snapshotInterval is how often the engine of a tunnel in use is asked.
+	snapshotInterval = time.Minute
+	// A tunnel is idle once no packet has passed for idleAfter.
+	idleAfter, idlePause = 12 * time.Second, time.Hour
+	// Data that leaves within ackTime after an answer may be just its acknowledgement, which gets no reply. The server
+	// confirms such data with a keepalive after ten seconds, so the machine waits for keepaliveWithin.
+	ackTime, keepaliveWithin = 400 * time.Millisecond, 11 * time.Second
+	// A tunnel that hears no data, because its flow is one-way or it only listens, is checked every recheckInterval.
+	recheckInterval = 25 * time.Second
+	// While one peer has answered within otherPeerCounts, the silence of another peer is ignored.
 	otherPeerCounts = 3 * time.Minute
 )
 
 // Settings is what a machine knows of its tunnel.
 type Settings struct {
-	// Failover is zero for a tunnel that never moves.
+	// Failover is zero for a tunnel that never fails over.
 	Failover          time.Duration
 	HasProbe, Listens bool
 	Servers           int
-	// Enrols is set for a ticket's tunnel, whose cure costs its connections nothing.
+	// Enrols is set for a ticket's tunnel.
 	Enrols bool
 }
 
@@ -39,18 +40,20 @@ type Settings struct {
 type Machine struct {
 	Settings
 
-	// last is the latest look, which was taken at looked.
+	// last is the latest snapshot, which was taken at lastAt.
 	last      Snapshot
-	looked    time.Time
+	lastAt    time.Time
 	roundTrip time.Duration
-	// glanced is when the notes were last read, and busy when they last told of a packet, and heard of data that came.
-	glanced, busy, heard time.Time
-	// waiting is when data began to go unanswered, or zero. firstSeen is when a glance first showed that.
+	// polled is when the timestamps were last read. busy is when data has last passed either way, and heard when it has last come.
+	polled, busy, heard time.Time
+	// waiting is when data began to go unanswered, or zero. firstSeen is when a poll first showed that.
 	waiting, firstSeen time.Time
-	// unconfirmed is when data is known to have left that not even a keepalive has followed.
+	// unconfirmed is when data has left that not even a keepalive has followed.
 	unconfirmed time.Time
-	// oneWay is set from a challenge for such data that has passed, until data has come back since that began.
+	// oneWay is set when data has gone unanswered although the server passed the liveness check. It lasts until data comes back.
 	oneWay bool
+	// doubted is the time of the last [Machine.Doubt].
+	doubted time.Time
 
 	outage
 	probing
@@ -58,8 +61,8 @@ type Machine struct {
 
 // Step takes what has been seen or done, and says what to do next.
 func (m *Machine) Step(now time.Time, event Event) Action {
-	if look, ok := event.(Snapshot); ok && look.RoundTrip() != 0 {
-		m.roundTrip = look.RoundTrip()
+	if s, ok := event.(Snapshot); ok && s.RoundTrip() != 0 {
+		m.roundTrip = s.RoundTrip()
 	}
 	if passed, ok := event.(Probed); ok {
 		return m.probed(now, bool(passed))
@@ -69,21 +72,24 @@ func (m *Machine) Step(now time.Time, event Event) Action {
 	}
 	switch event := event.(type) {
 	case Poll:
-		return m.glance(now, event)
+		return m.poll(now, event)
 	case Snapshot:
-		return m.look(now, event)
+		return m.snapshot(now, event)
 	case Woken:
-		m.glanced = now
+		m.polled = now
 		m.busy = now
 		return Action{Verb: Wait, Pause: slack}
 	}
 	return Action{Verb: AskEngine}
 }
 
-// Moved says that the tunnel is on another path, or has another engine. What was found of the former then does not count.
-func (m *Machine) Moved() {
-	*m = Machine{Settings: m.Settings, probing: m.afterMove()}
+// Reset is for a tunnel that has got another path or another engine. What was found about the former no longer counts.
+func (m *Machine) Reset() {
+	*m = Machine{Settings: m.Settings, probing: m.afterReset()}
 }
+
+// Doubt has the tunnel checked unless it completes a handshake after a time, as when its server has been replaced.
+func (m *Machine) Doubt(since time.Time) { m.doubted = since }
 
 // Verdict is zero unless the last one was against the tunnel.
 func (m *Machine) Verdict() Cause { return m.verdict }
@@ -105,148 +111,162 @@ func (m *Machine) limit() time.Duration {
 	return min(m.Failover, verdictAfter)
 }
 
-func (m *Machine) glance(now time.Time, notes Poll) Action {
-	since, due := m.suspect(now, notes)
-	inUse := m.busy.After(m.looked)
-	// Only the engine can tell whether a handshake has been completed.
-	shook := slices.ContainsFunc(notes, func(n Timestamps) bool { return latest(n.Called, n.Asked).After(m.looked.Add(-slack)) })
-	if !since.IsZero() && !now.Before(due) || shook || m.looked.IsZero() || inUse && now.Sub(m.looked) >= lookInterval {
+// checkAfter is how long data may go unanswered before the liveness check.
+func (m *Machine) checkAfter() time.Duration {
+	if m.Enrols {
+		return enrolAfter
+	}
+	return m.limit() / 2
+}
+
+func (m *Machine) poll(now time.Time, poll Poll) Action {
+	suspicion := m.suspect(now, poll)
+	isStale := m.lastAt.IsZero() || m.busy.After(m.lastAt) && now.Sub(m.lastAt) >= snapshotInterval
+	// Only the engine knows whether a handshake has been completed.
+	hasInitiation := slices.ContainsFunc(poll, func(t Timestamps) bool { return latest(t.Called, t.Asked).After(m.lastAt.Add(-slack)) })
+	if suspicion.isDue(now) || isStale || hasInitiation {
 		return Action{Verb: AskEngine}
 	}
-	return m.keepWatch(now, due)
+	return m.keepWatching(now, suspicion)
 }
 
-func (m *Machine) look(now time.Time, l Snapshot) Action {
-	noise := m.heardOnlyNoise(now, l)
-	m.last = l
-	m.looked = now
-	since, due := m.suspect(now, l.notes())
-	l.Verdict = 0 // It is this machine's own.
+func (m *Machine) snapshot(now time.Time, s Snapshot) Action {
+	heardOnlyNoise := m.heardOnlyNoise(now, s)
+	m.last = s
+	m.lastAt = now
+	suspicion := m.suspect(now, s.timestamps())
+	s.Verdict = 0 // It is this machine's own.
+	isUnanswered := len(s.timestamps()) == 1 && s.Unanswered(now) != 0
 	switch {
-	case !since.IsZero() && !now.Before(due):
+	case suspicion.isDue(now):
+		m.begin(now, suspicion.since)
 	case m.verdict != 0 && m.verdict != ProbeFails:
-		since = m.since
-	case !l.HasAnswered():
-		since = now // A new tunnel is not left to find out at its first packet that its key is unknown.
-	case noise || len(l.notes()) == 1 && l.Unanswered(now) != 0:
-		since = now
+		m.begin(now, m.since)
+	case !s.HasAnswered() || heardOnlyNoise || isUnanswered:
+		// A new tunnel is checked too, so that an unknown key shows before the workload's first packet.
+		m.begin(now, now)
 	default:
-		return m.keepWatch(now, due)
+		return m.keepWatching(now, suspicion)
 	}
-	m.begin(now, since)
-	return m.pursue(now, l)
+	return m.pursue(now, s)
 }
 
-// heardOnlyNoise reports whether datagrams have come since the last look, of which the engine has taken none.
-func (m *Machine) heardOnlyNoise(now time.Time, l Snapshot) bool {
-	heard := slices.ContainsFunc(l.notes(), func(n Timestamps) bool { return n.Heard.After(m.looked.Add(slack)) })
+// heardOnlyNoise reports whether datagrams have come since the last snapshot, and the engine has accepted none of them.
+func (m *Machine) heardOnlyNoise(now time.Time, s Snapshot) bool {
+	heard := slices.ContainsFunc(s.timestamps(), func(t Timestamps) bool { return t.Heard.After(m.lastAt.Add(slack)) })
 	sameCount := func(a, b Peer) bool { return a.Received == b.Received }
-	return heard && now.Sub(m.looked) >= time.Second && slices.EqualFunc(l.Peers, m.last.Peers, sameCount)
+	return heard && now.Sub(m.lastAt) >= time.Second && slices.EqualFunc(s.Peers, m.last.Peers, sameCount)
 }
 
-// suspect reads the notes. It returns since when an answer is missing, or zero, and when that calls for a challenge.
-func (m *Machine) suspect(now time.Time, notes Poll) (since, due time.Time) {
-	before := m.glanced
-	m.glanced = now
-	for _, n := range notes {
-		m.busy = latest(m.busy, n.Sent, n.Heard)
-		m.heard = latest(m.heard, n.Heard)
+// A suspicion says since when an answer is missing, and when that calls for a liveness check. It is zero if none is missing.
+type suspicion struct{ since, due time.Time }
+
+func (s *suspicion) isDue(now time.Time) bool { return !s.since.IsZero() && !now.Before(s.due) }
+
+// raise keeps the suspicion that is due first.
+func (s *suspicion) raise(since, due time.Time) {
+	if s.since.IsZero() || due.Before(s.due) {
+		*s = suspicion{since, due}
 	}
-	// Where some peer answers, another's silence is no reason to leave.
-	notes = slices.Clone(notes)
-	slices.SortFunc(notes, func(a, b Timestamps) int { return latest(b.Heard, b.Kept).Compare(latest(a.Heard, a.Kept)) })
-	if len(notes) > 1 && now.Sub(latest(notes[0].Heard, notes[0].Kept)) < otherPeerCounts {
-		notes = notes[:1]
+}
+
+// suspect reads the timestamps of all endpoints.
+func (m *Machine) suspect(now time.Time, poll Poll) (s suspicion) {
+	for _, t := range poll {
+		m.busy = latest(m.busy, t.Sent, t.Heard)
+		m.heard = latest(m.heard, t.Heard)
 	}
-	expects := false
-	for _, n := range notes {
-		s, d := m.missing(now, before, n)
-		expects = expects || m.expectsData(n)
-		if !s.IsZero() && (since.IsZero() || d.Before(due)) {
-			since, due = s, d
-		}
+	poll = relevant(now, poll)
+	for _, t := range poll {
+		m.suspectData(now, t, &s)
+		m.suspectHandshakes(now, t, &s)
 	}
-	if !expects {
+	if !slices.ContainsFunc(poll, m.expectsData) {
 		m.waiting = time.Time{}
 	}
-	return since, due
+	m.polled = now
+	return s
 }
 
-func (m *Machine) expectsData(n Timestamps) bool {
-	return n.Sent.After(latest(n.Heard.Add(ackTime), m.last.handshake().Add(slack)))
-}
-
-// missing is [Machine.suspect] for one endpoint. The glance before was at before.
-func (m *Machine) missing(now, before time.Time, n Timestamps) (since, due time.Time) {
-	consider := func(s, d time.Time) {
-		if since.IsZero() || d.Before(due) {
-			since, due = s, d
-		}
+// relevant returns only the endpoint that has answered last, if that was a short while ago. Otherwise it returns all.
+func relevant(now time.Time, poll Poll) Poll {
+	if len(poll) < 2 {
+		return poll
 	}
-	silence := m.suspectAfter()
-	patience := max(silence, 2*m.roundTrip)
-	shook := m.last.handshake()
-	answered := latest(n.Heard, shook)
-	m.oneWay = m.oneWay && !n.Heard.After(m.began)
+	answered := func(t Timestamps) time.Time { return latest(t.Heard, t.Kept) }
+	newest := slices.MaxFunc(poll, func(a, b Timestamps) int { return answered(a).Compare(answered(b)) })
+	if now.Sub(answered(newest)) < otherPeerCounts {
+		return Poll{newest}
+	}
+	return poll
+}
 
-	if m.expectsData(n) {
-		// Nothing tells when the first of that data left. It gets a round trip from now, in case it has only just.
-		if m.waiting.Before(answered.Add(-slack)) || m.waiting.IsZero() {
-			m.waiting = latest(answered, before.Add(-ackTime))
+func (m *Machine) expectsData(t Timestamps) bool {
+	return t.Sent.After(latest(t.Heard.Add(ackTime), m.last.handshake().Add(slack)))
+}
+
+// suspectData looks for data that has had neither a reply nor a keepalive.
+func (m *Machine) suspectData(now time.Time, t Timestamps, s *suspicion) {
+	answered := latest(t.Heard, m.last.handshake())
+	m.oneWay = m.oneWay && !t.Heard.After(m.began)
+	if m.expectsData(t) {
+		// The timestamp is that of the latest data. The first may have left at any time since the poll before.
+		if m.waiting.IsZero() || m.waiting.Before(answered.Add(-slack)) {
+			m.waiting = latest(answered, m.polled.Add(-ackTime))
 			m.firstSeen = now
 		}
-		grace := m.firstSeen.Add(m.roundTrip * 3 / 2)
 		if m.oneWay {
-			consider(now.Add(-silence), shook.Add(proofLasts))
+			s.raise(now.Add(-m.checkAfter()), m.last.handshake().Add(recheckInterval))
 		} else {
-			consider(m.waiting, latest(m.waiting.Add(silence), grace))
+			replyDue := m.firstSeen.Add(m.roundTrip * 3 / 2)
+			s.raise(m.waiting, latest(m.waiting.Add(m.checkAfter()), replyDue))
 		}
 	}
-	if confirmed := latest(answered.Add(slack), n.Kept); n.Sent.After(confirmed) {
+	confirmed := latest(answered.Add(slack), t.Kept)
+	if t.Sent.After(confirmed) {
 		if m.unconfirmed.Before(confirmed) {
-			m.unconfirmed = n.Sent
+			m.unconfirmed = t.Sent
 		}
-		consider(m.unconfirmed, m.unconfirmed.Add(keptWithin))
-	}
-	if calling := n.callingSince(shook); !calling.IsZero() {
-		consider(calling, calling.Add(patience))
-	}
-	// A server begins a handshake when it hears nothing, so the way to it may be lost.
-	if n.Asked.After(shook.Add(slack)) {
-		consider(n.Asked, n.Asked.Add(patience))
+		s.raise(m.unconfirmed, m.unconfirmed.Add(keepaliveWithin))
 	}
 	if m.Listens {
-		consider(now.Add(-silence), answered.Add(proofLasts))
+		s.raise(now.Add(-m.checkAfter()), answered.Add(recheckInterval))
 	}
-	return since, due
 }
 
-// keepWatch is for a tunnel that needs no challenge before due, which may be zero.
-func (m *Machine) keepWatch(now, due time.Time) Action {
-	action := Action{Verb: Rest, Pause: restPause}
-	if now.Sub(m.busy) < restAfter || m.HasProbe {
-		// Data can have gone unanswered for no longer than since the last of it was heard.
-		silence := m.suspectAfter()
-		action = Action{Verb: Wait, Pause: silence}
+// suspectHandshakes looks for a handshake that should have been completed.
+func (m *Machine) suspectHandshakes(now time.Time, t Timestamps, s *suspicion) {
+	completed := m.last.handshake()
+	patience := max(m.checkAfter(), 2*m.roundTrip)
+	if since := t.initiatingSince(completed); !since.IsZero() {
+		s.raise(since, since.Add(patience))
+	}
+	// A server starts a handshake when it hears nothing, so the way to it may be lost.
+	if t.Asked.After(completed.Add(slack)) {
+		s.raise(t.Asked, t.Asked.Add(patience))
+	}
+	if m.doubted.After(completed) {
+		s.raise(m.doubted, now)
+	}
+}
+
+// keepWatching says when to poll next, for a tunnel that needs no liveness check yet.
+func (m *Machine) keepWatching(now time.Time, s suspicion) Action {
+	action := Action{Verb: Idle, Pause: idlePause}
+	if now.Sub(m.busy) < idleAfter || m.HasProbe {
+		// No reply can be late before checkAfter has passed since the last data.
+		action = Action{Verb: Wait, Pause: m.checkAfter()}
 		for _, last := range []time.Time{m.busy, m.heard} {
-			if untilLate := last.Add(silence).Sub(now); untilLate > 0 {
+			if untilLate := last.Add(m.checkAfter()).Sub(now); untilLate > 0 {
 				action.Pause = untilLate
 			}
 		}
 	}
-	if !due.IsZero() {
-		action.Pause = min(action.Pause, due.Sub(now))
+	if !s.due.IsZero() {
+		action.Pause = min(action.Pause, s.due.Sub(now))
 	}
 	if m.startsProbe(now) {
 		action.Verb = Probe
 	}
 	return action
-}
-
-// suspectAfter is how long traffic may go unanswered without a challenge.
-func (m *Machine) suspectAfter() time.Duration {
-	if m.Enrols {
-		return enrolAfter
-	}
-	return m.limit() / 2
 }

@@ -43,15 +43,15 @@ func TestLossyPathIsNotLeft(t *testing.T) {
 	} {
 		w := settled(func(w *world) { lossy(w); change(w) })
 		w.run(10 * time.Hour)
-		assert.Zero(t, w.counts[Move], name)
+		assert.Zero(t, w.counts[FailOver], name)
 	}
 }
 
-func TestIdleTunnelRests(t *testing.T) {
+func TestIdleTunnelIsNotPolled(t *testing.T) {
 	w := settled(func(*world) {})
 	w.run(30 * time.Minute)
 	assert.Empty(t, w.counts)
-	assert.True(t, w.resting && w.IsCalm())
+	assert.True(t, w.isIdle && w.IsCalm())
 }
 
 func TestServerIsLeftInTime(t *testing.T) {
@@ -76,22 +76,22 @@ func TestServerIsLeftInTime(t *testing.T) {
 			w.run(time.Duration(phase) * 1370 * time.Millisecond)
 			tt.fault(w)
 			w.run(tt.longest + time.Minute)
-			require.Equal(t, 1, w.counts[Move], name)
-			move := w.verdicts[len(w.verdicts)-1]
-			assert.Equal(t, tt.cause, move.cause, name)
-			assert.True(t, tt.least <= move.after && move.after <= tt.longest, "%s: after %s", name, move.after)
+			require.Equal(t, 1, w.counts[FailOver], name)
+			failover := w.verdicts[len(w.verdicts)-1]
+			assert.Equal(t, tt.cause, failover.cause, name)
+			assert.True(t, tt.least <= failover.after && failover.after <= tt.longest, "%s: after %s", name, failover.after)
 			assert.True(t, w.IsCalm(), name)
 		}
 	}
 }
 
-func TestReplyDuringAChallengeShowsThatTheFlowIsNotOneWay(t *testing.T) {
+func TestReplyDuringACheckShowsThatTheFlowIsNotOneWay(t *testing.T) {
 	w := settled(sending)
 	w.dead = true
 	for w.IsCalm() {
 		w.run(tick)
 	}
-	// The reply is there before the handshake that ends the challenge, and the workload has no more to say.
+	// The reply is there before the handshake that ends the liveness check, and the workload has no more to say.
 	w.dead, w.sends = false, false
 	w.data = w.now.Add(tick)
 	w.run(3 * second)
@@ -99,7 +99,7 @@ func TestReplyDuringAChallengeShowsThatTheFlowIsNotOneWay(t *testing.T) {
 
 	w.dead, w.sends = true, true
 	w.run(4500 * time.Millisecond)
-	assert.Equal(t, 1, w.counts[Move])
+	assert.Equal(t, 1, w.counts[FailOver])
 }
 
 func TestTunnelStaysWhileNoOtherAnswers(t *testing.T) {
@@ -117,15 +117,15 @@ func TestTunnelStaysWhileNoOtherAnswers(t *testing.T) {
 		w.dead, w.spare = false, true
 		w.run(6 * second)
 		assert.Zero(t, w.Verdict(), name)
-		assert.Zero(t, w.counts[Move], name)
+		assert.Zero(t, w.counts[FailOver], name)
 	}
 }
 
 func TestTunnelStaysOnceEveryServerFailsItsProbe(t *testing.T) {
 	w := settled(func(w *world) { w.HasProbe = true })
-	w.probeFails, w.spareIsMute = true, true
+	w.probeFails, w.spareIsBlackholed = true, true
 	w.run(30 * time.Minute)
-	assert.Equal(t, w.Servers-1, w.counts[Move])
+	assert.Equal(t, w.Servers-1, w.counts[FailOver])
 	assert.Equal(t, ProbeFails, w.Verdict())
 	w.probeFails = false
 	w.run(10 * second)
@@ -152,7 +152,7 @@ func TestTunnelThatCallsNobodyNeedsNoHandshake(t *testing.T) {
 func TestVerdictIsOnlyAboutItsOwnPath(t *testing.T) {
 	w := newWorld(dying)
 	w.run(3 * second)
-	w.move()
+	w.failOver()
 	w.run(time.Minute)
 	assert.Empty(t, w.verdicts)
 }
@@ -166,10 +166,8 @@ func TestWaitingForTheLockDoesNotCountAgainstTheServer(t *testing.T) {
 
 func TestOnePeersSilenceIsNoReasonToLeaveAnother(t *testing.T) {
 	calling := Timestamps{Calling: ago(40), Called: ago(1)}
-	since, _ := new(Machine).suspect(now, Poll{calling, {Heard: ago(20)}})
-	assert.Zero(t, since)
-	since, _ = new(Machine).suspect(now, Poll{calling, {Heard: ago(900)}})
-	assert.Equal(t, ago(40), since)
+	assert.Zero(t, new(Machine).suspect(now, Poll{calling, {Heard: ago(20)}}))
+	assert.Equal(t, ago(40), new(Machine).suspect(now, Poll{calling, {Heard: ago(900)}}).since)
 }
 
 func TestServerIsLeftInTimeWheneverItDies(t *testing.T) {
@@ -182,5 +180,17 @@ func TestServerIsLeftInTimeWheneverItDies(t *testing.T) {
 			require.NotEmpty(t, w.verdicts, phase)
 			assert.Less(t, w.verdicts[0].after, failover+late, phase)
 		}
+	}
+}
+
+func TestIdleTunnelIsCheckedOnceItIsDoubted(t *testing.T) {
+	for dead, verdict := range map[bool]Cause{false: 0, true: Silence} {
+		w := settled(func(w *world) { w.spare = false })
+		w.dead = dead
+		w.Doubt(w.now)
+		w.wake = w.now
+		w.run(10 * second)
+		assert.NotZero(t, w.counts[ForceHandshake])
+		assert.Equal(t, verdict, w.Verdict())
 	}
 }

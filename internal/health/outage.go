@@ -4,23 +4,23 @@ import "time"
 
 // This file is what a machine does from a suspicion to its verdict:
 //
-//	a few handshakes --> other servers are tried --> more handshakes --> a move, if another has answered
+//	a few handshakes --> other servers are tried --> more handshakes --> a failover, if another has answered
 //
-// An answer at any point ends it. So a tunnel leaves only for a server that has answered, and only if its own still
-// does not answer after that.
+// An answer at any point ends it. So a tunnel fails over only to a server that has answered, and only if its own
+// server still does not answer after that.
 
 const (
 	// With a fifth of all packets lost on each way, all these tries fail once in 200,000 times.
 	firstTries, lastTries = 4, 8
 	// blindTries takes the place of lastTries while the round trip is not known, and the pauses are long.
 	blindTries = 3
-	// searchAhead is how long before a tunnel may move that its search begins.
+	// searchAhead is how much earlier than the failover the search begins.
 	searchAhead = verdictAfter / 2
 	// While no server answers, a round takes longer after every failuresPerStep, up to longestRound.
 	failuresPerStep, longestRound = 4, 20 * time.Second
 	// answerPoll is how soon the return of a server is seen in such a round.
 	answerPoll = 500 * time.Millisecond
-	// verdictPause lets the handshake that follows a move finish.
+	// verdictPause lets the handshake that follows a failover finish.
 	verdictPause = 100 * time.Millisecond
 )
 
@@ -28,16 +28,16 @@ type stage int
 
 const (
 	watching stage = iota
-	firstChallenge
+	firstCheck
 	searching
-	lastChallenge
+	lastCheck
 )
 
-// An outage is the time from a suspicion until the tunnel answers or moves.
+// An outage is the time from a suspicion until the tunnel answers or fails over.
 type outage struct {
-	stage     stage
-	challenge LivenessCheck
-	// since is when the answer that is missing was due, and cause what the last challenge has found.
+	stage stage
+	check LivenessCheck
+	// since is when the answer that is missing was due, and cause what the last liveness check has found.
 	since time.Time
 	cause Cause
 	// The latest round began at began, and is to have its verdict at end.
@@ -54,11 +54,12 @@ func (m *Machine) begin(now, since time.Time) {
 	if m.failures == 0 {
 		m.since = since
 	}
-	m.stage = firstChallenge
+	m.stage = firstCheck
 	m.confirming = false
+	m.doubted = time.Time{}
 	m.began = now
 	m.end = m.roundEnd(now)
-	m.challenge = LivenessCheck{Since: m.last.handshake(), Deadline: now.Add(m.end.Sub(now) / 3), Tries: firstTries, RoundTrip: m.roundTrip}
+	m.check = LivenessCheck{Since: m.last.handshake(), Deadline: now.Add(m.end.Sub(now) / 3), Tries: firstTries, RoundTrip: m.roundTrip}
 }
 
 func (m *Machine) roundEnd(now time.Time) time.Time {
@@ -66,16 +67,16 @@ func (m *Machine) roundEnd(now time.Time) time.Time {
 		return m.since.Add(m.limit())
 	}
 	end := now.Add(min(verdictAfter<<min(m.failures/failuresPerStep, 8), longestRound))
-	mayMove := m.since.Add(m.Failover)
+	mayFailOver := m.since.Add(m.Failover)
 	switch {
-	case m.Failover == 0 || !now.Before(mayMove):
+	case m.Failover == 0 || !now.Before(mayFailOver):
 		return end
 	case m.maySearch(now):
-		return mayMove
-	case end.Before(mayMove.Add(-searchAhead)):
+		return mayFailOver
+	case end.Before(mayFailOver.Add(-searchAhead)):
 		return end
 	}
-	return mayMove.Add(-searchAhead)
+	return mayFailOver.Add(-searchAhead)
 }
 
 func (m *Machine) maySearch(now time.Time) bool {
@@ -87,7 +88,7 @@ func (m *Machine) pursue(now time.Time, event Event) Action {
 	if roundTrip, ok := event.(Searched); ok {
 		return m.searched(now, time.Duration(roundTrip))
 	}
-	action := m.challenge.Step(now, event)
+	action := m.check.Step(now, event)
 	switch {
 	case action.Verb == Answered:
 		return m.answered(now, event.(Snapshot))
@@ -96,7 +97,7 @@ func (m *Machine) pursue(now time.Time, event Event) Action {
 		return action
 	}
 	m.cause = action.Cause
-	if m.stage == lastChallenge {
+	if m.stage == lastCheck {
 		return m.conclude(now)
 	}
 	m.stage = searching
@@ -110,14 +111,14 @@ func (m *Machine) about(now time.Time, verb Verb) Action {
 	return Action{Verb: verb, Pause: verdictPause, Cause: m.cause, Silence: now.Sub(m.since)}
 }
 
-// searched gives the present server its last tries, with the round trip that another has just needed.
+// searched gives the present server its last tries. Each gets at least the round trip that another server has just needed.
 func (m *Machine) searched(now time.Time, roundTrip time.Duration) Action {
 	m.found = roundTrip != 0
 	if m.cause == ProbeFails {
 		return m.conclude(now)
 	}
-	m.stage = lastChallenge
-	c := &m.challenge
+	m.stage = lastCheck
+	c := &m.check
 	c.RoundTrip = max(c.RoundTrip, roundTrip)
 	c.Deadline = m.end
 	c.Tries = lastTries
@@ -132,7 +133,7 @@ func (m *Machine) searched(now time.Time, roundTrip time.Duration) Action {
 
 func (m *Machine) conclude(now time.Time) Action {
 	m.stage = watching
-	m.looked = time.Time{}
+	m.lastAt = time.Time{}
 	m.verdict = m.cause
 	if m.cause != ProbeFails {
 		m.failures++
@@ -141,17 +142,17 @@ func (m *Machine) conclude(now time.Time) Action {
 		return m.about(now, Unanswered)
 	}
 	if m.cause == ProbeFails {
-		m.leaveMute(now)
+		m.leaveBlackholed(now)
 	}
-	return m.about(now, Move)
+	return m.about(now, FailOver)
 }
 
-// answered follows a handshake. A tunnel whose probe has failed still has that to pass.
-func (m *Machine) answered(now time.Time, l Snapshot) Action {
+// answered follows a handshake. If the probe has failed, the verdict stays until the probe succeeds too.
+func (m *Machine) answered(now time.Time, s Snapshot) Action {
 	m.oneWay = !m.waiting.IsZero() || m.oneWay
 	m.waiting = time.Time{}
-	m.last = l
-	m.looked = now
+	m.last = s
+	m.lastAt = now
 	m.stage = watching
 	m.failures = 0
 	if m.probeFailed {

@@ -2,24 +2,25 @@ package health
 
 import "time"
 
-// This file is what a machine makes of a tunnel's probe. A server that fails it, shakes hands and fails it again
-// carries nothing, and is left for another.
+// This file is what a machine makes of a tunnel's probe. If the probe fails, a handshake succeeds and the probe
+// fails again, the server is blackholed, and the tunnel fails over.
 
 const (
+	probeInterval = 5 * time.Second
 	// Once every server has failed alike, or maxAlike of them, the fault is the probe's own host. The tunnel
 	// then stays, and tries the others again after alikeLasts.
 	maxAlike, alikeLasts = 8, time.Hour
 )
 
 type probing struct {
-	// running is set while one is under way. confirming is set if that has followed a failure and a handshake.
+	// running is set while a probe is under way. confirming is set if that probe follows a failure and a handshake.
 	running, confirming bool
 	nextProbe           time.Time
-	// probeFailed is the last one's outcome, and failedSince when the first in a row has failed.
+	// probeFailed is the outcome of the last probe. failedSince is when the probes began to fail.
 	probeFailed bool
 	failedSince time.Time
 	probePassed bool
-	// left counts the servers that have been left for it since it last passed, the last of them at leftAt.
+	// left counts the blackholed servers that the tunnel has left since the probe last succeeded. It left the last at leftAt.
 	left   int
 	leftAt time.Time
 }
@@ -27,8 +28,8 @@ type probing struct {
 // ProbePassed reports whether the probe has succeeded on this path, or there is none.
 func (m *Machine) ProbePassed() bool { return m.probePassed || !m.HasProbe }
 
-// afterMove returns what still holds on another path.
-func (p probing) afterMove() probing { return probing{left: p.left, leftAt: p.leftAt} }
+// afterReset returns what still holds on another path.
+func (p probing) afterReset() probing { return probing{left: p.left, leftAt: p.leftAt} }
 
 func (m *Machine) startsProbe(now time.Time) bool {
 	if !m.HasProbe || m.running || now.Before(m.nextProbe) {
@@ -82,7 +83,7 @@ func (m *Machine) failedAlike(now time.Time) bool {
 	return m.left >= max(min(m.Servers, maxAlike)-1, 1)
 }
 
-func (m *Machine) leaveMute(now time.Time) {
+func (m *Machine) leaveBlackholed(now time.Time) {
 	m.left++
 	m.leftAt = now
 }

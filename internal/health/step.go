@@ -5,10 +5,10 @@ import "time"
 // An Event is what a caller has to tell.
 type Event interface{ isEvent() }
 
-// Poll is the notes on each endpoint, which cost little to read.
+// Poll has the timestamps of each endpoint, which cost little to read.
 type Poll []Timestamps
 
-// Woken says that a packet has passed through a tunnel that was resting.
+// Woken says that a packet has passed through an idle tunnel.
 type Woken struct{}
 
 // Initiated says that the tunnel has been made to shake hands.
@@ -17,7 +17,7 @@ type Initiated struct{}
 // Probed says whether a connection to the tunnel's probe has been made.
 type Probed bool
 
-// Searched says how long the slowest of the other servers took that have answered a trial. It is zero if none has.
+// Searched is the round trip of the other server that a search has found. It is zero if none has answered.
 type Searched time.Duration
 
 func (Poll) isEvent()      {}
@@ -32,7 +32,7 @@ type Action struct {
 	Verb Verb
 	// Pause is how long the next [Poll] can wait, after a verb that no other event follows.
 	Pause time.Duration
-	// Cause and Silence say what is wrong and for how long, for [Search], [Unanswered] and [Move].
+	// Cause and Silence say what is wrong and for how long, for [Search], [Unanswered] and [FailOver].
 	Cause   Cause
 	Silence time.Duration
 }
@@ -43,22 +43,22 @@ type Verb int
 // The verbs.
 const (
 	Wait Verb = iota
-	// Rest is Wait for a tunnel with nothing to watch until its next packet, of which [Woken] tells.
-	Rest
+	// Idle is Wait for a tunnel that needs no poll before its next packet. [Woken] reports that packet.
+	Idle
 	// AskEngine is followed by a [Snapshot].
 	AskEngine
 	// TriggerHandshake has a tunnel without a session send, and ForceHandshake ends its sessions first.
 	// [Initiated] follows both.
 	TriggerHandshake
 	ForceHandshake
-	// Probe starts one. [Probed] follows when that has ended, among the other events.
+	// Probe starts the tunnel's probe. Other events may come before [Probed] reports its outcome.
 	Probe
 	// Renew makes the tunnel a new flow to every NAT on its way, and Search also tries other servers.
 	// [Searched] follows both.
 	Renew
 	Search
-	// Answered, Unanswered and Move are verdicts. Move is to a server that the last search has found.
+	// Answered, Unanswered and FailOver are verdicts. FailOver goes to the server that the last search has found.
 	Answered
 	Unanswered
-	Move
+	FailOver
 )

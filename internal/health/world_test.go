@@ -21,14 +21,14 @@ type world struct {
 	sends, oneWay, dead, rejected, probeFails bool
 	roundTrip                                 time.Duration
 	loss                                      float64
-	// spare is set while another server answers, and spareIsMute if its probe fails too.
-	spare, spareIsMute bool
+	// spare is set while another server answers, and spareIsBlackholed if its probe fails too.
+	spare, spareIsBlackholed bool
 	// lockWait is how long each handshake waits for another call.
 	lockWait time.Duration
 
 	// Each of these is when something arrives, or zero: a handshake's reply, data, a keepalive, a probe's end.
 	reply, data, keepalive, probeEnds time.Time
-	inSession, resting                bool
+	inSession, isIdle                 bool
 	counts                            map[Verb]int
 	verdicts                          []verdict
 }
@@ -46,7 +46,7 @@ func newWorld(change func(*world)) *world {
 	return w
 }
 
-// settled returns a world whose tunnel has passed its first challenge.
+// settled returns a world whose tunnel has passed its first liveness check.
 func settled(change func(*world)) *world {
 	w := newWorld(change)
 	w.run(time.Minute)
@@ -129,18 +129,18 @@ func (w *world) run(length time.Duration) {
 	for start := w.now; w.now.Sub(start) < length; w.advance() {
 		packet := w.peer.Timestamps.Sent.Equal(w.now) || w.sends && !w.inSession
 		switch {
-		case w.resting && packet:
+		case w.isIdle && packet:
 			w.watch(start, Woken{})
 		case w.isDue(&w.probeEnds):
 			w.watch(start, Probed(!w.probeFails && !w.dead))
 		case !w.now.Before(w.wake):
-			w.watch(start, Poll{w.readNotes()})
+			w.watch(start, Poll{w.readTimestamps()})
 		}
 	}
 }
 
-// readNotes is off by up to a tick of the kernel's clock.
-func (w *world) readNotes() Timestamps {
+// readTimestamps is off by up to a tick of the kernel's clock.
+func (w *world) readTimestamps() Timestamps {
 	n := w.peer.Timestamps
 	if !n.Heard.IsZero() {
 		n.Heard = n.Heard.Add(-time.Duration(w.random.Int64N(int64(tick))))
@@ -148,12 +148,12 @@ func (w *world) readNotes() Timestamps {
 	return n
 }
 
-// watch is the agent's task.
+// watch does what the agent would.
 func (w *world) watch(start time.Time, event Event) {
 	for {
 		action := w.Step(w.now, event)
 		w.counts[action.Verb]++
-		w.resting = action.Verb == Rest
+		w.isIdle = action.Verb == Idle
 		switch action.Verb {
 		case AskEngine:
 			event = Snapshot{Peers: []Peer{w.peer}}
@@ -172,11 +172,11 @@ func (w *world) watch(start time.Time, event Event) {
 			if w.probeFails || w.dead {
 				w.probeEnds = w.now.Add(3 * second)
 			}
-		case Unanswered, Move:
+		case Unanswered, FailOver:
 			w.verdicts = append(w.verdicts, verdict{w.now.Sub(start), action.Verb, action.Cause})
 		}
-		if action.Verb == Move {
-			w.move()
+		if action.Verb == FailOver {
+			w.failOver()
 		}
 		w.wake = w.now.Add(action.Pause)
 		return
@@ -195,10 +195,10 @@ func (w *world) search(verb Verb) Searched {
 	return 0
 }
 
-func (w *world) move() {
-	w.Moved()
+func (w *world) failOver() {
+	w.Reset()
 	w.dead, w.rejected, w.inSession = false, false, false
-	w.probeFails = w.spareIsMute
+	w.probeFails = w.spareIsBlackholed
 	w.peer = Peer{HasHost: true}
 	w.reply, w.data, w.keepalive, w.probeEnds = time.Time{}, time.Time{}, time.Time{}, time.Time{}
 }

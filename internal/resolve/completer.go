@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -19,6 +20,8 @@ type Completer struct {
 	LookUpTimeout, EnrolTimeout time.Duration
 	// Patient has a look-up repeated until its timeout.
 	Patient bool
+	// Client is nil for the real one.
+	Client enrol.Client
 	// Log gets the warnings that a grant draws.
 	Log *slog.Logger
 }

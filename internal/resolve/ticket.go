@@ -1,6 +1,7 @@
 package resolve
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -70,7 +71,8 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 	ctx, cancel := context.WithTimeout(ctx, c.EnrolTimeout)
 	defer cancel()
 	endpoint := wgconf.Endpoint{Host: server.Peers[0].Host, Port: server.Peers[0].Port}
-	grant, err := enrol.Ask(ctx, wgconf.Ticket{Endpoint: endpoint, Fingerprint: ticket.Fingerprint, Token: ticket.Token}, request)
+	client := cmp.Or[enrol.Client](c.Client, enrol.HTTPS{})
+	grant, err := enrol.Enrol(ctx, client, wgconf.Ticket{Endpoint: endpoint, Fingerprint: ticket.Fingerprint, Token: ticket.Token}, request)
 	if err != nil {
 		return server, err
 	}
@@ -79,7 +81,6 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
 	ticket.KeyLifetime = max(int64(grant.KeyLifetime), leastKeyLifetime)
-	ticket.Epoch = grant.Epoch
 	ticket.BlocksOtherTraffic = grant.BlocksOtherTraffic
 	l.Ticket = ticket
 	for _, warning := range l.warnings {

@@ -4,7 +4,12 @@
 //	Authorization: Bearer <the ticket's token>
 //
 // The body is a [Request], and the reply a [Grant] or else a line of text. Gateways and nodes of
-// different releases meet, so both sides pass over the fields that they do not know.
+// different releases meet, so both sides ignore the fields that they do not know.
+//
+//	HEAD https://<the ticket's endpoint>/v1/epoch
+//
+// The reply has the gateway's epoch in a header. That differs between replicas, and changes whenever one begins
+// to serve. The tunnels of an earlier epoch have no session there, and have to enrol again.
 package enrol
 
 import (
@@ -21,8 +26,10 @@ import (
 )
 
 const (
-	// Path is the only one that a gateway serves.
-	Path = "/v1/enrol"
+	// Path and EpochPath are all that a gateway serves.
+	Path, EpochPath = "/v1/enrol", "/v1/epoch"
+	// EpochHeader has the answer at EpochPath. CounterHeader has the counter of an [OutdatedError].
+	EpochHeader, CounterHeader = "Keybridge-Epoch", "Keybridge-Counter"
 	// MaxRequest is the limit of a request's body.
 	MaxRequest = 1 << 10
 )
@@ -48,8 +55,9 @@ func (k *Key) UnmarshalText(text []byte) error {
 // Request asks for a lease, or gives one another key.
 type Request struct {
 	// Lease is 32 bytes in hex that only the attachment's node knows.
-	Lease     string `json:"lease"`
-	PublicKey Key    `json:"publicKey"`
+	Lease     string  `json:"lease"`
+	PublicKey Key     `json:"publicKey"`
+	Counter   Counter `json:"counter,omitempty"`
 	// Addresses are those that the workload has, and would like to keep.
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Workload  Workload     `json:"workload,omitzero"`
@@ -111,8 +119,6 @@ type Grant struct {
 	KeyLifetime uint32 `json:"keyLifetime"`
 	// BlocksOtherTraffic lets a node tell a change of otherTraffic from a destination that has left the profile.
 	BlocksOtherTraffic bool `json:"blocksOtherTraffic,omitempty"`
-	// Epoch differs between replicas, and changes whenever one begins to serve. The workloads of an earlier term have no session there.
-	Epoch string `json:"term,omitempty"`
 }
 
 // Hash is all that a gateway keeps of a token.

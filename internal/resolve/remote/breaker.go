@@ -2,6 +2,7 @@ package remote
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"time"
@@ -29,7 +30,27 @@ func WithOutages(ctx context.Context, outages Outages) context.Context {
 	return context.WithValue(ctx, outagesKey{}, outages)
 }
 
-// breaker is the circuit breaker in front of the retries.
+// WithBreaker is the circuit breaker: it makes a call to a server, and gives up early if the server has just timed out.
+func WithBreaker[T any](ctx context.Context, outages Outages, server string, call func(context.Context) (T, error)) (T, error) {
+	if !outages.Recent(server) {
+		result, err := call(ctx)
+		isAbandoned := errors.Is(ctx.Err(), context.Canceled)
+		if fault.CodeOf(err) == fault.TryAgain && !isAbandoned {
+			outages.Begin(server)
+		}
+		return result, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	result, err := call(ctx)
+	if fault.CodeOf(err) == fault.TryAgain {
+		return result, fmt.Errorf("it has just timed out for another workload, and is not waited for again: %w", err)
+	}
+	outages.End(server)
+	return result, err
+}
+
+// breaker puts [WithBreaker] in front of a transport that reads each reply whole.
 type breaker struct {
 	next http.RoundTripper
 }
@@ -39,20 +60,7 @@ func (b breaker) RoundTrip(req *http.Request) (*http.Response, error) {
 	if !ok {
 		return b.next.RoundTrip(req)
 	}
-	host := req.URL.Host
-	if !outages.Recent(host) {
-		reply, err := b.next.RoundTrip(req)
-		if fault.CodeOf(err) == fault.TryAgain {
-			outages.Begin(host)
-		}
-		return reply, err
-	}
-	ctx, cancel := context.WithTimeout(req.Context(), probeTimeout)
-	defer cancel() // The reply has been read whole by then.
-	reply, err := b.next.RoundTrip(req.WithContext(ctx))
-	if fault.CodeOf(err) == fault.TryAgain {
-		return nil, fmt.Errorf("it has just timed out for another workload, and is not waited for again: %w", err)
-	}
-	outages.End(host)
-	return reply, err
+	return WithBreaker(req.Context(), outages, req.URL.Host, func(ctx context.Context) (*http.Response, error) {
+		return b.next.RoundTrip(req.WithContext(ctx))
+	})
 }
