@@ -1,7 +1,9 @@
-// Package agent has sync, and the controller that runs it in the background, watches every tunnel and serves
+// Package agent has sync, and the daemon that runs it in the background, watches every tunnel and serves
 // metrics. The plugin never depends on it.
 //
-//	a record, a link, nftables, a timer --> one queue of tasks, by attachment --> package reconcile
+//	records, namespaces, stores, gateways ── events ──► one controller for each attachment ── work ──► package reconcile
+//
+// A controller is one goroutine, and no other goroutine reads or writes its state. See controller.go.
 package agent
 
 import (
@@ -19,127 +21,118 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-// stuckAfter is how long a pass may take before the agent counts as unhealthy.
-const stuckAfter = 30 * time.Minute
+const (
+	// The agent counts as unhealthy when a resync takes longer than resyncStuckAfter, or a controller has
+	// taken no event for controllerStuckAfter.
+	resyncStuckAfter, controllerStuckAfter = 30 * time.Minute, time.Minute
+	// parallelEnrolments is well within what a gateway takes from one address.
+	parallelEnrolments, parallelMTUProbes = 16, 32
+)
 
 // Agent keeps a node's tunnels in line with their secrets, and on servers that answer.
 type Agent struct {
 	*Syncer
-	// Interval is the mean time between passes.
+	// Interval is the mean time between resyncs.
 	Interval time.Duration
-	// Observe, if set, is told of an attachment whose tunnel may have changed.
+	// Observe, if set, is called for an attachment whose tunnel may have changed.
 	Observe func(state.Key)
-	// Collect removes abandoned namespaces before each pass, and RestoreNode puts back the node's rules for those that last.
+	// Collect removes abandoned namespaces before each resync. RestoreNode puts back the node's rules for the others.
 	Collect, RestoreNode func(context.Context) []Outcome
 	// RunPortHook is called while an attachment has a forwarded port, and again after a failure.
 	RunPortHook func(context.Context, state.Key) error
 	// Serves, if set, picks this agent's attachments. Without root, each user namespace has an agent of its own.
 	Serves func(state.Key) bool
 
-	announcement  state.Announcement
-	subscriptions subscriptions
-	reserved      reconcile.Reservations
-	// cannotRest is set once the kernel has refused to tell of packets.
-	cannotRest atomic.Bool
+	started      time.Time
+	announcement state.Announcement
+	// openNamespace begins to watch a record's namespace, and posts what happens there to the inbox.
+	openNamespace func(*state.Record, *inbox) (namespace, error)
+	metrics       *metrics
+	failures      *failures
+	// slots bounds how many attachments work on a task at once. A failover needs none, so it never waits for one.
+	slots map[task]*semaphore.Weighted
+	// enrolments is the same for that task, which takes its slot only once the gateway answers.
+	enrolments *semaphore.Weighted
+	reserved   reconcile.Reservations
+	// firstRepairs spreads out the repairs that follow the agent's start.
+	firstRepairs *rate.Limiter
+	nodeChanged  signal
+	// resyncBegan is in Unix seconds, and zero between resyncs.
+	resyncBegan atomic.Int64
 
-	queue    *queue
-	folders  *folders
-	notifier *netns.Notifier
-	metrics  *metrics
-	// mtuProbes bounds those that run at once.
-	mtuProbes *semaphore.Weighted
-	// passBegan is in Unix seconds, and zero between passes.
-	passBegan atomic.Int64
-	// passes counts them. Only the pass uses it.
-	passes int
+	storeWatchers   shared[scope, *storeWatcher]
+	gatewayWatchers shared[wgconf.Endpoint, *gatewayWatcher]
+	// warned holds the warnings that are logged only once.
+	warned sync.Map
 
-	// monitors has a *monitor for the key of each attachment with a tunnel, and awaited a channel
-	// for the outcome of each sync that a pass has asked for.
-	monitors keyed[*monitor]
-	awaited  keyed[chan<- Outcome]
-	// gateways has a *gateway for each endpoint at which a tunnel has enrolled again.
-	gateways sync.Map
-}
-
-// keyed is a map that tasks can share.
-type keyed[V any] struct {
-	mu     sync.Mutex
-	values map[state.Key]V
-}
-
-func (k *keyed[V]) get(key state.Key) V {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return k.values[key]
-}
-
-func (k *keyed[V]) all() []V {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return slices.Collect(maps.Values(k.values))
-}
-
-func (k *keyed[V]) put(key state.Key, value V) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.values == nil {
-		k.values = map[state.Key]V{}
-	}
-	k.values[key] = value
-}
-
-func (k *keyed[V]) take(key state.Key) V {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	value := k.values[key]
-	delete(k.values, key)
-	return value
+	mu      sync.Mutex
+	inboxes map[state.Key]*inbox
+	// controllers counts those that run.
+	controllers sync.WaitGroup
 }
 
 // Run works until ctx ends. It then finishes the changes that are under way, and leaves every
 // tunnel as it is. listener may be nil.
-func (a *Agent) Run(ctx context.Context, listener net.Listener) (err error) {
-	a.announcement, err = a.Dir.AnnounceAgent()
-	if err != nil {
+func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
+	if err := a.begin(); err != nil {
 		return err
 	}
 	defer a.announcement.Close()
 	defer a.Close(ctx)
-	a.notifier, err = netns.NewNotifier()
+	notifier, err := netns.NewNotifier()
 	if err != nil {
 		return err
 	}
-	defer a.notifier.Close()
-	a.queue = newQueue(a.Interval)
-	a.queue.do = a.do
-	a.queue.failed = a.failed
-	a.folders, err = watchFolders(a.Dir, a.queue)
-	if err != nil {
-		return err
+	defer notifier.Close()
+	a.openNamespace = func(r *state.Record, in *inbox) (namespace, error) {
+		return openKernelNamespace(a.Dir, notifier, r, in)
 	}
-	defer a.folders.close()
 	if netns.OwnsNode() {
-		stopNotices, err := a.notifier.SubscribeNode(func() { a.queue.AddAfter(item{task: taskNode}, nodeSettleTime) })
+		unsubscribe, err := notifier.SubscribeNode(a.nodeChanged.raise)
 		if err != nil {
 			return err
 		}
-		defer stopNotices()
+		defer unsubscribe()
 	}
-	a.queue.Add(item{task: taskNode})
-	a.metrics = newMetrics(a.Dir, a.queue)
-	a.Fetched = a.metrics.fetched
-	a.mtuProbes = semaphore.NewWeighted(parallelMTUProbes)
-	return a.serve(ctx, listener)
+	folders, err := a.watchFolders()
+	if err != nil {
+		return err
+	}
+	defer folders.close()
+	defer a.controllers.Wait()
+	return a.serve(ctx, listener, folders.listen, folders.keepScanning, a.keepNode, a.keepResyncing)
 }
 
-func (a *Agent) serve(ctx context.Context, listener net.Listener) error {
+// begin prepares all that the controllers share.
+func (a *Agent) begin() (err error) {
+	a.started = time.Now()
+	a.failures = &failures{log: a.Log, byJob: map[jobID]error{}}
+	a.metrics = newMetrics(a.Dir, a.failures)
+	a.failures.count = a.metrics.failures
+	a.Fetched = a.metrics.fetched
+	a.slots = map[task]*semaphore.Weighted{
+		taskSync:   semaphore.NewWeighted(int64(a.Concurrency)),
+		taskRepair: semaphore.NewWeighted(int64(a.Concurrency)),
+		taskMTU:    semaphore.NewWeighted(parallelMTUProbes),
+	}
+	a.enrolments = semaphore.NewWeighted(parallelEnrolments)
+	a.firstRepairs = rate.NewLimiter(rate.Every(pace), batchSize)
+	a.nodeChanged = newSignal()
+	a.inboxes = map[state.Key]*inbox{}
+	a.announcement, err = a.Dir.AnnounceAgent()
+	return err
+}
+
+// serve runs the loops until ctx ends, or the listener fails.
+func (a *Agent) serve(ctx context.Context, listener net.Listener, loops ...func(context.Context)) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(a.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
 	mux.HandleFunc("GET /healthz", a.serveHealth)
@@ -150,51 +143,50 @@ func (a *Agent) serve(ctx context.Context, listener net.Listener) error {
 	if listener != nil {
 		group.Go(func() error { return server.Serve(listener) })
 	}
-	var work sync.WaitGroup
-	work.Go(func() { a.repeatPasses(ctx) })
-	work.Go(func() { a.queue.run(ctx, a.Concurrency) })
-	work.Wait()
+	var running sync.WaitGroup
+	for _, loop := range loops {
+		running.Go(func() { loop(ctx) })
+	}
+	running.Wait()
 	if err := group.Wait(); !errors.Is(err, http.ErrServerClosed) {
 		return err
 	}
 	return nil
 }
 
-// do runs one item of the queue.
-func (a *Agent) do(ctx context.Context, it item) (again time.Duration, err error) {
-	if it.key != (state.Key{}) && !a.serves(it.key) {
-		return 0, nil
+// post gives an event to an attachment's controller, and starts one if there is none. That runs until ctx ends.
+func (a *Agent) post(ctx context.Context, key state.Key, add func(*events)) {
+	if !a.serves(key) {
+		return
 	}
-	switch it.task {
-	case taskScan:
-		return a.folders.scan()
-	case taskNode:
-		return 0, a.restoreNode(ctx)
-	case taskWatch:
-		return a.watch(ctx, it.key)
-	case taskRepair:
-		return 0, a.repair(ctx, it.key)
-	case taskSync:
-		return 0, a.sync(ctx, it.key)
-	case taskMTU:
-		return 0, a.probeMTU(ctx, it.key)
-	case taskEnrol:
-		return a.enrol(ctx, it.key)
-	case taskTell:
-		return 0, a.RunPortHook(ctx, it.key)
-	default:
-		return a.keepPort(ctx, it.key)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.inboxes[key] == nil {
+		c := newController(a, key)
+		a.inboxes[key] = c.inbox
+		a.controllers.Go(func() { c.run(ctx) })
 	}
+	a.inboxes[key].post(add)
+}
+
+// forget removes a controller's inbox, unless an event waits there.
+func (a *Agent) forget(key state.Key) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.inboxes[key].isEmpty() {
+		return false
+	}
+	delete(a.inboxes, key)
+	return true
+}
+
+func (a *Agent) allInboxes() []*inbox {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Collect(maps.Values(a.inboxes))
 }
 
 func (a *Agent) serves(key state.Key) bool { return a.Serves == nil || a.Serves(key) }
-
-func (a *Agent) failed(it item, err error, isNew bool) {
-	a.metrics.failures.WithLabelValues(string(it.task)).Inc()
-	if isNew {
-		a.Log.Warn(fault.Message(err), "attachment", it.key.String(), "task", it.task)
-	}
-}
 
 func (a *Agent) observe(key state.Key) {
 	if a.Observe != nil {
@@ -205,6 +197,13 @@ func (a *Agent) observe(key state.Key) {
 func (a *Agent) logChanges(key state.Key, changed []string) {
 	if len(changed) > 0 {
 		a.Log.Info("changed", "attachment", key.String(), "parts", changed)
+	}
+}
+
+// warnOnce logs the first warning on a subject.
+func (a *Agent) warnOnce(subject, warning string) {
+	if _, warned := a.warned.LoadOrStore(subject, true); !warned {
+		a.Log.Warn(warning)
 	}
 }
 
@@ -221,12 +220,17 @@ func (a *Agent) problem() string {
 	if _, err := a.Dir.Networks(); err != nil {
 		return "the state folder cannot be read"
 	}
-	began := a.passBegan.Load()
-	if began != 0 && time.Since(time.Unix(began, 0)) > stuckAfter {
+	began := a.resyncBegan.Load()
+	if began != 0 && time.Since(time.Unix(began, 0)) > resyncStuckAfter {
 		return "a sync is stuck"
 	}
-	for it, err := range a.queue.failing() {
-		if it.task == taskScan || errors.Is(err, errUnwatched) {
+	for _, in := range a.allInboxes() {
+		if in.isUnattendedFor(controllerStuckAfter) {
+			return "the controller of a tunnel has stopped taking events"
+		}
+	}
+	for id, err := range a.failures.all() {
+		if id.task == taskScan || errors.Is(err, errUnwatched) {
 			return "a tunnel is not watched; the agent's log says why, and it tries again"
 		}
 	}

@@ -11,196 +11,208 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// This file does what a health machine asks for while its tunnel is unanswered.
+// This file has the work that a health machine asks for while its tunnel is unanswered.
 
-const (
-	// fetchPatience is how long a search waits for the store. It then goes by the record, whose servers may need no other key.
-	fetchPatience = 500 * time.Millisecond
-	// refetchAfter spaces out the fetches of one outage while they fail.
-	refetchAfter = 30 * time.Second
-)
+// fetchPatience is how long the store gets before a search begins with the servers that need no other key.
+const fetchPatience = 500 * time.Millisecond
 
-// An outage is what a monitor keeps from a failed challenge until its tunnel answers or moves. Only then does it hold keys.
+// An outage lasts from a liveness check's first handshake until the tunnel answers or fails over. Only then does the agent hold keys.
 type outage struct {
-	// rounds counts the searches and renewals so far.
-	rounds int
-	// handshakes counts those that the machine has asked for.
-	handshakes int
-	fetch      *outageFetch
-	// find is what the last search has found, from the record searched.
-	find     *reconcile.Candidate
-	searched *state.Record
+	// handshakes and rounds count what the machine has asked for so far. Each round has one renewal.
+	handshakes, rounds int
+	// fetch serves all rounds, so that silent servers cost the store no more than a resync does.
+	fetch *pendingFetch
+	// candidate is what the last search has found, and searched the record that it has started from.
+	candidate *reconcile.Candidate
+	searched  *state.Record
 }
 
-// An outageFetch serves all rounds of an outage, so that silent servers cost the store no more than a pass.
-type outageFetch struct {
-	record *state.Record
-	began  time.Time
-	done   chan struct{}
-	fetched
-}
-
-func (o *outage) dropFind() {
-	if o.find != nil {
-		o.find.Release()
+func (o *outage) dropCandidate() {
+	if o.candidate != nil {
+		o.candidate.Release()
 	}
-	o.find = nil
+	o.candidate = nil
 }
 
 func (o *outage) end() {
-	o.dropFind()
+	o.dropCandidate()
 	*o = outage{}
 }
 
-// isStale reports whether another fetch is due for a record.
-func (f *outageFetch) isStale(r *state.Record, interval time.Duration) bool {
-	select {
-	case <-f.done:
-	default:
-		return false
+// shakeHands takes the lock, since the kernel's device is given its own key again. Once the first handshake
+// has failed, it prepares the cures: it fetches the other servers' keys, and has a ticket's tunnel enrol again.
+func (c *controller) shakeHands(how func(*reconcile.Attachment) error) work {
+	a, t, p := c.agent, c.tunnel, c.tunnel.path
+	p.outage.handshakes++
+	// The first tunnel to miss data is the canary, which finds out for all whether another replica has taken over.
+	if p.gateway != nil && p.outage.handshakes == 1 && t.health.MissesData() {
+		p.gateway.ask.raise()
 	}
-	age := time.Since(f.began)
-	return isOutdated(f.record, r) || age > interval || f.err != nil && age > refetchAfter
-}
-
-// startFetch leaves a secret that has changed to a sync.
-func (a *Agent) startFetch(ctx context.Context, r *state.Record) *outageFetch {
-	f := &outageFetch{record: r, began: time.Now(), done: make(chan struct{})}
-	go func() {
-		defer close(f.done)
-		f.fetched = a.fetchHurried(ctx, r)
-		if f.deleted || f.err == nil && f.offer.Secret.Version != r.Applied.Secret.Version {
-			a.queue.Add(item{r.Key, taskSync})
+	if p.outage.handshakes == 2 && (p.gateway != nil || t.health.Servers > 1) {
+		_ = c.prepareCures() // The handshake fails for the same reason.
+	}
+	on := p.pathID
+	return func(ctx context.Context) step {
+		err := a.change(ctx, on, how)
+		return func() (work, error) {
+			if errors.Is(err, wireguard.ErrOtherKeys) {
+				err = c.foundDead()
+			}
+			return c.stepHealth(health.Initiated{}, err)
 		}
-	}()
-	return f
-}
-
-// fetchFor returns the outage's, which may be under way.
-func (m *monitor) fetchFor(ctx context.Context, r *state.Record) *outageFetch {
-	if f := m.outage.fetch; f == nil || f.isStale(r, m.Interval) {
-		m.outage.fetch = m.startFetch(ctx, r)
-	}
-	return m.outage.fetch
-}
-
-// offerFor returns what the store has for a record.
-func (m *monitor) offerFor(ctx context.Context, r *state.Record) reconcile.Offer {
-	f := m.fetchFor(ctx, r)
-	select {
-	case <-f.done:
-	case <-time.After(time.Until(f.began.Add(fetchPatience))):
-	}
-	select {
-	case <-f.done:
-		return f.offer
-	default:
-		return reconcile.Offer{Completer: hurriedCompleter()}
 	}
 }
 
-// renew cures what may be wrong on this side: the namespace, the node's masquerade, a NAT's flow, a ticket's lease.
-// With search it then tries the other servers.
-func (m *monitor) renew(ctx context.Context, search bool, cause health.Cause) (health.Event, error) {
-	m.outage.dropFind()
-	round := m.outage.rounds
-	m.outage.rounds++
-	r, err := m.refresh(ctx)
-	if r == nil {
-		return nil, err
-	}
-	if round == 0 && m.health.Failover == 0 {
-		m.queue.Add(item{m.key, taskSync}) // No search will look its name up again.
-	}
-	m.askToEnrol(m.trip.Load(), m.fetchFor(ctx, r))
-	offer := m.offerFor(ctx, r)
-	onTrip, cancel := m.trip.Load().bound(ctx)
-	defer cancel()
-	if !search {
-		return health.Searched(0), nil
-	}
-	err = m.beside(r, func(a *reconcile.Attachment) { m.outage.find = a.Search(onTrip, offer, &m.reserved, round) })
-	m.outage.searched = r
-	// A trial at the present server has drawn its traffic away, and no handshake follows a probe's search.
-	if err == nil && cause == health.ProbeFails {
-		_, err = m.shakeHands(ctx, (*reconcile.Attachment).TriggerHandshake)
-	}
-	if m.outage.find == nil {
-		return health.Searched(0), err
-	}
-	return health.Searched(max(m.outage.find.RoundTrip, time.Microsecond)), err
-}
-
-// refresh restores the attachment and gives its tunnel a new source port. It returns the whole record, or nil.
-func (m *monitor) refresh(ctx context.Context) (r *state.Record, err error) {
-	var outcome Outcome
-	err = m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error {
-		r = a.Record
-		// The flow of a new port is translated afresh. A fixed one has to be found among all of the node's.
-		if r.Tunnel().Server().ListenPort != 0 {
-			outcome = Outcome{Key: m.key, masquerade: r.Masquerade, addresses: a.UnderlayAddresses()}
-		}
-		return errors.Join(a.Restore(context.WithoutCancel(ctx)), a.ChangePort())
-	})
-	m.reviveFlows(outcome)
-	if r != nil && err != nil {
-		m.queue.Add(item{m.key, taskRepair}) // It says what is wrong.
-	}
-	return r, err
-}
-
-// beside runs f on an attachment without its lock.
-func (a *Agent) beside(r *state.Record, f func(*reconcile.Attachment)) error {
-	attachment := a.attachment(r.Key)
-	defer attachment.Close()
-	own := *r
-	attachment.Record = &own
-	if err := attachment.Enter(r.NetNS.Open()); err != nil {
+func (c *controller) prepareCures() error {
+	p := c.tunnel.path
+	r, err := c.agent.load(p.pathID)
+	if err != nil {
 		return err
 	}
-	f(attachment)
+	if p.outage.fetch.isStale(r, c.agent.Interval) {
+		p.outage.fetch = c.agent.startFetch(p.ctx, r, c.inbox)
+	}
+	if p.gateway != nil {
+		c.ensure(taskEnrol)
+	}
 	return nil
 }
 
-// move takes the tunnel to what the last search has found, unless its secret has changed since.
-func (m *monitor) move(ctx context.Context, verdict health.Action) error {
-	defer m.outage.dropFind()
-	err := m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error {
-		if m.outage.find == nil || isOutdated(m.outage.searched, a.Record) {
-			return errNoEvent
+// renew cures what may be wrong on this side: the namespace, the node's masquerade, a NAT's flow, a ticket's lease.
+// For [health.Search] it then tries the other servers.
+func (c *controller) renew(action health.Action) (work, error) {
+	a, p := c.agent, c.tunnel.path
+	p.outage.dropCandidate()
+	if p.outage.rounds == 0 && c.tunnel.health.Failover == 0 {
+		c.scheduleSync() // No search will look the server's name up again.
+	}
+	if err := c.prepareCures(); err != nil {
+		return c.stepHealth(nil, err)
+	}
+	s := &search{agent: a, on: p.pathID, fetch: p.outage.fetch, round: p.outage.rounds, cause: action.Cause}
+	p.outage.rounds++
+	return func(ctx context.Context) step {
+		refreshErr := a.refresh(ctx, s.on)
+		var err error
+		if action.Verb == health.Search {
+			err = s.run(ctx)
 		}
-		if err := a.FailOverTo(context.WithoutCancel(ctx), m.outage.find, verdict.Cause, verdict.Silence); err != nil {
-			return err
+		return func() (work, error) {
+			if refreshErr != nil {
+				c.schedule(taskRepair, 0) // That job reports what is wrong.
+			}
+			p.outage.candidate = s.found
+			p.outage.searched = s.record
+			return c.stepHealth(s.event(), err)
 		}
-		a.Log.Warn("the tunnel has moved: " + a.Record.Status.LastFailover.Why)
-		m.health.Moved()
-		return nil
+	}, nil
+}
+
+// refresh restores the attachment and gives its tunnel a new source port.
+func (a *Agent) refresh(ctx context.Context, on pathID) error {
+	return a.change(ctx, on, func(attachment *reconcile.Attachment) error {
+		restoreErr := attachment.Restore(context.WithoutCancel(ctx))
+		portErr := attachment.ChangePort()
+		// The node translates the flow of a new port afresh. That of a fixed port has to be found among all its flows.
+		if attachment.Record.Tunnel().Server().ListenPort != 0 {
+			a.reviveFlows(flowsOf(attachment))
+		}
+		return errors.Join(restoreErr, portErr)
 	})
-	if errors.Is(err, reconcile.ErrNoOtherServer) {
-		return nil // An ADD has taken the key. The next round looks further.
+}
+
+// A search is the part of one round that tries other servers.
+type search struct {
+	agent *Agent
+	on    pathID
+	fetch *pendingFetch
+	round int
+	cause health.Cause
+
+	// found is nil unless a server has answered. record is what the search has started from.
+	found  *reconcile.Candidate
+	record *state.Record
+}
+
+func (s *search) run(ctx context.Context) error {
+	var err error
+	if !s.fetch.await(ctx, fetchPatience) {
+		err = s.try(ctx, reconcile.Offer{Completer: s.agent.hurriedCompleter()})
+	}
+	needsKeys := err == nil && s.found == nil
+	if needsKeys && s.fetch.await(ctx, hurriedTimeout) {
+		err = s.try(ctx, s.fetch.offer)
+	}
+	// A handshake probe at the present server has drawn the tunnel's traffic away, and here no liveness check follows.
+	if err == nil && s.cause == health.ProbeFails {
+		return s.agent.change(ctx, s.on, (*reconcile.Attachment).TriggerHandshake)
 	}
 	return err
 }
 
-// shakeHands takes the lock, since the device is given its own key again.
-func (m *monitor) shakeHands(ctx context.Context, how func(*reconcile.Attachment) error) (health.Event, error) {
-	err := m.change(ctx, m.key, m.trip.Load(), how)
-	if errors.Is(err, wireguard.ErrOtherKeys) {
-		return nil, m.foundDead()
+func (s *search) try(ctx context.Context, offer reconcile.Offer) error {
+	// To try another ticket is to enrol it, and a lease changes only under the attachment's lock.
+	access := s.agent.inspect
+	if p := offer.Proposal; p != nil && p.Spec.HasTicket() && len(p.Spec.Servers) > 1 {
+		access = s.agent.change
 	}
-	return health.Initiated{}, err
+	return access(ctx, s.on, func(attachment *reconcile.Attachment) error {
+		s.record = attachment.Record
+		if offer.Proposal != nil && isOutdated(s.fetch.record, s.record) {
+			return errStale
+		}
+		s.found = attachment.Search(ctx, offer, &s.agent.reserved, s.round)
+		return nil
+	})
 }
 
-// answered ends an outage, and what a keybridgectl sync has noted of it.
-func (m *monitor) answered(ctx context.Context) error {
-	m.outage.end()
-	m.trip.Load().isAnswered.Store(true)
-	if m.wasUnanswered {
-		m.Log.Info("the tunnel answers again", "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
+func (s *search) event() health.Searched {
+	if s.found == nil {
+		return 0
 	}
-	m.wasUnanswered = false
-	if m.record.Status.Silent.IsZero() {
-		return nil
+	return health.Searched(max(s.found.RoundTrip, time.Microsecond))
+}
+
+// failOver takes the tunnel to what the last search has found, unless its secret has changed since.
+func (c *controller) failOver(verdict health.Action) work {
+	a, p := c.agent, c.tunnel.path
+	on, candidate, searched := p.pathID, p.outage.candidate, p.outage.searched
+	return func(ctx context.Context) step {
+		err := a.change(ctx, on, func(attachment *reconcile.Attachment) error {
+			if candidate == nil || isOutdated(searched, attachment.Record) {
+				return errStale
+			}
+			err := attachment.FailOverTo(context.WithoutCancel(ctx), candidate, verdict.Cause, verdict.Silence)
+			if err == nil {
+				attachment.Log.Warn("the tunnel has moved: " + attachment.Record.Status.LastFailover.Why)
+			}
+			return err
+		})
+		return func() (work, error) {
+			p.outage.dropCandidate()
+			if err == nil {
+				c.tunnel.health.Reset()
+			}
+			if errors.Is(err, reconcile.ErrNoOtherServer) {
+				err = nil // An ADD has taken the key. The next round looks further.
+			}
+			return nil, errors.Join(err, c.endWatch(verdict.Pause))
+		}
 	}
-	return m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error { return a.UpdateStatus(forgetSilence) })
+}
+
+// answered ends an outage, and clears what a keybridgectl sync has recorded of it.
+func (c *controller) answered(pause time.Duration) (work, error) {
+	t := c.tunnel
+	t.path.outage.end()
+	if t.wasUnanswered {
+		c.agent.Log.Info("the tunnel answers again", "attachment", c.key.String(), "server", t.record.Tunnel().Choices.Server)
+	}
+	t.wasUnanswered = false
+	c.agent.observe(c.key)
+	err := c.endWatch(pause)
+	if err != nil || t.record.Status.Silent.IsZero() {
+		return nil, err
+	}
+	return c.updateStatus(forgetSilence), nil
 }

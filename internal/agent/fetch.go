@@ -13,10 +13,14 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// hurriedTimeout is for a tunnel that is down. It may have servers that need no store or resolver.
-const hurriedTimeout = 3 * time.Second
+const (
+	// hurriedTimeout is for a tunnel that is down. It may have servers that need no store or resolver.
+	hurriedTimeout = 3 * time.Second
+	// refetchAfter spaces out the fetches of one outage while they fail.
+	refetchAfter = 30 * time.Second
+)
 
-// A fetched is the store's word on one attachment.
+// A fetched is what the store has said about one attachment's secret.
 type fetched struct {
 	// offer has no proposal if the secret cannot be had or used. err then says why.
 	offer reconcile.Offer
@@ -26,8 +30,12 @@ type fetched struct {
 }
 
 // fetchWhole also looks up the server that is in use. It runs without the lock, so that a slow store never holds up a DEL.
-func (s *Syncer) fetchWhole(ctx context.Context, r *state.Record) fetched {
-	f := s.fetch(ctx, r, 0)
+func (s *Syncer) fetchWhole(ctx context.Context, r *state.Record, earlier *pendingFetch) fetched {
+	hasEarlier := earlier != nil && earlier.await(ctx, workTimeout)
+	if hasEarlier && earlier.err == nil && !isOutdated(earlier.record, r) {
+		return earlier.fetched
+	}
+	f := s.fetch(ctx, r, workTimeout)
 	if f.err != nil {
 		return f
 	}
@@ -43,21 +51,16 @@ func (s *Syncer) fetchWhole(ctx context.Context, r *state.Record) fetched {
 	return f
 }
 
-// fetchHurried is for a tunnel that is unanswered.
-func (s *Syncer) fetchHurried(ctx context.Context, r *state.Record) fetched {
-	ctx, cancel := context.WithTimeout(ctx, hurriedTimeout)
-	defer cancel()
-	return s.fetch(ctx, r, hurriedTimeout)
+func (s *Syncer) hurriedCompleter() *resolve.Completer {
+	return &resolve.Completer{
+		LookUpTimeout: hurriedTimeout, EnrolTimeout: resolve.EnrolShare, Client: s.gateways(), Log: slog.New(slog.DiscardHandler),
+	}
 }
 
-func hurriedCompleter() *resolve.Completer {
-	return &resolve.Completer{LookUpTimeout: hurriedTimeout, EnrolTimeout: resolve.EnrolShare, Log: slog.New(slog.DiscardHandler)}
-}
-
-// fetch makes an offer of the applied revision's secret and settings. limit, unless it is zero, shortens the network's timeout.
-func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration) (f fetched) {
+// fetch makes an offer of the applied revision's secret and settings.
+func (s *Syncer) fetch(ctx context.Context, r *state.Record, longestLookUp time.Duration) (f fetched) {
 	applied := r.Applied
-	completer := hurriedCompleter()
+	completer := s.hurriedCompleter()
 	f.offer.Completer = completer
 	c, clientErr := s.client(applied.Secret)
 	values, valuesErr := applied.Settings.Values()
@@ -65,15 +68,11 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 	if f.err != nil {
 		return f
 	}
-	timeout := c.Timeout
-	if limit != 0 {
-		timeout = min(timeout, limit)
-	}
 	completer.Values = values
-	completer.LookUpTimeout = timeout
-	completer.EnrolTimeout = min(timeout, resolve.EnrolShare)
+	completer.LookUpTimeout = min(c.Timeout, longestLookUp)
+	completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
 
-	item, deleted, err := c.fetch(ctx, r, timeout)
+	item, deleted, err := c.fetch(ctx, r)
 	if item.Unfinished != "" && !s.Force {
 		err = fault.New(fault.TryAgain, "%q is still being written: close it, or run keybridgectl sync --force", item.Unfinished)
 	}
@@ -98,6 +97,51 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, limit time.Duration
 		AllowsNarrower: s.AllowNarrower, AcceptsCutOff: s.Force,
 	}
 	return f
+}
+
+// A pendingFetch runs beside the jobs of an outage, which share it. Its result may be read once done is closed.
+type pendingFetch struct {
+	record *state.Record
+	began  time.Time
+	done   chan struct{}
+	fetched
+}
+
+// startFetch asks for a sync if it finds that the secret has changed.
+func (a *Agent) startFetch(ctx context.Context, r *state.Record, in *inbox) *pendingFetch {
+	f := &pendingFetch{record: r, began: time.Now(), done: make(chan struct{})}
+	go func() {
+		defer close(f.done)
+		f.fetched = a.fetch(ctx, r, hurriedTimeout)
+		if f.deleted || f.err == nil && f.offer.Secret.Version != r.Applied.Secret.Version {
+			in.post(func(e *events) { e.needsSync = true })
+		}
+	}()
+	return f
+}
+
+// await reports whether the fetch has ended within a time after its start.
+func (f *pendingFetch) await(ctx context.Context, within time.Duration) bool {
+	signal(f.done).await(ctx, time.Until(f.began.Add(within)))
+	return f.isDone()
+}
+
+func (f *pendingFetch) isDone() bool {
+	select {
+	case <-f.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// isStale reports whether a record needs another fetch than f, which may be nil.
+func (f *pendingFetch) isStale(r *state.Record, interval time.Duration) bool {
+	if f == nil || isOutdated(f.record, r) {
+		return true
+	}
+	age := time.Since(f.began)
+	return f.isDone() && (age > interval || f.err != nil && age > refetchAfter)
 }
 
 // isOutdated reports whether what was fetched for one record could undo what another call has made of it since.

@@ -30,12 +30,12 @@ func TestOnlyAChangeOfTheSecretOutdatesAFetch(t *testing.T) {
 		outdated bool
 	}{
 		"a probed MTU":     {func(r *state.Record) { r.Tunnel().Choices.ProbedMTU = 1420 }, false},
-		"a move":           {func(r *state.Record) { r.Tunnel().Choices.Server = "b" }, false},
+		"a failover":       {func(r *state.Record) { r.Tunnel().Choices.Server = "b" }, false},
 		"a status":         {func(r *state.Record) { r.Status = state.Status{Silent: time.Now(), LeaseEnds: 1} }, false},
 		"a killed change":  {func(r *state.Record) { r.Pending = new(state.Revision) }, false},
 		"a newer version":  {func(r *state.Record) { r.Applied.Secret.Version = "2" }, true},
 		"a new key":        {func(r *state.Record) { r.Tunnel().Server().PublicKey = "new" }, true},
-		"a cut":            {func(r *state.Record) { r.Status.Revoked = true }, true},
+		"a revocation":     {func(r *state.Record) { r.Status.Revoked = true }, true},
 		"a repeated ADD":   {func(r *state.Record) { r.Added = time.Now() }, true},
 		"a DEL that began": {func(r *state.Record) { r.Phase = state.Releasing }, true},
 	} {
@@ -56,7 +56,7 @@ func (s scripted) Fetch(ctx context.Context, _ store.Ref) (store.Item, error) {
 }
 
 func clientOf(fetch func(context.Context) error) *client {
-	return &client{Lookup: resolve.Lookup{Store: scripted{fetch: fetch}, Timeout: 10 * time.Second}, requests: semaphore.NewWeighted(1), limit: 1}
+	return &client{Lookup: resolve.Lookup{Store: scripted{fetch: fetch}, Timeout: 10 * time.Second}, requests: semaphore.NewWeighted(1), outages: new(outages)}
 }
 
 func TestSecretIsDeletedOnlyIfItStaysAway(t *testing.T) {
@@ -69,7 +69,7 @@ func TestSecretIsDeletedOnlyIfItStaysAway(t *testing.T) {
 				}
 				return nil
 			})
-			_, got, err := c.fetch(t.Context(), readyRecord(), c.Timeout)
+			_, got, err := c.fetch(t.Context(), readyRecord())
 			assert.Equal(t, deleted, got)
 			assert.Equal(t, deleted, err != nil)
 		})
@@ -82,14 +82,15 @@ func TestHungStoreIsGivenUpForAWhile(t *testing.T) {
 			<-ctx.Done()
 			return fault.New(fault.TryAgain, "no answer")
 		})
-		fetch := func() error {
-			_, _, err := c.fetch(t.Context(), readyRecord(), c.Timeout)
-			return err
+		fetchTakes := func() time.Duration {
+			began := time.Now()
+			_, _, err := c.fetch(t.Context(), readyRecord())
+			require.ErrorContains(t, err, "no answer")
+			return time.Since(began)
 		}
-		require.EqualError(t, fetch(), "no answer")
-		require.EqualError(t, fetch(), "no answer")
-		require.ErrorContains(t, fetch(), "has stopped answering")
-		time.Sleep(c.Timeout)
-		require.EqualError(t, fetch(), "no answer")
+		assert.Equal(t, c.Timeout, fetchTakes())
+		assert.Equal(t, 250*time.Millisecond, fetchTakes())
+		time.Sleep(outageLasts)
+		assert.Equal(t, c.Timeout, fetchTakes())
 	})
 }

@@ -1,11 +1,12 @@
 package agent
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
@@ -16,84 +17,90 @@ import (
 // scanInterval is for what inotify does not tell of: a state folder that is mounted over, or made anew.
 const scanInterval = 10 * time.Second
 
-// firstWatchPace keeps the start of an agent on a full node from opening every namespace at once.
-const firstWatchPace = 3 * time.Millisecond
+// scanPace keeps the start of an agent on a full node from opening every namespace at once.
+const scanPace = 3 * time.Millisecond
 
-// folders turns changes in the state folder into items.
+// folders turns changes in the state folder into events.
 type folders struct {
-	dir     state.Dir
-	queue   *queue
-	watcher *fsnotify.Watcher
+	agent     *Agent
+	root      string
+	watcher   *fsnotify.Watcher
+	needsScan signal
 }
 
-func watchFolders(dir state.Dir, q *queue) (*folders, error) {
+func (a *Agent) watchFolders() (*folders, error) {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
 		return nil, fmt.Errorf("cannot watch the state folder: raise the sysctl fs.inotify.max_user_instances: %w", err)
 	}
-	f := &folders{dir, q, watcher}
-	go f.listen()
-	q.Add(item{task: taskScan})
-	return f, nil
+	return &folders{a, filepath.Clean(string(a.Dir)), watcher, newSignal()}, nil
 }
 
 func (f *folders) close() { _ = f.watcher.Close() }
 
-func (f *folders) listen() {
+func (f *folders) listen(ctx context.Context) {
 	for {
 		select {
-		case event, open := <-f.watcher.Events:
-			if !open {
-				return
+		case <-ctx.Done():
+			return
+		case event := <-f.watcher.Events:
+			f.dispatch(ctx, event.Name)
+		case <-f.watcher.Errors: // Events have been lost.
+			keys, _ := f.agent.Dir.All() // The scan reports it.
+			for _, key := range keys {
+				f.dispatch(ctx, f.agent.Dir.Path(key))
 			}
-			f.dispatch(event.Name)
-		case <-f.watcher.Errors:
-			f.watchAll() // Events have been lost.
 		}
 	}
 }
 
-func (f *folders) dispatch(path string) {
-	root := filepath.Clean(string(f.dir))
+func (f *folders) dispatch(ctx context.Context, path string) {
 	if filepath.Base(path) == state.RecordFile {
 		path = filepath.Dir(path)
 	}
 	key, isAttachment := state.KeyOf(path)
 	switch {
-	case isAttachment && path == f.dir.Path(key):
-		f.queue.Add(item{key, taskWatch})
-	case path == root || filepath.Dir(path) == root:
-		f.queue.Add(item{task: taskScan})
+	case isAttachment && path == f.agent.Dir.Path(key):
+		if err := f.follow(ctx, key); err != nil {
+			f.needsScan.raise() // The scan reports it, and tries again.
+		}
+	case path == f.root || filepath.Dir(path) == f.root:
+		f.needsScan.raise()
 	}
 }
 
-func (f *folders) watchAll() {
-	keys, _ := f.dir.All() // The scan reports it.
-	for _, key := range keys {
-		f.queue.Add(item{key, taskWatch})
-	}
+// follow watches an attachment's folder before its controller reads the record, so that no later change is missed.
+func (f *folders) follow(ctx context.Context, key state.Key) error {
+	err := f.add(f.agent.Dir.Path(key))
+	f.agent.post(ctx, key, func(e *events) { e.recordChanged = true })
+	return err
 }
 
-// scan watches the state folder and each network's, and has the attachments of a new one watched.
-func (f *folders) scan() (again time.Duration, err error) {
-	known := map[string]bool{}
+func (f *folders) keepScanning(ctx context.Context) {
+	f.agent.repeat(ctx, taskScan, f.scan, func(retry time.Duration) { f.needsScan.await(ctx, min(retry, scanInterval)) })
+}
+
+// scan watches the state folder and each network's, and follows each attachment that is new.
+func (f *folders) scan(ctx context.Context) error {
+	isKnown := map[string]bool{}
 	for _, path := range f.watcher.WatchList() {
-		known[path] = true
+		isKnown[path] = true
 	}
-	rootErr := f.add(filepath.Clean(string(f.dir)))
-	networks, listErr := f.dir.Networks()
+	rootErr := f.add(f.root)
+	networks, listErr := f.agent.Dir.Networks()
 	problems := []error{rootErr, listErr}
 	for _, network := range networks {
-		path := filepath.Join(string(f.dir), network)
-		problems = append(problems, f.add(path))
-		keys, err := f.dir.List(network)
+		problems = append(problems, f.add(filepath.Join(f.root, network)))
+		keys, err := f.agent.Dir.List(network)
 		problems = append(problems, err)
-		keys = slices.DeleteFunc(keys, func(key state.Key) bool { return known[f.dir.Path(key)] })
-		for i, key := range keys {
-			f.queue.AddAfter(item{key, taskWatch}, time.Duration(i)*firstWatchPace)
+		for _, key := range keys {
+			if !isKnown[f.agent.Dir.Path(key)] && ctx.Err() == nil {
+				problems = append(problems, f.follow(ctx, key))
+				sleep(ctx, scanPace)
+			}
 		}
 	}
-	return scanInterval, errors.Join(problems...)
+	return cmp.Or(problems...)
 }
 
 // add watches a folder, if it is still there.

@@ -19,16 +19,16 @@ import (
 )
 
 type metrics struct {
-	registry           *prometheus.Registry
-	fetches, failures  *prometheus.CounterVec
-	watchFailures      *prometheus.CounterVec
-	durations          *prometheus.HistogramVec
-	lastPass, problems prometheus.Gauge
+	registry             *prometheus.Registry
+	fetches, failures    *prometheus.CounterVec
+	watchFailures        *prometheus.CounterVec
+	durations            *prometheus.HistogramVec
+	lastResync, problems prometheus.Gauge
 }
 
-func newMetrics(dir state.Dir, q *queue) *metrics {
+func newMetrics(dir state.Dir, failing *failures) *metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(attachments{dir}, retries{q}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(attachments{dir}, retries{failing}, collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	with := promauto.With(registry)
 	return &metrics{
 		registry: registry,
@@ -44,9 +44,9 @@ func newMetrics(dir state.Dir, q *queue) *metrics {
 		durations: with.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "keybridge_store_fetch_duration_seconds", Help: "How long a fetch took, with its retries.",
 		}, []string{"store"}),
-		lastPass: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_last_timestamp_seconds", Help: "When the last pass ended."}),
+		lastResync: with.NewGauge(prometheus.GaugeOpts{Name: "keybridge_sync_last_timestamp_seconds", Help: "When the last resync ended."}),
 		problems: with.NewGauge(prometheus.GaugeOpts{
-			Name: "keybridge_sync_problems", Help: "Attachments that the last pass could not bring in line.",
+			Name: "keybridge_sync_problems", Help: "Attachments that the last resync could not bring in line.",
 		}),
 	}
 }
@@ -68,19 +68,19 @@ func (m *metrics) fetched(storeType string, took time.Duration, err error) {
 	m.durations.WithLabelValues(storeType).Observe(took.Seconds())
 }
 
-func (m *metrics) passed(outcomes []Outcome) {
+func (m *metrics) resynced(outcomes []Outcome) {
 	problems := 0
 	for _, outcome := range outcomes {
 		if outcome.Problem != "" {
 			problems++
 		}
 	}
-	m.lastPass.SetToCurrentTime()
+	m.lastResync.SetToCurrentTime()
 	m.problems.Set(float64(problems))
 }
 
-// retries reads the queue at each scrape.
-type retries struct{ queue *queue }
+// retries reads the failing jobs at each scrape.
+type retries struct{ failing *failures }
 
 var retrying = prometheus.NewDesc("keybridge_agent_retrying", "1 for each task that has failed, and is being retried.",
 	[]string{"network", "container_id", "ifname", "task"}, nil)
@@ -88,8 +88,8 @@ var retrying = prometheus.NewDesc("keybridge_agent_retrying", "1 for each task t
 func (retries) Describe(descs chan<- *prometheus.Desc) { descs <- retrying }
 
 func (r retries) Collect(out chan<- prometheus.Metric) {
-	for it := range r.queue.failing() {
-		out <- sample(retrying, prometheus.GaugeValue, 1, it.key.Network, it.key.ContainerID, it.key.IfName, string(it.task))
+	for id := range r.failing.all() {
+		out <- sample(retrying, prometheus.GaugeValue, 1, id.key.Network, id.key.ContainerID, id.key.IfName, id.task.String())
 	}
 }
 
@@ -138,8 +138,8 @@ func describe(name, help string, extra ...string) *prometheus.Desc {
 var (
 	flagged       = describe("attachment_flag", "1 for each flag that keybridgectl list shows.", "flag")
 	up            = describe("tunnel_up", "1 while the tunnel has its link, its engine and its secret.", "engine")
-	answering     = describe("tunnel_answering", "1 unless the tunnel is unanswered, dead or cut.")
-	moves         = describe("tunnel_moves_total", "Moves to the next server or address.")
+	answering     = describe("tunnel_answering", "1 unless the tunnel is unanswered, dead or revoked.")
+	failovers     = describe("tunnel_moves_total", "Failovers to the next server or address.")
 	forwardedPort = describe("tunnel_forwarded_port", "The provider's public port, or 0 while there is none; absent unless one is wanted.")
 	handshakeAge  = describe("tunnel_handshake_age_seconds", "Time since the latest handshake; absent before the first.")
 	received      = describe("tunnel_received_bytes_total", "Bytes from the peers.")
@@ -150,7 +150,7 @@ var (
 
 func (attachments) Describe(descs chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
-		flagged, up, answering, moves, forwardedPort, handshakeAge, received, sent, stopped, rotations,
+		flagged, up, answering, failovers, forwardedPort, handshakeAge, received, sent, stopped, rotations,
 	} {
 		descs <- desc
 	}
@@ -169,7 +169,7 @@ func (a attachments) Collect(out chan<- prometheus.Metric) {
 func collect(r *reconcile.Report, out chan<- prometheus.Metric) {
 	t := cmp.Or(r.Tunnel, new(reconcile.TunnelReport))
 	labels := []string{r.Network, r.ContainerID, r.IfName, r.Namespace, r.Workload, t.Secret}
-	shared := prometheus.MakeLabelPairs(moves, printable(labels))
+	shared := prometheus.MakeLabelPairs(failovers, printable(labels))
 	put := func(desc *prometheus.Desc, kind prometheus.ValueType, value float64, extra ...string) {
 		if extra != nil {
 			out <- sample(desc, kind, value, slices.Concat(labels, extra)...)
@@ -191,7 +191,7 @@ func collect(r *reconcile.Report, out chan<- prometheus.Metric) {
 	}
 	put(up, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagRevoked), string(t.Engine))
 	put(answering, prometheus.GaugeValue, unless(reconcile.FlagDead, reconcile.FlagRevoked, reconcile.FlagUnanswered))
-	put(moves, prometheus.CounterValue, float64(t.Failovers))
+	put(failovers, prometheus.CounterValue, float64(t.Failovers))
 	put(received, prometheus.CounterValue, float64(t.ReceivedBytes))
 	put(sent, prometheus.CounterValue, float64(t.SentBytes))
 	put(stopped, prometheus.CounterValue, float64(t.Stopped))

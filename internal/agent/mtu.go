@@ -5,82 +5,75 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"time"
-
-	"github.com/cenkalti/backoff/v5"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/spec"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 const (
-	parallelMTUProbes = 32
 	// mtuRetry is the first pause after a probe that has learnt nothing. It doubles, since some tunnels never answer a ping.
-	mtuRetry = 30 * time.Second
+	mtuRetry, longestMTURetry = 30 * time.Second, 24 * time.Hour
 	// mtuRecheck is how often the path of a tunnel in use is probed again. That takes two pings while it is as wide as before.
 	mtuRecheck = 30 * time.Second
 	// ownPings is how long after a probe the tunnel's traffic may be that probe's.
 	ownPings = time.Second
 )
 
-// An mtuSearch spaces out the probes of one path.
-type mtuSearch struct {
-	// due and ended, which is the last probe's, are in Unix milliseconds.
-	due, ended atomic.Int64
-	pauses     *backoff.ExponentialBackOff
+// An mtuSchedule spaces out the probes of one path.
+type mtuSchedule struct {
+	// The last probe has ended at ended, and the next may start after pause.
+	ended time.Time
+	pause time.Duration
+	// wasInVain is set if the last probe has learnt nothing.
+	wasInVain bool
 }
 
 // isDue reports whether a tunnel, whose last packet has passed at busy, is to be probed now.
-func (s *mtuSearch) isDue(t *spec.Tunnel, busy time.Time) bool {
+func (s *mtuSchedule) isDue(t *spec.Tunnel, busy time.Time) bool {
 	neverProbed := t.Choices.ProbedMTU < t.Choices.MTU && t.Choices.PathMTU == 0
-	inUse := time.Since(busy) < mtuRecheck && busy.After(time.UnixMilli(s.ended.Load()).Add(ownPings))
-	return len(t.Endpoints()) > 0 && !s.isPostponed() && (neverProbed || inUse)
+	inUse := time.Since(busy) < mtuRecheck && busy.After(s.ended.Add(ownPings))
+	return len(t.Endpoints()) > 0 && time.Since(s.ended) >= s.pause && (neverProbed || inUse)
 }
 
-func (s *mtuSearch) isPostponed() bool { return time.Now().UnixMilli() < s.due.Load() }
-
-// learnt follows a probe that has had an answer.
-func (s *mtuSearch) learnt() {
-	s.pauses = nil
-	s.due.Store(time.Now().Add(mtuRecheck).UnixMilli())
-}
-
-func (s *mtuSearch) postpone() {
-	if s.pauses == nil {
-		s.pauses = &backoff.ExponentialBackOff{InitialInterval: mtuRetry, Multiplier: 2, MaxInterval: 24 * time.Hour}
+func (s *mtuSchedule) endProbe(isInVain bool) {
+	switch {
+	case !isInVain:
+		s.pause = mtuRecheck
+	case s.wasInVain:
+		s.pause = min(2*s.pause, longestMTURetry)
+	default:
+		s.pause = mtuRetry
 	}
-	s.due.Store(time.Now().Add(s.pauses.NextBackOff()).UnixMilli())
+	s.ended = time.Now()
+	s.wasInVain = isInVain
 }
 
 // probeMTU searches a tunnel's path for a black hole, and commits what it finds.
-func (a *Agent) probeMTU(ctx context.Context, key state.Key) error {
-	t := a.trip(key)
-	r, err := a.Dir.Load(key)
-	if t == nil || !t.isOn(r) || t.mtu.isPostponed() {
-		return err
+func (c *controller) probeMTU() work {
+	a, p, r := c.agent, c.tunnel.path, c.tunnel.record
+	if time.Since(p.mtu.ended) < p.mtu.pause {
+		return nil // A failed probe is repeated by its own schedule.
 	}
-	t.mtu.postpone()
-	onTrip, cancel := t.bound(ctx)
-	defer cancel()
-	if err := a.mtuProbes.Acquire(onTrip, 1); err != nil {
-		return nil
+	on, applied := p.pathID, r.Tunnel()
+	return func(ctx context.Context) step {
+		found := reconcile.ProbedMTU{Path: on.route, Probed: applied.Choices.MTU}
+		var err error
+		found.Passed, err = probe.Tunnel{NetNS: r.NetNS, Link: applied.Spec.Link}.PathMTU(ctx, found.Probed, pingTargets(applied))
+		isInVain := err != nil
+		if err == nil {
+			err = a.change(ctx, on, func(a *reconcile.Attachment) error { return a.Adopt(ctx, reconcile.Observed{MTU: &found}) })
+		}
+		return func() (work, error) {
+			p.mtu.endProbe(isInVain)
+			if errors.Is(err, probe.ErrNoEcho) {
+				return nil, nil
+			}
+			return nil, err
+		}
 	}
-	found := reconcile.ProbedMTU{Path: t.path, Probed: r.Tunnel().Choices.MTU}
-	found.Passed, err = t.tunnel.PathMTU(onTrip, found.Probed, pingTargets(r.Tunnel()))
-	a.mtuProbes.Release(1)
-	t.mtu.ended.Store(time.Now().UnixMilli())
-	if err == nil {
-		t.mtu.learnt()
-		err = a.change(ctx, key, t, func(a *reconcile.Attachment) error { return a.Adopt(ctx, reconcile.Observed{MTU: &found}) })
-	}
-	if onTrip.Err() != nil || errors.Is(err, probe.ErrNoEcho) || errors.Is(err, errNoEvent) {
-		return nil
-	}
-	return err
 }
 
 // pingTargets lists what is likely to be the server itself, and is routed into the tunnel.

@@ -5,10 +5,10 @@ import (
 	"time"
 )
 
-// outageLasts spans a pass over a full node.
+// outageLasts spans a resync over a full node.
 const outageLasts = 10 * time.Second
 
-// outages keeps a gateway that is away from holding up each of its tunnels in turn. It is this process's
+// outages keeps a store or gateway that is away from holding up each of its tunnels in turn. It is this process's
 // own: background work has shorter timeouts than ADD, which must not give up on a server for that.
 type outages struct {
 	mu    sync.Mutex

@@ -2,44 +2,48 @@ package agent
 
 import (
 	"context"
-	"errors"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // keepPort renews a tunnel's forwarded port when that is due, and brings the kill switch in line with the lease.
-func (a *Agent) keepPort(ctx context.Context, key state.Key) (again time.Duration, err error) {
-	t := a.trip(key)
-	r, err := a.Dir.Load(key)
-	if t == nil || !t.isOn(r) || !r.Tunnel().Spec.Forward.Wanted {
-		return 0, err
+func (c *controller) keepPort() work {
+	a, p, r := c.agent, c.tunnel.path, c.tunnel.record
+	applied := r.Tunnel()
+	if !applied.Spec.Forward.Wanted {
+		return nil
 	}
-	if t.lease == nil {
-		t.lease = newLease(r.Tunnel().Choices.Forwarded, time.Unix(r.Status.LeaseEnds, 0))
+	if p.lease == nil {
+		p.lease = newLease(applied.Choices.Forwarded, time.Unix(r.Status.LeaseEnds, 0))
 	}
-	l := t.lease
-	if asked := time.Now(); asked.After(l.due) {
-		onTrip, cancel := t.bound(ctx)
-		defer cancel()
-		granted, err := t.tunnel.MapPort(onTrip, r.Tunnel().Server().Gateway, l.held)
-		if onTrip.Err() != nil {
-			return 0, nil
+	on, l := p.pathID, *p.lease
+	return func(ctx context.Context) step {
+		if asked := time.Now(); !asked.Before(l.due) {
+			granted, err := probe.Tunnel{NetNS: r.NetNS, Link: applied.Spec.Link}.MapPort(ctx, applied.Server().Gateway, l.held)
+			l.step(asked, time.Now(), granted, err)
 		}
-		l.step(asked, time.Now(), granted, err)
+		var err error
+		if !l.isIn(r) && ctx.Err() == nil {
+			err = a.change(ctx, on, func(attachment *reconcile.Attachment) error { return l.publish(ctx, attachment, on) })
+		}
+		return func() (work, error) {
+			p.lease = &l
+			c.schedule(taskPort, time.Until(l.due))
+			if l.port().Public != 0 && c.jobs[taskPortHook].failures == 0 {
+				c.schedule(taskPortHook, 0)
+			}
+			return nil, err
+		}
 	}
-	if !l.isIn(r) {
-		err = a.change(ctx, key, t, func(attachment *reconcile.Attachment) error { return l.publish(ctx, attachment, t) })
-	}
-	if errors.Is(err, errNoEvent) {
-		return 0, nil
-	}
-	if tell := (item{key, taskTell}); l.port().Public != 0 && !a.queue.isFailing(tell) {
-		a.queue.Add(tell)
-	}
-	return max(time.Until(l.due), time.Millisecond), err
+}
+
+func (c *controller) runPortHook() work {
+	a, key := c.agent, c.key
+	return func(ctx context.Context) step { return finish(a.RunPortHook(ctx, key)) }
 }
 
 func (l *lease) status(s *state.Status) {
@@ -55,12 +59,12 @@ func (l *lease) isIn(r *state.Record) bool {
 }
 
 // publish opens the lease's port, and closes the one before it.
-func (l *lease) publish(ctx context.Context, a *reconcile.Attachment, on *trip) error {
+func (l *lease) publish(ctx context.Context, a *reconcile.Attachment, on pathID) error {
 	why := fault.Message(l.why)
 	if why != "" && why != a.Record.Status.NoPort {
 		a.Log.Warn("there is no forwarded port: " + why)
 	}
-	err := a.Adopt(ctx, reconcile.Observed{Port: &reconcile.ForwardedPort{Path: on.path, Mapping: l.port()}})
+	err := a.Adopt(ctx, reconcile.Observed{Port: &reconcile.ForwardedPort{Path: on.route, Mapping: l.port()}})
 	if err != nil {
 		return err
 	}

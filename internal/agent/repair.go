@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
-	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -14,14 +13,19 @@ import (
 // nodeSettleTime lets the many changes of a firewall's start gather.
 const nodeSettleTime = 500 * time.Millisecond
 
-// repair puts back what has changed in a namespace, from the record alone. What needs the secret it leaves to a sync.
-func (a *Agent) repair(ctx context.Context, key state.Key) error {
-	needsSync, err := a.restore(ctx, key)
-	if needsSync {
-		a.observe(key)
-		a.queue.Add(item{key, taskSync})
+// repair puts back what has changed in a namespace, from the record alone. It leaves to a sync what needs the secret.
+func (c *controller) repair() work {
+	a, key := c.agent, c.key
+	return func(ctx context.Context) step {
+		needsSync, err := a.restore(ctx, key)
+		return func() (work, error) {
+			if needsSync {
+				a.observe(key)
+				c.scheduleSync()
+			}
+			return nil, err
+		}
 	}
-	return err
 }
 
 func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err error) {
@@ -33,25 +37,50 @@ func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err
 	if err != nil || r == nil || r.Phase != state.Ready {
 		return false, err
 	}
-	err = attachment.Enter(r.NetNS.Open())
-	if errors.Is(err, netns.ErrGone) {
-		return false, nil
-	}
-	if err != nil {
+	if err := attachment.EnterNamespaceOf(r); err != nil {
 		return false, err
 	}
 	interrupted := r.Pending != nil
 	err = attachment.Restore(context.WithoutCancel(ctx))
 	a.logChanges(key, attachment.Changes.Words())
 	if attachment.Changes.Has(datapath.PartMasquerade) {
-		a.reviveFlows(Outcome{Key: key, masquerade: r.Masquerade, addresses: attachment.UnderlayAddresses()})
+		a.reviveFlows(flowsOf(attachment))
 	}
 	return interrupted || attachment.NeedsKeys(), err
+}
+
+// keepNode restores the node's rules at the start, and after each change of its nftables.
+func (a *Agent) keepNode(ctx context.Context) {
+	a.repeat(ctx, taskNode, a.restoreNode, func(retry time.Duration) {
+		a.nodeChanged.await(ctx, retry)
+		sleep(ctx, nodeSettleTime)
+	})
+}
+
+// repeat runs one of the node's tasks until ctx ends. After each run, wait gets the pause until a retry, which is long after a success.
+func (a *Agent) repeat(ctx context.Context, t task, run func(context.Context) error, wait func(retry time.Duration)) {
+	for failures := 0; ; {
+		err := run(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		a.failures.record(jobID{task: t}, err)
+		if err == nil {
+			failures = 0
+			wait(time.Hour)
+		} else {
+			failures++
+			wait(retryPause(failures, longestRetry))
+		}
+	}
 }
 
 // restoreNode follows a change of the node's nftables, which on some nodes comes every second. So one
 // attachment stands for its whole network, whose masquerade rules share a table.
 func (a *Agent) restoreNode(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
 	networks, _ := a.Dir.Networks() // The scan reports it.
 	for _, network := range networks {
 		keys, _ := a.Dir.List(network)
@@ -59,12 +88,12 @@ func (a *Agent) restoreNode(ctx context.Context) error {
 			continue
 		}
 		for _, key := range keys {
-			a.queue.Add(item{key, taskRepair})
+			a.post(ctx, key, func(e *events) { e.needsRepair = true })
 		}
 	}
 	var problems []error
 	for _, outcome := range a.RestoreNode(ctx) {
-		problems = append(problems, a.conclude(outcome))
+		problems = append(problems, a.report(outcome))
 	}
 	return errors.Join(problems...)
 }
@@ -72,7 +101,7 @@ func (a *Agent) restoreNode(ctx context.Context) error {
 // lacksMasquerade asks the first of these attachments that runs.
 func (a *Agent) lacksMasquerade(keys []state.Key) bool {
 	for _, key := range keys {
-		r, _ := a.Dir.Load(key) // Its own tasks report one that is damaged.
+		r, _ := a.Dir.Load(key) // Its controller reports one that is damaged.
 		if r != nil && r.Phase == state.Ready {
 			return (&reconcile.Attachment{Record: r}).LacksMasquerade()
 		}

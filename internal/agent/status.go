@@ -1,8 +1,6 @@
 package agent
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -28,7 +26,7 @@ const (
 	statusConnections, statusWaiting = 64, 32
 	statusPerSecond                  = 500
 	statusTimeout                    = 2 * time.Second
-	// statusCache is how long one look at the tunnel serves for an answer.
+	// statusCache is how long one snapshot of the tunnel serves for an answer.
 	statusCache = 250 * time.Millisecond
 )
 
@@ -36,7 +34,7 @@ const (
 type statusPort struct {
 	port   uint16
 	server *http.Server
-	// probePassed is the health machine's word.
+	// probePassed is published by the controller, for the server's goroutines.
 	probePassed atomic.Bool
 }
 
@@ -48,24 +46,18 @@ func (s *statusPort) stop() {
 	s.server = nil
 }
 
-// serveStatus opens the port that the record asks for, and tries again each time if the workload holds it.
-func (m *monitor) serveStatus(ctx context.Context) error {
-	problem := fault.Message(m.openStatus())
-	if problem == m.record.Status.NoStatus {
+// serveStatus opens the port that the record asks for, and records why if it cannot. The watch then has it try again.
+func (c *controller) serveStatus() work {
+	problem := fault.Message(c.openStatus())
+	if problem == c.tunnel.record.Status.NoStatus {
 		return nil
 	}
-	err := m.change(ctx, m.key, m.trip.Load(), func(a *reconcile.Attachment) error {
-		return a.UpdateStatus(func(s *state.Status) { s.NoStatus = problem })
-	})
-	if errors.Is(err, errNoEvent) {
-		return nil
-	}
-	return err
+	return c.updateStatus(func(s *state.Status) { s.NoStatus = problem })
 }
 
-func (m *monitor) openStatus() error {
-	s := &m.status
-	port := m.record.Tunnel().Spec.Status
+func (c *controller) openStatus() error {
+	s, r := &c.tunnel.status, c.tunnel.record
+	port := r.Tunnel().Spec.Status
 	if port == s.port {
 		return nil
 	}
@@ -73,12 +65,11 @@ func (m *monitor) openStatus() error {
 	if port == 0 {
 		return nil
 	}
-	listener, err := listenIn(m.record.NetNS, port)
+	listener, err := listenIn(r.NetNS, port)
 	if err != nil {
 		return err
 	}
-	server := m.statusServer()
-	s.probePassed.Store(m.health.ProbePassed())
+	server := statusServer(c.agent.Dir, c.key, &s.probePassed)
 	s.port = port
 	s.server = server
 	limited := pacedListener{netutil.LimitListener(listener, statusConnections), rate.NewLimiter(statusPerSecond, statusPerSecond)}
@@ -129,31 +120,31 @@ func (w *waitingRoom) follow(conn net.Conn, now http.ConnState) {
 	}
 }
 
-// cached runs look once at a time, and at most once in statusCache.
-func cached[T any](look func() T) func() T {
+// cached runs read once at a time, and at most once in statusCache.
+func cached[T any](read func() T) func() T {
 	var (
 		mu     sync.Mutex
-		looked time.Time
+		readAt time.Time
 		value  T
 	)
 	return func() T {
 		mu.Lock()
 		defer mu.Unlock()
-		if time.Since(looked) > statusCache {
-			value = look()
-			looked = time.Now()
+		if time.Since(readAt) > statusCache {
+			value = read()
+			readAt = time.Now()
 		}
 		return value
 	}
 }
 
-func (m *monitor) statusServer() *http.Server {
+func statusServer(dir state.Dir, key state.Key, probePassed *atomic.Bool) *http.Server {
 	problem := cached(func() string {
-		r, _ := m.Dir.Load(m.key) // One that cannot be read counts as dead.
-		return problemOf(reconcile.ConditionOf(m.Dir, r))
+		r, _ := dir.Load(key) // One that cannot be read counts as dead.
+		return problemOf(reconcile.ConditionOf(dir, r))
 	})
 	publicPort := cached(func() (port uint16) {
-		r, _ := m.Dir.Load(m.key)
+		r, _ := dir.Load(key)
 		if isWatched(r) {
 			port, _ = reconcile.PublicPort(r, time.Now())
 		}
@@ -176,7 +167,7 @@ func (m *monitor) statusServer() *http.Server {
 	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		text := problem()
-		if text == "" && !m.status.probePassed.Load() {
+		if text == "" && !probePassed.Load() {
 			text = "unanswered: its probe has not succeeded yet"
 		}
 		if text != "" {

@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -11,28 +10,26 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // A secret is deleted only if it stays away: editors save by renaming, and some tools delete
-// before they create. The pauses between the looks double, and add up to 1.3 s.
-const firstDeletedPause, deletedLooks = 20 * time.Millisecond, 7
+// before they create. The pauses between the tries double, and add up to 1.3 s.
+const firstDeletedPause, deletedTries = 20 * time.Millisecond, 7
 
 // A client is one store's configuration, with its connections and its login.
 type client struct {
 	resolve.Lookup
-	// requests bounds those under way to limit.
+	// requests bounds those under way. It serves them in the order of their arrival.
 	requests *semaphore.Weighted
-	limit    int
 	// fetched, unless it is nil, hears of every request.
 	fetched func(storeType string, took time.Duration, err error)
 
-	mu sync.Mutex
-	// timeouts counts the latest requests that got no answer, and timedOut is when the last of them ended.
-	timeouts int
-	timedOut time.Time
-	used     time.Time
+	outages *outages
+	// used is guarded by the mutex of the [Syncer].
+	used time.Time
 }
 
 // client returns the one for a record's configuration, which lasts until [Syncer.Close].
@@ -45,7 +42,7 @@ func (s *Syncer) client(secret *state.Secret) (*client, error) {
 		if err != nil {
 			return nil, err
 		}
-		c = &client{Lookup: lookup, requests: semaphore.NewWeighted(int64(s.Concurrency)), limit: s.Concurrency, fetched: s.Fetched}
+		c = &client{Lookup: lookup, requests: semaphore.NewWeighted(int64(s.Concurrency)), outages: &s.outages, fetched: s.Fetched}
 		if s.clients == nil {
 			s.clients = map[string]*client{}
 		}
@@ -75,21 +72,21 @@ func (s *Syncer) closeUnusedSince(ctx context.Context, since time.Time) {
 	}
 }
 
-// fetch looks again while a secret seems to have been deleted. deleted is set once err is sure to say so.
-func (c *client) fetch(ctx context.Context, r *state.Record, timeout time.Duration) (item store.Item, deleted bool, err error) {
+// fetch asks again while a secret seems to have been deleted. deleted is set once err is sure to say so.
+func (c *client) fetch(ctx context.Context, r *state.Record) (item store.Item, deleted bool, err error) {
 	secret := r.Applied.Secret
-	looks := uint(deletedLooks)
+	tries := uint(deletedTries)
 	if r.Status.Revoked {
-		looks = 1
+		tries = 1
 	}
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstDeletedPause, Multiplier: 2, MaxInterval: time.Second}
 	_, stillGone := backoff.Retry(ctx, func() (struct{}, error) {
-		item, err = c.ask(ctx, c.Store.Fetch, secret.Ref, timeout)
+		item, err = c.ask(ctx, c.Store.Fetch, secret.Ref)
 		if store.IsDeleted(err, secret.Folder) {
 			return struct{}{}, err
 		}
 		return struct{}{}, nil
-	}, backoff.WithBackOff(pauses), backoff.WithMaxTries(looks))
+	}, backoff.WithBackOff(pauses), backoff.WithMaxTries(tries))
 	return item, errors.Is(stillGone, store.ErrGone), err
 }
 
@@ -99,47 +96,27 @@ func (c *client) isUnchanged(ctx context.Context, applied *state.Secret) bool {
 	if s, ok := c.Store.(store.Describer); ok {
 		request = s.Describe
 	}
-	item, err := c.ask(ctx, request, applied.Ref, c.Timeout)
+	item, err := c.ask(ctx, request, applied.Ref)
 	return err == nil && item.Version == applied.Version && item.Mark == applied.Mark
 }
 
 // A request is one of a store's methods.
 type request func(context.Context, store.Ref) (store.Item, error)
 
-func (c *client) ask(ctx context.Context, request request, ref store.Ref, timeout time.Duration) (store.Item, error) {
+func (c *client) ask(ctx context.Context, request request, ref store.Ref) (store.Item, error) {
 	if err := c.requests.Acquire(ctx, 1); err != nil {
 		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store is busy with other requests", c.StoreType)
 	}
 	defer c.requests.Release(1)
-	// Otherwise a hung store would hold up the repair of every other attachment's kill switch.
-	if c.isHung() {
-		return store.Item{}, fault.New(fault.TryAgain, "not fetched, since the %s store has stopped answering", c.StoreType)
-	}
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
 	start := time.Now()
-	item, err := request(ctx, ref)
-	c.count(err)
+	// Without the breaker, a hung store would cost a whole timeout for each of its attachments.
+	item, err := remote.WithBreaker(ctx, c.outages, string(c.Raw), func(ctx context.Context) (store.Item, error) {
+		ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+		defer cancel()
+		return request(ctx, ref)
+	})
 	if c.fetched != nil {
 		c.fetched(c.StoreType, time.Since(start), err)
 	}
 	return item, err
-}
-
-// isHung is true for the length of a timeout, once more requests in a row have timed out than can be under way.
-func (c *client) isHung() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.timeouts > c.limit && time.Since(c.timedOut) < c.Timeout
-}
-
-func (c *client) count(err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if fault.CodeOf(err) != fault.TryAgain {
-		c.timeouts = 0
-		return
-	}
-	c.timeouts++
-	c.timedOut = time.Now()
 }

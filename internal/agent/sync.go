@@ -17,6 +17,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -46,6 +47,10 @@ type Syncer struct {
 	AllowNarrower bool
 	// Fetched, if set, hears of every request to a store.
 	Fetched func(storeType string, took time.Duration, err error)
+
+	// gatewayClient and openDatapath are nil except in the model test, which has no network.
+	gatewayClient enrol.Client
+	openDatapath  func(netns.Ref) (reconcile.Datapath, error)
 
 	outages outages
 	mu      sync.Mutex
@@ -85,18 +90,18 @@ func (s *Syncer) Sync(ctx context.Context, keys []state.Key) []Outcome {
 	return s.visitAll(ctx, keys, (*visit).followOrHeal)
 }
 
-// Next is [Syncer.Sync] that moves each tunnel to its next server, even if this one answers.
+// Next is [Syncer.Sync] that fails each tunnel over to its next server, even if this one answers.
 func (s *Syncer) Next(ctx context.Context, keys []state.Key) []Outcome {
-	return s.visitAll(ctx, keys, (*visit).moveOn)
+	return s.visitAll(ctx, keys, (*visit).failOver)
 }
 
-func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, work work) []Outcome {
+func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, do action) []Outcome {
 	outcomes := make([]Outcome, len(keys))
 	var group errgroup.Group
 	group.SetLimit(s.Concurrency)
 	for i, key := range keys {
 		group.Go(func() error {
-			outcomes[i] = s.visit(ctx, key, work)
+			outcomes[i] = s.visit(ctx, key, nil, do)
 			return nil
 		})
 	}
@@ -105,24 +110,32 @@ func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, work work) []Ou
 	return outcomes
 }
 
-func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
-	return &reconcile.Attachment{Node: reconcile.Node{
-		Dir: s.Dir, Log: s.Log.With("attachment", key.String()),
-		LockTimeout: lockTimeout, WorkerTimeout: workerTimeout, NoRevive: s.NoRevive,
-	}}
+func (s *Syncer) gateways() enrol.Client { return cmp.Or[enrol.Client](s.gatewayClient, enrol.HTTPS{}) }
+
+func (s *Syncer) node() reconcile.Node {
+	return reconcile.Node{
+		Dir: s.Dir, Log: s.Log, LockTimeout: lockTimeout, WorkerTimeout: workerTimeout, NoRevive: s.NoRevive, OpenDatapath: s.openDatapath,
+	}
 }
 
-// visit fetches an attachment's secret, and works on it. It starts again if another call has got in between.
-func (s *Syncer) visit(ctx context.Context, key state.Key, work work) Outcome {
-	v := new(visit)
+func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
+	node := s.node()
+	node.Log = s.Log.With("attachment", key.String())
+	return &reconcile.Attachment{Node: node}
+}
+
+// visit fetches an attachment's secret, and acts on it. It starts again if another call has got in between.
+// An earlier fetch, which may be nil, saves that request while it is of use.
+func (s *Syncer) visit(ctx context.Context, key state.Key, earlier *pendingFetch, do action) Outcome {
+	v := &visit{earlier: earlier}
 	for fetches := 1; ; fetches++ {
 		v.Attachment = s.attachment(key)
-		skipped, err := s.try(ctx, v, key, work)
-		outcome := Outcome{Key: key, Changed: v.Changes.Words(), Skipped: skipped, Problem: fault.Message(err)}
-		if v.Record != nil && v.NS != nil && len(v.Record.Masquerade) > 0 {
-			outcome.masquerade = v.Record.Masquerade
-			outcome.addresses = v.UnderlayAddresses()
-		}
+		skipped, err := s.try(ctx, v, key, do)
+		outcome := flowsOf(v.Attachment)
+		outcome.Key = key
+		outcome.Changed = v.Changes.Words()
+		outcome.Skipped = skipped
+		outcome.Problem = fault.Message(err)
 		v.Close()
 		if !errors.Is(err, errOutdated) || fetches == maxFetches {
 			return outcome
@@ -130,7 +143,15 @@ func (s *Syncer) visit(ctx context.Context, key state.Key, work work) Outcome {
 	}
 }
 
-func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, work work) (skipped string, err error) {
+// flowsOf returns an outcome with what [Syncer.forgetUntranslated] needs to know of an attachment.
+func flowsOf(a *reconcile.Attachment) Outcome {
+	if a.Record == nil || a.Datapath == nil || len(a.Record.Masquerade) == 0 {
+		return Outcome{}
+	}
+	return Outcome{Key: a.Record.Key, masquerade: a.Record.Masquerade, addresses: a.UnderlayAddresses()}
+}
+
+func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, do action) (skipped string, err error) {
 	before, err := s.Dir.Load(key)
 	if err != nil {
 		return "", err
@@ -138,13 +159,13 @@ func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, work work) (s
 	if before == nil || before.Phase == state.Adding && before.Applied == nil || ctx.Err() != nil {
 		return "its ADD has not finished, or this sync was stopped", nil
 	}
-	err = v.Enter(before.NetNS.Open())
+	err = v.EnterNamespaceOf(before)
 	if err != nil && !errors.Is(err, netns.ErrGone) {
 		return "", err
 	}
-	if before.Phase == state.Ready && before.Tunnel() != nil && v.NS != nil {
+	if isWatched(before) && v.Datapath != nil {
 		v.remember(before)
-		v.fetched = s.fetchWhole(ctx, before)
+		v.fetched = s.fetchWhole(ctx, before, v.earlier)
 	}
 	if err := v.LockAndLoad(ctx, key); err != nil {
 		return "", err
@@ -156,19 +177,19 @@ func (s *Syncer) try(ctx context.Context, v *visit, key state.Key, work work) (s
 		return "", errOutdated
 	}
 	// Once begun, a change is finished.
-	return v.settle(remote.WithOutages(context.WithoutCancel(ctx), &s.outages), work)
+	return v.settle(remote.WithOutages(context.WithoutCancel(ctx), &s.outages), do)
 }
 
 // settle does what the attachment's phase calls for.
-func (v *visit) settle(ctx context.Context, work work) (skipped string, err error) {
+func (v *visit) settle(ctx context.Context, do action) (skipped string, err error) {
 	r := v.Record
 	switch {
 	case r.Phase == state.Releasing:
 		return "", v.finishDel(ctx, "finished its DEL")
-	case v.NS == nil && r.Delegate == nil && r.Phase == state.Ready:
+	case v.Datapath == nil && r.Delegate == nil && r.Phase == state.Ready:
 		// It holds no lease, and a runtime whose chain has lost keybridge sends it no DEL.
 		return "", v.finishDel(ctx, "removed it, since its namespace is gone")
-	case v.NS == nil:
+	case v.Datapath == nil:
 		return "its namespace is gone, and DEL or GC will remove it", nil
 	case r.Phase == state.Adding:
 		stopped := errors.New("a repeated ADD stopped while it replaced the interface: repeat it, or restart the workload")
@@ -176,7 +197,7 @@ func (v *visit) settle(ctx context.Context, work work) (skipped string, err erro
 	case r.Tunnel() == nil:
 		return "", v.Restore(ctx)
 	}
-	return "", work(v, ctx)
+	return "", do(v, ctx)
 }
 
 func (v *visit) finishDel(ctx context.Context, remark string) error {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
@@ -16,12 +17,13 @@ import (
 type visit struct {
 	*reconcile.Attachment
 	fetched
+	earlier *pendingFetch
 	// found is the tunnel's path when the visit began.
 	found spec.Path
 }
 
-// work is what a visit does for a ready attachment with a tunnel, under its lock.
-type work func(*visit, context.Context) error
+// An action is what a visit does for a ready attachment with a tunnel, under its lock.
+type action func(*visit, context.Context) error
 
 func (v *visit) remember(r *state.Record) {
 	if v.found == (spec.Path{}) {
@@ -32,7 +34,7 @@ func (v *visit) remember(r *state.Record) {
 // follow applies the secret if it can, and otherwise keeps what runs.
 func (v *visit) follow(ctx context.Context) error { return v.followOffer(ctx, v.offer) }
 
-// followInPlace is follow for a tunnel that is about to move, and so must not change its address by the way.
+// followInPlace is follow for a tunnel that is unanswered or about to fail over. It keeps the server's address.
 func (v *visit) followInPlace(ctx context.Context) error {
 	return v.followOffer(ctx, v.offer.Staying(v.Record.Tunnel()))
 }
@@ -55,7 +57,7 @@ func (v *visit) followOffer(ctx context.Context, offer reconcile.Offer) error {
 	return errors.Join(cause, restoreErr)
 }
 
-// followOrHeal is the work of keybridgectl sync.
+// followOrHeal is the action of keybridgectl sync.
 func (v *visit) followOrHeal(ctx context.Context) error {
 	condition, _ := v.Condition()
 	switch {
@@ -86,15 +88,26 @@ func (v *visit) heal(ctx context.Context, cause health.Cause) error {
 	if v.Changes.MayCure() {
 		return errors.Join(statusErr, followErr, v.shakeHands())
 	}
-	var moveErr error
+	var failoverErr error
 	if v.Record.Tunnel().Spec.Failover != spec.FailoverOff {
-		moveErr = v.FailOver(ctx, v.offer, v.Path(), "keybridgectl sync has found that "+cause.String())
+		failoverErr = v.FailOver(ctx, v.offer, v.Path(), "keybridgectl sync has found that "+cause.String())
 	}
-	if errors.Is(moveErr, reconcile.ErrNoOtherServer) {
-		moveErr = nil
+	if errors.Is(failoverErr, reconcile.ErrNoOtherServer) {
+		failoverErr = nil
 	}
 	portErr := v.ChangePort()
-	return errors.Join(statusErr, followErr, moveErr, portErr, v.shakeHands())
+	return errors.Join(statusErr, followErr, failoverErr, portErr, v.shakeHands())
+}
+
+// enrolAgain is the action of the enrol task. The gateway sends nothing to the tunnel before a handshake.
+func (v *visit) enrolAgain(ctx context.Context) error {
+	if err := v.followInPlace(ctx); err != nil {
+		return err
+	}
+	if v.Changes.Has(datapath.PartKey) || v.Changes.Has(datapath.PartPeers) {
+		return nil // That change has made the handshake.
+	}
+	return v.ForceHandshake()
 }
 
 // shakeHands lets a tunnel that has been found silent show that it answers.
@@ -109,8 +122,8 @@ func (v *visit) shakeHands() error {
 	return v.TriggerHandshake()
 }
 
-// moveOn is the work of keybridgectl sync --next. It leaves a tunnel where another call has just moved it.
-func (v *visit) moveOn(ctx context.Context) error {
+// failOver is the action of keybridgectl sync --next. It does not repeat a failover that another call has just made.
+func (v *visit) failOver(ctx context.Context) error {
 	if v.Record.Tunnel().Path() != v.found {
 		return v.follow(ctx)
 	}

@@ -3,239 +3,246 @@ package agent
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
-	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
+	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/health"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
-	"github.com/keybridge-cni/keybridge/internal/spec"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// shortestPause keeps many challenges at once from taking the whole machine.
-const shortestPause = 10 * time.Millisecond
+// This file is the watch task: it shows a tunnel to its health machine, and does what that asks for.
 
-// errNoEvent says that there is nothing for the health machine now: the tunnel is dead, or another call has changed it.
-var errNoEvent = errors.New("the tunnel's health cannot be followed now")
+const (
+	// shortestPause keeps many liveness checks at once from taking the whole machine.
+	shortestPause = 10 * time.Millisecond
+	// idlePause is how often the namespace of an idle tunnel is checked to be there still.
+	idlePause = 15 * time.Second
+	// pollPause takes its place while the controller waits for something of which no event tells.
+	pollPause = time.Second
+)
 
-var started = time.Now()
-
-// watch shows a tunnel to its health machine, and does what that asks for.
-func (a *Agent) watch(ctx context.Context, key state.Key) (again time.Duration, err error) {
-	m, err := a.monitorOf(ctx, key)
-	if m == nil {
-		return 0, err
-	}
-	statusErr := m.serveStatus(ctx)
-	pause, err := m.followHealth(ctx)
-	if errors.Is(err, errNoEvent) || errors.Is(err, netns.ErrGone) {
-		err = nil
-	}
-	m.status.probePassed.Store(m.health.ProbePassed())
-	announceErr := m.announce()
-	m.askForWork()
-	return m.nextWatch(pause), errors.Join(statusErr, err, announceErr)
-}
-
-// announce shows the machine's verdict to list, the status port and the metrics.
-func (m *monitor) announce() error {
-	verdict := m.health.Verdict()
-	if verdict == m.verdict {
-		return nil
-	}
-	if err := m.announcement.SetVerdict(m.key, uint8(verdict)); err != nil {
-		return unwatched(err)
-	}
-	m.verdict = verdict
-	if verdict != 0 {
-		m.wasUnanswered = true
-		m.queue.Add(item{task: taskNode}) // iptables-legacy tells of no change.
-		m.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", m.key.String(), "server", m.record.Tunnel().Choices.Server)
-	}
-	m.observe(m.key)
-	return nil
-}
-
-// nextWatch puts the resting tunnels on one beat, so that an idle agent wakes once for all of them.
-func (m *monitor) nextWatch(pause time.Duration) time.Duration {
-	beat := restingPause
-	if len(m.record.Tunnel().Spec.Zones) > 0 || m.record.Status.NoStatus != "" {
-		beat = pollPause
-	}
-	return max(min(pause, beat-time.Since(started)%beat), shortestPause)
-}
-
-// askForWork queues what a tunnel needs from other tasks. It does not hurry one that is being retried.
-func (m *monitor) askForWork() {
-	t := m.record.Tunnel()
-	ask := func(task task) {
-		if it := (item{m.key, task}); !m.queue.isFailing(it) {
-			m.queue.Add(it)
-		}
-	}
-	if len(t.Spec.Zones) > 0 && forwarder.In(m.Dir.Path(m.key)).Died() {
-		ask(taskRepair)
-	}
+func (c *controller) watch(ctx context.Context) (work, error) {
+	err := c.followRecord(ctx)
+	t := c.tunnel
 	switch {
-	case m.record.Status.Revoked:
-	case m.wasDead || m.health.Verdict() == 0 && reconcile.KeyIsDue(t, time.Now()):
-		ask(taskSync)
-	case m.health.IsCalm() && m.trip.Load().mtu.isDue(t, m.health.Busy()):
-		ask(taskMTU)
+	case t == nil:
+		return nil, err
+	case t.record.Pending != nil || t.record.Status.Revoked:
+		return nil, c.endWatch(pollPause)
+	case c.awaitsEnrolment():
+		return nil, c.endWatch(time.Until(t.path.takenOver.Add(enrolmentPatience)))
+	case t.isIdle():
+		return nil, c.endWatch(time.Until(t.idleUntil))
 	}
+	return c.stepHealth(c.firstEvent())
 }
 
-// followHealth steps the machine until that wants to wait.
-func (m *monitor) followHealth(ctx context.Context) (pause time.Duration, err error) {
-	if m.record.Pending != nil || m.record.Status.Revoked {
-		return pollPause, nil
+func (c *controller) firstEvent() (health.Event, error) {
+	t := c.tunnel
+	isWoken := t.isWoken
+	t.stopIdling()
+	if isWoken {
+		return health.Woken{}, nil
 	}
-	if m.awaitsItsTurn() {
-		return holdPoll, nil
+	if probed := t.path.probed; probed != nil {
+		t.path.probed = nil
+		return probed, nil
 	}
-	if m.rest.goesOn() && !m.unseen {
-		return time.Until(m.rest.until), nil
-	}
-	event, err := m.firstEvent()
+	return c.poll()
+}
+
+// stepHealth steps the machine until that wants to wait, or asks for work. err is that of getting the event.
+func (c *controller) stepHealth(event health.Event, err error) (work, error) {
+	t := c.tunnel
 	for err == nil {
-		action := m.health.Step(time.Now(), event)
-		if action.Verb != health.Rest {
-			m.endRest()
+		action := t.health.Step(time.Now(), event)
+		if action.Verb != health.Idle {
+			t.stopIdling()
 		}
 		switch action.Verb {
 		case health.Wait, health.Unanswered:
-			return action.Pause, nil
-		case health.Rest:
-			if m.rest != nil {
-				m.rest.until = time.Now().Add(action.Pause)
-				return action.Pause, nil
-			}
-			if !m.beginRest() {
-				return min(action.Pause, pollPause), nil
-			}
-			event, err = m.glance() // A packet may have passed just before.
-		case health.Answered:
-			m.observe(m.key)
-			return action.Pause, m.answered(ctx)
-		case health.Move:
-			return action.Pause, m.move(ctx, action)
-		case health.AskEngine:
-			event, err = m.look()
-		case health.TriggerHandshake:
-			m.countHandshake(ctx)
-			event, err = m.shakeHands(ctx, (*reconcile.Attachment).TriggerHandshake)
-		case health.ForceHandshake:
-			m.countHandshake(ctx)
-			event, err = m.shakeHands(ctx, (*reconcile.Attachment).ForceHandshake)
-		case health.Renew, health.Search:
-			event, err = m.renew(ctx, action.Verb == health.Search, action.Cause)
+			return nil, c.endWatch(action.Pause)
 		case health.Probe:
-			go m.probe(ctx, m.trip.Load(), m.record.Tunnel().Spec.Probe)
-			return action.Pause, nil
+			c.schedule(taskProbe, 0)
+			return nil, c.endWatch(action.Pause)
+		case health.Answered:
+			return c.answered(action.Pause)
+		case health.TriggerHandshake:
+			return c.shakeHands((*reconcile.Attachment).TriggerHandshake), nil
+		case health.ForceHandshake:
+			return c.shakeHands((*reconcile.Attachment).ForceHandshake), nil
+		case health.Renew, health.Search:
+			return c.renew(action)
+		case health.FailOver:
+			return c.failOver(action), nil
+		case health.AskEngine:
+			event, err = c.snapshot()
+		case health.Idle:
+			t.idleUntil = time.Now().Add(action.Pause)
+			if t.endIdle != nil {
+				return nil, c.endWatch(action.Pause)
+			}
+			if !c.beginIdling() {
+				return nil, c.endWatch(min(action.Pause, pollPause))
+			}
+			event, err = c.poll() // A packet may have passed just before.
 		}
 	}
-	m.endRest()
-	return pollPause, err
+	t.stopIdling()
+	return nil, errors.Join(err, c.endWatch(pollPause))
 }
 
-func (m *monitor) firstEvent() (health.Event, error) {
-	if m.endRest() {
-		return health.Woken{}, nil
+// poll reads the kill switch's timestamps, unless there is a reason to ask the engine.
+func (c *controller) poll() (health.Event, error) {
+	t := c.tunnel
+	if t.needsSnapshot || t.isDead {
+		return c.snapshot()
 	}
-	select {
-	case probed := <-m.trip.Load().probed:
-		return probed, nil
-	default:
-		return m.glance()
+	traffic, err := t.namespace.poll(t.record.Tunnel())
+	if errors.Is(err, errFrozen) {
+		return nil, c.foundDead()
 	}
-}
-
-// probe runs beside the watch task, so that a server's death is not missed while it waits.
-func (m *monitor) probe(ctx context.Context, on *trip, to netip.AddrPort) {
-	ctx, cancel := on.bound(ctx)
-	defer cancel()
-	passed := on.tunnel.Reaches(ctx, to)
-	select {
-	case on.probed <- health.Probed(passed):
-		m.queue.Add(item{m.key, taskWatch})
-	case <-ctx.Done():
-	}
-}
-
-// glance reads the kill switch's notes, unless there is a reason to look closer.
-func (m *monitor) glance() (health.Event, error) {
-	t := m.record.Tunnel()
-	if m.unseen || m.wasDead {
-		return m.look()
-	}
-	// A worker that is frozen still has its link, so the kernel tells of nothing.
-	if t.Choices.Engine == spec.EngineUserspace {
-		w := worker.In(m.Dir.Path(m.key))
-		w.Timeout = reconcile.InspectTimeout
-		if err := w.Ping(); err != nil {
-			return nil, m.foundDead()
-		}
-	}
-	traffic, err := m.killSwitch.Traffic(t.Endpoints())
 	if err != nil {
-		return m.look()
+		return c.snapshot()
 	}
-	notes := make(health.Poll, len(traffic))
+	poll := make(health.Poll, len(traffic))
 	for i := range traffic {
-		notes[i] = health.Timestamps(traffic[i])
+		poll[i] = health.Timestamps(traffic[i])
 	}
-	return notes, nil
+	return poll, nil
 }
 
-func (m *monitor) look() (health.Event, error) {
-	condition, err := reconcile.ConditionOf(m.Dir, m.record)
+func (c *controller) snapshot() (health.Event, error) {
+	t := c.tunnel
+	condition, err := c.agent.node().ConditionOf(t.record)
 	switch {
 	case err != nil:
 		return nil, unwatched(err)
-	case m.Dir.Stamp(m.key) != m.stamp:
-		return nil, errNoEvent // It may be of another tunnel. The change has queued this task again.
+	case c.agent.Dir.Stamp(c.key) != c.stamp:
+		c.schedule(taskWatch, 0)
+		return nil, errStale // The snapshot may be of another tunnel than the record's.
 	case condition.Dead:
-		return nil, m.foundDead()
+		return nil, c.foundDead()
 	}
-	m.unseen = false
-	m.wasDead = false
+	t.needsSnapshot = false
+	t.isDead = false
 	if condition.Snapshot.NoTimestamps {
-		// The kill switch has been flushed, or is an earlier release's.
-		m.queue.AddAfter(item{m.key, taskRepair}, settleTime)
-		return nil, errNoEvent
+		c.schedule(taskRepair, settleTime) // The kill switch has been flushed.
+		return nil, errStale
 	}
 	return condition.Snapshot, nil
 }
 
-// foundDead has the tunnel revived at once, however its last sync has ended.
-func (m *monitor) foundDead() error {
-	if !m.wasDead {
-		m.observe(m.key)
-		m.queue.Add(item{m.key, taskSync})
+// foundDead has the tunnel revived at once, even if its last sync has failed.
+func (c *controller) foundDead() error {
+	t := c.tunnel
+	if !t.isDead {
+		c.agent.observe(c.key)
+		c.scheduleSync()
 	}
-	m.wasDead = true
-	m.health.Moved()
-	m.outage.end()
-	return errNoEvent
+	t.isDead = true
+	t.health.Reset()
+	t.path.outage.end()
+	return errStale
 }
 
-// change runs f on an attachment under its lock, if its tunnel is still on a trip.
-func (a *Agent) change(ctx context.Context, key state.Key, on *trip, f func(*reconcile.Attachment) error) error {
-	attachment := a.attachment(key)
-	defer attachment.Close()
-	if err := attachment.LockAndLoad(ctx, key); err != nil {
-		return err
+// endWatch publishes what the watch has found, and schedules the next one. That comes after pause at the latest.
+func (c *controller) endWatch(pause time.Duration) error {
+	t := c.tunnel
+	t.status.probePassed.Store(t.health.ProbePassed())
+	err := c.announce()
+	c.ensureJobs()
+	// All idle tunnels are watched at the same moments, so that an idle agent wakes once for all of them.
+	beat := idlePause
+	if len(t.record.Tunnel().Spec.Zones) > 0 || t.record.Status.NoStatus != "" {
+		beat = pollPause
 	}
-	if !on.isOn(attachment.Record) {
-		return errNoEvent
-	}
-	if err := attachment.Enter(attachment.Record.NetNS.Open()); err != nil {
-		return err
-	}
-	err := f(attachment)
-	a.logChanges(key, attachment.Changes.Words())
+	untilBeat := beat - time.Since(c.agent.started)%beat
+	c.schedule(taskWatch, max(min(pause, untilBeat), shortestPause))
 	return err
+}
+
+// announce shows the machine's verdict to list, the status port and the metrics.
+func (c *controller) announce() error {
+	t := c.tunnel
+	verdict := t.health.Verdict()
+	if verdict == t.verdict {
+		return nil
+	}
+	if err := c.agent.announcement.SetVerdict(c.key, uint8(verdict)); err != nil {
+		return unwatched(err)
+	}
+	t.verdict = verdict
+	if verdict != 0 {
+		t.wasUnanswered = true
+		c.agent.nodeChanged.raise() // iptables-legacy sends no notification.
+		c.agent.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", c.key.String(), "server", t.record.Tunnel().Choices.Server)
+	}
+	c.agent.observe(c.key)
+	return nil
+}
+
+// ensureJobs starts the other jobs that the tunnel needs now.
+func (c *controller) ensureJobs() {
+	t := c.tunnel
+	applied := t.record.Tunnel()
+	if len(applied.Spec.Zones) > 0 && forwarder.In(c.agent.Dir.Path(c.key)).Died() {
+		c.ensure(taskRepair)
+	}
+	if t.status.port != applied.Spec.Status || t.record.Status.NoStatus != "" {
+		c.ensure(taskStatus)
+	}
+	needsNewKey := t.health.Verdict() == 0 && reconcile.KeyIsDue(applied, time.Now())
+	switch {
+	case t.record.Status.Revoked:
+	case t.isDead || needsNewKey:
+		c.isSuspect = true
+		c.ensure(taskSync)
+	case t.health.IsCalm() && t.path.mtu.isDue(applied, t.health.Busy()):
+		c.ensure(taskMTU)
+	}
+}
+
+// beginIdling reports whether the kernel will tell of the next packet. An idle tunnel then costs nothing.
+func (c *controller) beginIdling() bool {
+	t := c.tunnel
+	var err error
+	t.endIdle, err = t.namespace.awaitPacket(t.record.Tunnel().Spec.Link)
+	if errors.Is(err, unix.EPERM) || errors.Is(err, unix.EAFNOSUPPORT) {
+		c.agent.warnOnce("idle", "idle tunnels are polled: "+fault.Message(err))
+	}
+	return err == nil
+}
+
+func (t *tunnel) isIdle() bool {
+	return t.endIdle != nil && !t.isWoken && !t.needsSnapshot && time.Now().Before(t.idleUntil)
+}
+
+func (t *tunnel) stopIdling() {
+	if t.endIdle != nil {
+		t.endIdle()
+	}
+	t.endIdle = nil
+	t.isWoken = false
+}
+
+// probe is a task of its own, so that a server's death is not missed while the probe waits.
+func (c *controller) probe() work {
+	a, p, wanted := c.agent, c.tunnel.path, c.tunnel.record.Tunnel().Spec
+	on := p.pathID
+	return func(ctx context.Context) step {
+		passed := false
+		err := a.inspect(ctx, on, func(attachment *reconcile.Attachment) error {
+			passed = attachment.Datapath.ProbeTCP(ctx, wanted.Link, wanted.Probe)
+			return nil
+		})
+		return func() (work, error) {
+			p.probed = health.Probed(passed)
+			c.schedule(taskWatch, 0)
+			return nil, err
+		}
+	}
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
-	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -45,7 +44,7 @@ func withServer(p *spec.Proposal, server spec.Server) *spec.Proposal {
 	return withServers(p, s.Servers)
 }
 
-// recall gives each ticket of a proposal what it was last granted, so that a move narrows nothing.
+// recall gives each ticket of a proposal what it was last granted, so that a failover narrows nothing.
 // The one in use gets the tunnel's key. from may be nil.
 func recall(p *spec.Proposal, from *spec.Tunnel) *spec.Proposal {
 	if from == nil || !slices.ContainsFunc(p.Spec.Servers, func(s spec.Server) bool { return s.CanEnrol() }) {
@@ -112,35 +111,6 @@ func (a *Attachment) grant(ctx context.Context, offer Offer, ticket spec.Server)
 		return spec.Server{}, err
 	}
 	return offer.Enrol(ctx, ticket, lease)
-}
-
-// A Reply is what has come of [Attachment.EnrolAgain].
-type Reply struct {
-	// IsSilent is set where the gateway may yet answer.
-	IsSilent bool
-	// NeedsSync is set where it has said something that the record must follow: a refusal, or another grant.
-	NeedsSync bool
-	// IsGranted is set where the gateway knows the key now, under that Epoch.
-	IsGranted bool
-	Epoch     string
-}
-
-// EnrolAgain shows the running tunnel's key to its gateway once more. It needs no lock.
-func (a *Attachment) EnrolAgain(ctx context.Context, offer Offer) Reply {
-	offer = a.usable(offer)
-	running := a.tx.tunnel().Server()
-	ticket := offer.Proposal.Spec.Server(running.Name)
-	if ticket == nil || !ticket.CanEnrol() || !ticket.HasKey() {
-		return Reply{}
-	}
-	granted, err := a.grant(ctx, offer, *ticket)
-	if err != nil {
-		isSilent := fault.CodeOf(err) == fault.TryAgain || ctx.Err() != nil
-		return Reply{IsSilent: isSilent, NeedsSync: !isSilent}
-	}
-	samePeer := granted.Peers[0].PublicKey == running.Peers[0].PublicKey && wireguard.SamePresharedKey(granted.Peers[0], running.Peers[0])
-	differs := !samePeer || !slices.Equal(granted.Addresses, running.Addresses)
-	return Reply{IsGranted: true, Epoch: granted.Ticket.Epoch, NeedsSync: differs || a.Record.Status.NotEnrolled != ""}
 }
 
 // prepareUndo is for an enrolment that may take the running tunnel's lease from its key, even if no reply arrives.

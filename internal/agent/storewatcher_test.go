@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // A store drops all its watches at one moment, and is back after an outage.
@@ -33,17 +32,10 @@ func TestFleetDoesNotReturnInStep(t *testing.T) {
 }
 
 func TestVersionThatTheWatchHasMissed(t *testing.T) {
-	var all subscriptions
-	absent, key := store.Stamp{}, state.Key{ContainerID: "web"}
-	m := &member{seen: &absent}
-	s := &subscription{members: map[state.Key]*member{key: m}, state: func(store.Ref) store.Stamp { return absent }}
-	isOutdated := func() bool {
-		m.due = true
-		_, due := all.takeDue(s)
-		return due[key].isOutdated(absent)
-	}
-	assert.False(t, isOutdated(), "a tunnel that is cut")
-	s.expect(m, "2")
-	assert.True(t, isOutdated(), "a sync has found the secret, which is gone again")
-	assert.False(t, isOutdated(), "that sync is asked for once")
+	absent := store.Stamp{}
+	s := subscription{seen: &absent}
+	assert.False(t, s.hasChanged(absent), "a tunnel that is revoked")
+	s.applied, s.isNew = "2", true
+	assert.True(t, s.hasChanged(absent), "a sync has found the secret, which is gone again")
+	assert.False(t, s.hasChanged(absent), "that sync is asked for once")
 }

@@ -1,0 +1,136 @@
+package agent
+
+import (
+	"context"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
+)
+
+// This file is the watcher of a gateway. It finds out for all of the node's tunnels whether the gateway answers, and
+// whether another replica has taken over. It changes no lease.
+
+const (
+	// epochInterval is the mean time between questions while no tunnel has a suspicion. shortestEpochPause is the least.
+	epochInterval, shortestEpochPause = 30 * time.Second, 500 * time.Millisecond
+	// While the gateway is silent, the pause between questions is a tenth of that silence, within these bounds.
+	shortestSilentPause, longestSilentPause = 250 * time.Millisecond, 5 * time.Second
+	// Two replicas that answer by turns must not have all tunnels enrol all the time. So after takeoverBurst
+	// takeovers, the next counts only after takeoverPause.
+	takeoverBurst, takeoverPause = 3, 5 * time.Second
+)
+
+type gatewayWatcher struct {
+	// ask has the watcher ask the gateway soon.
+	ask signal
+
+	mu sync.Mutex
+	// answered is when the gateway has last answered. nextAnswer is closed when it does so again.
+	answered   time.Time
+	nextAnswer chan struct{}
+}
+
+func (a *Agent) watchGateway(ctx context.Context, at wgconf.Endpoint) (w *gatewayWatcher, release func()) {
+	return a.gatewayWatchers.acquire(ctx, at, func(ctx context.Context) *gatewayWatcher {
+		w := &gatewayWatcher{ask: newSignal(), nextAnswer: make(chan struct{})}
+		go a.followEpoch(ctx, at, w)
+		return w
+	})
+}
+
+// awaitAnswer returns once the gateway is known to answer. A tunnel that waits here holds no lock.
+func (w *gatewayWatcher) awaitAnswer(ctx context.Context) error {
+	w.mu.Lock()
+	answered, nextAnswer := w.answered, w.nextAnswer
+	w.mu.Unlock()
+	if time.Since(answered) < shortestEpochPause {
+		return nil
+	}
+	w.ask.raise()
+	select {
+	case <-nextAnswer:
+		return nil
+	case <-ctx.Done():
+		return errStale // If the tunnel is still unanswered, its next round asks again.
+	}
+}
+
+func (w *gatewayWatcher) publishAnswer() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.answered = time.Now()
+	close(w.nextAnswer)
+	w.nextAnswer = make(chan struct{})
+}
+
+func (a *Agent) followEpoch(ctx context.Context, at wgconf.Endpoint, w *gatewayWatcher) {
+	began := time.Now()
+	takeovers := rate.NewLimiter(rate.Every(takeoverPause), takeoverBurst)
+	known := ""
+	for {
+		epoch, isAnswered := a.awaitEpoch(ctx, at)
+		if !isAnswered {
+			return
+		}
+		a.outages.End(at.String())
+		w.publishAnswer()
+		// A prompt first answer is taken to come from the replica at which the tunnels have enrolled.
+		if known == "" && time.Since(began) < resolve.EnrolShare {
+			known = epoch
+		}
+		if epoch != known && takeovers.Allow() {
+			known = epoch
+			a.announceTakeover(at)
+		}
+		pause := epochInterval/2 + rand.N(epochInterval)
+		if epoch != known {
+			pause = pollPause
+		}
+		sleep(ctx, shortestEpochPause)
+		w.ask.await(ctx, pause)
+	}
+}
+
+func (a *Agent) announceTakeover(at wgconf.Endpoint) {
+	a.Log.Info("the gateway has restarted, or another replica has taken over, so its tunnels enrol again", "gateway", at.String())
+	for _, in := range a.allInboxes() {
+		in.post(func(e *events) { e.takeovers = append(e.takeovers, at) })
+	}
+}
+
+// awaitEpoch asks until the gateway answers or ctx ends. The questions overlap, since one that was sent to a dead
+// replica would not reach the next one before TCP repeats it, a second later.
+func (a *Agent) awaitEpoch(ctx context.Context, at wgconf.Endpoint) (epoch string, isAnswered bool) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	answers := make(chan string)
+	for began := time.Now(); ctx.Err() == nil; {
+		go a.askEpoch(ctx, at, answers)
+		pause := min(max(time.Since(began)/10, shortestSilentPause), longestSilentPause)
+		select {
+		case epoch := <-answers:
+			return epoch, true
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+	}
+	return "", false
+}
+
+func (a *Agent) askEpoch(ctx context.Context, at wgconf.Endpoint, answers chan<- string) {
+	ctx, cancel := context.WithTimeout(ctx, resolve.EnrolShare)
+	defer cancel()
+	epoch, err := a.gateways().Epoch(ctx, at)
+	if err != nil {
+		return
+	}
+	select {
+	case answers <- epoch:
+	case <-ctx.Done():
+	}
+}
