@@ -15,7 +15,7 @@ type shared[K comparable, W watcher] struct {
 	entries map[K]*sharedEntry[W]
 }
 
-type sharedEntry [W*storeWatcher | *gatewayWatcher]struct {
+type sharedEntry[W watcher] struct {
 	watcher W
 	users   int
 	stop    context.CancelFunc

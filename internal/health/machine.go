@@ -253,6 +253,9 @@ func (m *Machine) suspectHandshakes(now time.Time, t Timestamps, s *suspicion) {
 // keepWatching says when to poll next, for a tunnel that needs no liveness check yet.
 func (m *Machine) keepWatching(now time.Time, s suspicion) Action {
 	action := Action{Verb: Idle, Pause: idlePause}
+	if now.Sub(m.lastAt) < slack {
+		action = Action{Verb: Wait, Pause: slack} // A poll could not tell yet whether a handshake is newer than the snapshot.
+	}
 	if now.Sub(m.busy) < idleAfter || m.HasProbe {
 		// No reply can be late before checkAfter has passed since the last data.
 		action = Action{Verb: Wait, Pause: m.checkAfter()}
