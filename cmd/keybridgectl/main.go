@@ -20,6 +20,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -45,6 +46,7 @@ type cli struct {
 func main() {
 	worker.RunIfAsked()
 	forwarder.RunIfAsked()
+	runner.ReapIfAsked()
 	os.Exit(run())
 }
 

@@ -111,7 +111,7 @@ func (c *cli) run() *cobra.Command {
 			"  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}
 	cmd.Flags().BoolVar(&program.Keep, "keep", false,
-		"last until every process in the tunnel has ended, as a program that goes into the background needs")
+		"last until all of the program's processes have ended, as a program that goes into the background needs")
 	c.runsProgram(cmd, "secret", &program, func(secret string) (int, error) {
 		o.Secret = secret
 		if o.OnPort != nil {

@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -19,29 +18,29 @@ import (
 // instance to hand its work over. Each has one in a folder of its own below /tmp.
 const singletonSocket = "SingletonSocket"
 
-// decoyInterval is how soon the socket of a browser that is opened later is covered.
+// decoyInterval is how soon the socket of a browser that is opened later is masked.
 const decoyInterval = time.Second
 
-// A decoy is a socket of keybridgectl's that covers those of the browsers outside the tunnel, and ends whoever calls it.
+// A decoy is a socket of keybridgectl's that is mounted over those of the browsers outside the tunnel. It kills whoever calls it.
 // Merely hiding them would do harm: a Chromium that cannot reach the open one takes it for frozen, and kills it.
 type decoy struct {
-	guest    *guest
+	program  *confined
 	listener *net.UnixListener
 	path     string
 	// owners has the process behind each socket that has been seen.
 	owners map[string]int
 }
 
-// newDecoy must be called on the thread of the covers, and so must [decoy.renew].
-func newDecoy(g *guest) (*decoy, error) {
-	folder, err := os.Open(g.folder)
+// newDecoy must be called on the thread of the masks, and so must [decoy.renew].
+func newDecoy(c *confined) (*decoy, error) {
+	folder, err := os.Open(c.folder)
 	if err != nil {
 		return nil, err
 	}
 	defer folder.Close()
 	// The folder's own path can be too long for a socket's address.
 	address := &net.UnixAddr{Name: fmt.Sprintf("/proc/thread-self/fd/%d/decoy", folder.Fd())}
-	d := &decoy{guest: g, path: filepath.Join(g.folder, "decoy"), owners: map[string]int{}}
+	d := &decoy{program: c, path: filepath.Join(c.folder, "decoy"), owners: map[string]int{}}
 	d.listener, err = net.ListenUnix("unix", address)
 	if err != nil {
 		return nil, err
@@ -53,7 +52,7 @@ func newDecoy(g *guest) (*decoy, error) {
 	return d, nil
 }
 
-// renew covers the sockets of browsers that have been opened, and uncovers those of browsers that have ended.
+// renew masks the sockets of browsers that have been opened, and unmasks those of browsers that have ended.
 func (d *decoy) renew() (err error) {
 	for place, owner := range d.owners {
 		if errors.Is(unix.Kill(owner, 0), unix.ESRCH) {
@@ -69,16 +68,16 @@ func (d *decoy) renew() (err error) {
 		owner := peerOf(conn)
 		_ = conn.Close()
 		d.owners[place] = owner
-		if !slices.Contains(d.guest.ns.Processes(), owner) {
+		if !slices.Contains(d.program.ns.Processes(), owner) {
 			err = errors.Join(err, mountOver(d.path, place))
 		}
 	}
 	return err
 }
 
-// newSockets returns those of the guest's user that have not been seen yet.
+// newSockets returns those of the program's user that have not been seen yet.
 func (d *decoy) newSockets() (places []string) {
-	for _, temporary := range slices.Compact([]string{"/tmp", valueOf(d.guest.cmd.Env, "TMPDIR")}) {
+	for _, temporary := range slices.Compact([]string{"/tmp", valueOf(d.program.cmd.Env, "TMPDIR")}) {
 		entries, _ := os.ReadDir(temporary) // TMPDIR is seldom set.
 		for _, entry := range entries {
 			place := filepath.Join(temporary, entry.Name(), singletonSocket)
@@ -86,7 +85,7 @@ func (d *decoy) newSockets() (places []string) {
 				continue
 			}
 			info, err := os.Lstat(place)
-			if err == nil && info.Mode().Type() == fs.ModeSocket && info.Sys().(*syscall.Stat_t).Uid == d.guest.uid() {
+			if err == nil && info.Mode().Type() == fs.ModeSocket && info.Sys().(*syscall.Stat_t).Uid == d.program.uid() {
 				places = append(places, place)
 			}
 		}
@@ -103,8 +102,7 @@ func (d *decoy) serve(report func(pid int, refusal error)) {
 			return
 		}
 		if pid := peerOf(conn); pid > 0 {
-			name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-			report(pid, errOpenOutside(strings.TrimSpace(string(name)), "--user-data-dir"))
+			report(pid, errOpenOutside(processName(pid), "--user-data-dir"))
 			_ = unix.Kill(pid, unix.SIGKILL) // It may have ended.
 		}
 		_ = conn.Close()

@@ -60,23 +60,23 @@ func (s singleInstance) takesOver(open, argv []string) bool {
 }
 
 // checkInstances refuses a program that its user has open outside the tunnel.
-func (g *guest) checkInstances() error {
-	target, _ := filepath.EvalSymlinks(g.cmd.Path) // That finds the browser behind x-www-browser.
+func (c *confined) checkInstances() error {
+	target, _ := filepath.EvalSymlinks(c.cmd.Path) // That finds the browser behind x-www-browser.
 	i := slices.IndexFunc(singleInstances, func(s singleInstance) bool {
-		return s.paths.MatchString(g.cmd.Path) || s.paths.MatchString(target)
+		return s.paths.MatchString(c.cmd.Path) || s.paths.MatchString(target)
 	})
 	if i < 0 {
 		return nil
 	}
 	program := singleInstances[i]
-	inside := g.ns.Processes()
+	inside := c.ns.Processes()
 	all, _ := procfs.AllProcs() // Without /proc there would be no namespace.
 	for _, p := range all {
 		open, _ := p.CmdLine() // It may have ended.
-		if slices.Contains(inside, p.PID) || !program.takesOver(open, g.cmd.Args) {
+		if slices.Contains(inside, p.PID) || !program.takesOver(open, c.cmd.Args) {
 			continue
 		}
-		if status, err := p.NewStatus(); err == nil && status.UIDs[0] == uint64(g.uid()) {
+		if status, err := p.NewStatus(); err == nil && status.UIDs[0] == uint64(c.uid()) {
 			return errOpenOutside(fmt.Sprintf("%s (process %d)", status.Name, p.PID), program.profileFlags[0])
 		}
 	}

@@ -19,22 +19,23 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// This file runs the command of --on-port. A run does that itself, with its user's environment. For up, the agent does.
+// This file runs the port hook, which is the command of --on-port. keybridgectl run does that itself, with its user's
+// environment. For a namespace of up, the agent does it.
 
 const (
-	// toldFile has the port with which the command has last succeeded.
-	toldFile      = "port"
-	onPortTimeout = time.Minute
+	// portFile has the port with which the command has last succeeded.
+	portFile    = "port"
+	hookTimeout = time.Minute
 )
 
-// OnPort is a shell command that tells a program its forwarded port.
+// OnPort is a shell command that gives a program its forwarded port.
 type OnPort struct {
 	Command string `json:"command"`
 	// User is [Program.User].
 	User string `json:"user,omitempty"`
 }
 
-// RunPortHook runs the command of a namespace of [Up], unless that has been told the port which it has now. Any other attachment has none.
+// RunPortHook runs the hook of a namespace of [Up], unless it has succeeded with the current port. Other attachments have no hook.
 func RunPortHook(ctx context.Context, dir state.Dir, key state.Key) error {
 	n := &Namespace{Name: key.ContainerID, folder: filepath.Join(runsIn(dir), key.ContainerID)}
 	n.plan, _ = readPlan(n.folder) // Collect reports one that is damaged.
@@ -45,28 +46,28 @@ func RunPortHook(ctx context.Context, dir state.Dir, key state.Key) error {
 	if err != nil {
 		return err
 	}
-	// The agent's may have a store's credentials.
+	// The agent's environment may have a store's credentials.
 	who.env = slices.DeleteFunc(who.env, func(variable string) bool {
 		name, _, _ := strings.Cut(variable, "=")
 		return !slices.Contains([]string{"PATH", "HOME", "USER", "LOGNAME", "LANG"}, name)
 	})
-	return n.tellPort(ctx, dir, who)
+	return n.runHookIfDue(ctx, dir, who)
 }
 
-// followPort tells each new port until ctx ends.
+// followPort runs the hook for each new port until ctx ends.
 func (n *Namespace) followPort(ctx context.Context, dir state.Dir, warn func(string)) {
-	const lookEvery = 500 * time.Millisecond
+	const pollInterval = 500 * time.Millisecond
 	who, _ := findAccount(n.OnPort.User) // The program has the same.
 	retries := &backoff.ExponentialBackOff{InitialInterval: time.Second, Multiplier: 2, MaxInterval: 30 * time.Second}
-	for pause, failures := lookEvery, 0; ; {
+	for pause, failures := pollInterval, 0; ; {
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(pause):
 		}
-		err := n.tellPort(ctx, dir, who)
+		err := n.runHookIfDue(ctx, dir, who)
 		if err == nil || ctx.Err() != nil {
-			pause = lookEvery
+			pause = pollInterval
 			failures = 0
 			retries.Reset()
 			continue
@@ -80,7 +81,7 @@ func (n *Namespace) followPort(ctx context.Context, dir state.Dir, warn func(str
 	}
 }
 
-func (n *Namespace) tellPort(ctx context.Context, dir state.Dir, who account) error {
+func (n *Namespace) runHookIfDue(ctx context.Context, dir state.Dir, who account) error {
 	key := n.Key()
 	r, err := dir.Load(key)
 	if r == nil || r.Tunnel() == nil {
@@ -88,37 +89,37 @@ func (n *Namespace) tellPort(ctx context.Context, dir state.Dir, who account) er
 	}
 	number, _ := reconcile.PublicPort(r, time.Now())
 	port := strconv.Itoa(int(number))
-	told, _ := os.ReadFile(n.file(toldFile))
-	if number == 0 || string(told) == port {
+	last, _ := os.ReadFile(n.file(portFile))
+	if number == 0 || string(last) == port {
 		return nil
 	}
 	// A command that fails may have done a part of its work.
-	_ = os.Remove(n.file(toldFile))
-	if err := n.runOnPort(ctx, dir, who, port); err != nil {
+	_ = os.Remove(n.file(portFile))
+	if err := n.runHook(ctx, dir, who, port); err != nil {
 		return fmt.Errorf("the command of --on-port has failed for the port %s, and is tried again: %w", port, err)
 	}
-	return os.WriteFile(n.file(toldFile), []byte(port), 0o600)
+	return os.WriteFile(n.file(portFile), []byte(port), 0o600)
 }
 
-func (n *Namespace) runOnPort(ctx context.Context, dir state.Dir, who account, port string) error {
-	ctx, cancel := context.WithTimeout(ctx, onPortTimeout)
+func (n *Namespace) runHook(ctx context.Context, dir state.Dir, who account, port string) error {
+	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
 	defer cancel()
-	g, err := join(ctx, dir, n.Key(), types.DNS{})
+	c, err := join(ctx, dir, n.Key(), types.DNS{})
 	if err != nil {
 		return err
 	}
-	defer g.ns.Close()
-	g.cmd, err = who.command(ctx, "/bin/sh", "-c", n.OnPort.Command)
+	defer c.ns.Close()
+	c.cmd, err = who.command(ctx, "/bin/sh", "-c", n.OnPort.Command)
 	if err != nil {
 		return err
 	}
-	g.cmd.Env = append(slices.Clone(g.cmd.Env), "KEYBRIDGE_PORT="+port)
-	g.cmd.Stdout = os.Stderr // The program's output stays its own.
-	g.cmd.Stderr = os.Stderr
-	code, err := g.run()
+	c.cmd.Env = append(slices.Clone(c.cmd.Env), "KEYBRIDGE_PORT="+port)
+	c.cmd.Stdout = os.Stderr // The program's output stays its own.
+	c.cmd.Stderr = os.Stderr
+	code, err := c.run()
 	switch {
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return fmt.Errorf("it has taken over %s", onPortTimeout)
+		return fmt.Errorf("it has taken over %s", hookTimeout)
 	case err == nil && code != 0:
 		return fmt.Errorf("its exit code is %d", code)
 	}

@@ -32,10 +32,10 @@ type Program struct {
 	Argv []string
 	// User is a name or an id, with :GROUP if need be. If it is empty, that is whoever has called sudo.
 	User string
-	// Keep has [Run] last until the namespace's last process has ended.
+	// Keep has [Run] last until the last of the program's processes has ended.
 	Keep bool
 	Warn func(string)
-	// Agent, if it is set, looks after the attachment of [Run] until ctx ends.
+	// Agent, if it is set, maintains the attachment of [Run] until ctx ends.
 	Agent func(ctx context.Context, key state.Key)
 }
 
@@ -98,7 +98,7 @@ func (n *Namespace) run(dir state.Dir, p Program, cmd *exec.Cmd, signals <-chan 
 	var beside sync.WaitGroup
 	defer beside.Wait()
 	defer stop()
-	g, err := join(ctx, dir, key, n.dns)
+	c, err := join(ctx, dir, key, n.dns)
 	if err != nil {
 		return ExitFailed, err
 	}
@@ -108,7 +108,7 @@ func (n *Namespace) run(dir state.Dir, p Program, cmd *exec.Cmd, signals <-chan 
 	if n.OnPort != nil {
 		beside.Go(func() { n.followPort(ctx, dir, p.Warn) })
 	}
-	return p.runAs(g, cmd, signals, "add --keep to let them go on")
+	return p.runAs(c, cmd, signals, "add --keep to let them go on")
 }
 
 // Exec runs a program in the tunnel of an attachment that is there, and returns the exit code.
@@ -117,28 +117,28 @@ func Exec(dir state.Dir, key state.Key, p Program) (int, error) {
 	if err != nil {
 		return code, err
 	}
-	g, err := join(context.Background(), dir, key, types.DNS{})
+	c, err := join(context.Background(), dir, key, types.DNS{})
 	if err != nil {
 		return ExitFailed, err
 	}
 	_, signals, stop := catchSignals()
 	defer stop()
-	return p.runAs(g, cmd, signals, "run them in the foreground")
+	return p.runAs(c, cmd, signals, "run them in the foreground")
 }
 
-// runAs gives the cure for a program that leaves others behind.
-func (p Program) runAs(g *guest, cmd *exec.Cmd, signals <-chan os.Signal, cure string) (int, error) {
-	defer g.ns.Close()
-	for _, warning := range g.warnings {
+// runAs runs cmd as c. The cure is for the warning about a program that leaves others behind.
+func (p Program) runAs(c *confined, cmd *exec.Cmd, signals <-chan os.Signal, cure string) (int, error) {
+	defer c.ns.Close()
+	for _, warning := range c.warnings {
 		p.Warn(warning)
 	}
-	g.cmd = cmd
-	g.signals = signals
-	g.warn = p.Warn
-	g.outlasts = p.Keep
-	code, err := g.run()
-	if g.ended != nil && err == nil {
-		p.Warn(fmt.Sprintf("the program has left others running, which are now ended (%s): %s", strings.Join(g.ended, ", "), cure))
+	c.cmd = cmd
+	c.signals = signals
+	c.warn = p.Warn
+	c.keep = p.Keep
+	code, err := c.run()
+	if c.leftovers != nil && err == nil {
+		p.Warn(fmt.Sprintf("the program has left others running, which are now ended (%s): %s", strings.Join(c.leftovers, ", "), cure))
 	}
 	return code, err
 }

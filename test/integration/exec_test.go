@@ -19,8 +19,8 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// startGuest returns once a program of keybridgectl exec runs in the workload.
-func startGuest(l *lab.Lab, w *lab.Workload) (*exec.Cmd, *lab.Host) {
+// startExec returns once a program of keybridgectl exec runs in the workload.
+func startExec(l *lab.Lab, w *lab.Workload) (*exec.Cmd, *lab.Host) {
 	l.Helper()
 	cmd := l.CtlCommand("exec", w.ContainerID, "--", "sh", "-c", "echo $$; exec sleep 600")
 	cmd.Stderr = l
@@ -49,8 +49,8 @@ func TestTunnelTakesAProgramOfTheNode(t *testing.T) {
 	assert.Contains(t, l.Printed(), "the kill switch is missing")
 	l.Ctl(0, "sync")
 
-	cmd, guest := startGuest(l, w)
-	assert.Equal(t, client.Addr4, guest.SeenAs(lab.Inside4))
+	cmd, program := startExec(l, w)
+	assert.Equal(t, client.Addr4, program.SeenAs(lab.Inside4))
 
 	require.NoError(t, l.Chain(l.Plugin(JSON{"delegate": nil})).Del(w))
 	require.Error(t, cmd.Wait())
@@ -59,18 +59,18 @@ func TestTunnelTakesAProgramOfTheNode(t *testing.T) {
 	l.RequireUnreached(w.Host, lab.Call{Addr: lab.Inside4})
 }
 
-func TestGuestsThatAreBusyWithTheirCoversNameTheWorkloadsEnd(t *testing.T) {
+func TestProgramsThatAreRenewingTheirMasksNameTheWorkloadsEnd(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn", withDNS)
 	network := l.Chain(l.Plugin(nil))
 	w := network.Attach(vpn)
-	var guests []*exec.Cmd
+	var programs []*exec.Cmd
 	for range 4 {
-		cmd, _ := startGuest(l, w)
-		guests = append(guests, cmd)
+		cmd, _ := startExec(l, w)
+		programs = append(programs, cmd)
 	}
 
-	// Each change of the attachment's folder has them renew their covers, so that DEL comes in the middle of that.
+	// Each change of the attachment's folder has them renew their masks, so that DEL comes in the middle of that.
 	folder := l.Path("state", "lab", w.ContainerID+":eth0")
 	require.DirExists(t, folder)
 	go func() {
@@ -79,10 +79,10 @@ func TestGuestsThatAreBusyWithTheirCoversNameTheWorkloadsEnd(t *testing.T) {
 		}
 	}()
 	require.NoError(t, network.Del(w))
-	for _, cmd := range guests {
+	for _, cmd := range programs {
 		require.Error(t, cmd.Wait())
 	}
-	assert.Equal(t, len(guests), strings.Count(l.Printed(), "its workload has ended"), l.Printed())
+	assert.Equal(t, len(programs), strings.Count(l.Printed(), "its workload has ended"), l.Printed())
 }
 
 func TestTunnelOfARunIsKeptForADaemon(t *testing.T) {

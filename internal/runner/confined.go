@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -25,29 +24,31 @@ import (
 // joinTimeout bounds the wait for another call on the workload.
 const joinTimeout = 40 * time.Second
 
-// A guest is a program of the node's that runs in a workload's namespace, confined.
-type guest struct {
+// A confined is a program of the node's that runs in a workload's network namespace. It has a mount namespace of its
+// own, with the [masks], and no network capabilities.
+type confined struct {
 	ns *netns.NS
-	// folder is for its mounts, and files are its own of /etc.
+	// folder is where its masks are kept, and files has the content of those for /etc.
 	folder string
 	files  map[string][]byte
 	// warnings say what the tunnel does not do for it.
 	warnings []string
 
 	cmd *exec.Cmd
-	// signals are passed on. It may be nil, and so may warn.
+	// signals are forwarded to it. It may be nil, and so may warn.
 	signals <-chan os.Signal
 	warn    func(string)
 	// refusal is set if cmd has been killed for handing its work to a program outside.
 	refusal atomic.Pointer[error]
-	// outlasts is set where the other processes of the namespace are waited for, once cmd has ended.
-	outlasts bool
-	// ended names the processes that it has left behind, and that have been killed.
-	ended []string
+	// keep is set where the processes that cmd leaves behind are waited for.
+	keep bool
+	// leftovers names the processes that cmd has left behind, and that have been killed.
+	leftovers []string
 }
 
-// join returns a guest of an attachment whose kill switch stands. given is for a tunnel without a DNS server. The caller closes ns.
-func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*guest, error) {
+// join prepares to run a program in an attachment, whose kill switch must be in place. The program gets the given
+// resolvers if the tunnel has none. The caller closes ns.
+func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*confined, error) {
 	a := &reconcile.Attachment{Node: reconcile.Node{Dir: dir, Log: slog.New(slog.DiscardHandler), LockTimeout: joinTimeout}}
 	defer a.Close()
 	if err := a.LockAndLoad(ctx, key); err != nil {
@@ -63,16 +64,16 @@ func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*
 	if err := a.CheckKillSwitch(); err != nil {
 		return nil, fmt.Errorf("%w: run keybridgectl sync first", err)
 	}
-	g := &guest{folder: a.Entry.GuestFolder()}
-	if err := os.MkdirAll(g.folder, 0o700); err != nil {
+	c := &confined{folder: a.Entry.GuestFolder()}
+	if err := os.MkdirAll(c.folder, 0o700); err != nil {
 		return nil, err
 	}
 	dns := dnsOf(a, given)
-	g.files = resolverFiles(dns)
-	g.warnings = warningsOf(r, dns)
+	c.files = resolverFiles(dns)
+	c.warnings = warningsOf(r, dns)
 	var err error
-	g.ns, err = r.NetNS.Open()
-	return g, err
+	c.ns, err = r.NetNS.Open()
+	return c, err
 }
 
 func dnsOf(a *reconcile.Attachment, given types.DNS) types.DNS {
@@ -88,56 +89,60 @@ func dnsOf(a *reconcile.Attachment, given types.DNS) types.DNS {
 }
 
 // uid is the one that the program has, as this process sees it.
-func (g *guest) uid() uint32 {
-	if credential := g.cmd.SysProcAttr.Credential; credential != nil {
+func (c *confined) uid() uint32 {
+	if credential := c.cmd.SysProcAttr.Credential; credential != nil {
 		return credential.Uid
 	}
 	return uint32(os.Geteuid())
 }
 
 // run returns the exit code.
-func (g *guest) run() (code int, err error) {
-	if err := g.checkInstances(); err != nil {
+func (c *confined) run() (code int, err error) {
+	if err := c.checkInstances(); err != nil {
 		return ExitFailed, err
 	}
-	g.cmd.Env = append(slices.Clone(g.cmd.Env), newMozillaInstance)
+	c.cmd.Env = append(slices.Clone(c.cmd.Env), newMozillaInstance)
 	code = ExitFailed
 	// The program inherits this thread's namespaces and capabilities, and is killed when the thread ends.
-	err = g.ns.DoAndDiscard(func() error {
-		covers, err := cover(g)
+	err = c.ns.DoAndDiscard(func() error {
+		masks, err := newMasks(c)
 		if err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
-		defer covers.close()
+		defer masks.close()
+		endLeftovers, err := startReaper()
+		if err != nil {
+			return fmt.Errorf("cannot confine the program: %w", err)
+		}
+		defer func() { c.leftovers = endLeftovers() }()
 		if err := dropNetworkCapabilities(); err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
-		if err := g.cmd.Start(); err != nil {
+		if err := c.cmd.Start(); err != nil {
 			code = exitCannotRun
 			return explainStart(err)
 		}
-		defer g.endLeftovers()
 		finished := make(chan struct{})
-		go g.wait(finished)
-		go covers.decoy.serve(g.refuse)
-		if err := covers.keep(finished); err != nil {
+		go c.wait(masks, finished)
+		go masks.decoy.serve(c.refuse)
+		if err := masks.maintain(finished); err != nil {
 			return fmt.Errorf("the program is ended, since it could go around the tunnel: %w", err)
 		}
-		if refusal := g.refusal.Load(); refusal != nil {
+		if refusal := c.refusal.Load(); refusal != nil {
 			return *refusal
 		}
-		code = exitCodeOf(g.cmd.ProcessState)
+		code = exitCodeOf(c.cmd.ProcessState)
 		return nil
 	})
 	return code, err
 }
 
 // refuse says why a process is about to be killed. A shell that has started it goes on.
-func (g *guest) refuse(pid int, why error) {
-	if pid == g.cmd.Process.Pid {
-		g.refusal.Store(&why)
-	} else if g.warn != nil {
-		g.warn(why.Error())
+func (c *confined) refuse(pid int, why error) {
+	if pid == c.cmd.Process.Pid {
+		c.refusal.Store(&why)
+	} else if c.warn != nil {
+		c.warn(why.Error())
 	}
 }
 
@@ -149,42 +154,44 @@ func exitCodeOf(state *os.ProcessState) int {
 	return status.ExitStatus()
 }
 
-// wait passes signals on, except those that a terminal has sent to the program as well.
-func (g *guest) wait(finished chan<- struct{}) {
+// wait forwards signals, except those that a terminal has sent to the program as well.
+func (c *confined) wait(m *masks, finished chan<- struct{}) {
 	defer close(finished)
 	exited := make(chan error, 1)
-	go func() { exited <- g.cmd.Wait() }()
+	go func() { exited <- c.cmd.Wait() }()
 	for {
 		select {
-		case s := <-g.signals:
+		case s := <-c.signals:
 			if s != unix.SIGINT && s != unix.SIGQUIT || !inForeground() {
-				_ = g.cmd.Process.Signal(s) // It may have ended.
+				_ = c.cmd.Process.Signal(s) // It may have ended.
 			}
-		case <-exited: // The status tells.
-			if g.outlasts {
-				g.waitForOthers()
+		case <-exited: // The exit code is read from cmd.
+			if c.keep {
+				c.waitForDaemons(m)
 			}
 			return
 		}
 	}
 }
 
-// waitForOthers passes every signal on, since a daemon has left the terminal.
-func (g *guest) waitForOthers() {
+// waitForDaemons returns once the processes that the program has left have ended. It forwards every signal to them,
+// since a daemon has left the terminal. A port hook or a program of exec does not count.
+func (c *confined) waitForDaemons(m *masks) {
 	const pause = 250 * time.Millisecond
-	// One look can miss the child of a process that forks and ends meanwhile.
-	for emptyLooks := 0; emptyLooks < 2; {
-		left := g.ns.Processes()
-		emptyLooks++
+	daemons := func() []int { return slices.DeleteFunc(c.ns.Processes(), m.hasOtherMasks) }
+	// One listing can miss the child of a process that forks and ends meanwhile.
+	for emptyListings := 0; emptyListings < 2; {
+		left := daemons()
+		emptyListings++
 		for len(left) > 0 && isRunning(left[0]) {
 			select {
-			case s := <-g.signals:
-				signalAll(g.ns.Processes(), s.(syscall.Signal))
+			case s := <-c.signals:
+				signalAll(daemons(), s.(syscall.Signal))
 			case <-time.After(pause):
 			}
 		}
 		if len(left) > 0 {
-			emptyLooks = 0
+			emptyListings = 0
 		}
 	}
 }
@@ -193,42 +200,6 @@ func (g *guest) waitForOthers() {
 func isRunning(pid int) bool {
 	_, err := os.Stat(fmt.Sprintf("/proc/%d/ns/net", pid))
 	return err == nil
-}
-
-// endLeftovers kills what shares the calling thread's mounts, since nothing would renew their covers.
-func (g *guest) endLeftovers() {
-	own, _ := os.Stat("/proc/thread-self/ns/mnt")
-	isAnothers := func(pid int) bool {
-		its, _ := os.Stat(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-		return !os.SameFile(own, its)
-	}
-	find := func() []int { return slices.DeleteFunc(g.ns.Processes(), isAnothers) }
-	for _, pid := range find() {
-		name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
-		g.ended = append(g.ended, strings.TrimSpace(string(name)))
-	}
-	slices.Sort(g.ended)
-	g.ended = slices.Compact(g.ended)
-	if g.ended != nil {
-		killAll(find)
-	}
-}
-
-// killAll looks again, since a process may fork while the others are killed.
-func killAll(find func() []int) {
-	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		left := find()
-		if len(left) == 0 {
-			return
-		}
-		signalAll(left, unix.SIGKILL)
-	}
-}
-
-func signalAll(pids []int, s syscall.Signal) {
-	for _, pid := range pids {
-		_ = unix.Kill(pid, s) // It may have ended.
-	}
 }
 
 func explainStart(err error) error {
@@ -249,7 +220,7 @@ func inForeground() bool {
 	return err == nil && int(group) == unix.Getpgrp()
 }
 
-// dropNetworkCapabilities leaves the calling thread's children no way to them, not even through sudo.
+// dropNetworkCapabilities keeps the calling thread's children from getting NET_ADMIN and NET_RAW, even through sudo.
 func dropNetworkCapabilities() error {
 	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
 	err := unix.Capget(&header, &sets[0])
