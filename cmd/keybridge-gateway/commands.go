@@ -19,7 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-func call[Reply string | int | []byte | gateway.Listing](c *cli, command, argument string) (reply Reply, _ error) {
+func call[Reply gateway.Reply](c *cli, command, argument string) (reply Reply, _ error) {
 	loaded, err := config.Load(c.config)
 	if err != nil {
 		return reply, err
@@ -76,7 +76,7 @@ func (c *cli) validate() *cobra.Command {
 				fmt.Println("warning:", warning)
 			}
 			if loaded.IdentityFile != "" {
-				_, err = gateway.Fingerprint(loaded.IdentityFile)
+				err = gateway.CheckIdentity(loaded.IdentityFile)
 			}
 			if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
 				fmt.Println("warning: identityFile cannot be read here, and is not checked")

@@ -58,10 +58,6 @@ func (c Commands) Ticket(profile string, text *string) error {
 	if g.IdentityFile != "" {
 		return errors.New("a stored ticket would work on this replica only: use keybridge-gateway ticket --declare NAME PROFILE")
 	}
-	fingerprint, err := g.db.identity.fingerprint()
-	if err != nil {
-		return err
-	}
 	// The profile may have been added just now.
 	if g.serving {
 		g.followFile()
@@ -72,8 +68,8 @@ func (c Commands) Ticket(profile string, text *string) error {
 	}
 	g.publishAdmission()
 	g.log.Info("issued a ticket", "ticket", enrol.TicketID(token), "profile", profile)
-	*text = ticketText(g.Config, fingerprint, token, profile)
-	return nil
+	*text, err = g.db.identity.ticketText(g.Config, token, profile)
+	return err
 }
 
 // Identity gives the text of the one in the database. It takes no argument.

@@ -9,7 +9,6 @@ import (
 	"net/rpc/jsonrpc"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"time"
 
@@ -87,8 +86,5 @@ func RunCommand[R Reply](c *config.Config, command, argument string) (reply R, e
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(commandTimeout))
 	err = jsonrpc.NewClient(conn).Call("Commands."+command, argument, &reply)
-	if err != nil && strings.HasPrefix(err.Error(), "rpc: can't find method") {
-		return reply, errors.New("the gateway that runs is of an earlier release: restart it first")
-	}
 	return reply, err
 }

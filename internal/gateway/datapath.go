@@ -77,8 +77,8 @@ func (g *Gateway) peersOf(leases ...*lease) wireguard.Peers {
 
 // carry has the datapath follow changes that are saved.
 func (g *Gateway) carry(changes []change) error {
-	movesLease := slices.ContainsFunc(changes, func(c change) bool { return c.former != nil && c.hasNewSlot() })
-	if g.broken == nil && !movesLease && g.admit(changes) == nil {
+	changesSlot := slices.ContainsFunc(changes, func(c change) bool { return c.former != nil && c.hasNewSlot() })
+	if g.broken == nil && !changesSlot && g.admit(changes) == nil {
 		return nil
 	}
 	for _, c := range changes {
@@ -179,14 +179,14 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 // without a holder may be another replica's, whose workload is yet to come.
 func (g *Gateway) forgetFlows() error {
 	isAlone := g.IdentityFile == ""
-	err := firewall.ForgetFlows(g.Subnets[:], func(source, seenAs netip.Addr) bool {
-		slot, isPeers := g.SlotOf(source)
+	err := firewall.ForgetFlows(g.Subnets[:], func(c firewall.Connection) bool {
+		slot, isPeers := g.SlotOf(c.From.Addr())
 		l := g.bySlot[slot]
 		if !isPeers || l == nil || !g.carries(l) {
 			return isPeers && (isAlone || g.vacated[slot])
 		}
-		wanted := g.Profiles[l.Profile].SourceFor(source)
-		return g.vacated[slot] || seenAs == source || wanted.IsValid() && seenAs != wanted
+		wanted := g.Profiles[l.Profile].SourceFor(c.From.Addr())
+		return g.vacated[slot] || !c.HasSourceNAT() || wanted.IsValid() && c.SeenAs.Addr() != wanted
 	})
 	if err == nil {
 		clear(g.vacated)

@@ -12,7 +12,7 @@ import (
 
 // Declare adds a new ticket to the file at path, and returns its text. It takes the name and the expiry of t.
 func Declare(path string, c *config.Config, profile string, t config.Ticket) (string, error) {
-	fingerprint, err := fingerprintOf(c)
+	identity, err := identityOf(c)
 	if err != nil {
 		return "", err
 	}
@@ -21,26 +21,22 @@ func Declare(path string, c *config.Config, profile string, t config.Ticket) (st
 	if err := config.Declare(path, map[string][]config.Ticket{profile: {t}}); err != nil {
 		return "", err
 	}
-	return ticketText(c, fingerprint, token, profile), nil
+	return identity.ticketText(c, token, profile)
 }
 
-func fingerprintOf(c *config.Config) (string, error) {
+func identityOf(c *config.Config) (identity1, error) {
 	if c.IdentityFile != "" {
-		fingerprint, err := Fingerprint(c.IdentityFile)
+		i, err := readIdentity(c.IdentityFile)
 		if err != nil {
-			return "", fmt.Errorf("%w; name a copy with --identity", err)
+			return i, fmt.Errorf("%w; name a copy with --identity", err)
 		}
-		return fingerprint, nil
+		return i, nil
 	}
 	text, err := RunCommand[string](c, "Identity", "")
 	if err != nil {
-		return "", err
+		return identity1{}, err
 	}
-	i, err := parseIdentity([]byte(text))
-	if err != nil {
-		return "", err
-	}
-	return i.fingerprint()
+	return parseIdentity([]byte(text))
 }
 
 // DeclareStored adds the state folder's tickets to the file at path, each under its id, and counts them. A gateway

@@ -12,7 +12,6 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
-	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
@@ -54,13 +53,17 @@ func sysctlIs(path, value string) bool {
 	return string(text) == value+"\n"
 }
 
+func (g *Gateway) hasProfile(matches func(config.Profile) bool) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), matches)
+}
+
 // acceptGaps has conntrack take the packets of a connection that has gone on through another replica meanwhile.
 // They are outside the window that it knows.
 func (g *Gateway) acceptGaps() error {
 	const path = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
-	moves := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return p.RequiresSource })
+	hasReplicas := g.hasProfile(func(p config.Profile) bool { return p.RequiresSource })
 	// The table has loaded conntrack.
-	if !moves || !sysctlIs(path, "0") {
+	if !hasReplicas || !sysctlIs(path, "0") {
 		return nil
 	}
 	if err := os.WriteFile(path, []byte("1"), 0); err != nil {
@@ -84,17 +87,14 @@ func (g *Gateway) warnOfHost() {
 			own = append(own, addr)
 		}
 	}
-	masquerades := slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), func(p config.Profile) bool { return len(p.Sources) == 0 })
+	masquerades := g.hasProfile(func(p config.Profile) bool { return len(p.Sources) == 0 })
 	for name, p := range g.Profiles {
 		for _, source := range p.Sources {
-			routes, _ := netlink.RouteGet(source.AsSlice())
-			if len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
-				if p.RequiresSource {
-					continue
-				}
+			isLocal := firewall.IsLocal(source)
+			if !isLocal && !p.RequiresSource {
 				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: "+
 					"add it with ip address add", "profile", name, "source", source)
-			} else if masquerades && slices.Contains(own, source) {
+			} else if isLocal && masquerades && slices.Contains(own, source) {
 				g.log.Warn("a source is the machine's own, by which the profiles without one leave too: give each profile a source",
 					"profile", name, "source", source)
 			}

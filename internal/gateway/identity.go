@@ -55,13 +55,10 @@ func readIdentity(path string) (identity1, error) {
 	return i, nil
 }
 
-// Fingerprint returns that of an identity's file, as its tickets have it.
-func Fingerprint(path string) (string, error) {
-	i, err := readIdentity(path)
-	if err != nil {
-		return "", err
-	}
-	return i.fingerprint()
+// CheckIdentity says what is wrong with an identity's file.
+func CheckIdentity(path string) error {
+	_, err := readIdentity(path)
+	return err
 }
 
 // Identity returns the text of the one in a state folder, or else of a new one.
@@ -105,17 +102,14 @@ func (i identity1) certificate() (tls.Certificate, error) {
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}, err
 }
 
-func (i identity1) fingerprint() (string, error) {
+func newToken() secret.Value { return secret.NewValue(enrol.Key(randomKey()).String()) }
+
+// ticketText returns the file of a ticket with this token.
+func (i identity1) ticketText(c *config.Config, token secret.Value, profile string) (string, error) {
 	certificate, err := i.certificate()
 	if err != nil {
 		return "", err
 	}
-	return enrol.Fingerprint(certificate.Leaf), nil
-}
-
-func newToken() secret.Value { return secret.NewValue(enrol.Key(randomKey()).String()) }
-
-func ticketText(c *config.Config, fingerprint string, token secret.Value, profile string) string {
-	ticket := wgconf.Ticket{Endpoint: c.Endpoint, Fingerprint: fingerprint, Token: token}
-	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for the profile %s\n", enrol.TicketID(token), profile)
+	ticket := wgconf.Ticket{Endpoint: c.Endpoint, Fingerprint: enrol.Fingerprint(certificate.Leaf), Token: token}
+	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for the profile %s\n", enrol.TicketID(token), profile), nil
 }

@@ -65,11 +65,8 @@ var (
 		"Connections that logConnections may have missed.", nil, nil)
 )
 
-func (h holdings) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{leasesGauge, ticketsGauge, freeGauge, servingGauge, expiryGauge, unloggedCounter} {
-		descs <- desc
-	}
-}
+// Describe sends nothing, which leaves the collector unchecked.
+func (holdings) Describe(chan<- *prometheus.Desc) {}
 
 func (h holdings) Collect(out chan<- prometheus.Metric) {
 	h.g.mu.Lock()
@@ -112,7 +109,7 @@ func (g *Gateway) check(problem func() error) http.HandlerFunc {
 	}
 }
 
-// checkHealth is for whatever moves the addresses, and so passes on a standby too.
+// checkHealth is for whatever moves the addresses, and so succeeds on a standby too.
 func (g *Gateway) checkHealth() error { return errors.Join(g.broken, state.Dir(g.StateDir).Writable()) }
 
 func (g *Gateway) checkReadiness() error {

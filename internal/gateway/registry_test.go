@@ -70,7 +70,7 @@ func FuzzIdentity(f *testing.F) {
 			require.Zero(t, i)
 			return
 		}
-		_, err = i.fingerprint()
+		_, err = i.certificate()
 		require.NoError(t, err)
 	})
 }

@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
@@ -55,9 +56,9 @@ type Gateway struct {
 	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set while a new lease's may be another's.
 	vacated      map[config.Slot]bool
 	hasNewcomers bool
-	// connections is nil until a profile logs them. nameless counts those that had no lease.
-	connections *firewall.Connections
-	nameless    int
+	// connections is nil until a profile logs them. skipped counts those that had no lease, or could not be decoded.
+	connections *netlink.Conn
+	skipped     atomic.Uint32
 
 	// These need no lock. waiting has room for every connection.
 	admission atomic.Pointer[admission]

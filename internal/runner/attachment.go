@@ -17,7 +17,7 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
-// Attachment is one as a front end hands it to libcni.
+// Attachment is what a front end hands to libcni for one workload.
 type Attachment struct {
 	libcni.RuntimeConf
 	List     *libcni.NetworkConfigList
@@ -25,7 +25,7 @@ type Attachment struct {
 	CacheDir string
 }
 
-// FindPlugins says how to install those that are missing.
+// FindPlugins fails if one of the plugins is missing, and says how to install it.
 func FindPlugins(names ...string) error {
 	for _, name := range names {
 		_, err := invoke.FindInPath(name, conflist.PluginFolders())
@@ -52,7 +52,7 @@ func (c Attachment) cni() (*libcni.CNIConfig, *libcni.RuntimeConf) {
 	return libcni.NewCNIConfigWithCacheDir(conflist.PluginFolders(), c.CacheDir, newPluginExec()), &runtime
 }
 
-// Add returns the result's DNS.
+// Add calls ADD, and returns the result's DNS.
 func (c Attachment) Add(ctx context.Context) (types.DNS, error) {
 	// A ';' in one value would otherwise give another setting.
 	if _, err := cniargs.Encode(c.Args); err != nil {
@@ -98,16 +98,6 @@ func (c Attachment) result() types.Result {
 
 func (c Attachment) wasAdded() bool { return c.result() != nil }
 
-// addAgain repeats the ADD of the plugins of one type.
-func (c Attachment) addAgain(ctx context.Context, pluginType string) (err error) {
-	for _, plugin := range c.List.Plugins {
-		if plugin.Network.Type == pluginType {
-			err = errors.Join(err, c.callAlone(ctx, "ADD", plugin))
-		}
-	}
-	return err
-}
-
 // callAlone calls one plugin of the list as libcni would, and leaves libcni's cache as it is.
 func (c Attachment) callAlone(ctx context.Context, verb string, plugin *libcni.PluginConfig) error {
 	path, err := invoke.FindInPath(plugin.Network.Type, conflist.PluginFolders())
@@ -131,7 +121,7 @@ func (c Attachment) callAlone(ctx context.Context, verb string, plugin *libcni.P
 	return unwrap(invoke.ExecPluginWithoutResult(ctx, path, plugin.Bytes, args, nil))
 }
 
-// unwrap leaves a plugin's own words and code.
+// unwrap reduces libcni's error to the plugin's own message and code.
 func unwrap(err error) error {
 	reply, ok := errors.AsType[*types.Error](err)
 	if ok && reply.Code != 0 {

@@ -3,7 +3,6 @@ package runner
 import (
 	"fmt"
 	"net/netip"
-	"path/filepath"
 
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
@@ -33,10 +32,8 @@ func (n *Namespace) planBridge(dir state.Dir) error {
 			used = append(used, prefix)
 		}
 	}
-	others, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
-	for _, folder := range others {
-		p, _ := readPlan(folder) // One that is being removed needs no subnet.
-		used = append(used, p.Subnet)
+	for _, other := range loadAll(dir) {
+		used = append(used, other.Subnet)
 	}
 	for _, text := range ranges {
 		subnet, _, ok := cidr.Set(cidr.Subtract([]netip.Prefix{netip.MustParsePrefix(text)}, used)).RemoveFreePrefix(30)

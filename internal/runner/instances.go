@@ -10,11 +10,11 @@ import (
 	"github.com/prometheus/procfs"
 )
 
-// Some programs look for an instance of theirs that is open already, and hand their work to it. If that instance is outside
+// Some programs search for an instance of theirs that is open already, and hand their work to it. If that instance is outside
 // the tunnel, the work is done in clear. This file refuses the well-known ones by name. Two more measures hold
 // where a script or xdg-open starts a browser: [newMozillaInstance], and the [decoy] for Chromium.
 
-// newMozillaInstance keeps Firefox and its relatives from looking for an open instance. If that has the profile, they say so.
+// newMozillaInstance keeps Firefox and its relatives from searching for an open instance. If that has the profile, they say so.
 const newMozillaInstance = "MOZ_NEW_INSTANCE=1"
 
 // A singleInstance is a program that has one instance for each profile.

@@ -39,7 +39,7 @@ func (n *Namespace) makeNamespace(ctx context.Context) error {
 	}
 	err := shareFolder()
 	if err == nil {
-		err = netns.Scratch(func(ns *netns.NS) error { return mountAt(ns.Path, n.Path()) })
+		err = netns.Scratch(func(ns *netns.NS) error { return mountAt(ns, n.Path()) })
 	}
 	if err != nil {
 		return fmt.Errorf("cannot make the namespace %s: %w", n.Path(), err)
@@ -47,13 +47,17 @@ func (n *Namespace) makeNamespace(ctx context.Context) error {
 	return nil
 }
 
-// mountAt readies a new namespace for programs, and gives it another path.
-func mountAt(from, path string) error {
-	ns, err := netns.Open(from)
+func withNamespace(path string, f func(*netns.NS) error) error {
+	ns, err := netns.Open(path)
 	if err != nil {
 		return err
 	}
 	defer ns.Close()
+	return f(ns)
+}
+
+// mountAt prepares a new namespace for programs, and gives it another path.
+func mountAt(ns *netns.NS, path string) error {
 	if err := errors.Join(ns.RaiseLoopback(), os.WriteFile(path, nil, 0o444)); err != nil {
 		return err
 	}
@@ -61,7 +65,7 @@ func mountAt(from, path string) error {
 	for _, groups := range []string{"0 0", "0 2147483647"} {
 		_ = ns.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte(groups), 0) })
 	}
-	return unix.Mount(from, path, "", unix.MS_BIND, "")
+	return unix.Mount(ns.Path, path, "", unix.MS_BIND, "")
 }
 
 func (n *Namespace) removeNamespace() error {
@@ -80,15 +84,7 @@ func unmountNamespace(path string) error {
 }
 
 // isolate leaves whatever still runs in the namespace no way out, since DEL takes the kill switch away.
-func (n *Namespace) isolate() error {
-	ns, err := netns.Open(n.Path())
-	if errors.Is(err, netns.ErrGone) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
+func (n *Namespace) isolate(ns *netns.NS) (err error) {
 	if link, _ := ns.Link(Key(n.Name).IfName); link != nil {
 		err = ns.Netlink.LinkSetDown(link)
 	}

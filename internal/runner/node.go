@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -24,22 +22,10 @@ const partPorts datapath.Part = "published ports"
 // ports is the namespace's table on the node. On an operator's network portmap publishes them. The table then
 // only keeps public callers out, and shows by going missing that the node's rules have been flushed.
 func (n *Namespace) ports() firewall.Ports {
-	table := firewall.Ports{Name: n.Name, Bridge: n.Bridge}
+	// The bridge has the subnet's first address, and the namespace its second.
+	table := firewall.Ports{Name: n.Name, Bridge: n.Bridge, Address: n.Subnet.Addr().Next().Next()}
 	for _, port := range n.Publish {
-		if port.isPrivate() {
-			table.Private = append(table.Private, firewall.PrivatePort{Protocol: port.Protocol, Number: port.HostPort})
-		}
-	}
-	if n.Bridge == "" {
-		return table
-	}
-	address := n.Subnet.Addr().Next().Next() // The bridge has the first.
-	for _, port := range n.Publish {
-		if from := port.onNode(); from.Addr().Is4() {
-			table.Ports = append(table.Ports, firewall.Port{
-				Protocol: port.Protocol, From: from, To: netip.AddrPortFrom(address, port.ContainerPort),
-			})
-		}
+		table.Ports = append(table.Ports, port.forFirewall())
 	}
 	return table
 }
@@ -77,19 +63,21 @@ func (n *Namespace) compareNode(ctx context.Context) []datapath.Difference {
 	}})
 }
 
-// addAgain repeats the ADD of a plugin that an operator's network chains.
-func (n *Namespace) addAgain(ctx context.Context, plugin string) error {
-	if n.Bridge != "" {
-		return nil
-	}
+// addAgain repeats the ADD of the plugins of one type that an operator's network chains. The built-in one has none.
+func (n *Namespace) addAgain(ctx context.Context, pluginType string) error {
 	c, err := n.attachment(nil)
 	if err != nil {
 		return err
 	}
-	return c.addAgain(ctx, plugin)
+	for _, plugin := range c.List.Plugins {
+		if plugin.Network.Type == pluginType {
+			err = errors.Join(err, c.callAlone(ctx, "ADD", plugin))
+		}
+	}
+	return err
 }
 
-// withdraw comes after DEL, from when on [Restore] passes the namespace over.
+// withdraw must come after DEL, since [Restore] skips the namespace only from then on.
 func (n *Namespace) withdraw(ctx context.Context) (err error) {
 	if len(n.Publish) > 0 && !n.IsRootless {
 		err = n.ports().Remove()
@@ -108,7 +96,7 @@ type Lack struct {
 	Err error
 }
 
-// Lacks changes nothing.
+// Lacks returns what [Restore] would put back, and changes nothing.
 func Lacks(ctx context.Context, namespaces []*Namespace) (lacks []Lack) {
 	for _, n := range namespaces {
 		lack := Lack{Key: n.Key()}
@@ -146,10 +134,7 @@ func Restore(ctx context.Context, dir state.Dir) (lacks []Lack) {
 
 // Attached returns root's namespaces whose ADD has finished. It locks none of them, since a run holds its own.
 func Attached(dir state.Dir) (attached []*Namespace) {
-	folders, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
-	for _, folder := range folders {
-		n := &Namespace{Name: filepath.Base(folder), folder: folder}
-		n.plan, _ = readPlan(folder) // Collect reports one that is damaged.
+	for _, n := range loadAll(dir) {
 		c, err := n.attachment(nil)
 		if err == nil && c.wasAdded() && (n.Lasting || n.OwnsProcesses) && !n.IsRootless {
 			attached = append(attached, n)

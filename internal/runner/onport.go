@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -37,8 +36,7 @@ type OnPort struct {
 
 // RunPortHook runs the hook of a namespace of [Up], unless it has succeeded with the current port. Other attachments have no hook.
 func RunPortHook(ctx context.Context, dir state.Dir, key state.Key) error {
-	n := &Namespace{Name: key.ContainerID, folder: filepath.Join(runsIn(dir), key.ContainerID)}
-	n.plan, _ = readPlan(n.folder) // Collect reports one that is damaged.
+	n, _ := load(dir, key.ContainerID) // Collect reports one that is damaged.
 	if n.OnPort == nil || n.OwnsProcesses || n.Key() != key {
 		return nil
 	}

@@ -22,7 +22,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 )
 
-// This file is the network of an ordinary user's run. pasta makes the interface, and passes its packets to this machine's sockets.
+// This file is the network of an ordinary user's run. pasta makes the interface, and relays its packets to this machine's sockets.
 
 const pastaTimeout = 30 * time.Second
 
@@ -33,15 +33,15 @@ type pasta struct {
 	stop  func()
 }
 
-func findPasta() (string, error) {
-	path, err := exec.LookPath("pasta")
-	if err != nil {
-		return "", errors.New("without root, run needs pasta: install the package passt, or put sudo before the command")
+// checkRootless says what this machine lacks for a run without root.
+func checkRootless() error {
+	if _, err := exec.LookPath("pasta"); err != nil {
+		return errors.New("without root, run needs pasta: install the package passt, or put sudo before the command")
 	}
 	if err := unix.Access("/dev/net/tun", unix.R_OK|unix.W_OK); err != nil {
-		return "", fmt.Errorf("without root, run needs /dev/net/tun: load the module tun, and give the file its usual mode 666: %w", err)
+		return fmt.Errorf("without root, run needs /dev/net/tun: load the module tun, and give the file its usual mode 666: %w", err)
 	}
-	return path, nil
+	return FindPlugins(config.PluginType)
 }
 
 // chainedOnPasta returns the keys that the plugin's entry has in the place of a delegate.
@@ -51,12 +51,8 @@ func (n *Namespace) chainedOnPasta() (object, error) {
 	if folder, err := rootless.RuntimeDir(); err == nil {
 		n.PastaNetNS = filepath.Join(folder, "netns", datapath.OwnerPrefix+n.Name)
 	}
-	_, err := findPasta()
-	if err == nil {
-		err = FindPlugins(config.PluginType)
-	}
 	previous := object{"cniVersion": "1.0.0", "interfaces": []object{{"name": Key(n.Name).IfName, "sandbox": n.PastaNetNS}}}
-	return object{"prevResult": previous}, err
+	return object{"prevResult": previous}, checkRootless()
 }
 
 // startPasta makes the namespace, and connects it.
@@ -70,12 +66,8 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 		return err
 	}
 	// pasta ends when this file is removed, even after this process has been killed.
-	if err := mountAt(path, n.PastaNetNS); err != nil {
+	if err := withNamespace(path, func(ns *netns.NS) error { return mountAt(ns, n.PastaNetNS) }); err != nil {
 		return fmt.Errorf("cannot mount the namespace: %w", err)
-	}
-	program, err := findPasta()
-	if err != nil {
-		return err
 	}
 	// pasta writes this file once it is ready. Its AppArmor profile lets it write in /tmp, whatever TMPDIR says.
 	pidFile, err := os.CreateTemp("/tmp", "keybridge-pasta-*.pid")
@@ -85,7 +77,7 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 	defer os.Remove(pidFile.Name())
 	defer pidFile.Close()
 	var said bytes.Buffer
-	cmd := exec.Command(program, n.pastaArgs(pidFile.Name())...)
+	cmd := exec.Command("pasta", n.pastaArgs(pidFile.Name())...)
 	cmd.Stderr = &said
 	// A terminal's Ctrl-C is for the program, which may need the network to finish.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: unix.SIGKILL, Setpgid: true}
@@ -141,8 +133,8 @@ func (n *Namespace) pastaArgs(pidFile string) []string {
 }
 
 // guardPastasPorts keeps public callers from the ports that are published without an address. pasta listens on every
-// address of the machine, and keeps a caller's own. The namespace cannot tell by which of the machine's ports a call has come.
-func (n *Namespace) guardPastasPorts() error {
+// address of the machine, and keeps a caller's own. The namespace cannot know by which of the machine's ports a call has come.
+func (n *Namespace) guardPastasPorts(ns *netns.NS) error {
 	table := firewall.Ports{Name: n.Name, PastaLink: Key(n.Name).IfName}
 	for _, port := range n.Publish {
 		opensIt := func(other Port) bool {
@@ -150,17 +142,12 @@ func (n *Namespace) guardPastasPorts() error {
 			return isSame && !other.isPrivate() && !other.onNode().Addr().IsLoopback()
 		}
 		if port.isPrivate() && !slices.ContainsFunc(n.Publish, opensIt) {
-			table.Private = append(table.Private, firewall.PrivatePort{Protocol: port.Protocol, Number: port.ContainerPort})
+			table.Ports = append(table.Ports, port.forFirewall())
 		}
 	}
-	if table.Private == nil {
+	if table.Ports == nil {
 		return nil
 	}
-	ns, err := netns.Open(n.Path())
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
 	return ns.Do(table.Install)
 }
 
@@ -175,7 +162,7 @@ func startBound(cmd *exec.Cmd) (ended <-chan struct{}, err error) {
 		err := cmd.Start()
 		started <- err
 		if err == nil {
-			_ = cmd.Wait() // What it has said tells more.
+			_ = cmd.Wait() // Its own message is the better error.
 		}
 	}()
 	return done, <-started

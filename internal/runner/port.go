@@ -6,13 +6,13 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -58,6 +58,10 @@ func (p Port) onNode() netip.AddrPort {
 	return netip.AddrPortFrom(addr.Unmap(), p.HostPort)
 }
 
+func (p Port) forFirewall() firewall.Port {
+	return firewall.Port{Protocol: p.Protocol, From: p.onNode(), To: p.ContainerPort, IsPrivate: p.isPrivate()}
+}
+
 func (p Port) forPasta() string {
 	ports := fmt.Sprintf("%d:%d", p.HostPort, p.ContainerPort)
 	if p.HostIP == "" {
@@ -80,16 +84,15 @@ func (p Port) overlaps(other Port) bool {
 
 // checkPorts refuses a port that leads somewhere already, since one would take the other's callers.
 func checkPorts(dir state.Dir, ports []Port) error {
-	folders, _ := filepath.Glob(filepath.Join(runsIn(dir), "*"))
+	others := loadAll(dir)
 	for i, port := range ports {
 		name := fmt.Sprintf("%d/%s", port.HostPort, port.Protocol)
 		if slices.ContainsFunc(ports[:i], port.overlaps) {
 			return fmt.Errorf("the port %s is published twice: keep one", name)
 		}
-		for _, folder := range folders {
-			other, _ := readPlan(folder) // One that is being removed needs no port.
+		for _, other := range others {
 			if slices.ContainsFunc(other.Publish, port.overlaps) {
-				return fmt.Errorf("the port %s is published by %s already: choose another", name, filepath.Base(folder))
+				return fmt.Errorf("the port %s is published by %s already: choose another", name, other.Name)
 			}
 		}
 		if errors.Is(port.tryToBind(), unix.EADDRINUSE) {
@@ -100,12 +103,15 @@ func checkPorts(dir state.Dir, ports []Port) error {
 }
 
 func (p Port) tryToBind() (err error) {
+	network := p.Protocol + "6"
+	if p.onNode().Addr().Is4() {
+		network = p.Protocol + "4"
+	}
 	var socket io.Closer
-	at := p.onNode()
 	if p.Protocol == "udp" {
-		socket, err = net.ListenUDP(p.network(), net.UDPAddrFromAddrPort(at))
+		socket, err = net.ListenPacket(network, p.onNode().String())
 	} else {
-		socket, err = net.ListenTCP(p.network(), net.TCPAddrFromAddrPort(at))
+		socket, err = net.Listen(network, p.onNode().String())
 	}
 	if err != nil {
 		return err
@@ -113,27 +119,13 @@ func (p Port) tryToBind() (err error) {
 	return socket.Close()
 }
 
-// network is the name that package net has for it.
-func (p Port) network() string {
-	if p.onNode().Addr().Is4() {
-		return p.Protocol + "4"
-	}
-	return p.Protocol + "6"
-}
-
 // routeReplies is for a UDP server that is bound to no address, whose replies would go into the tunnel. Its callers
 // have the node's address, to which the kill switch lets only replies.
-func (n *Namespace) routeReplies() error {
-	ports := slices.DeleteFunc(slices.Clone(n.Publish), func(p Port) bool { return p.Protocol != "udp" })
-	if len(ports) == 0 {
-		return nil
-	}
-	ns, err := netns.Open(n.Path())
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-	for _, port := range ports {
+func (n *Namespace) routeReplies(ns *netns.NS) error {
+	for _, port := range n.Publish {
+		if port.Protocol != "udp" {
+			continue
+		}
 		if err := routing.ReplyToGateway(ns, port.ContainerPort); err != nil {
 			return fmt.Errorf("cannot route the replies of the port %d/udp: %w", port.ContainerPort, err)
 		}

@@ -19,18 +19,28 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
-// This file keeps a namespace's look-ups in the namespace. A resolver that is asked over a socket in
+// This file keeps a namespace's DNS queries in the namespace. A resolver that is asked over a socket in
 // the file system would make them on the node, around the tunnel.
 
 // marker begins each file that the runner writes.
 const marker = "# Written by keybridgectl.\n"
 
-// resolversOf returns the tunnel's own, or else the node's.
+// resolversOf returns the tunnel's own, or else those of the node's that are not on its loopback, where systemd-resolved has its stub.
 func resolversOf(own types.DNS) (servers, search []string) {
-	if len(own.Nameservers) == 0 {
-		return nodeResolvers()
+	servers, search = own.Nameservers, own.Search
+	for _, path := range []string{"/etc/resolv.conf", resolvedFolder + "/resolv.conf"} {
+		onNode, domains := ReadResolvConf(path)
+		if len(servers) > 0 || onNode == nil && domains == nil {
+			continue
+		}
+		search = domains
+		for _, addr := range onNode {
+			if !addr.IsLoopback() && addr.Zone() == "" {
+				servers = append(servers, addr.String())
+			}
+		}
 	}
-	return own.Nameservers, own.Search
+	return servers, search
 }
 
 // resolverFiles returns the content of the files of /etc that a namespace has its own of.
@@ -52,19 +62,18 @@ func resolverFiles(own types.DNS) map[string][]byte {
 	return map[string][]byte{"resolv.conf": resolver, "nsswitch.conf": slices.Concat([]byte(marker+hosts), services)}
 }
 
-// nodeResolvers returns those that are not on the node's loopback, where systemd-resolved has its stub.
-func nodeResolvers() (servers, search []string) {
-	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
-		c, err := dns.ClientConfigFromFile(path)
-		if err == nil && len(servers) == 0 {
-			search = c.Search
-			servers = slices.DeleteFunc(c.Servers, func(text string) bool {
-				addr, err := netip.ParseAddr(text)
-				return err != nil || addr.IsLoopback() || addr.Zone() != ""
-			})
+// ReadResolvConf returns the name servers and the search domains of such a file, or nothing if it cannot be read.
+func ReadResolvConf(path string) (servers []netip.Addr, search []string) {
+	c, err := dns.ClientConfigFromFile(path)
+	if err != nil {
+		return nil, nil
+	}
+	for _, text := range c.Servers {
+		if addr, err := netip.ParseAddr(text); err == nil {
+			servers = append(servers, addr)
 		}
 	}
-	return servers, search
+	return servers, c.Search
 }
 
 // writeReadable makes a file that any user can read, whatever the umask.
@@ -72,7 +81,7 @@ func writeReadable(path string, content []byte) error {
 	return renameio.WriteFile(path, content, 0o644, renameio.WithStaticPermissions(0o644), renameio.WithTempDir(filepath.Dir(path)))
 }
 
-// etc is where ip netns exec looks for a namespace's own files.
+// etc is where ip netns exec expects a namespace's own files.
 func (n *Namespace) etc() string { return filepath.Join("/etc/netns", n.Name) }
 
 // publishResolver writes the resolver files there, and leaves those that an operator has written.
@@ -82,9 +91,8 @@ func (n *Namespace) publishResolver() (err error) {
 	}
 	for name, content := range resolverFiles(n.dns) {
 		path := filepath.Join(n.etc(), name)
-		// A power cut can leave an earlier release's file empty.
-		old, _ := os.ReadFile(path)
-		if len(old) == 0 || bytes.HasPrefix(old, []byte(marker)) {
+		old, missing := os.ReadFile(path)
+		if missing != nil || bytes.HasPrefix(old, []byte(marker)) {
 			err = errors.Join(err, writeReadable(path, content))
 		}
 	}

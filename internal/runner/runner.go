@@ -1,9 +1,9 @@
 // Package runner is a runtime for those who have none. It makes a namespace, and calls the plugin on it through libcni.
 //
-//	<stateDir>/.runs/            locked briefly to add or remove a namespace, to look for abandoned ones, or to restore the node's rules
+//	<stateDir>/.runs/            locked briefly to add or remove a namespace, to find abandoned ones, or to restore the node's rules
 //	<stateDir>/.runs/<name>/     locked while a command works on the namespace, or a program runs in it
 //	    plan.json                all that it takes to remove the namespace; written before anything is made
-//	    port                     what the command of --on-port has last been told
+//	    port                     the port with which the command of --on-port has last succeeded
 package runner
 
 import (
@@ -23,6 +23,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -70,7 +71,7 @@ type Namespace struct {
 	Name string
 	plan
 	folder string
-	// lock is nil for one that is only looked at.
+	// lock is nil for one that is only read.
 	lock *os.File
 	// dns is what the plugin has answered.
 	dns types.DNS
@@ -122,12 +123,24 @@ func (n *Namespace) save() error {
 	return renameio.WriteFile(n.file(planFile), data, 0o600, renameio.WithTempDir(n.folder))
 }
 
-func readPlan(folder string) (p plan, err error) {
-	data, err := os.ReadFile(filepath.Join(folder, planFile))
+// load reads a namespace's plan, and locks nothing. After an error the plan is empty.
+func load(dir state.Dir, name string) (*Namespace, error) {
+	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
+	data, err := os.ReadFile(n.file(planFile))
 	if err == nil {
-		err = json.Unmarshal(data, &p)
+		err = json.Unmarshal(data, &n.plan)
 	}
-	return p, err
+	return n, err
+}
+
+// loadAll gives an empty plan to a namespace that is being removed, or is damaged. [Collect] reports the second.
+func loadAll(dir state.Dir) (all []*Namespace) {
+	entries, _ := os.ReadDir(runsIn(dir)) // There may never have been a namespace.
+	for _, entry := range entries {
+		n, _ := load(dir, entry.Name())
+		all = append(all, n)
+	}
+	return all
 }
 
 func lock(path string, how int) (*os.File, error) {
@@ -152,9 +165,8 @@ func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProc
 		return nil, errors.New("a lasting namespace takes root: put sudo before the command, or use keybridgectl run")
 	}
 	_, _ = Collect(ctx, dir) // What stays is for sync to report.
-	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name), plan: plan{Publish: o.Publish, OwnsProcesses: ownsProcesses}}
-	n.IsRootless = rootless.Applies()
-	n.OnPort = o.OnPort
+	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
+	n.plan = plan{Publish: o.Publish, OnPort: o.OnPort, OwnsProcesses: ownsProcesses, IsRootless: rootless.Applies()}
 	args, err := n.reserve(dir, o)
 	if err == nil {
 		err = n.attach(ctx, args)
@@ -227,9 +239,9 @@ func (n *Namespace) attach(ctx context.Context, args cniargs.Args) error {
 		return err
 	}
 	if n.IsRootless {
-		return n.guardPastasPorts()
+		return withNamespace(n.Path(), n.guardPastasPorts)
 	}
-	return errors.Join(n.routeReplies(), n.publish())
+	return errors.Join(withNamespace(n.Path(), n.routeReplies), n.publish())
 }
 
 // remove takes away all that the plan names, and unlocks. The plan stays until all else is gone.
@@ -253,37 +265,32 @@ func (n *Namespace) detach(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := n.isolate(); err != nil {
+	if err := withNamespace(n.Path(), n.isolate); err != nil && !errors.Is(err, netns.ErrGone) {
 		return err
 	}
-	if err := n.del(ctx, c); err != nil {
+	// This lock keeps [Restore] from repeating a chained plugin's ADD after its DEL.
+	all, err := lock(filepath.Dir(n.folder), unix.LOCK_SH)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(c.Del(ctx), all.Close()); err != nil {
 		return err
 	}
 	return errors.Join(n.withdraw(ctx), n.removeBridge(), n.removeNamespace())
 }
 
-// del keeps [Restore] from repeating a chained plugin's ADD after its DEL.
-func (n *Namespace) del(ctx context.Context, c Attachment) error {
-	all, err := lock(filepath.Dir(n.folder), unix.LOCK_SH)
-	if err != nil {
-		return err
-	}
-	defer all.Close()
-	return c.Del(ctx)
-}
-
 // open locks a namespace that exists.
-func open(dir state.Dir, name string, how int) (n *Namespace, err error) {
-	n = &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
-	n.lock, err = lock(n.folder, how)
+func open(dir state.Dir, name string, how int) (*Namespace, error) {
+	folder, err := lock(filepath.Join(runsIn(dir), name), how)
 	if err != nil {
 		return nil, err
 	}
 	// Without a plan nothing has been made.
-	n.plan, err = readPlan(n.folder)
+	n, err := load(dir, name)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, errors.Join(fmt.Errorf("%s is damaged: %w", n.file(planFile), err), n.lock.Close())
+		return nil, errors.Join(fmt.Errorf("%s is damaged: %w", n.file(planFile), err), folder.Close())
 	}
+	n.lock = folder
 	return n, nil
 }
 
@@ -313,7 +320,7 @@ func Down(ctx context.Context, dir state.Dir, name string) (found bool, err erro
 	if !placeholder.IsName(name) {
 		return false, nil
 	}
-	if p, _ := readPlan(filepath.Join(runsIn(dir), name)); p.OwnsProcesses {
+	if n, _ := load(dir, name); n.OwnsProcesses {
 		return false, fmt.Errorf("%s belongs to a keybridgectl run, and ends with its program", name)
 	}
 	n, err := open(dir, name, unix.LOCK_EX)

@@ -13,7 +13,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// warningsOf tells a user who expects a tunnel to take everything what this one leaves out. r may be nil.
+// warningsOf says what a tunnel leaves in clear, since a user may expect it to take everything. r may be nil.
 // own has the tunnel's DNS servers, if there are any.
 func warningsOf(r *state.Record, own types.DNS) []string {
 	if r == nil || r.Tunnel() == nil {

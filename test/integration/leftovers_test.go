@@ -8,6 +8,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -96,7 +97,8 @@ func TestKeptRunWaitsOnlyForItsOwnProgram(t *testing.T) {
 
 	daemon, _ := strconv.Atoi(r.said)
 	require.NoError(t, syscall.Kill(daemon, syscall.SIGKILL))
-	l.Eventually("the hook is ended", func() bool { return !hookIsAlive() })
+	// The hook's own timeout would end it after a minute.
+	require.Eventually(t, func() bool { return !hookIsAlive() }, 40*time.Second, 10*time.Millisecond, "the hook has kept the run alive")
 	assert.Equal(t, 3, r.exitCode())
 	requireNoRunLeft(l)
 }

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"al.essio.dev/pkg/shellescape"
+
 	"github.com/prometheus/procfs"
 
 	"github.com/keybridge-cni/keybridge/internal/rootless"
@@ -127,7 +129,7 @@ func (c container) check() error {
 	}
 	if !c.IsInfra && !c.IsService && c.hasLostAnnotation() {
 		return fmt.Errorf("%s is a clone, and podman has left its keybridge annotations out, so it %s. "+
-			"Run podman rm -f %s, and make it with podman run or podman create", c.Name, outcome, quote(c.Name))
+			"Run podman rm -f %s, and make it with podman run or podman create", c.Name, outcome, shellescape.Quote(c.Name))
 	}
 	return nil
 }
@@ -153,15 +155,15 @@ func (c container) hasLostAnnotation() bool {
 func (c container) remake() string {
 	labels := c.Config.Labels
 	if unit := labels["PODMAN_SYSTEMD_UNIT"]; unit != "" {
-		return "make it anew: systemctl daemon-reload && systemctl restart " + quote(unit)
+		return "make it anew: systemctl daemon-reload && systemctl restart " + shellescape.Quote(unit)
 	}
 	service := labels["com.docker.compose.service"]
 	if service == "" {
-		return fmt.Sprintf("make it anew: %s rm -f %s, and then the command that made it", c.engine, quote(c.Name))
+		return fmt.Sprintf("make it anew: %s rm -f %s, and then the command that made it", c.engine, shellescape.Quote(c.Name))
 	}
 	command := []string{c.engine, "compose", "-p", labels["com.docker.compose.project"]}
 	for file := range strings.FieldsFuncSeq(labels["com.docker.compose.project.config_files"], func(r rune) bool { return r == ',' }) {
 		command = append(command, "-f", file)
 	}
-	return "make it anew: " + quoteAll(append(command, "up", "-d", "--force-recreate", service))
+	return "make it anew: " + shellescape.QuoteCommand(append(command, "up", "-d", "--force-recreate", service))
 }

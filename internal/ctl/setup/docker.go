@@ -65,25 +65,12 @@ func openDocker(ctx context.Context) (*docker, error) {
 		return nil, fmt.Errorf("docker %w: the program behind %s is %q", errAbsent, api.socket, name)
 	}
 	d.args, _ = process.CmdLine()
-	d.file = cmp.Or(d.flag("config-file"), "/etc/docker/daemon.json")
+	d.file = cmp.Or(oci.Option(d.args, "config-file"), "/etc/docker/daemon.json")
 	if !filepath.IsAbs(d.file) {
 		dir, _ := process.Cwd()
 		d.file = filepath.Join(dir, d.file)
 	}
 	return d, api.get(ctx, "/info", &d.info)
-}
-
-// flag returns the value that dockerd was started with, or nothing.
-func (d *docker) flag(name string) string {
-	for i, arg := range d.args {
-		if value, found := strings.CutPrefix(arg, "--"+name+"="); found {
-			return value
-		}
-		if arg == "--"+name && i+1 < len(d.args) {
-			return d.args[i+1]
-		}
-	}
-	return ""
 }
 
 func (d *docker) paths() (config, script string) {
@@ -140,7 +127,7 @@ func (d *docker) configure(w wanted) ([]byte, error) {
 // checkEditable finds what would keep dockerd from starting again, or from running the script.
 func (d *docker) checkEditable(w wanted) error {
 	for _, flag := range []string{"default-runtime", "add-runtime"} {
-		if d.flag(flag) != "" {
+		if oci.Option(d.args, flag) != "" {
 			return fmt.Errorf("dockerd runs with --%s, and refuses to have that setting in its file too: "+
 				"move it from Docker's unit into %s, restart Docker, and run setup again", flag, d.file)
 		}
@@ -172,7 +159,7 @@ func (d *docker) load(ctx context.Context, w wanted, changed bool) error {
 	return errors.New("dockerd has not taken up the change, as when another key of its file is wrong: see journalctl -u docker")
 }
 
-// has reports whether dockerd has told of the wanted runtimes.
+// has reports whether dockerd has reported the wanted runtimes.
 func (d *docker) has(w wanted) bool {
 	_, scriptPath := d.paths()
 	_, hasStrict := d.info.Runtimes[strictName]

@@ -6,8 +6,9 @@ import (
 	"encoding/json"
 	"os"
 	"path/filepath"
-	"strings"
 	"text/template"
+
+	"al.essio.dev/pkg/shellescape"
 )
 
 // A runtime is an OCI runtime under the name that an engine has for it.
@@ -54,25 +55,8 @@ func (s script) JSON() (string, error) {
 }
 
 func (s script) render() ([]byte, error) {
-	functions := template.FuncMap{"quote": quote, "quoteAll": quoteAll}
+	functions := template.FuncMap{"quote": shellescape.Quote, "quoteAll": shellescape.QuoteCommand}
 	var text bytes.Buffer
 	err := template.Must(template.New("").Funcs(functions).Parse(scriptTemplate)).Execute(&text, s)
 	return text.Bytes(), err
-}
-
-// quote returns a word as a shell has to read it.
-func quote(word string) string {
-	const harmless = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./@"
-	if word != "" && strings.Trim(word, harmless) == "" {
-		return word
-	}
-	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-}
-
-func quoteAll(words []string) string {
-	quoted := make([]string, len(words))
-	for i, word := range words {
-		quoted[i] = quote(word)
-	}
-	return strings.Join(quoted, " ")
 }

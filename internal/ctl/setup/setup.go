@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 
+	"al.essio.dev/pkg/shellescape"
+
 	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 )
 
@@ -35,7 +37,7 @@ type engine interface {
 	hasKeybridge() bool
 	// configure returns the content that the file needs, which is the present one if that does.
 	configure(w wanted) ([]byte, error)
-	// load has the engine read its file if need be, and fails unless the engine then tells of the wanted runtimes.
+	// load has the engine read its file if need be, and fails unless the engine then reports the wanted runtimes.
 	load(ctx context.Context, w wanted, changed bool) error
 	containers(ctx context.Context) ([]container, error)
 }
@@ -152,7 +154,7 @@ func planSetup(ctx context.Context, e engine, present *script, current runtime) 
 	// One runtime cannot stop what another has started.
 	if running := runningWith(scriptPath); len(running) > 0 {
 		return w, fmt.Errorf("keybridge-auto would change from %s to %s, and these containers still run on the first: %s. "+
-			"Stop them, and run setup again", quoteAll(present.Former.Command), quoteAll(w.Former.Command), namesOf(running))
+			"Stop them, and run setup again", shellescape.QuoteCommand(present.Former.Command), shellescape.QuoteCommand(w.Former.Command), namesOf(running))
 	}
 	return w, nil
 }
@@ -215,7 +217,7 @@ func describe(w wanted, f files, isDryRun bool) (steps []string) {
 	case w.Undone:
 		outcome += "; keybridge-auto stays for the containers that were made with it, and refuses those that ask for a tunnel"
 	case w.defaultName == oci.AutoName:
-		outcome += ", which hands a container without a keybridge annotation to " + quoteAll(w.Former.Command)
+		outcome += ", which hands a container without a keybridge annotation to " + shellescape.QuoteCommand(w.Former.Command)
 	default:
 		outcome += ", as before, since runtime.json lets no container run without a tunnel"
 	}

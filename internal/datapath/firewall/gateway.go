@@ -59,11 +59,8 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 	}
 	for _, c := range r.chains {
 		c.Policy = new(nftables.ChainPolicyAccept)
-		g.conn.AddChain(c.Chain)
-		for _, rule := range c.rules {
-			g.conn.AddRule(rule)
-		}
 	}
+	r.queueChains(g.conn)
 	for _, s := range oldSets {
 		g.conn.DelSet(s)
 	}
@@ -92,13 +89,7 @@ func (g *Gateway) failed(err error) error {
 // Admit adds peers to a profile of the installed policy.
 func (g *Gateway) Admit(profile string, peers []netip.Addr) error {
 	for _, f := range families {
-		s := set{Set: &nftables.Set{Table: g.table, Name: peersSet(g.generation, profile, f), KeyType: f.addrType}}
-		for _, addr := range peers {
-			if familyOf(addr) == f {
-				s.elements = append(s.elements, nftables.SetElement{Key: addr.AsSlice()})
-			}
-		}
-		if err := g.fill(s); err != nil {
+		if err := g.fill(peersSet(g.table, g.generation, profile, f, peers)); err != nil {
 			return err
 		}
 	}
@@ -134,7 +125,7 @@ func Changes(ctx context.Context) (<-chan struct{}, error) {
 	changes := make(chan struct{}, 1)
 	go func() {
 		for ctx.Err() == nil {
-			_, _ = conn.Receive() // A queue that has overflown is news too.
+			_, _ = conn.Receive() // An overflow of the queue is a change too.
 			select {
 			case changes <- struct{}{}:
 			default:

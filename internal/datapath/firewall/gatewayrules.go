@@ -47,8 +47,15 @@ func (p Profile) SourceFor(addr netip.Addr) netip.Addr {
 	return netip.Addr{}
 }
 
-func peersSet(generation, profile string, f family) string {
-	return fmt.Sprintf("%s-peers%s-%s", profile, f.suffix, generation)
+// peersSet returns a profile's set for one family, with those of peers that are in that family.
+func peersSet(table *nftables.Table, generation, profile string, f family, peers []netip.Addr) set {
+	s := set{Set: &nftables.Set{Table: table, Name: fmt.Sprintf("%s-peers%s-%s", profile, f.suffix, generation), KeyType: f.addrType}}
+	for _, addr := range peers {
+		if familyOf(addr) == f {
+			s.elements = append(s.elements, nftables.SetElement{Key: addr.AsSlice()})
+		}
+	}
+	return s
 }
 
 // gatewayRuleset names its sets after a generation, so that they can be filled beside those in use.
@@ -114,7 +121,7 @@ func keepConnections(input *chain, profiles []Profile) {
 	for _, p := range profiles {
 		for _, source := range p.Sources {
 			if p.RequiresSource {
-				input.add(p.Name+"'s connections from before a move", to(source), tcpFlags(syn, 0),
+				input.add(p.Name+"'s connections from before a failover", to(source), tcpFlags(syn, 0),
 					state(expr.CtStateBitNEW|expr.CtStateBitINVALID), drop)
 			}
 		}
@@ -132,14 +139,8 @@ func setMark(bit uint32) clause {
 // admitProfile adds the set and the rules of one profile, in the family of own.
 func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, link string, own netip.Addr) {
 	f := familyOf(own)
-	members := set{Set: &nftables.Set{
-		Table: r.table, ID: uint32(len(r.sets) + 1), Name: peersSet(generation, p.Name, f), KeyType: f.addrType,
-	}}
-	for _, addr := range p.Peers {
-		if familyOf(addr) == f {
-			members.elements = append(members.elements, nftables.SetElement{Key: addr.AsSlice()})
-		}
-	}
+	members := peersSet(r.table, generation, p.Name, f, p.Peers)
+	members.ID = uint32(len(r.sets) + 1)
 	r.sets = append(r.sets, members)
 	member := append(f.is(), in(members.Set, f.address(f.saddr))...)
 	if !p.Carries(own) {

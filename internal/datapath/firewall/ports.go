@@ -8,8 +8,6 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/vishvananda/netlink"
-	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 )
 
@@ -25,23 +23,21 @@ var privateNetworks = map[family][]string{
 type Port struct {
 	// Protocol is "tcp" or "udp".
 	Protocol string
-	// From has an IPv4 address of the node's, or 0.0.0.0 for all of them.
-	From, To netip.AddrPort
-}
-
-// A PrivatePort admits only callers on a private network.
-type PrivatePort struct {
-	Protocol string
-	Number   uint16
+	// From has an address of the node's, or 0.0.0.0 for all of them.
+	From netip.AddrPort
+	To   uint16
+	// IsPrivate admits only callers on a private network.
+	IsPrivate bool
 }
 
 // Ports is the table for the ports that one namespace publishes.
 type Ports struct {
-	Name string
-	// Bridge is the namespace's own. Without one, portmap or pasta leads the ports there, and Ports is empty.
+	Name  string
+	Ports []Port
+	// Bridge is the namespace's own, and Address is what the namespace has there. Without a bridge, portmap or pasta
+	// forwards the ports, and the table only keeps public callers out.
 	Bridge  string
-	Ports   []Port
-	Private []PrivatePort
+	Address netip.Addr
 	// PastaLink is set where the table is in the namespace and not on the node, since an ordinary user cannot change the node's rules.
 	PastaLink string
 }
@@ -52,10 +48,10 @@ func (p Ports) table() *nftables.Table {
 
 func (p Ports) ruleset() *ruleset {
 	r := &ruleset{table: p.table()}
-	if len(p.Private) > 0 {
+	if slices.ContainsFunc(p.Ports, func(port Port) bool { return port.IsPrivate }) {
 		p.dropPublicCallers(r)
 	}
-	if len(p.Ports) > 0 {
+	if p.Bridge != "" {
 		p.leadToBridge(r)
 	}
 	return r
@@ -70,13 +66,16 @@ func (p Ports) dropPublicCallers(r *ruleset) {
 	c := r.chain("private", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
 	isNoReply := state(expr.CtStateBitNEW | expr.CtStateBitINVALID)
 	c.add("the machine's own calls", from("lo"), accept)
-	for _, port := range p.Private {
+	for _, port := range p.Ports {
 		for _, f := range published {
-			call := slices.Concat(f.is(), protocol(protocols[port.Protocol]), ports(port.Number, port.Number), isNoReply)
-			if p.PastaLink != "" {
-				c.add(f.tag("public callers"), call, from(p.PastaLink), f.isPublic(f.saddr), drop)
+			if !port.IsPrivate {
 				continue
 			}
+			if p.PastaLink != "" {
+				c.add(f.tag("public callers"), f.is(), port.is(port.To), isNoReply, from(p.PastaLink), f.isPublic(f.saddr), drop)
+				continue
+			}
+			call := slices.Concat(f.is(), port.is(port.From.Port()), isNoReply)
 			c.add(f.tag("public callers"), call, toNode(), f.isPublic(f.saddr), drop)
 			// A private source that calls a public address is forged, or is another customer of the hosting provider.
 			c.add(f.tag("calls to a public address"), call, toNode(), f.isPublic(f.daddr), drop)
@@ -100,23 +99,28 @@ func toNode() clause {
 func (p Ports) leadToBridge(r *ruleset) {
 	inbound := r.chain("prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityNATDest)
 	local := r.chain("output", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
-	for _, port := range p.Ports {
-		local.add("a published port", port.match(), port.translate())
-		inbound.add("a published port", port.match(), inPrefix(ipv4.daddr, expr.CmpOpNeq, loopback4), port.translate())
-	}
-	// The bridge has route_localnet for these callers, which would also open the node's loopback to the namespace.
 	source := r.chain("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
+	// The bridge has route_localnet for these callers, which would also open the node's loopback to the namespace.
 	source.add("callers on loopback", via(p.Bridge), ipv4.is(), inPrefix(ipv4.saddr, expr.CmpOpEq, loopback4), clause{&expr.Masq{}})
-	source.add("the namespace's calls to itself", via(p.Bridge), fromAddress(p.Ports[0].To.Addr()), clause{&expr.Masq{}})
-	// A server that is bound to no address can answer only the node outside the tunnel.
+	source.add("the namespace's calls to itself", via(p.Bridge), fromAddress(p.Address), clause{&expr.Masq{}})
 	for _, port := range p.Ports {
+		if !port.From.Addr().Is4() {
+			continue // The bridge has no IPv6.
+		}
+		local.add("a published port", port.match(), port.translate(p.Address))
+		inbound.add("a published port", port.match(), inPrefix(ipv4.daddr, expr.CmpOpNeq, loopback4), port.translate(p.Address))
+		// A server that is bound to no address can answer only the node outside the tunnel.
 		if port.Protocol == "udp" {
-			source.add("callers by UDP", via(p.Bridge), protocol(unix.IPPROTO_UDP), ports(port.To.Port(), port.To.Port()),
-				to(port.To.Addr()), clause{&expr.Masq{}})
+			source.add("callers by UDP", via(p.Bridge), port.is(port.To), to(p.Address), clause{&expr.Masq{}})
 		}
 	}
 	guard := r.chain("loopback", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	guard.add("the node's loopback", from(p.Bridge), ipv4.is(), inPrefix(ipv4.daddr, expr.CmpOpEq, loopback4), drop)
+}
+
+// is matches the port's protocol, with that destination port.
+func (p Port) is(number uint16) clause {
+	return append(protocol(protocols[p.Protocol]), ports(number, number)...)
 }
 
 func (p Port) match() clause {
@@ -124,13 +128,13 @@ func (p Port) match() clause {
 	if p.From.Addr().IsUnspecified() {
 		destination = append(ipv4.is(), toNode()...)
 	}
-	return slices.Concat(protocol(protocols[p.Protocol]), ports(p.From.Port(), p.From.Port()), destination)
+	return append(p.is(p.From.Port()), destination...)
 }
 
-func (p Port) translate() clause {
+func (p Port) translate(addr netip.Addr) clause {
 	return clause{
-		&expr.Immediate{Register: 1, Data: p.To.Addr().AsSlice()},
-		&expr.Immediate{Register: 2, Data: be16(p.To.Port())},
+		&expr.Immediate{Register: 1, Data: addr.AsSlice()},
+		&expr.Immediate{Register: 2, Data: be16(p.To)},
 		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2, Specified: true},
 	}
 }
@@ -161,25 +165,15 @@ func (p Ports) Install() error {
 	if err := conn.Flush(); err != nil {
 		return fmt.Errorf("cannot publish the ports: %w", err)
 	}
-	if !slices.ContainsFunc(p.Ports, func(port Port) bool { return port.Protocol == "udp" }) {
+	udp := slices.DeleteFunc(slices.Clone(p.Ports), func(port Port) bool { return port.Protocol != "udp" || !port.From.Addr().Is4() })
+	if p.Bridge == "" || len(udp) == 0 {
 		return nil
 	}
-	return forget([]netip.Prefix{ipv4.all()}, p)
-}
-
-// MatchConntrackFlow picks the UDP flows that have come to one of the ports and lead elsewhere. They would
-// do so for as long as their callers keep sending.
-func (p Ports) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool {
-	destination, _ := netipx.FromStdIP(flow.Forward.DstIP)
-	replier, _ := netipx.FromStdIP(flow.Reverse.SrcIP)
-	return flow.Forward.Protocol == unix.IPPROTO_UDP && slices.ContainsFunc(p.Ports, func(port Port) bool {
-		return port.Protocol == "udp" && flow.Forward.DstPort == port.From.Port() && replier != port.To.Addr() && isLocal(destination)
+	// A UDP flow that has come to one of the ports earlier would lead elsewhere for as long as its caller keeps sending.
+	return ForgetFlows([]netip.Prefix{ipv4.all()}, func(c Connection) bool {
+		isPublished := slices.ContainsFunc(udp, func(port Port) bool { return port.From.Port() == c.To.Port() })
+		return c.Protocol == unix.IPPROTO_UDP && isPublished && c.LeadsTo.Addr() != p.Address && IsLocal(c.To.Addr())
 	})
-}
-
-func isLocal(addr netip.Addr) bool {
-	routes, _ := netlink.RouteGet(addr.AsSlice())
-	return len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL
 }
 
 // Remove takes the table away.

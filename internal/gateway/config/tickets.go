@@ -1,10 +1,8 @@
 package config
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -14,6 +12,7 @@ import (
 	"time"
 
 	"github.com/google/renameio/v2"
+	"github.com/tailscale/hujson"
 	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
@@ -92,7 +91,7 @@ func (c *Config) CheckProfile(name string) error {
 	return nil
 }
 
-// Declare adds tickets to a file's profiles, and leaves the rest of its text as it is. It passes over those that are there.
+// Declare adds tickets to a file's profiles, and leaves the rest of its text as it is. It skips those that are there.
 func Declare(path string, byProfile map[string][]Ticket) error {
 	path, err := filepath.EvalSymlinks(path)
 	if err != nil {
@@ -160,49 +159,29 @@ func WithTicket(text []byte, profile string, t Ticket) ([]byte, error) {
 		entry += fmt.Sprintf(`, "expires": %q`, t.Expires.Format(time.RFC3339))
 	}
 	entry += " }"
-	inside, ok := findObject(text, "profiles", profile, "tickets")
-	if !ok {
+	document, err := hujson.Parse(text)
+	if err != nil {
+		return nil, err
+	}
+	// Parse has made sure that these are objects, and that no key stands twice or is null.
+	object := document.Find("/profiles/" + profile + "/tickets")
+	if object == nil {
+		object = document.Find("/profiles/" + profile)
 		entry = `"tickets": { ` + entry + " }"
-		inside, _ = findObject(text, "profiles", profile)
 	}
-	changed := insertFirst(text, inside, entry)
-	after, err := Parse(changed)
-	if err != nil || len(after.Profiles[profile].Tickets) == len(present) {
-		return nil, errors.Join(fmt.Errorf("cannot add the ticket: write the profile %s and its tickets once each, and not as null",
-			profile), err)
-	}
-	return changed, nil
-}
-
-// findObject returns the offset that follows the opening brace of the object at a path of keys.
-func findObject(text []byte, keys ...string) (inside int, ok bool) {
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	for {
-		opening, _ := decoder.Token()
-		if opening != json.Delim('{') {
-			return 0, false
-		}
-		if len(keys) == 0 {
-			return int(decoder.InputOffset()), true
-		}
-		for key, _ := decoder.Token(); key != keys[0]; key, _ = decoder.Token() {
-			if _, isKey := key.(string); !isKey {
-				return 0, false
-			}
-			_ = decoder.Decode(new(json.RawMessage)) // The text has been parsed.
-		}
-		keys = keys[1:]
-	}
+	changed := insertFirst(text, object, entry)
+	_, err = Parse(changed) // It may have grown over the limit.
+	return changed, err
 }
 
 // insertFirst gives the entry the line break and the indent of the object's first member.
-func insertFirst(text []byte, inside int, entry string) []byte {
-	rest := bytes.TrimLeft(text[inside:], " \t\r\n")
-	space := text[inside : len(text)-len(rest)]
-	if bytes.HasPrefix(rest, []byte("}")) {
+func insertFirst(text []byte, object *hujson.Value, entry string) []byte {
+	inside := object.StartOffset + len("{")
+	members := object.Value.(*hujson.Object).Members
+	if len(members) == 0 {
 		return slices.Concat(text[:inside], []byte(" "+entry+" "), text[inside:])
 	}
-	return slices.Concat(text[:inside], space, []byte(entry+","), text[inside:])
+	return slices.Concat(text[:inside], members[0].Name.BeforeExtra, []byte(entry+","), text[inside:])
 }
 
 // Warnings lists what is valid, and likely not what is meant.

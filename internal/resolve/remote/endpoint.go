@@ -120,42 +120,33 @@ func Refusal(server string, status int, said, cure string, credentials ...secret
 	return fault.New(code, "%s answers %d (%.200s): %s", server, status, strings.Join(strings.Fields(said), " "), cure)
 }
 
-// Reply is a server's, read whole.
-type Reply struct {
-	Status int
-	Header http.Header
-	Body   []byte
-}
-
-// Request is for [Endpoint.Send].
+// Request is for [Send].
 type Request struct {
-	Method string
-	// At has the path and the query.
-	At url.URL
+	// Server names the server in errors.
+	Server      string
+	Method, URL string
 	// Header may have empty values, which are not sent.
 	Header http.Header
 	// Object, unless it is nil, is sent as JSON.
-	Object map[string]string
+	Object any
 }
 
 // Send makes one request. The servers' own client libraries would add more than a millisecond
-// to every start of the plugin, also on nodes that use neither.
-func (e Endpoint) Send(ctx context.Context, client *http.Client, r Request) (*Reply, error) {
+// to every start of the plugin, also on nodes that use none of them.
+func Send(ctx context.Context, client *http.Client, r Request) (*http.Response, error) {
 	var body []byte
 	if r.Object != nil {
-		body, _ = json.Marshal(r.Object) // It is made of text.
+		body, _ = json.Marshal(r.Object) // It is made of maps and strings.
 	}
-	req, err := http.NewRequestWithContext(ctx, r.Method, e.Address+r.At.RequestURI(), bytes.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, r.Method, r.URL, bytes.NewReader(body))
 	if err != nil {
-		return nil, err
+		return nil, fault.New(fault.BadConfig, "%s: its address is not a URL", r.Server)
 	}
 	maps.DeleteFunc(r.Header, func(_ string, values []string) bool { return values[0] == "" })
 	req.Header = r.Header
 	reply, err := client.Do(req)
 	if err != nil {
-		return nil, err
+		return nil, Failure(r.Server, err)
 	}
-	defer reply.Body.Close()
-	data, err := io.ReadAll(reply.Body)
-	return &Reply{reply.StatusCode, reply.Header, data}, err
+	return reply, nil
 }

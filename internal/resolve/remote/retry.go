@@ -25,111 +25,76 @@ const (
 	maxPause   = 2 * time.Second
 )
 
-// A schedule spaces out the tries of one operation, and ends before its deadline.
-type schedule struct {
-	backoff.ExponentialBackOff
-	ctx context.Context
-	// atLeast is what the server has asked to be left alone for.
-	atLeast time.Duration
-}
-
-func newSchedule(ctx context.Context) *schedule {
-	return &schedule{ctx: ctx, ExponentialBackOff: backoff.ExponentialBackOff{
-		InitialInterval: firstPause, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: maxPause,
-	}}
-}
-
-func (s *schedule) NextBackOff() time.Duration {
-	pause := s.atLeast + s.ExponentialBackOff.NextBackOff()
-	deadline, ok := s.ctx.Deadline()
-	if !ok {
-		return pause
-	}
-	left := time.Until(deadline)
-	if left < s.atLeast+firstPause {
-		return backoff.Stop
-	}
-	return min(pause, left-firstPause/2) // One last try is worth more than a full pause.
-}
-
-// repeat calls try until that returns false, or the schedule ends. It reports whether try has had the last word.
-func (s *schedule) repeat(try func() (again bool)) (finished bool) {
-	_, gaveUp := backoff.Retry(s.ctx, func() (struct{}, error) {
-		if try() {
-			return struct{}{}, errAgain
+// retry calls try until that asks for no repeat, and reports whether it has got so far before the deadline.
+// The pause after a try is longer by what the server has asked for, which is atLeast.
+func retry(ctx context.Context, try func() (again bool, atLeast time.Duration)) (finished bool) {
+	pauses := backoff.ExponentialBackOff{InitialInterval: firstPause, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: maxPause}
+	for {
+		again, atLeast := try()
+		if !again {
+			return true
 		}
-		return struct{}{}, nil
-	}, backoff.WithBackOff(s), backoff.WithMaxElapsedTime(0))
-	return gaveUp == nil
+		pause := atLeast + pauses.NextBackOff()
+		if deadline, ok := ctx.Deadline(); ok {
+			left := time.Until(deadline)
+			if left < atLeast+firstPause {
+				return false
+			}
+			pause = min(pause, left-firstPause/2) // One last try is worth more than a full pause.
+		}
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(pause):
+		}
+	}
 }
-
-var errAgain = errors.New("try again")
 
 // Await repeats get while it fails with notYet, and returns that error at the deadline.
 func Await(ctx context.Context, notYet error, get func() error) (err error) {
-	newSchedule(ctx).repeat(func() bool {
+	retry(ctx, func() (bool, time.Duration) {
 		before := err
 		err = get()
 		if before != nil && errors.Is(err, context.DeadlineExceeded) {
 			err = notYet
 		}
-		return errors.Is(err, notYet)
+		return errors.Is(err, notYet), 0
 	})
 	return err
 }
 
-// retrying repeats a request while its failure may pass, and returns replies that are read whole.
+// retrying repeats a request while its failure may be transient, and returns replies that are read whole.
 type retrying struct {
 	next http.RoundTripper
 }
 
-func (t retrying) RoundTrip(req *http.Request) (*http.Response, error) {
-	var body []byte
-	if req.Body != nil {
-		defer req.Body.Close()
-		var err error
-		body, err = io.ReadAll(req.Body)
-		if err != nil {
-			return nil, err
-		}
-	}
-	var reply *http.Response
-	var err error
-	tries := newSchedule(req.Context())
-	finished := tries.repeat(func() bool {
-		reply, err = t.once(req, body) //nolint:bodyclose // It has been read whole.
-		tries.atLeast = 0
+func (t retrying) RoundTrip(req *http.Request) (reply *http.Response, err error) {
+	finished := retry(req.Context(), func() (bool, time.Duration) {
+		reply, err = t.once(req) //nolint:bodyclose // It has been read whole.
 		switch {
 		case err == nil && !transient(req, reply.StatusCode):
-			return false
+			return false, 0
 		case err == nil:
-			tries.atLeast = parseRetryAfter(reply.Header.Get("Retry-After"))
 			err = describe(reply.StatusCode)
+			return true, parseRetryAfter(reply.Header.Get("Retry-After"))
 		case isTLSRefusal(err) || fault.CodeOf(err) != fault.Internal:
-			return false
+			return false, 0
 		case !quotesNothing(err) && req.Context().Err() == nil:
 			err = errors.New("the connection broke, or it does not speak HTTP") // Go would quote what it read.
 		}
-		return true
+		return true, 0
 	})
 	if !finished {
 		return nil, noAnswer(err)
 	}
-	if err != nil {
-		return nil, err
-	}
-	return reply, nil
+	return reply, err
 }
 
-func (t retrying) once(req *http.Request, body []byte) (*http.Response, error) {
+func (t retrying) once(req *http.Request) (*http.Response, error) {
 	req = req.Clone(req.Context())
-	if len(body) > 0 {
-		req.Body = io.NopCloser(bytes.NewReader(body))
-	} else {
-		req.Body = nil
+	if req.GetBody != nil {
+		req.Body, _ = req.GetBody() // Every body is in memory.
 	}
-	// Then Go unpacks the reply before the cap is applied, and not the caller after it.
-	req.Header.Del("Accept-Encoding")
 	reply, err := t.next.RoundTrip(req)
 	if err != nil {
 		return nil, err
@@ -137,11 +102,13 @@ func (t retrying) once(req *http.Request, body []byte) (*http.Response, error) {
 	defer reply.Body.Close()
 	data, err := io.ReadAll(io.LimitReader(reply.Body, MaxReply+1))
 	if len(data) > MaxReply {
-		return nil, fault.New(fault.Unusable, "its reply is over the limit of %d bytes", MaxReply)
+		err = fault.New(fault.Unusable, "its reply is over the limit of %d bytes", MaxReply)
 	}
-	whole := *reply
-	whole.Body = io.NopCloser(bytes.NewReader(data))
-	return &whole, err
+	if err != nil {
+		return nil, err
+	}
+	reply.Body = io.NopCloser(bytes.NewReader(data))
+	return reply, nil
 }
 
 // quotesNothing is true for the errors of the network, which hold nothing that a server has sent.

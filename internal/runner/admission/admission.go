@@ -28,9 +28,12 @@ func Compare(ctx context.Context, bridge string) (differences []datapath.Differe
 		})
 	}
 	// A zone that the operator has chosen stands.
-	zone, err := zoneOf(ctx, bridge)
+	zone, err := callZone(ctx, "getZoneOfInterface", bridge)
 	if err == nil && zone == "" {
-		differences = append(differences, datapath.Difference{Part: partFirewalld, Apply: func() error { return enterZone(ctx, bridge) }})
+		differences = append(differences, datapath.Difference{Part: partFirewalld, Apply: func() error {
+			_, err := callZone(ctx, "changeZoneOfInterface", trustedZone, bridge) // This also succeeds if it is there already.
+			return err
+		}})
 	}
 	return differences
 }
@@ -41,8 +44,9 @@ func Withdraw(ctx context.Context, bridge string) error {
 	for _, rule := range presentRules(ctx, bridge) {
 		problems = append(problems, changeRule(ctx, "--delete", rule))
 	}
-	if zone, _ := zoneOf(ctx, bridge); zone == trustedZone {
-		problems = append(problems, leaveZone(ctx, bridge))
+	if zone, _ := callZone(ctx, "getZoneOfInterface", bridge); zone == trustedZone {
+		_, err := callZone(ctx, "removeInterface", trustedZone, bridge)
+		problems = append(problems, err)
 	}
 	return errors.Join(problems...)
 }

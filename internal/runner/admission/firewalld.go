@@ -31,18 +31,3 @@ func callZone(ctx context.Context, method string, args ...any) (zone string, err
 	}
 	return zone, nil
 }
-
-func zoneOf(ctx context.Context, bridge string) (string, error) {
-	return callZone(ctx, "getZoneOfInterface", bridge)
-}
-
-// enterZone also succeeds for a bridge that is there already.
-func enterZone(ctx context.Context, bridge string) error {
-	_, err := callZone(ctx, "changeZoneOfInterface", trustedZone, bridge)
-	return err
-}
-
-func leaveZone(ctx context.Context, bridge string) error {
-	_, err := callZone(ctx, "removeInterface", trustedZone, bridge)
-	return err
-}

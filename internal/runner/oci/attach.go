@@ -98,7 +98,7 @@ func (w *wrapper) attach(ctx context.Context, c *container, holder containerStat
 	if err != nil || keepsDNS || len(dns.Nameservers) > 0 {
 		return err
 	}
-	servers, _ := resolvers(c.source("/etc/resolv.conf"))
+	servers, _ := runner.ReadResolvConf(c.source("/etc/resolv.conf"))
 	if slices.ContainsFunc(servers, u.isNeighbour) || shutsResolver && hasDockersResolver(holder.Pid) {
 		return errors.New("the secret names no DNS server, so the engine's resolver would look every name up around the tunnel: " +
 			"add DNS to the WireGuard file, or accept that with --annotation keybridge/dns=keep")
@@ -161,7 +161,7 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 
 // zonesBeside returns the container's zones together with podman's, in which its neighbours keep their names. Without that, it returns nil.
 func (c *container) zonesBeside(u underlay) (zones []string) {
-	servers, search := resolvers(c.source("/etc/resolv.conf"))
+	servers, search := runner.ReadResolvConf(c.source("/etc/resolv.conf"))
 	isGiven := slices.ContainsFunc(c.values.Zones, func(zone spec.Zone) bool { return zone.Domain == podmanDomain+"." })
 	for _, server := range servers {
 		if u.isNeighbour(server) && slices.Contains(search, podmanDomain) && !isGiven {

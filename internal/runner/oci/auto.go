@@ -26,8 +26,8 @@ import (
 // AutoName is the runtime's name, and that of its script.
 const AutoName = "keybridge-auto"
 
-// cutFormer takes the former runtime's command from the arguments. It is nil unless the script has called.
-func cutFormer(args []string) (former, rest []string) {
+// splitFormer takes the former runtime's command from the arguments. It is nil unless the script has called.
+func splitFormer(args []string) (former, rest []string) {
 	end := slices.Index(args, ";")
 	if end < 2 || args[0] != AutoName {
 		return nil, args
@@ -178,7 +178,7 @@ func (w *wrapper) peekState(id string) (containerState, error) {
 }
 
 func (c commandLine) stateFile(runtime, id, name string) string {
-	root := option(c.global, "root")
+	root := Option(c.global, "root")
 	if root == "" {
 		root = filepath.Join(runtimeDir(), runtime)
 	}

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+
+	"github.com/tailscale/hujson"
 )
 
 // A bundle is the folder in which an engine describes a container.
@@ -63,35 +66,25 @@ func (b *bundle) source(destination string) (source string) {
 	return source
 }
 
-// An editor makes one JSON value of another.
-type editor func(json.RawMessage) (json.RawMessage, error)
-
-func rewrite(file string, change editor) error {
-	var data json.RawMessage
-	if err := readJSON(file, &data); err != nil {
-		return err
-	}
-	data, err := change(data)
+// removeItems rewrites a JSON file without the unwanted items of the lists below a JSON Pointer. All else keeps its value.
+func removeItems(file, pointer string, isUnwanted func(item hujson.Value) bool) error {
+	data, err := os.ReadFile(file)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(file, data, 0o600)
-}
-
-// edit changes the value at a path of keys, if there is one, and keeps all else as it is.
-func edit(data json.RawMessage, keys []string, change editor) (json.RawMessage, error) {
-	if len(keys) == 0 {
-		return change(data)
-	}
-	var object map[string]json.RawMessage
-	err := json.Unmarshal(data, &object)
-	if err != nil || object[keys[0]] == nil {
-		return data, err
-	}
-	inner, err := edit(object[keys[0]], keys[1:], change)
+	document, err := hujson.Parse(data)
 	if err != nil {
-		return nil, err
+		return fmt.Errorf("%s is not the JSON that it should be", file)
 	}
-	object[keys[0]] = inner
-	return json.Marshal(object)
+	below := document.Find(pointer)
+	if below == nil {
+		return nil
+	}
+	for value := range below.All() {
+		if list, isList := value.Value.(*hujson.Array); isList {
+			list.Elements = slices.DeleteFunc(list.Elements, isUnwanted)
+		}
+	}
+	document.Minimize() // Otherwise a list that has lost its last item could end in a comma.
+	return os.WriteFile(file, document.Pack(), 0o600)
 }

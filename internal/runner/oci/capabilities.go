@@ -2,12 +2,13 @@ package oci
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"path"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/tailscale/hujson"
 )
 
 // This file keeps from a tunnelled container the capabilities that lead around its kill switch.
@@ -68,22 +69,14 @@ func (p *policy) refuseNetAdmin(b *bundle, cause, cure string) error {
 		fmt.Sprintf(cause, name), cure, policyPath())
 }
 
-// dropNetRaw takes the capability out of the sets at a path of keys in a JSON file.
-func dropNetRaw(file string, keys ...string) error {
-	err := rewrite(file, func(data json.RawMessage) (json.RawMessage, error) { return edit(data, keys, withoutNetRaw) })
+// dropNetRaw takes the capability out of the sets at a JSON Pointer in a file.
+func dropNetRaw(file string, pointer string) error {
+	err := removeItems(file, pointer, func(item hujson.Value) bool {
+		name, _ := item.Value.(hujson.Literal)
+		return isCapability(name.String(), netRaw)
+	})
 	if err != nil {
 		return fmt.Errorf("cannot drop NET_RAW, with which the container could send around its tunnel: %w", err)
 	}
 	return nil
-}
-
-func withoutNetRaw(data json.RawMessage) (json.RawMessage, error) {
-	var sets capabilities
-	if err := json.Unmarshal(data, &sets); err != nil {
-		return nil, err
-	}
-	for set, names := range sets {
-		sets[set] = slices.DeleteFunc(names, func(name string) bool { return isCapability(name, netRaw) })
-	}
-	return json.Marshal(sets)
 }

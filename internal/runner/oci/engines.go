@@ -14,13 +14,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/miekg/dns"
-
+	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// This file holds what the OCI specification does not tell, and has to be read from an engine's own files.
+// This file holds what the OCI specification does not cover, and has to be read from an engine's own files.
 
 func (b *bundle) isPodmans() bool { return b.spec.Annotations["io.container.manager"] == "libpod" }
 
@@ -37,26 +36,26 @@ type storedContainer struct {
 	Names     []string
 }
 
-// stored returns the containers in the storage that a bundle is in, as <driver>-containers/<id>/userdata, and that first folder.
-func (b *bundle) stored() (all []storedContainer, folder string) {
-	folder = filepath.Dir(filepath.Dir(b.dir))
-	for _, list := range []string{"containers.json", "volatile-containers.json"} {
-		var some []storedContainer
-		_ = readJSON(filepath.Join(folder, list), &some) // Either may be missing.
-		all = append(all, some...)
-	}
-	return all, folder
+// A storage is the part of podman's storage that a bundle is in, as <driver>-containers/<id>/userdata.
+type storage struct {
+	// folder is the first of those.
+	folder string
+	all    []storedContainer
+	// own is the bundle's container. Its ID is empty if the storage does not list it.
+	own storedContainer
 }
 
-func (b *bundle) isOf(c storedContainer) bool { return c.ID == filepath.Base(filepath.Dir(b.dir)) }
-
-// inStorage finds the container of a bundle. The folder is empty where it does not.
-func (b *bundle) inStorage() (c storedContainer, folder string) {
-	all, folder := b.stored()
-	if i := slices.IndexFunc(all, b.isOf); i >= 0 {
-		return all[i], folder
+func (b *bundle) storage() storage {
+	s := storage{folder: filepath.Dir(filepath.Dir(b.dir))}
+	for _, list := range []string{"containers.json", "volatile-containers.json"} {
+		var some []storedContainer
+		_ = readJSON(filepath.Join(s.folder, list), &some) // Either may be missing.
+		s.all = append(s.all, some...)
 	}
-	return storedContainer{}, ""
+	if i := slices.IndexFunc(s.all, func(c storedContainer) bool { return c.ID == filepath.Base(filepath.Dir(b.dir)) }); i >= 0 {
+		s.own = s.all[i]
+	}
+	return s
 }
 
 // tunnelledOriginal returns the name of the container with a tunnel that this one is a clone of, or nothing.
@@ -65,17 +64,16 @@ func (b *bundle) tunnelledOriginal() string {
 	if !b.isPodmans() {
 		return ""
 	}
-	all, folder := b.stored()
-	own := slices.IndexFunc(all, b.isOf)
-	if own < 0 || len(all[own].Names) == 0 {
+	s := b.storage()
+	if len(s.own.Names) == 0 {
 		return ""
 	}
-	name, isClone := strings.CutSuffix(strings.TrimRight(all[own].Names[0], "0123456789"), "-clone")
-	i := slices.IndexFunc(all, func(c storedContainer) bool { return slices.Contains(c.Names, name) })
+	name, isClone := strings.CutSuffix(strings.TrimRight(s.own.Names[0], "0123456789"), "-clone")
+	i := slices.IndexFunc(s.all, func(c storedContainer) bool { return slices.Contains(c.Names, name) })
 	if !isClone || i < 0 {
 		return ""
 	}
-	original, err := readBundle(filepath.Join(folder, all[i].ID, "userdata"))
+	original, err := readBundle(filepath.Join(s.folder, s.all[i].ID, "userdata"))
 	if err != nil || !original.asksForTunnel() {
 		return ""
 	}
@@ -99,15 +97,15 @@ func (b *bundle) checkImage() error {
 		return nil
 	}
 	cure := `if images may choose their own settings, set "environment": true in ` + policyPath()
-	c, folder := b.inStorage()
-	if folder != "" && c.Image == "" {
+	s := b.storage()
+	if s.own.ID != "" && s.own.Image == "" {
 		return nil // It runs from --rootfs.
 	}
 	// An image in another store, or one that has lost its manifest, cannot be checked.
 	var manifest struct{ Annotations map[string]string }
-	images := strings.TrimSuffix(folder, "-containers") + "-images"
-	err := readJSON(filepath.Join(images, c.Image, "manifest"), &manifest)
-	if folder == "" || err != nil {
+	images := strings.TrimSuffix(s.folder, "-containers") + "-images"
+	err := readJSON(filepath.Join(images, s.own.Image, "manifest"), &manifest)
+	if s.own.ID == "" || err != nil {
 		if shimOf(b.dir).engineIsAtLeast(4, 6) {
 			return nil
 		}
@@ -120,20 +118,6 @@ func (b *bundle) checkImage() error {
 		}
 	}
 	return nil
-}
-
-// resolvers returns the container's name servers and search domains.
-func resolvers(path string) (servers []netip.Addr, search []string) {
-	c, err := dns.ClientConfigFromFile(path)
-	if err != nil {
-		return nil, nil
-	}
-	for _, text := range c.Servers {
-		if addr, err := netip.ParseAddr(text); err == nil {
-			servers = append(servers, addr)
-		}
-	}
-	return servers, c.Search
 }
 
 // hasDockersResolver reports whether that listens in a container, as it does on a user-defined network. What cannot be asked may have it.
@@ -171,7 +155,7 @@ func (b *bundle) dockerAsksFromNode(pid int) bool {
 		return false
 	}
 	// Earlier ones do so only for the node's resolvers on loopback.
-	onNode, _ := resolvers("/etc/resolv.conf")
+	onNode, _ := runner.ReadResolvConf("/etc/resolv.conf")
 	return slices.ContainsFunc(onNode, netip.Addr.IsLoopback) || !hasDockersResolver(pid)
 }
 

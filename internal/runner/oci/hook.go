@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"slices"
+
+	"github.com/tailscale/hujson"
 )
 
 // This file is the OCI hook that podman runs for every container with an annotation that looks like keybridge's.
@@ -37,18 +39,7 @@ func runHook() error {
 	return errOtherRuntime
 }
 
-// withoutHook returns a bundle's configuration without it.
-func withoutHook(config json.RawMessage) (json.RawMessage, error) {
-	return edit(config, []string{"hooks", "createRuntime"}, func(list json.RawMessage) (json.RawMessage, error) {
-		var hooks []json.RawMessage
-		if err := json.Unmarshal(list, &hooks); err != nil {
-			return nil, err
-		}
-		return json.Marshal(slices.DeleteFunc(hooks, isOwnHook))
-	})
-}
-
-func isOwnHook(data json.RawMessage) bool {
+func isOwnHook(item hujson.Value) bool {
 	var hook struct{ Args []string }
-	return json.Unmarshal(data, &hook) == nil && slices.Contains(hook.Args, hookVerb)
+	return json.Unmarshal(item.Pack(), &hook) == nil && slices.Contains(hook.Args, hookVerb)
 }

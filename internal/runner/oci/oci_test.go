@@ -21,24 +21,23 @@ func TestCommandLine(t *testing.T) {
 		"--version":                                              "  ",
 	} {
 		c := parseCommandLine(strings.Fields(line))
-		assert.Equal(t, want, c.verb+" "+option(c.rest, "bundle", "b")+" "+c.id(), line)
+		assert.Equal(t, want, c.verb+" "+Option(c.rest, "bundle", "b")+" "+c.id(), line)
 	}
 }
 
 func TestEditsKeepAllElse(t *testing.T) {
-	const config = `{"big": 18446744073709551615, "process": {"capabilities": {"bounding": ["CAP_NET_RAW", "CAP_KILL"], "ambient": ["net_raw"]}},
+	const config = `{"big": 18446744073709551615, "process": {"capabilities": {"bounding": [ "CAP_KILL" , "CAP_NET_RAW" ], "ambient": ["net_raw"]}},
 		"hooks": {"createRuntime": [{"args": ["x", "keybridge-hook"]}, {"args": ["other"]}]}}`
-	edited, err := edit([]byte(config), []string{"process", "capabilities"}, withoutNetRaw)
-	require.NoError(t, err)
-	edited, err = withoutHook(edited)
+	file := filepath.Join(t.TempDir(), "config.json")
+	require.NoError(t, os.WriteFile(file, []byte(config), 0o600))
+	require.NoError(t, dropNetRaw(file, "/process/capabilities"))
+	require.NoError(t, removeItems(file, "/hooks/createRuntime", isOwnHook))
+	require.NoError(t, removeItems(file, "/absent", isOwnHook))
+	edited, err := os.ReadFile(file)
 	require.NoError(t, err)
 	assert.Contains(t, string(edited), "18446744073709551615")
 	assert.JSONEq(t, `{"big":18446744073709551615,"hooks":{"createRuntime":[{"args":["other"]}]},`+
 		`"process":{"capabilities":{"ambient":[],"bounding":["CAP_KILL"]}}}`, string(edited))
-
-	edited, err = withoutHook([]byte(`{"root": {}}`))
-	require.NoError(t, err)
-	assert.JSONEq(t, `{"root": {}}`, string(edited))
 }
 
 func containerOf(t *testing.T, file, config string) (*container, error) {

@@ -168,8 +168,8 @@ func runtimeDir() string {
 	if !rootless.Applies() {
 		return "/run"
 	}
-	own, _ := rootless.StateDir()
-	return filepath.Dir(own)
+	own, _ := rootless.RuntimeDir() // The state folder has the same error.
+	return own
 }
 
 // attachmentsOf returns the keys of a container's records.
@@ -179,7 +179,7 @@ func (p *policy) attachmentsOf(id string) ([]state.Key, error) {
 	return slices.DeleteFunc(keys, func(key state.Key) bool { return key.ContainerID != id }), err
 }
 
-// lookPath looks beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.
+// lookPath searches beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.
 func lookPath(name string) string {
 	for _, folder := range []string{"", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"} {
 		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {

@@ -10,7 +10,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
-// This file tells doctor and the packages' scripts of the containers that run on this node.
+// This file lists the containers that run on this node, for doctor and the packages' scripts.
 
 // Running is a container of Docker's, podman's or containerd's.
 type Running struct {
@@ -64,14 +64,14 @@ func (r Running) Check() error {
 			r.Name)
 	}
 	joined, _ := r.bundle.netns()
-	if owner != "" && joined != "" && isCutOff(path) {
+	if owner != "" && joined != "" && lacksInterface(path) {
 		return fmt.Errorf("%s has joined a container that has stopped or restarted since, and so has no network: "+
 			"restart it, or give it a secret of its own in the place of network_mode", r.Name)
 	}
 	return nil
 }
 
-func isCutOff(path string) bool {
+func lacksInterface(path string) bool {
 	ns, err := netns.Open(path)
 	if err != nil {
 		return false

@@ -46,8 +46,8 @@ func parseCommandLine(args []string) commandLine {
 	return commandLine{global: args}
 }
 
-// option returns the value of the first of args that has one of these names.
-func option(args []string, names ...string) string {
+// Option returns the value of the first option in a command line that has one of these names, or nothing.
+func Option(args []string, names ...string) string {
 	for i, arg := range args {
 		name, value, joined := strings.Cut(strings.TrimLeft(arg, "-"), "=")
 		if !strings.HasPrefix(arg, "-") || !slices.Contains(names, name) {
@@ -70,7 +70,7 @@ func (c commandLine) id() string {
 }
 
 // bundleDir is for the verbs that make a container.
-func (c commandLine) bundleDir() string { return cmp.Or(option(c.rest, "bundle", "b"), ".") }
+func (c commandLine) bundleDir() string { return cmp.Or(Option(c.rest, "bundle", "b"), ".") }
 
 // A wrapper is one call from an engine.
 type wrapper struct {
@@ -85,7 +85,7 @@ type wrapper struct {
 
 // Main returns the exit code, unless it has become the real runtime.
 func Main(args []string) int {
-	former, args := cutFormer(args)
+	former, args := splitFormer(args)
 	w := &wrapper{commandLine: parseCommandLine(args), policy: sync.OnceValue(readPolicy), runtime: former, isAuto: former != nil}
 	err := w.run(args)
 	code, ok := errors.AsType[exitCode](err)
@@ -140,8 +140,8 @@ func (w *wrapper) real(args ...string) *exec.Cmd {
 	return exec.Command(w.runtime[0], slices.Concat(w.runtime[1:], w.global, args)...)
 }
 
-// pass runs the engine's own call, and waits for it.
-func (w *wrapper) pass() error {
+// callReal runs the engine's own call, and waits for it.
+func (w *wrapper) callReal() error {
 	cmd := w.real(append([]string{w.verb}, w.rest...)...)
 	cmd.Stdin = os.Stdin
 	cmd.Stdout = os.Stdout
@@ -175,18 +175,18 @@ func (w *wrapper) stateOf(id string) (s containerState, err error) {
 	return s, nil
 }
 
-// report writes where engines look for a runtime's last words: containerd in its log, and podman on stderr.
+// report writes where engines expect a runtime's error: containerd in its log, and podman on stderr.
 func (w *wrapper) report(err error) {
 	message := "keybridge: " + fault.Message(err)
 	fmt.Fprintln(os.Stderr, message)
-	if log, err := os.OpenFile(option(w.global, "log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
+	if log, err := os.OpenFile(Option(w.global, "log"), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
 		defer log.Close()
 		_ = json.NewEncoder(log).Encode(map[string]string{"level": "error", "msg": message, "time": time.Now().Format(time.RFC3339)})
 	}
 }
 
-// tell writes a line to another process's standard error.
-func tell(pid int, message string) {
+// printToStderrOf writes a line to another process's standard error.
+func printToStderrOf(pid int, message string) {
 	stderr, err := os.OpenFile(fmt.Sprintf("/proc/%d/fd/2", pid), os.O_WRONLY|os.O_APPEND|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil {
 		return

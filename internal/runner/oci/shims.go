@@ -34,8 +34,8 @@ func shims() (found []shim) {
 				continue // It is an exec's.
 			}
 			found = append(found, shim{
-				bundle: option(args, "b", "bundle"), pidFile: option(args, "p", "container-pidfile"), runtime: option(args, "r", "runtime"),
-				id: option(args, "c", "cid"), name: option(args, "n", "name"), engine: option(args, "exit-command"),
+				bundle: Option(args, "b", "bundle"), pidFile: Option(args, "p", "container-pidfile"), runtime: Option(args, "r", "runtime"),
+				id: Option(args, "c", "cid"), name: Option(args, "n", "name"), engine: Option(args, "exit-command"),
 			})
 		case "containerd-shim":
 			dir, _ := p.Cwd()

@@ -51,7 +51,7 @@ func (w *wrapper) create() error {
 			"make it with podman run or podman create. If it is to run in clear, give it another name", original)
 	}
 	if len(c.annotations) > 0 {
-		if err := rewrite(c.file(), withoutHook); err != nil {
+		if err := removeItems(c.file(), "/hooks/createRuntime", isOwnHook); err != nil {
 			return err
 		}
 	}
@@ -79,7 +79,7 @@ func (w *wrapper) create() error {
 	if err := state.Dir(c.config.StateDir).Writable(); err != nil {
 		return fmt.Errorf("the engine must run as root, or be a rootless podman: %w", err)
 	}
-	return dropNetRaw(c.file(), "process", "capabilities")
+	return dropNetRaw(c.file(), "/process/capabilities")
 }
 
 // isNodes recognises Docker's way to the host's network, which is to join it by a path.
@@ -98,7 +98,7 @@ func (w *wrapper) start() error {
 		return err
 	}
 	if s.Status != "created" {
-		return w.pass() // The real runtime refuses it.
+		return w.callReal() // The real runtime refuses it.
 	}
 	b, err := readBundle(s.Bundle)
 	if err == nil {
@@ -107,7 +107,7 @@ func (w *wrapper) start() error {
 	if err != nil {
 		return w.failStart(b, s, err)
 	}
-	return w.pass()
+	return w.callReal()
 }
 
 // failStart leaves the container so that its engine can start it again. b may be nil.
@@ -119,7 +119,7 @@ func (w *wrapper) failStart(b *bundle, s containerState, cause error) error {
 	// Docker gives up on a container whose start fails, as at a boot before the network is there. It restarts one that ends.
 	isRetried := b != nil && fault.CodeOf(cause) == fault.TryAgain && b.dockerRestartsIt()
 	if isRetried {
-		tell(s.Pid, "keybridge: "+fault.Message(cause))
+		printToStderrOf(s.Pid, "keybridge: "+fault.Message(cause))
 	}
 	// It must not be left for another runtime to start.
 	killErr := w.real("kill", s.ID, "KILL").Run()
@@ -132,7 +132,7 @@ func (w *wrapper) failStart(b *bundle, s containerState, cause error) error {
 
 // enter is for the verbs that work on a container that is there.
 func (w *wrapper) enter() error {
-	process := option(w.rest, "process", "p")
+	process := Option(w.rest, "process", "p")
 	if w.verb == "exec" && process == "" {
 		return errors.New("exec needs --process, as engines give it")
 	}
@@ -154,7 +154,7 @@ func (w *wrapper) enter() error {
 	if err := w.policy().checkExec(s, process); err != nil {
 		return err
 	}
-	return dropNetRaw(process, "capabilities")
+	return dropNetRaw(process, "/capabilities")
 }
 
 func (w *wrapper) checkUnstarted(s containerState) error {
@@ -174,7 +174,7 @@ func (w *wrapper) checkUnstarted(s containerState) error {
 func (s containerState) netns() string { return fmt.Sprintf("/proc/%d/ns/net", s.Pid) }
 
 func (w *wrapper) delete() error {
-	err := w.pass()
+	err := w.callReal()
 	_, gone := w.stateOf(w.id())
 	if err != nil && gone == nil {
 		return err

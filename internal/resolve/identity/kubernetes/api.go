@@ -5,7 +5,6 @@
 package kubernetes
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -64,15 +63,11 @@ func (c *Cluster) Get(ctx context.Context, path, cure string, out any) error {
 
 // Send makes one request. object and out may be nil, and a patch is a strategic merge patch.
 func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, out any) error {
-	var body []byte
-	if object != nil {
-		body, _ = json.Marshal(object) // It is made of maps and strings.
-	}
 	header := http.Header{"Content-Type": {"application/json"}}
 	if method == http.MethodPatch {
 		header.Set("Content-Type", "application/strategic-merge-patch+json")
 	}
-	return c.do(ctx, request{method, path, cure, header, body}, func(d *json.Decoder) error {
+	return c.do(ctx, remote.Request{Method: method, URL: path, Header: header, Object: object}, cure, func(d *json.Decoder) error {
 		if out == nil {
 			return nil
 		}
@@ -83,39 +78,30 @@ func (c *Cluster) Send(ctx context.Context, method, path, cure string, object, o
 // Stream gets objects without their content, as that kind of meta.k8s.io, and has read decode them as they come.
 func (c *Cluster) Stream(ctx context.Context, path, kind, cure string, read func(*json.Decoder) error) error {
 	header := http.Header{"Accept": {"application/json;g=meta.k8s.io;v=v1;as=" + kind}}
-	return c.do(ctx, request{http.MethodGet, path, cure, header, nil}, read)
+	return c.do(ctx, remote.Request{Method: http.MethodGet, URL: path, Header: header}, cure, read)
 }
 
-type request struct {
-	method, path, cure string
-	header             http.Header
-	body               []byte
-}
-
-func (c *Cluster) do(ctx context.Context, r request, read func(*json.Decoder) error) error {
+// do completes a request whose URL is only a path.
+func (c *Cluster) do(ctx context.Context, r remote.Request, cure string, read func(*json.Decoder) error) error {
 	conn, err := c.connect()
 	if err != nil {
 		return err
 	}
-	server := "the API server at " + conn.host
-	req, err := http.NewRequestWithContext(ctx, r.method, conn.host+r.path, bytes.NewReader(r.body))
-	if err != nil {
-		return fault.New(fault.BadConfig, "orchestrator.kubeconfig: the server's address is not a URL")
-	}
-	req.Header = r.header
+	r.Server = "the API server at " + conn.host
+	r.URL = conn.host + r.URL
 	if token := conn.token.Reveal(); token != "" {
-		req.Header.Set("Authorization", "Bearer "+token)
+		r.Header.Set("Authorization", "Bearer "+token)
 	}
-	reply, err := conn.Do(req)
+	reply, err := remote.Send(ctx, conn.Client, r)
 	if err != nil {
-		return remote.Failure(server, err)
+		return err
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode >= http.StatusMultipleChoices {
-		return refusal(server, reply, r.cure, conn.token)
+		return refusal(r.Server, reply, cure, conn.token)
 	}
 	if err := read(json.NewDecoder(reply.Body)); err != nil {
-		return remote.Failure(server, err)
+		return remote.Failure(r.Server, err)
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -56,24 +57,31 @@ func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs 
 	if err != nil {
 		return 0, err
 	}
-	reply, err := a.endpoint.Send(ctx, client, remote.Request{
-		Method: http.MethodGet, At: url.URL{Path: path, RawQuery: query.Encode()}, Header: http.Header{"X-Nomad-Token": {token.Reveal()}},
+	target := url.URL{Path: path, RawQuery: query.Encode()}
+	reply, err := remote.Send(ctx, client, remote.Request{
+		Server: server, Method: http.MethodGet, URL: a.endpoint.Address + target.RequestURI(),
+		Header: http.Header{"X-Nomad-Token": {token.Reveal()}},
 	})
-	if err == nil && reply.Status == http.StatusOK {
-		err = json.Unmarshal(reply.Body, out)
+	if err != nil {
+		return 0, err
+	}
+	defer reply.Body.Close()
+	body, err := io.ReadAll(reply.Body)
+	if err == nil && reply.StatusCode == http.StatusOK {
+		err = json.Unmarshal(body, out)
 	}
 	if err != nil {
 		return 0, remote.Failure(server, err)
 	}
-	if reply.Status == http.StatusOK {
+	if reply.StatusCode == http.StatusOK {
 		index, _ = strconv.ParseUint(reply.Header.Get("X-Nomad-Index"), 10, 64) // Not every reply has one.
 		return index, nil
 	}
-	said := strings.TrimSpace(string(reply.Body))
-	if reply.Status == http.StatusNotFound && (said == "alloc not found" || said == "variable not found") {
+	said := strings.TrimSpace(string(body))
+	if reply.StatusCode == http.StatusNotFound && (said == "alloc not found" || said == "variable not found") {
 		return 0, ErrNotFound
 	}
-	return 0, remote.Refusal(server, reply.Status, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
+	return 0, remote.Refusal(server, reply.StatusCode, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
 }
 
 // token is empty for a Nomad without ACLs.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net/http"
 	"net/url"
@@ -250,27 +251,30 @@ func (s *session) read(ctx context.Context, path string) (*reply, error) {
 
 func (s *session) server() string { return "Vault at " + s.endpoint.Address }
 
-func (s *session) send(ctx context.Context, g *grant, method, path string, object map[string]string) (*reply, error) {
+func (s *session) send(ctx context.Context, g *grant, method, path string, object any) (*reply, error) {
 	client, err := s.client.For(s.endpoint.TLS())
 	if err != nil {
 		return nil, err
 	}
 	// A Vault Proxy can be set to demand X-Vault-Request.
 	header := http.Header{"X-Vault-Token": {g.token.Reveal()}, "X-Vault-Namespace": {s.namespace}, "X-Vault-Request": {"true"}}
-	raw, err := s.endpoint.Send(ctx, client, remote.Request{
-		Method: method, At: url.URL{Path: "/v1/" + path}, Header: header, Object: object,
+	target := url.URL{Path: "/v1/" + path}
+	raw, err := remote.Send(ctx, client, remote.Request{
+		Server: s.server(), Method: method, URL: s.endpoint.Address + target.RequestURI(), Header: header, Object: object,
 	})
 	if err != nil {
-		return nil, remote.Failure(s.server(), err)
+		return nil, err
 	}
+	defer raw.Body.Close()
+	body, _ := io.ReadAll(raw.Body) // The client has read it whole.
 	// A caching proxy says so in this header. It hands one token to every equal login, and renews it itself.
-	r := &reply{status: raw.Status, cached: raw.Header.Get("X-Cache") != ""}
-	err = json.Unmarshal(raw.Body, r)
+	r := &reply{status: raw.StatusCode, cached: raw.Header.Get("X-Cache") != ""}
+	err = json.Unmarshal(body, r)
 	if err != nil && (r.status == http.StatusOK || r.status == http.StatusNotFound) {
 		return nil, remote.Failure(s.server(), err)
 	}
 	if err != nil {
-		r.Errors = []string{string(raw.Body)} // It is a proxy's page.
+		r.Errors = []string{string(body)} // It is a proxy's page.
 	}
 	return r, nil
 }
