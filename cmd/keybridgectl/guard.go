@@ -18,7 +18,7 @@ func (c *cli) guard() *cobra.Command {
 			"A plugin that is never called cannot fail closed, so run this before the workload's own tasks. It needs no privilege.",
 		Example: "  keybridgectl guard --wait 30s",
 	}
-	wait := cmd.Flags().Duration("wait", 0, "pass only once the tunnel has answered, and give up after this long")
+	wait := cmd.Flags().Duration("wait", 0, "succeed only once the tunnel has answered, and give up after this long")
 	cmd.Args = cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 		if *wait < 0 {
 			return errors.New("--wait cannot be negative")

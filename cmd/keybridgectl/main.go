@@ -54,8 +54,8 @@ func run() int {
 	c := new(cli)
 	root := &cobra.Command{
 		Use:   "keybridgectl",
-		Short: "Run programs behind a tunnel, and look after a node's tunnels",
-		Long: "Run programs behind a tunnel, and look after a node's tunnels.\n\n" +
+		Short: "Run programs behind a tunnel, and maintain a node's tunnels",
+		Long: "Run programs behind a tunnel, and maintain a node's tunnels.\n\n" +
 			"The exit code is 0 for success, 1 for a finding and 2 for misuse.",
 		Example:       "  keybridgectl run provider.conf -- curl https://example.net\n  sudo keybridgectl list",
 		Version:       buildversion.BuildVersion,

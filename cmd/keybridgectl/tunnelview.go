@@ -20,7 +20,7 @@ type tunnelView struct {
 	Routed    []netip.Prefix `json:"routed"`
 	DNS       []netip.Addr   `json:"dns,omitempty"`
 	Search    []string       `json:"search,omitempty"`
-	Inbound   portsView      `json:"inbound"`
+	Inbound   spec.Ports     `json:"inbound"`
 	// Servers names all of them. The rest describes the first.
 	Servers []string `json:"servers"`
 	// Ticket is set for one. Its key, addresses and routes are not known before ADD enrols it.
@@ -37,17 +37,6 @@ type peerView struct {
 	Endpoint  netip.AddrPort `json:"endpoint,omitzero"`
 }
 
-type portsView struct {
-	All    bool            `json:"all,omitempty"`
-	Ranges []portRangeView `json:"ranges,omitempty"`
-}
-
-type portRangeView struct {
-	Protocol string `json:"protocol"`
-	First    uint16 `json:"first"`
-	Last     uint16 `json:"last"`
-}
-
 func viewOf(p *spec.Proposal) *tunnelView {
 	if p == nil {
 		return nil
@@ -55,7 +44,7 @@ func viewOf(p *spec.Proposal) *tunnelView {
 	s := p.Spec.Server(p.Server)
 	v := &tunnelView{
 		Name: p.Spec.Link, PublicKey: s.PublicKey, ListenPort: s.ListenPort, MTU: s.MTU, Addresses: s.Addresses,
-		Protected: p.Spec.Protected, Routed: s.Routed, DNS: s.DNS, Search: s.Search, Inbound: portsView{All: p.Spec.Inbound.All},
+		Protected: p.Spec.Protected, Routed: s.Routed, DNS: s.DNS, Search: s.Search, Inbound: p.Spec.Inbound,
 	}
 	if s.CanEnrol() {
 		v.Ticket = &ticketView{s.Ticket.ID, wgconf.Endpoint{Host: s.Peers[0].Host, Port: s.Peers[0].Port}.String()}
@@ -69,9 +58,6 @@ func viewOf(p *spec.Proposal) *tunnelView {
 			view.Endpoint = netip.AddrPortFrom(addrs[0], peer.Port)
 		}
 		v.Peers = append(v.Peers, view)
-	}
-	for _, ports := range p.Spec.Inbound.Ranges {
-		v.Inbound.Ranges = append(v.Inbound.Ranges, portRangeView(ports))
 	}
 	return v
 }

@@ -15,9 +15,9 @@ import (
 // This file is what a gateway does by itself: it follows its file and its machine, and ends what has had its time.
 
 const (
-	// Every tick the gateway looks at its file, its link and its rules, and at least every longestSweep at each peer.
+	// Every tick the gateway checks its file, its link and its rules, and at least every longestSweep each peer.
 	tick, longestSweep = time.Second, 10 * time.Second
-	// settleTime spaces out the looks that changes to nftables bring about.
+	// settleTime spaces out the repairs that follow changes to nftables.
 	settleTime = 50 * time.Millisecond
 )
 
@@ -35,7 +35,7 @@ func (g *Gateway) maintain(ctx context.Context, reload <-chan os.Signal, changes
 	addresses := addressChanges(ctx)
 	var last fault.Last
 	for {
-		work := k.look
+		work := func() error { return k.repair(false) }
 		select {
 		case <-ctx.Done():
 			return
@@ -106,9 +106,6 @@ func (g *Gateway) apply() error {
 	return err
 }
 
-// look restores the datapath.
-func (k *keeper) look() error { return k.repair(false) }
-
 func (k *keeper) repair(thorough bool) error {
 	k.followSources()
 	parts, err := k.restore(thorough)
@@ -126,7 +123,7 @@ func (k *keeper) tick() error {
 	if k.sinceSweep >= min(longestSweep, k.LeaseTime/4) {
 		return errors.Join(expiryErr, k.sweep())
 	}
-	err := k.look()
+	err := k.repair(false)
 	if k.hasNewcomers && k.IdentityFile != "" {
 		err = errors.Join(err, k.forgetFlows())
 	}

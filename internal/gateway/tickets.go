@@ -78,7 +78,7 @@ func (r *registry) issue(profile string) (secret.Value, error) {
 	return token, nil
 }
 
-// find returns a token's ticket, or nil. The id is part of a hash, so its look-up tells nothing of a token.
+// find returns a token's ticket, or nil. The id is part of a hash, so its look-up reveals nothing of a token.
 func find(tickets map[string]*ticket, token secret.Value) *ticket {
 	hash := enrol.Hash(token)
 	t := tickets[enrol.TicketID(token)]

@@ -26,8 +26,8 @@ type bound struct {
 	within within
 }
 
-// A within function tells whether a value is inside a bound. who is nil until the
-// workload's identity is known; what depends on it passes for the time being.
+// A within function reports whether a value is inside a bound. who is nil until the
+// workload's identity is known; what depends on it is accepted for the time being.
 type within func(v *Values, who placeholder.Values) bool
 
 // DefaultAllow is the policy of a network that states none.
@@ -50,24 +50,24 @@ func (a Allow) Permit(name Name) { a[name] = bound{} }
 // ReadAllow reads an "allow" object.
 func ReadAllow(o *strictjson.Object) Allow {
 	allow := Allow{}
-	for _, r := range table {
-		key := string(r.name)
+	for _, s := range table {
+		key := string(s.Name)
 		raw := o.Raw(key)
 		items, isList, ok := jsonItems(raw)
 		switch {
 		case raw == nil || string(raw) == "false":
 		case string(raw) == "true":
-			allow[r.name] = bound{}
-		case r.bound == nil:
+			allow[s.Name] = bound{}
+		case s.bound == nil:
 			o.Invalid(key, "must be true or false")
 		case !ok || !isList:
 			o.Invalid(key, "must be true, false or a list")
 		default:
-			within, err := r.bound(items)
+			within, err := s.bound(items)
 			if err != nil {
 				o.Invalid(key, "%v", err)
 			} else {
-				allow[r.name] = bound{items, within}
+				allow[s.Name] = bound{items, within}
 			}
 		}
 	}
@@ -80,19 +80,19 @@ func ReadAllow(o *strictjson.Object) Allow {
 func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 	var problems []error
 	for _, layer := range layers {
-		for _, r := range table {
-			text, given := layer.Text[r.name]
+		for _, s := range table {
+			text, given := layer.Text[s.Name]
 			if !given || !layer.Job {
 				continue
 			}
 			var v Values
-			if b, allowed := a[r.name]; !allowed {
+			if b, allowed := a[s.Name]; !allowed {
 				problems = append(problems, fault.New(fault.Denied,
 					"%s sets %s, which this network does not allow: remove it, or have the operator %s",
-					layer.Source, r.name, a.cure(r.name)))
-			} else if b.within != nil && (r.parse(&v, text) != nil || !b.within(&v, who)) {
+					layer.Source, s.Name, a.cure(s.Name)))
+			} else if b.within != nil && (s.parse(&v, text) != nil || !b.within(&v, who)) {
 				problems = append(problems, fault.New(fault.Denied,
-					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, r.name, r.name, strings.Join(b.items, ", ")))
+					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, s.Name, s.Name, strings.Join(b.items, ", ")))
 			}
 		}
 	}
@@ -102,13 +102,13 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 // cure gives the whole object where it can, since one that names only this setting would take the defaults away.
 func (a Allow) cure(missing Name) string {
 	permitted := []string{fmt.Sprintf("%q: true", missing)}
-	for _, r := range table {
-		b, allowed := a[r.name]
+	for _, s := range table {
+		b, allowed := a[s.Name]
 		if b.within != nil {
 			return "add it to allow"
 		}
 		if allowed {
-			permitted = append(permitted, fmt.Sprintf("%q: true", r.name))
+			permitted = append(permitted, fmt.Sprintf("%q: true", s.Name))
 		}
 	}
 	return `add it to allow, as in "allow": {` + strings.Join(permitted, ", ") + "}"

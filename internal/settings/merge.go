@@ -28,13 +28,13 @@ type Merged []Choice
 // Merge lets each layer replace the earlier ones, setting by setting.
 func Merge(layers []Layer) Merged {
 	var merged Merged
-	for _, r := range table {
+	for _, s := range table {
 		var main, added []Origin
 		for _, layer := range layers {
-			text, given := layer.Text[r.name]
+			text, given := layer.Text[s.Name]
 			switch origin := (Origin{text, layer.Source, layer.Job}); {
 			case !given:
-			case r.additive && layer.Job:
+			case s.additive && layer.Job:
 				added = append(added, origin)
 			default:
 				main = append(main, origin)
@@ -42,7 +42,7 @@ func Merge(layers []Layer) Merged {
 		}
 		for _, origins := range [][]Origin{main, added} {
 			if last := len(origins) - 1; last >= 0 {
-				merged = append(merged, Choice{r.name, origins[last], origins[:last]})
+				merged = append(merged, Choice{s.Name, origins[last], origins[:last]})
 			}
 		}
 	}
@@ -52,18 +52,18 @@ func Merge(layers []Layer) Merged {
 // Values parses the choices.
 func (m Merged) Values() (Values, error) {
 	var v Values
-	for _, r := range table {
+	for _, s := range table {
 		var texts []string
 		for _, c := range m {
-			if c.Name == r.name && c.Value != "" {
+			if c.Name == s.Name && c.Value != "" {
 				texts = append(texts, c.Value)
 			}
 		}
 		if len(texts) == 0 {
 			continue
 		}
-		if err := r.parse(&v, strings.Join(texts, ",")); err != nil {
-			return v, fault.New(fault.BadConfig, "%s: %w", r.name, err)
+		if err := s.parse(&v, strings.Join(texts, ",")); err != nil {
+			return v, fault.New(fault.BadConfig, "%s: %w", s.Name, err)
 		}
 	}
 	return v, nil
@@ -75,13 +75,13 @@ func (m Merged) FromJob(name Name) bool {
 }
 
 // AskedOfTunnel lists what a job gives that has an effect only on a tunnel. A network's defaults are for all its workloads, also
-// where they must pass allow.
+// where they are checked against allow.
 func AskedOfTunnel(layers []Layer) []Name {
 	var names []Name
-	for _, r := range table {
-		isAsked := slices.ContainsFunc(layers, func(l Layer) bool { return l.Job && l.Source != FromDefaults && l.Text[r.name] != "" })
-		if r.tunnel && isAsked {
-			names = append(names, r.name)
+	for _, s := range table {
+		isAsked := slices.ContainsFunc(layers, func(l Layer) bool { return l.Job && l.Source != FromDefaults && l.Text[s.Name] != "" })
+		if s.tunnel && isAsked {
+			names = append(names, s.Name)
 		}
 	}
 	return names

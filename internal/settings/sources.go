@@ -40,7 +40,7 @@ const (
 // Layer is what one source says. Its texts have been checked.
 type Layer struct {
 	Source Source
-	// Job marks a source that must pass allow.
+	// Job marks a source that is checked against allow.
 	Job  bool
 	Text map[Name]string
 }
@@ -57,9 +57,9 @@ func (l Layer) Without(names ...Name) Layer {
 // ArgsLayer picks the settings out of parsed CNI_ARGS.
 func ArgsLayer(get func(key string) (string, bool)) Layer {
 	layer := Layer{Source: FromCNIArgs, Job: true, Text: map[Name]string{}}
-	for _, r := range table {
-		if text, ok := get(r.arg); ok {
-			layer.Text[r.name] = text
+	for _, s := range table {
+		if text, ok := get(s.Arg); ok {
+			layer.Text[s.Name] = text
 		}
 	}
 	return layer
@@ -73,12 +73,7 @@ func IsAnnotation(key string) bool {
 // IsNearMiss reports whether key is keybridge's name and a setting's, however they are joined or mistyped, as in
 // keybridge.secret, KEYBRIGDE_SECRET or keybridge.io/secret. A key such as keybridge.example.com/owner is someone else's.
 func IsNearMiss(key string) bool {
-	var names, whole []string
-	for _, r := range table {
-		names = append(names, string(r.name))
-		whole = append(whole, AnnotationPrefix+string(r.name))
-	}
-	_, isSlip := spelling.Nearest(key, whole)
+	_, isSlip := spelling.Nearest(key, annotationKeys)
 	_, endsInSetting := spelling.Nearest(key[strings.LastIndexAny(key, "/._-:")+1:], names)
 	return isSlip || endsInSetting && spelling.NearPrefix(key, ObjectKey)
 }
@@ -86,10 +81,6 @@ func IsNearMiss(key string) bool {
 // AnnotationLayer picks the settings out of a pod's annotations.
 func AnnotationLayer(annotations map[string]string) (Layer, error) {
 	layer := Layer{Source: FromAnnotation, Job: true, Text: map[Name]string{}}
-	var known []string
-	for _, r := range table {
-		known = append(known, AnnotationPrefix+string(r.name))
-	}
 	var problems []error
 	for _, key := range slices.Sorted(maps.Keys(annotations)) {
 		if !IsAnnotation(key) || key == GuardAnnotation || key == ReadinessAnnotation {
@@ -97,16 +88,17 @@ func AnnotationLayer(annotations map[string]string) (Layer, error) {
 		}
 		// YAML's block scalars end in a newline.
 		text := strings.TrimSpace(annotations[key])
-		i := slices.Index(known, key)
+		i := slices.Index(annotationKeys, key)
 		if i < 0 {
-			problems = append(problems, fault.New(fault.BadConfig, "annotation %.80q is unknown: %s", key, spelling.Hint(key, known)))
+			hint := spelling.Hint(key, annotationKeys)
+			problems = append(problems, fault.New(fault.BadConfig, "annotation %.80q is unknown: %s", key, hint))
 			continue
 		}
 		if err := table[i].check(text); err != nil {
 			problems = append(problems, fault.New(fault.BadConfig, "annotation %s: %w", key, err))
 			continue
 		}
-		layer.Text[table[i].name] = text
+		layer.Text[table[i].Name] = text
 	}
 	return layer, errors.Join(problems...)
 }
@@ -114,8 +106,8 @@ func AnnotationLayer(annotations map[string]string) (Layer, error) {
 // DefaultsLayer reads a "defaults" object, which holds settings and nothing else.
 func DefaultsLayer(o *strictjson.Object, source Source) Layer {
 	layer := Layer{Source: source, Text: map[Name]string{}}
-	for _, r := range table {
-		layer.read(o, r)
+	for _, s := range table {
+		layer.read(o, s)
 	}
 	o.RefuseUnknown()
 	return layer
@@ -126,11 +118,11 @@ func SharedLayer(o *strictjson.Object, source Source) Layer {
 	layer := Layer{Source: source, Text: map[Name]string{}}
 	own := o.Object(ObjectKey)
 	o.AllowNull(string(IPs), string(MAC))
-	for _, r := range table {
-		if !r.conventional {
-			layer.read(own, r)
-		} else if string(o.Raw(string(r.name))) != `""` { // A runtime's way to ask for none.
-			layer.read(o, r)
+	for _, s := range table {
+		if !s.conventional {
+			layer.read(own, s)
+		} else if string(o.Raw(string(s.Name))) != `""` { // A runtime's way to ask for none.
+			layer.read(o, s)
 		}
 	}
 	own.RefuseUnknown()
@@ -152,8 +144,8 @@ func IsStray(o *strictjson.Object, key string) bool {
 	if key == string(MTU) || key == string(DNS) && !bytes.HasPrefix(o.Fields()[key], []byte(`"`)) {
 		return false
 	}
-	return IsNearMiss(key) || slices.ContainsFunc(table, func(r row) bool {
-		return (r.tunnel || r.name == Secret) && strings.EqualFold(key, string(r.name))
+	return IsNearMiss(key) || slices.ContainsFunc(table, func(s Setting) bool {
+		return (s.tunnel || s.Name == Secret) && strings.EqualFold(key, string(s.Name))
 	})
 }
 
@@ -161,16 +153,16 @@ func IsStray(o *strictjson.Object, key string) bool {
 func WithoutSettings(o *strictjson.Object) map[string]json.RawMessage {
 	rest := o.Fields()
 	delete(rest, ObjectKey)
-	for _, r := range table {
-		if r.conventional {
-			delete(rest, string(r.name))
+	for _, s := range table {
+		if s.conventional {
+			delete(rest, string(s.Name))
 		}
 	}
 	return rest
 }
 
-func (l Layer) read(o *strictjson.Object, r row) {
-	key := string(r.name)
+func (l Layer) read(o *strictjson.Object, s Setting) {
+	key := string(s.Name)
 	raw := o.Raw(key)
 	if raw == nil {
 		return
@@ -178,16 +170,16 @@ func (l Layer) read(o *strictjson.Object, r row) {
 	items, isList, ok := jsonItems(raw)
 	text := strings.Join(items, ",")
 	switch {
-	case !ok || isList && !r.list:
+	case !ok || isList && !s.list:
 		o.Invalid(key, "must be a string or a number, or for bypass, inbound, servers, zones and ips a list of strings")
 	case isList && len(items) == 0:
-		l.Text[r.name] = ""
+		l.Text[s.Name] = ""
 	default:
-		if err := r.check(text); err != nil {
+		if err := s.check(text); err != nil {
 			o.Invalid(key, "%v", err)
 			return
 		}
-		l.Text[r.name] = text
+		l.Text[s.Name] = text
 	}
 }
 

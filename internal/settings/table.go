@@ -61,13 +61,13 @@ type Values struct {
 	MAC    net.HardwareAddr
 }
 
-// A row is all that keybridge knows about a setting, apart from its effect.
-type row struct {
-	name Name
-	// arg is the key in CNI_ARGS.
-	arg string
-	// help is for a flag, with the word for its value in back quotes.
-	help string
+// A Setting is all that keybridge knows about a setting, apart from its effect.
+type Setting struct {
+	Name Name
+	// Arg is the key in CNI_ARGS.
+	Arg string
+	// Help is for a flag, with the word for its value in back quotes.
+	Help string
 	// list settings may be a JSON array.
 	list bool
 	// conventional settings are defined by CNI, and stand outside the "keybridge" object.
@@ -83,74 +83,70 @@ type row struct {
 	bound func(items []string) (within, error)
 }
 
-var table = []row{
-	{name: Secret, arg: "KEYBRIDGE_SECRET", bound: secretBound, help: "the secret's `name`",
+var table = []Setting{
+	{Name: Secret, Arg: "KEYBRIDGE_SECRET", bound: secretBound, Help: "the secret's `name`",
 		parse: func(v *Values, s string) error { v.Secret = s; return placeholder.CheckName(s) }},
-	{name: MTU, arg: "KEYBRIDGE_MTU", tunnel: true, help: "the tunnel's MTU, in `bytes`",
+	{Name: MTU, Arg: "KEYBRIDGE_MTU", tunnel: true, Help: "the tunnel's MTU, in `bytes`",
 		parse: func(v *Values, s string) (err error) { v.MTU, err = parseNumber(s, spec.MinMTU, spec.MaxMTU); return }},
-	{name: Bypass, arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound, refuse: refuseWideCIDRs,
-		help:  "`CIDRs` that go around the tunnel",
+	{Name: Bypass, Arg: "KEYBRIDGE_BYPASS", list: true, tunnel: true, additive: true, bound: bypassBound, refuse: refuseWideCIDRs,
+		Help:  "`CIDRs` that go around the tunnel",
 		parse: func(v *Values, s string) (err error) { v.Bypass, err = parseList(s, cidr.ParseAny); return }},
-	{name: DNS, arg: "KEYBRIDGE_DNS", tunnel: true, help: "`tunnel` for the secret's DNS server, or keep",
+	{Name: DNS, Arg: "KEYBRIDGE_DNS", tunnel: true, Help: "`tunnel` for the secret's DNS server, or keep",
 		parse: func(v *Values, s string) (err error) { v.DNS, err = parseDNS(s); return }},
-	{name: Inbound, arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,
-		help:  "`ports` that take connections from the tunnel's side, as 8080/tcp",
+	{Name: Inbound, Arg: "KEYBRIDGE_INBOUND", list: true, tunnel: true,
+		Help:  "`ports` that take connections from the tunnel's side, as 8080/tcp",
 		parse: func(v *Values, s string) (err error) { v.Inbound, err = parsePorts(s); return }},
-	{name: Wait, arg: "KEYBRIDGE_WAIT", tunnel: true, help: "fail unless the tunnel answers within this `duration`",
+	{Name: Wait, Arg: "KEYBRIDGE_WAIT", tunnel: true, Help: "fail unless the tunnel answers within this `duration`",
 		parse: func(v *Values, s string) (err error) { v.Wait, err = parseDuration(s); return }},
-	{name: Probe, arg: "KEYBRIDGE_PROBE", tunnel: true, help: "an `address:port` that must take connections through the tunnel",
+	{Name: Probe, Arg: "KEYBRIDGE_PROBE", tunnel: true, Help: "an `address:port` that must take connections through the tunnel",
 		parse: func(v *Values, s string) (err error) { v.Probe, err = parseAddressAndPort(s); return }},
-	{name: Failover, arg: "KEYBRIDGE_FAILOVER", tunnel: true, help: "leave a server that is silent for this `duration`: 1s to 10m, or off",
+	{Name: Failover, Arg: "KEYBRIDGE_FAILOVER", tunnel: true, Help: "leave a server that is silent for this `duration`: 1s to 10m, or off",
 		parse: func(v *Values, s string) (err error) { v.Failover, err = parseFailover(s); return }},
-	{name: Servers, arg: "KEYBRIDGE_SERVERS", list: true, tunnel: true,
-		help:  "use only the servers that match one of these `patterns`, as se-*,ch/*",
+	{Name: Servers, Arg: "KEYBRIDGE_SERVERS", list: true, tunnel: true,
+		Help:  "use only the servers that match one of these `patterns`, as se-*,ch/*",
 		parse: func(v *Values, s string) (err error) { v.Servers, err = parseList(s, parsePattern); return }},
-	{name: Order, arg: "KEYBRIDGE_ORDER", tunnel: true, help: "try the servers by `name`, at random, or the fastest first",
+	{Name: Order, Arg: "KEYBRIDGE_ORDER", tunnel: true, Help: "try the servers by `name`, at random, or the fastest first",
 		parse: func(v *Values, s string) (err error) { v.Order, err = parseOrder(s); return }},
-	{name: Status, arg: "KEYBRIDGE_STATUS", tunnel: true, help: "a `port` for /healthz and /v1/portforward",
+	{Name: Status, Arg: "KEYBRIDGE_STATUS", tunnel: true, Help: "a `port` for /healthz and /v1/portforward",
 		parse: func(v *Values, s string) (err error) { v.Status, err = parseNumber(s, 1, 65535); return }},
-	{name: Forward, arg: "KEYBRIDGE_FORWARD", tunnel: true, help: "`natpmp` asks the provider for a public port",
+	{Name: Forward, Arg: "KEYBRIDGE_FORWARD", tunnel: true, Help: "`natpmp` asks the provider for a public port",
 		parse: func(v *Values, s string) (err error) { v.Forward, v.NATPMP, err = parseForward(s); return }},
-	{name: Zones, arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
-		help:  "names for a local resolver, as `domain@address`",
+	{Name: Zones, Arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
+		Help:  "names for a local resolver, as `domain@address`",
 		parse: func(v *Values, s string) (err error) { v.Zones, err = parseList(s, parseZone); return }},
-	{name: VLAN, arg: "KEYBRIDGE_VLAN", bound: vlanBound, help: "the interface's VLAN `id`",
+	{Name: VLAN, Arg: "KEYBRIDGE_VLAN", bound: vlanBound, Help: "the interface's VLAN `id`",
 		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
-	{name: IPs, arg: "IP", list: true, conventional: true, bound: ipsBound, help: "the interface's `addresses`",
+	{Name: IPs, Arg: "IP", list: true, conventional: true, bound: ipsBound, Help: "the interface's `addresses`",
 		parse: func(v *Values, s string) (err error) { v.IPs, err = parseList(s, parseAddress); return }},
-	{name: MAC, arg: "MAC", conventional: true, help: "the interface's MAC `address`",
+	{Name: MAC, Arg: "MAC", conventional: true, Help: "the interface's MAC `address`",
 		parse: func(v *Values, s string) (err error) { v.MAC, err = parseMAC(s); return }},
 }
 
-// ArgKeys lists the CNI_ARGS keys that carry settings.
-func ArgKeys() []string {
-	keys := make([]string, len(table))
-	for i, r := range table {
-		keys[i] = r.arg
-	}
-	return keys
-}
-
-// Description is what a front end needs to offer a setting.
-type Description struct {
-	Name      Name
-	Arg, Help string
-}
-
-// All describes every setting.
-func All() []Description {
-	all := make([]Description, len(table))
-	for i, r := range table {
-		all[i] = Description{r.name, r.arg, r.help}
+// keys returns each setting's key in one source, in the table's order.
+func keys(keyOf func(Setting) string) []string {
+	all := make([]string, len(table))
+	for i, s := range table {
+		all[i] = keyOf(s)
 	}
 	return all
 }
 
-// CheckArg checks the value of a CNI_ARGS key. Any value passes for a key that is no setting.
+var (
+	names          = keys(func(s Setting) string { return string(s.Name) })
+	annotationKeys = keys(func(s Setting) string { return AnnotationPrefix + string(s.Name) })
+)
+
+// ArgKeys lists the CNI_ARGS keys that carry settings.
+func ArgKeys() []string { return keys(func(s Setting) string { return s.Arg }) }
+
+// All lists every setting, for a front end that offers them.
+func All() []Setting { return table }
+
+// CheckArg checks the value of a CNI_ARGS key. Any value is accepted for a key that is no setting.
 func CheckArg(key, value string) error {
-	for _, r := range table {
-		if r.arg == key {
-			return r.check(value)
+	for _, s := range table {
+		if s.Arg == key {
+			return s.check(value)
 		}
 	}
 	return nil

@@ -37,15 +37,15 @@ type Address struct {
 	Text string
 }
 
-func (r row) check(text string) error {
+func (s Setting) check(text string) error {
 	if text == "" {
 		return errors.New("the value is empty: give one, or leave the key out")
 	}
-	err := r.parse(new(Values), text)
-	if err != nil || r.refuse == nil {
+	err := s.parse(new(Values), text)
+	if err != nil || s.refuse == nil {
 		return err
 	}
-	return r.refuse(text)
+	return s.refuse(text)
 }
 
 func refuseWideCIDRs(text string) error {

@@ -108,7 +108,7 @@ func TestTunnelOfARunIsKeptForADaemon(t *testing.T) {
 	assert.Zero(t, l.InClear())
 }
 
-func TestTunnelTellsItsForwardedPort(t *testing.T) {
+func TestTunnelRunsItsPortHook(t *testing.T) {
 	l := newLab(t)
 	gateway := startPortGateway(l, l.Gateway, 41234)
 	_, get := startAgent(l, "--interval", "1000h")

@@ -22,7 +22,7 @@ type Table [][]string
 // Add appends a row.
 func (t *Table) Add(cells ...string) { *t = append(*t, cells) }
 
-// Fit cuts the widest columns until no line is longer than width.
+// Fit shortens the widest columns until no line is longer than width.
 func (t Table) Fit(width int) Table {
 	widths := make([]int, len(t[0]))
 	for _, row := range t {

@@ -30,7 +30,7 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-// Severity tells a finding that fails a check from one that does not.
+// Severity says whether a finding fails the check.
 type Severity string
 
 // The severities.

@@ -22,7 +22,7 @@ const (
 )
 
 // ErrGone marks a secret that is definitely not there: the store's folder or mount answered,
-// and the item is gone. Only this may cut a running tunnel.
+// and the item is gone. Only this may revoke a running tunnel.
 var ErrGone = errors.New("the secret is gone")
 
 // Ref names one workload's secret.
@@ -35,7 +35,7 @@ type Ref struct {
 // Item is a secret as a store returned it.
 type Item struct {
 	Secret secret.Secret
-	// Version changes when the secret does, and tells nothing about its content.
+	// Version changes when the secret does, and reveals nothing of its content.
 	Version string
 	// Mark changes with the secret where Version may not, as when a file is copied with its time.
 	Mark string
@@ -62,7 +62,7 @@ type Store interface {
 	Close(ctx context.Context)
 }
 
-// A Describer is a store that can tell a secret's Version and Mark without reading it.
+// A Describer is a store that can give a secret's Version and Mark without reading it.
 type Describer interface {
 	Describe(ctx context.Context, ref Ref) (Item, error)
 }

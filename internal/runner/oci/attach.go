@@ -117,7 +117,7 @@ func (c *container) checkShared(owner string) error {
 	if r == nil || r.Phase != state.Ready || r.Revision().Secret == nil {
 		return errors.Join(errors.New("it joins a container whose tunnel is not there: start that one first"), err)
 	}
-	if c.hasOwnSecret() && c.values.Secret != r.Revision().Secret.Name {
+	if c.hasOwnSecret && c.values.Secret != r.Revision().Secret.Name {
 		return errors.New("it joins a container with another secret, and a namespace has one tunnel: leave its own secret out")
 	}
 	return nil

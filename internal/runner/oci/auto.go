@@ -86,7 +86,7 @@ func (w *wrapper) isPlain() bool {
 	return true
 }
 
-// plainMark is the path of an empty file, which tells the script that it can start the container without this program.
+// plainMark is the path of an empty file, which shows the script that it can start the container without this program.
 // That saves half of the time that keybridge-auto adds to a start.
 func (c commandLine) plainMark() string {
 	return filepath.Join(runtimeDir(), AutoName, filepath.Base(c.id()))

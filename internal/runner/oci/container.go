@@ -20,9 +20,10 @@ type container struct {
 	args        cniargs.Args
 	annotations map[string]string
 	// allow takes the place of the plugin's default, unless it is nil.
-	allow    map[settings.Name]bool
-	settings settings.Merged
-	values   settings.Values
+	allow map[settings.Name]bool
+	// hasOwnSecret is false where the operator's default stands in.
+	hasOwnSecret bool
+	values       settings.Values
 }
 
 func (w *wrapper) readContainer(dir string) (*container, error) {
@@ -54,9 +55,14 @@ func (w *wrapper) container(b *bundle) (*container, error) {
 	if w.policy().entry["allow"] == nil && imageErr == nil && !c.config.ForcesSecret() {
 		c.trustAnnotations()
 	}
-	if err := c.mergeSettings(); err != nil {
+	policy := c.config.Policy
+	policy.RequireSecret = false // A container without a secret may yet share a tunnel.
+	merged, err := resolve.MergeSettings(&policy, c.args, c.annotations)
+	if err != nil {
 		return nil, err
 	}
+	c.values = merged.Values
+	c.hasOwnSecret = merged.Settings.FromJob(settings.Secret)
 	_, isNamed := variables.Get(secretVariable)
 	if c.values.Secret == "" && !w.policy().environment && isNamed {
 		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: `+
@@ -91,18 +97,3 @@ func (c *container) trustAnnotations() {
 		}
 	}
 }
-
-func (c *container) mergeSettings() error {
-	policy := c.config.Policy
-	policy.RequireSecret = false // A container without a secret may yet share a tunnel.
-	merged, err := resolve.MergeSettings(&policy, c.args, c.annotations)
-	if err != nil {
-		return err
-	}
-	c.settings = merged.Settings
-	c.values = merged.Values
-	return nil
-}
-
-// hasOwnSecret is false where the operator's default stands in.
-func (c *container) hasOwnSecret() bool { return c.settings.FromJob(settings.Secret) }

@@ -19,7 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-// This file holds what the OCI specification does not cover, and has to be read from an engine's own files.
+// This file holds what the OCI specification leaves out, and has to be read from an engine's own files.
 
 func (b *bundle) isPodmans() bool { return b.spec.Annotations["io.container.manager"] == "libpod" }
 
@@ -91,7 +91,7 @@ func (b *bundle) name() string {
 }
 
 // checkImage refuses settings that may be an image's. podman before 4.6 passes the annotations of an image's
-// manifest on, and nothing then tells them from the operator's.
+// manifest on, and nothing then distinguishes them from the operator's.
 func (b *bundle) checkImage() error {
 	if !b.isPodmans() || !slices.ContainsFunc(slices.Collect(maps.Keys(b.spec.Annotations)), settings.IsAnnotation) {
 		return nil
@@ -127,7 +127,7 @@ func hasDockersResolver(pid int) bool {
 	return err != nil || bytes.Contains(sockets, address)
 }
 
-// A hostConfig is what the user has told Docker about a container.
+// A hostConfig is what the user has asked of Docker for a container.
 type hostConfig struct {
 	DNS           []string
 	RestartPolicy struct{ Name string }

@@ -63,7 +63,7 @@ func (m shim) pid() int {
 	return pid
 }
 
-// engineIsAtLeast is false where podman does not tell its version.
+// engineIsAtLeast is false where podman does not report its version.
 func (m shim) engineIsAtLeast(wantMajor, wantMinor int) bool {
 	output, _ := exec.Command(m.engine, "--version").Output()
 	_, version, _ := bytes.Cut(output, []byte("version "))

@@ -43,8 +43,14 @@ func New(o *strictjson.Object, field string, passed ...string) *Store {
 
 // Locate returns the path of the single-file form.
 func (s *Store) Locate(ref store.Ref) (string, error) {
+	single, _, err := s.forms(ref)
+	return filepath.Join(s.dir, single), err
+}
+
+// forms returns where in the store's folder a secret is if it is a single file, and where if it is a folder.
+func (s *Store) forms(ref store.Ref) (single, folder string, err error) {
 	path, err := ref.Expand(s.path, ref.Name)
-	return filepath.Join(s.dir, cmp.Or(s.only, path+suffix)), err
+	return cmp.Or(s.only, path+suffix), cmp.Or(s.only, path), err
 }
 
 // Fetch reads the secret. It follows symbolic links only while they stay inside the folder.
@@ -63,9 +69,8 @@ func (s *Store) Describe(ctx context.Context, ref store.Ref) (store.Item, error)
 // Missing says why a secret is not there, if it is not. It lists no folder of servers.
 func (s *Store) Missing(ctx context.Context, ref store.Ref) error {
 	_, err := s.await(ctx, func(r *reader) (store.Item, error) {
-		path, err := ref.Expand(s.path, ref.Name)
-		single := cmp.Or(s.only, path+suffix)
-		if err == nil && r.stat(single) == nil && r.stat(cmp.Or(s.only, path)) == nil {
+		single, folder, err := s.forms(ref)
+		if err == nil && r.stat(single) == nil && r.stat(folder) == nil {
 			err = r.missing(single)
 		}
 		return store.Item{}, err
@@ -78,24 +83,19 @@ func (s *Store) Missing(ctx context.Context, ref store.Ref) error {
 
 // await leaves f behind when ctx ends, since a read from a hung network mount cannot be interrupted.
 func (s *Store) await(ctx context.Context, f func(*reader) (store.Item, error)) (store.Item, error) {
-	type outcome struct {
-		item store.Item
-		err  error
-	}
-	done := make(chan outcome, 1)
+	var item store.Item // It is read only after f has returned.
+	done := make(chan error, 1)
 	go func() {
 		r, err := s.open()
-		if err != nil {
-			done <- outcome{err: err}
-			return
+		if err == nil {
+			item, err = f(r)
+			r.close()
 		}
-		defer r.close()
-		item, err := f(r)
-		done <- outcome{item, err}
+		done <- err
 	}()
 	select {
-	case o := <-done:
-		return o.item, o.err
+	case err := <-done:
+		return item, err
 	case <-ctx.Done():
 		return store.Item{}, fault.New(fault.TryAgain, "the folder %q did not answer in time: check its mount, or raise timeout", s.dir)
 	}

@@ -1,7 +1,6 @@
 package file
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -48,14 +47,13 @@ type file struct {
 	isSpare     bool
 }
 
-// list calls entering with each of the secret's folders, before it looks into that.
+// list calls entering with each of the secret's folders, before it lists that.
 func (s *Store) list(r *reader, ref store.Ref, entering func(folder string)) (l listing, err error) {
-	l.path, err = ref.Expand(s.path, ref.Name)
+	single, folder, err := s.forms(ref)
 	if err != nil {
 		return l, err
 	}
-	single := cmp.Or(s.only, l.path+suffix)
-	l.path = cmp.Or(s.only, l.path)
+	l.path = folder
 	_, fileErr := r.root.Stat(single)
 	info, folderErr := r.root.Stat(l.path)
 	isFolder := folderErr == nil && info.IsDir()

@@ -77,7 +77,7 @@ func (r *reader) unreadable(path string, err error) error {
 	return fault.New(fault.Denied, "cannot read %q (links must be relative and stay inside the store's folder): %w", r.full(path), err)
 }
 
-// identify returns what tells a folder from another that comes to stand in its place.
+// identify returns what distinguishes a folder from another that comes to stand in its place.
 func (r *reader) identify(folder string) string {
 	info := r.stat(folder)
 	if info == nil {

@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	// A change is told once the folders have been quiet for quietTime, or else at the next tick.
+	// A change is reported once the folders have been quiet for quietTime, or else at the next tick.
 	quietTime = 200 * time.Millisecond
-	// tick is also how often a watch looks for what inotify does not tell of: a mount, and a new folder in the store's place.
+	// tick is also how often a watch polls for what inotify does not report: a mount, and a new folder in the store's place.
 	tick = time.Second
 )
 
@@ -85,21 +85,21 @@ type round struct {
 	failed  chan<- error
 }
 
-// stamp watches each folder before it looks into that, so that no later change is missed. Many workloads may share a secret.
+// stamp watches each folder before it lists that, so that no later change is missed. Many workloads may share a secret.
 func (r *round) stamp(ref store.Ref) store.Stamp {
-	path, _ := ref.Expand(r.path, ref.Name) // It has been fetched from there.
-	stamp, known := r.stamps[path]
+	single, folder, _ := r.forms(ref) // It has been fetched from there.
+	stamp, known := r.stamps[folder]
 	if !known {
-		r.watchDownTo(filepath.Join(r.dir, cmp.Or(r.only, path)))
-		r.follow(filepath.Join(r.dir, cmp.Or(r.only, path+suffix)))
-		stamp = r.look(ref)
-		r.stamps[path] = stamp
+		r.watchDownTo(filepath.Join(r.dir, folder))
+		r.follow(filepath.Join(r.dir, single))
+		stamp = r.snapshot(ref)
+		r.stamps[folder] = stamp
 	}
 	return stamp
 }
 
-// look tells one cause of a secret's absence from another, since a store that is away cuts no tunnel and a deletion does.
-func (r *round) look(ref store.Ref) store.Stamp {
+// snapshot gives each cause of a secret's absence a stamp of its own. A deletion revokes a tunnel, and a store that is away does not.
+func (r *round) snapshot(ref store.Ref) store.Stamp {
 	reader, err := r.open()
 	if err != nil {
 		return store.Stamp{More: err.Error()}
@@ -154,7 +154,7 @@ func (r *round) add(path string) {
 	}
 }
 
-// isBeingWritten reports whether a process has a file open for writing, where the kernel can tell.
+// isBeingWritten reports whether a process has a file open for writing, where the kernel knows that.
 func isBeingWritten(f *os.File) bool {
 	_, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
 	if err == nil {

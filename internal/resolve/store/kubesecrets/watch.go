@@ -37,18 +37,18 @@ func (s *Store) Watch(ctx context.Context, ref store.Ref, seen func(store.State)
 		return err
 	}
 	path += "?fieldSelector=" + url.QueryEscape("metadata.name="+ref.Name)
-	tell := func(version string) {
+	report := func(version string) {
 		seen(func(store.Ref) store.Stamp { return store.Stamp{Version: version} })
 	}
-	from, err := s.list(ctx, path, tell)
+	from, err := s.list(ctx, path, report)
 	for err == nil {
-		from, err = s.watch(ctx, path, from, tell)
+		from, err = s.watch(ctx, path, from, report)
 	}
 	return err
 }
 
 // list returns the resourceVersion to watch from. The API server answers from its cache.
-func (s *Store) list(ctx context.Context, path string, tell func(version string)) (from string, err error) {
+func (s *Store) list(ctx context.Context, path string, report func(version string)) (from string, err error) {
 	ctx, cancel := context.WithTimeout(remote.Streaming(ctx), time.Minute)
 	defer cancel()
 	var list struct {
@@ -65,12 +65,12 @@ func (s *Store) list(ctx context.Context, path string, tell func(version string)
 	for _, item := range list.Items {
 		version = item.Metadata.ResourceVersion
 	}
-	tell(version)
+	report(version)
 	return list.Metadata.ResourceVersion, nil
 }
 
 // watch returns where the next is to go on, once this one has lasted its time.
-func (s *Store) watch(ctx context.Context, path, from string, tell func(version string)) (next string, err error) {
+func (s *Store) watch(ctx context.Context, path, from string, report func(version string)) (next string, err error) {
 	lasts := watchFor + rand.N(watchFor)
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(remote.Streaming(ctx), lasts+time.Minute)
@@ -95,9 +95,9 @@ func (s *Store) watch(ctx context.Context, path, from string, tell func(version 
 			from = event.Object.Metadata.ResourceVersion
 			switch event.Type {
 			case "ADDED", "MODIFIED":
-				tell(from)
+				report(from)
 			case "DELETED":
-				tell("")
+				report("")
 			}
 		}
 	})

@@ -224,7 +224,7 @@ func (l login) risksLockout(status int) bool {
 	return l.method == "approle" && (status == http.StatusBadRequest || status == http.StatusForbidden)
 }
 
-// A loginError tells a refused login from a refused read.
+// A loginError distinguishes a refused login from a refused read.
 type loginError struct{ error }
 
 func (e loginError) Unwrap() error { return e.error }
