@@ -110,14 +110,14 @@ func (c *confined) run() (code int, err error) {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
 		defer masks.close()
+		if err := dropNetworkCapabilities(); err != nil {
+			return fmt.Errorf("cannot confine the program: %w", err)
+		}
 		endLeftovers, err := startReaper()
 		if err != nil {
 			return fmt.Errorf("cannot confine the program: %w", err)
 		}
 		defer func() { c.leftovers = endLeftovers() }()
-		if err := dropNetworkCapabilities(); err != nil {
-			return fmt.Errorf("cannot confine the program: %w", err)
-		}
 		if err := c.cmd.Start(); err != nil {
 			code = exitCannotRun
 			return explainStart(err)
