@@ -27,20 +27,21 @@ const marker = "# Written by keybridgectl.\n"
 
 // resolversOf returns the tunnel's own, or else those of the node's that are not on its loopback, where systemd-resolved has its stub.
 func resolversOf(own types.DNS) (servers, search []string) {
-	servers, search = own.Nameservers, own.Search
+	if len(own.Nameservers) > 0 {
+		return own.Nameservers, own.Search
+	}
 	for _, path := range []string{"/etc/resolv.conf", resolvedFolder + "/resolv.conf"} {
 		onNode, domains := ReadResolvConf(path)
-		if len(servers) > 0 || onNode == nil && domains == nil {
-			continue
-		}
-		search = domains
 		for _, addr := range onNode {
 			if !addr.IsLoopback() && addr.Zone() == "" {
 				servers = append(servers, addr.String())
 			}
 		}
+		if servers != nil {
+			return servers, domains
+		}
 	}
-	return servers, search
+	return nil, nil
 }
 
 // resolverFiles returns the content of the files of /etc that a namespace has its own of.
