@@ -36,7 +36,7 @@ func (c *cli) agent() *cobra.Command {
 		Example: "  keybridgectl agent --interval 1m\n  podman unshare keybridgectl agent --listen ''",
 	}
 	syncer := c.syncFlags(cmd)
-	interval := cmd.Flags().Duration("interval", defaultInterval, "the mean time between passes")
+	interval := cmd.Flags().Duration("interval", defaultInterval, "the mean time between resyncs")
 	node := cmd.Flags().String("kubernetes-node", "", "inside the DaemonSet, the node's name: write Events and readiness gates on its pods")
 	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz, or empty for nowhere")
 	cmd.Args = cobra.MatchAll(cobra.NoArgs, cmd.Args, func(*cobra.Command, []string) error {

@@ -102,12 +102,12 @@ func (c *cli) runWithoutRoot(o runner.Options, program runner.Program) (int, err
 		return runner.ExitFailed, err
 	}
 	defer announcement.Close()
-	program.Agent = c.lookAfter
+	program.Agent = c.runOwnAgent
 	return runner.Run(c.dir(), o, program)
 }
 
-// lookAfter says only what is wrong, since it shares the terminal with the program.
-func (c *cli) lookAfter(ctx context.Context, own state.Key) {
+// runOwnAgent says only what is wrong, since it shares the terminal with the program.
+func (c *cli) runOwnAgent(ctx context.Context, own state.Key) {
 	// This keeps keys out of a core dump. The program has its own setting from its exec on.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		warn("there is no failover: " + fault.Message(err))

@@ -60,7 +60,7 @@ func (c *cli) sync() *cobra.Command {
 	force := cmd.Flags().Bool("force", false, "apply a secret's file even if it looks cut off or is still open for writing")
 	allowNarrower := cmd.Flags().Bool("allow-narrower", false,
 		"let running workloads reach in clear the destinations that their secrets have given up")
-	next := cmd.Flags().Bool("next", false, "move the workload's tunnel to its next server, even if this one answers")
+	next := cmd.Flags().Bool("next", false, "take the workload's tunnel to its next server, even if this one answers")
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, names []string) error {
 		if *next && len(names) == 0 {
 			return errors.New("--next needs a workload")

@@ -14,7 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// scanInterval is for what inotify does not tell of: a state folder that is mounted over, or made anew.
+// scanInterval is for what inotify does not report: a state folder that is mounted over, or made anew.
 const scanInterval = 10 * time.Second
 
 // scanPace keeps the start of an agent on a full node from opening every namespace at once.

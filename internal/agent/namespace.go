@@ -65,7 +65,7 @@ func (n *kernelNamespace) exists() bool {
 }
 
 func (n *kernelNamespace) poll(t *spec.Tunnel) ([]firewall.Traffic, error) {
-	// A frozen worker keeps its link, so no notification would tell of it.
+	// A frozen worker keeps its link, so no notification would report it.
 	if t.Choices.Engine == spec.EngineUserspace {
 		w := worker.In(n.folder)
 		w.Timeout = reconcile.InspectTimeout

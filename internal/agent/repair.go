@@ -31,7 +31,7 @@ func (c *controller) repair() work {
 func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err error) {
 	attachment := a.attachment(key)
 	defer attachment.Close()
-	// The change that the kernel has told of may be another call's, and is then over once that unlocks.
+	// The change that the kernel has reported may be another call's, and is then over once that unlocks.
 	err = attachment.LockAndLoad(ctx, key)
 	r := attachment.Record
 	if err != nil || r == nil || r.Phase != state.Ready {

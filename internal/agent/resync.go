@@ -17,8 +17,8 @@ import (
 // This file is the sync task, and the periodic resync that gives one to every attachment.
 
 const (
-	// resyncsPerAudit says how often a namespace is compared with its record although the kernel has told of no change.
-	// It tells of none in a WireGuard device.
+	// resyncsPerAudit says how often a namespace is compared with its record although the kernel has reported no change.
+	// It reports none in a WireGuard device.
 	resyncsPerAudit = 12
 	// What is due for all attachments at once is spread out: each gets pace, and they go in batches that wake the agent once.
 	pace, batchSize = 10 * time.Millisecond, 16

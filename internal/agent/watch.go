@@ -20,7 +20,7 @@ const (
 	shortestPause = 10 * time.Millisecond
 	// idlePause is how often the namespace of an idle tunnel is checked to be there still.
 	idlePause = 15 * time.Second
-	// pollPause takes its place while the controller waits for something of which no event tells.
+	// pollPause takes its place while the controller waits for something that no event reports.
 	pollPause = time.Second
 )
 
@@ -206,7 +206,7 @@ func (c *controller) ensureJobs() {
 	}
 }
 
-// beginIdling reports whether the kernel will tell of the next packet. An idle tunnel then costs nothing.
+// beginIdling reports whether the kernel will report the next packet. An idle tunnel then costs nothing.
 func (c *controller) beginIdling() bool {
 	t := c.tunnel
 	var err error

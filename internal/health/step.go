@@ -2,7 +2,7 @@ package health
 
 import "time"
 
-// An Event is what a caller has to tell.
+// An Event is what a caller has to report.
 type Event interface{ isEvent() }
 
 // Poll has the timestamps of each endpoint, which cost little to read.

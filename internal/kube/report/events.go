@@ -7,17 +7,17 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 )
 
-// A sight is one look at a tunnel.
-type sight struct {
+// A snapshot is a tunnel as it is at one moment.
+type snapshot struct {
 	reconcile.Condition
-	moves     int
+	failovers int
 	sharesKey bool
 	// trace is made once in each outage.
 	trace reconcile.Trace
 }
 
 // problem is the zero Event for a tunnel that works.
-func (s sight) problem() kube.Event {
+func (s snapshot) problem() kube.Event {
 	switch {
 	case s.Revoked:
 		return kube.Event{
@@ -38,7 +38,7 @@ func (s sight) problem() kube.Event {
 }
 
 // readiness is the status of the pod's condition, with its reason.
-func (s sight) readiness() (status string, why kube.Event) {
+func (s snapshot) readiness() (status string, why kube.Event) {
 	problem := s.problem()
 	switch {
 	case problem.Warning:
@@ -49,15 +49,15 @@ func (s sight) readiness() (status string, why kube.Event) {
 	return "True", kube.Event{Reason: "TunnelAnswers"}
 }
 
-// events returns what there is to say between two looks.
-func events(before, now sight, server, whyMoved string) (all []kube.Event) {
+// events returns what there is to say between two snapshots.
+func events(before, now snapshot, server, whyFailedOver string) (all []kube.Event) {
 	was := before.problem()
 	is := now.problem()
 	if is.Warning && is.Reason != was.Reason {
 		all = append(all, is)
 	}
-	if now.moves > before.moves {
-		message := fmt.Sprintf("The tunnel has moved on, and is now at the server %q: %s.", server, whyMoved)
+	if now.failovers > before.failovers {
+		message := fmt.Sprintf("The tunnel has failed over to the server %q: %s.", server, whyFailedOver)
 		all = append(all, kube.Event{Reason: "TunnelMoved", Message: message})
 	}
 	if was.Warning && !is.Warning {

@@ -26,8 +26,8 @@ const (
 	sweepInterval = 10 * time.Second
 	// maxUnsent bounds a pod's Events while the API server is away. The newest are kept.
 	maxUnsent = 8
-	// parallelLooks lets frozen workers be waited for beside the others.
-	parallelLooks = 32
+	// parallelSnapshots lets frozen workers be waited for beside the others.
+	parallelSnapshots = 32
 )
 
 // Reporter follows the tunnels of a node's pods.
@@ -48,12 +48,12 @@ type Reporter struct {
 // A pod is what has been seen of one tunnel, and what Kubernetes is yet to be told.
 type pod struct {
 	kube.PodRef
-	// looking is held during a look, so that the looks at one pod count in their order.
-	looking sync.Mutex
-	// looked is false until there is something in seen.
-	looked bool
-	seen   sight
-	unsent []kube.Event
+	// observing is held during an observation, so that those of one pod count in their order.
+	observing sync.Mutex
+	// isObserved is false until there is something in seen.
+	isObserved bool
+	seen       snapshot
+	unsent     []kube.Event
 	// gate is the condition's status and reason as it was last written: empty before that, and noGate for a pod without one.
 	gate string
 }
@@ -73,19 +73,19 @@ func (r *Reporter) Observe(key state.Key) {
 	if p == nil {
 		return
 	}
-	p.looking.Lock()
-	defer p.looking.Unlock()
+	p.observing.Lock()
+	defer p.observing.Unlock()
 	record, _ := r.Dir.Load(key) // It may have changed during the wait.
 	condition, err := r.condition(record)
 	if err != nil {
 		return
 	}
 	if r.podOf(key) != p {
-		return // Its DEL has begun during the look, and has removed the tunnel on purpose.
+		return // Its DEL has begun during the observation, and has removed the tunnel on purpose.
 	}
 	t := record.Tunnel()
 	sharers := r.Dir.Neighbours(key).On(t.Server().KeyClaim())
-	now := sight{Condition: condition, moves: record.Status.Failovers, sharesKey: sharers != nil}
+	now := snapshot{Condition: condition, failovers: record.Status.Failovers, sharesKey: sharers != nil}
 	if condition.Unanswered != 0 {
 		now.trace = p.seen.trace
 		if p.seen.Unanswered == 0 {
@@ -98,7 +98,7 @@ func (r *Reporter) Observe(key state.Key) {
 	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, record.Status.LastFailover.Why)...)
 	p.unsent = p.unsent[max(0, len(p.unsent)-maxUnsent):]
 	p.seen = now
-	p.looked = true
+	p.isObserved = true
 	select {
 	case r.wake <- struct{}{}:
 	default:
@@ -117,7 +117,7 @@ func (r *Reporter) podOf(key state.Key) *pod {
 	if r.pods[key] == nil {
 		id := record.Applied.Secret.Identity
 		r.pods[key] = &pod{
-			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: sight{moves: record.Status.Failovers},
+			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: snapshot{failovers: record.Status.Failovers},
 		}
 	}
 	return r.pods[key]
@@ -127,15 +127,15 @@ func (r *Reporter) podOf(key state.Key) *pod {
 func (r *Reporter) sweep(ctx context.Context) {
 	for {
 		keys, _ := r.Dir.All()
-		var looks errgroup.Group
-		looks.SetLimit(parallelLooks)
-		for _, key := range slices.AppendSeq(keys, maps.Keys(r.snapshot())) {
-			looks.Go(func() error {
+		var observations errgroup.Group
+		observations.SetLimit(parallelSnapshots)
+		for _, key := range slices.AppendSeq(keys, maps.Keys(r.allPods())) {
+			observations.Go(func() error {
 				r.Observe(key)
 				return nil
 			})
 		}
-		_ = looks.Wait()
+		_ = observations.Wait()
 		select {
 		case <-ctx.Done():
 			return
@@ -155,7 +155,7 @@ func (r *Reporter) Run(ctx context.Context) {
 		case <-r.wake:
 		}
 		var first error
-		for _, p := range r.snapshot() {
+		for _, p := range r.allPods() {
 			if err := r.send(ctx, p); !errors.Is(err, kubernetes.ErrNotFound) {
 				first = cmp.Or(first, err)
 			}
@@ -166,7 +166,7 @@ func (r *Reporter) Run(ctx context.Context) {
 	}
 }
 
-func (r *Reporter) snapshot() map[state.Key]*pod {
+func (r *Reporter) allPods() map[state.Key]*pod {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return maps.Clone(r.pods)
@@ -174,10 +174,10 @@ func (r *Reporter) snapshot() map[state.Key]*pod {
 
 func (r *Reporter) send(ctx context.Context, p *pod) error {
 	r.mu.Lock()
-	looked, seen, unsent := p.looked, p.seen, p.unsent
+	isObserved, seen, unsent := p.isObserved, p.seen, p.unsent
 	p.unsent = nil
 	r.mu.Unlock()
-	if !looked {
+	if !isObserved {
 		return nil
 	}
 	gateErr := r.setGate(ctx, p, seen)
@@ -192,7 +192,7 @@ func (r *Reporter) send(ctx context.Context, p *pod) error {
 	return gateErr
 }
 
-func (r *Reporter) setGate(ctx context.Context, p *pod, seen sight) error {
+func (r *Reporter) setGate(ctx context.Context, p *pod, seen snapshot) error {
 	if p.gate == "" {
 		hasGate, err := r.hasGate(ctx, p)
 		if err != nil {

@@ -55,8 +55,8 @@ func TestFrozenWorkerHoldsUpOnlyItsOwnPod(t *testing.T) {
 	case <-time.After(time.Minute):
 		require.FailNow(t, "the other pod waits too")
 	}
-	assert.Equal(t, "TunnelCut", r.snapshot()[other].unsent[0].Reason)
-	require.NoError(t, r.send(t.Context(), r.snapshot()[frozen]), "nothing is said of a pod before its first look")
+	assert.Equal(t, "TunnelCut", r.allPods()[other].unsent[0].Reason)
+	require.NoError(t, r.send(t.Context(), r.allPods()[frozen]), "nothing is said of a pod before its first look")
 }
 
 func TestPodThatIsBeingRemovedHasNoDeadTunnel(t *testing.T) {
@@ -72,14 +72,14 @@ func TestPodThatIsBeingRemovedHasNoDeadTunnel(t *testing.T) {
 	}
 	r.Observe(leaving)
 	r.Observe(staying)
-	assert.NotContains(t, r.snapshot(), leaving)
-	assert.Equal(t, "TunnelDead", r.snapshot()[staying].unsent[0].Reason)
+	assert.NotContains(t, r.allPods(), leaving)
+	assert.Equal(t, "TunnelDead", r.allPods()[staying].unsent[0].Reason)
 }
 
 func TestEventGivesTheTracesCause(t *testing.T) {
-	now := sight{trace: reconcile.Trace{Blocked: true, Finding: "a datagram is dropped", Cure: "accept it"}}
+	now := snapshot{trace: reconcile.Trace{Blocked: true, Finding: "a datagram is dropped", Cure: "accept it"}}
 	now.Unanswered = health.Silence
-	said := events(sight{}, now, "", "")
+	said := events(snapshot{}, now, "", "")
 	require.Len(t, said, 1)
 	assert.Equal(t, "The tunnel is unanswered (its server does not answer): a datagram is dropped: accept it.", said[0].Message)
 }
