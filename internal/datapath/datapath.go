@@ -56,6 +56,28 @@ type Difference struct {
 	Apply func() error
 }
 
+// Differences is the outcome of a comparison.
+type Differences []Difference
+
+// Add appends one that apply removes.
+func (d *Differences) Add(part Part, apply func() error) { *d = append(*d, Difference{part, apply}) }
+
+// Converge makes each comparison and removes its differences before the next. It returns the parts that it changed.
+func Converge(comparisons ...func() (Differences, error)) (changed []Part, err error) {
+	for _, compare := range comparisons {
+		differences, err := compare()
+		if err != nil {
+			return changed, err
+		}
+		parts, err := Apply(differences)
+		changed = append(changed, parts...)
+		if err != nil {
+			return changed, err
+		}
+	}
+	return changed, nil
+}
+
 // Apply removes differences in order, and returns the parts that it changed.
 func Apply(differences []Difference) (parts []Part, err error) {
 	for _, d := range differences {

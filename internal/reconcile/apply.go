@@ -16,7 +16,7 @@ import (
 
 // This file changes the namespace for Commit. Each part is compared first, so what is right is not touched.
 
-// apply gives the namespace a tunnel, which may be nil. All that the transaction holds stays protected.
+// apply gives the namespace a tunnel, which may be nil. What the former revision protects stays protected.
 func (a *Attachment) apply(t *spec.Tunnel) error {
 	if t == nil {
 		return nil
@@ -45,7 +45,7 @@ func (a *Attachment) filterFrames(t *spec.Tunnel) error {
 	return err
 }
 
-// narrow lets go of what the transaction has held beyond t.
+// narrow leaves the kill switch and the routes with only what t protects.
 func (a *Attachment) narrow(t *spec.Tunnel) error {
 	if err := a.install(firewall.PolicyOf(t)); err != nil {
 		return err
@@ -74,7 +74,7 @@ func (a *Attachment) install(policy firewall.Policy) error {
 // five seconds. Without keys it only keeps the protected destinations unreachable.
 func (a *Attachment) converge(t *spec.Tunnel) error {
 	if !t.HasKeys() {
-		parts, err := removeDifferences(a.compareRoutes(t))
+		parts, err := a.Datapath.SetRoutes(t)
 		a.Changes.touch(parts...)
 		return err
 	}
@@ -86,13 +86,17 @@ func (a *Attachment) converge(t *spec.Tunnel) error {
 			return err
 		}
 	}
-	parts, err := removeDifferences(link.CompareSettings, link.CompareAddresses, a.compareRoutes(t))
+	parts, err := datapath.Converge(link.CompareSettings, link.CompareAddresses)
+	if err != nil {
+		return err
+	}
+	routeParts, err := a.Datapath.SetRoutes(t)
 	if err != nil {
 		return err
 	}
 	deviceParts, err := a.configure(t)
 	if !isNew {
-		a.Changes.touch(slices.Concat(parts, deviceParts)...)
+		a.Changes.touch(slices.Concat(parts, routeParts, deviceParts)...)
 	}
 	return err
 }
@@ -137,14 +141,14 @@ func (a *Attachment) followZones(to *spec.Tunnel) error {
 	case to == nil:
 		return nil
 	case from != nil && slices.Equal(from.Spec.Zones, to.Spec.Zones):
-		return a.tellForwarder(to)
+		return a.setForwarderServers(to)
 	}
 	return a.runForwarder(to)
 }
 
 // runForwarder starts, replaces or stops the forwarder, as the tunnel needs.
 func (a *Attachment) runForwarder(t *spec.Tunnel) error {
-	if err := a.tellForwarder(t); err != nil {
+	if err := a.setForwarderServers(t); err != nil {
 		return err
 	}
 	f := a.forwarder()
@@ -158,12 +162,12 @@ func (a *Attachment) runForwarder(t *spec.Tunnel) error {
 	return f.Replace(a.NS, t.Spec.Zones, a.Entry.Helpers)
 }
 
-func (a *Attachment) tellForwarder(t *spec.Tunnel) error {
+func (a *Attachment) setForwarderServers(t *spec.Tunnel) error {
 	if len(t.Spec.Zones) == 0 {
 		return nil
 	}
 	if err := a.forwarder().SetServers(t.Server().DNS); err != nil {
-		return fmt.Errorf("cannot tell the forwarder its servers: %w", err)
+		return fmt.Errorf("cannot give the forwarder its servers: %w", err)
 	}
 	return nil
 }

@@ -5,7 +5,7 @@
 //	Choose(applied, wanted, observed)   the next revision, without I/O or a clock
 //	Commit(next)                        save as pending, apply, confirm, promote; or else roll back
 //
-// ADD, sync, a move, a probed MTU and a forwarded port differ only in what they hand to [Choose].
+// ADD, sync, a failover, a probed MTU and a forwarded port differ only in what they hand to [Choose].
 //
 // Nothing is touched before the record names it, and nothing stops being protected before the
 // record has given it up. A call can therefore be killed anywhere, and the next one goes on from there.
@@ -18,7 +18,6 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -179,31 +178,8 @@ func (a *Attachment) RemoveCgroup() error { return a.worker().Cgroup().Remove() 
 
 // RemoveKillSwitch takes the routes, the rules and the kill switch away.
 func (a *Attachment) RemoveKillSwitch() error {
-	if _, err := removeDifferences(a.compareRoutes(nil)); err != nil {
+	if _, err := a.Datapath.SetRoutes(nil); err != nil {
 		return err
 	}
 	return a.Datapath.Remove()
-}
-
-func (a *Attachment) compareRoutes(t *spec.Tunnel) comparison {
-	return func() ([]datapath.Difference, error) { return a.Datapath.CompareRoutes(t) }
-}
-
-// A comparison finds the differences in one part of the tunnel.
-type comparison func() ([]datapath.Difference, error)
-
-// removeDifferences returns the parts that it has changed.
-func removeDifferences(comparisons ...comparison) (changed []datapath.Part, err error) {
-	for _, compare := range comparisons {
-		differences, err := compare()
-		if err != nil {
-			return changed, err
-		}
-		parts, err := datapath.Apply(differences)
-		changed = append(changed, parts...)
-		if err != nil {
-			return changed, err
-		}
-	}
-	return changed, nil
 }

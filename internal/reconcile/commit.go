@@ -90,9 +90,9 @@ func (a *Attachment) claimKeyOf(next *state.Revision) error {
 	if next.Tunnel == nil {
 		return nil
 	}
-	seat := next.Tunnel.Server().KeyClaim()
-	err := a.Entry.ClaimKey(seat)
-	others := a.Dir.Neighbours(a.Record.Key).On(seat)
+	claim := next.Tunnel.Server().KeyClaim()
+	err := a.Entry.ClaimKey(claim)
+	others := a.Dir.Neighbours(a.Record.Key).On(claim)
 	if len(others) > 0 && !a.tx.staged {
 		a.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: "+
 			"give each replica its own secret, as in vpn-{index}, or use a ticket", "secret", next.Secret.Name, "other", others[0].String())
@@ -139,7 +139,7 @@ func statusAfter(s state.Status, from, to *spec.Tunnel) state.Status {
 	if from == nil || to == nil {
 		return s
 	}
-	// A tunnel that is cut gets its keys only from its secret.
+	// A tunnel that is revoked gets its keys only from its secret.
 	s.Revoked = s.Revoked && !to.HasKeys()
 	if !slices.Equal(from.Endpoints(), to.Endpoints()) {
 		s.Tried = nil
@@ -255,7 +255,7 @@ func (a *Attachment) Revoke() error {
 		a.Changes.Remark("cut the tunnel")
 	}
 	if err != nil {
-		return fmt.Errorf("cannot cut the tunnel: %w", err)
+		return fmt.Errorf("cannot revoke the tunnel's keys: %w", err)
 	}
 	return a.UpdateStatus(func(s *state.Status) { s.Revoked = true })
 }

@@ -26,8 +26,8 @@ type Datapath interface {
 	Remove() error
 
 	Link(t *spec.Tunnel) Link
-	// CompareRoutes takes nil where there are to be none.
-	CompareRoutes(t *spec.Tunnel) ([]datapath.Difference, error)
+	// SetRoutes takes nil where there are to be none, and returns the parts that it has changed.
+	SetRoutes(t *spec.Tunnel) ([]datapath.Part, error)
 	// LinkMTU returns zero if there is no such interface.
 	LinkMTU(name string) (int, error)
 	// IsRouted reports whether the tunnel's own datagrams have a route to addr, and MTUTo returns that route's MTU or zero.
@@ -48,8 +48,8 @@ type Link interface {
 	LostIPv6() bool
 	Create() error
 	Remove() error
-	CompareSettings() ([]datapath.Difference, error)
-	CompareAddresses() ([]datapath.Difference, error)
+	CompareSettings() (datapath.Differences, error)
+	CompareAddresses() (datapath.Differences, error)
 	Device() (*wgtypes.Device, error)
 	LiveDevice() (*wgtypes.Device, error)
 	Configure() ([]datapath.Part, error)
@@ -74,8 +74,8 @@ func (l linux) Link(t *spec.Tunnel) Link {
 	return link
 }
 
-func (l linux) CompareRoutes(t *spec.Tunnel) ([]datapath.Difference, error) {
-	return l.a.routing(t).Compare()
+func (l linux) SetRoutes(t *spec.Tunnel) ([]datapath.Part, error) {
+	return datapath.Converge(l.a.routing(t).Compare)
 }
 
 func (l linux) LinkMTU(name string) (int, error) {

@@ -42,7 +42,7 @@ type Report struct {
 
 	// cures has those that differ from the flag's usual one.
 	cures map[Flag]string
-	seat  spec.KeyClaim
+	claim spec.KeyClaim
 }
 
 // Advice returns what one of the report's flags means, and its cure.
@@ -72,21 +72,13 @@ type TunnelReport struct {
 	Failovers int    `json:"moves"`
 	MTU       int    `json:"mtu"`
 	// LastFailover is nil before the first.
-	LastFailover *FailoverReport `json:"lastMove,omitempty"`
+	LastFailover *state.Failover `json:"lastMove,omitempty"`
 	// RoundTrip is how long the latest handshake took, in seconds, where that is known.
 	RoundTrip float64 `json:"roundTripSeconds,omitempty"`
 	// Ticket is the id of the server's, if it is one.
 	Ticket string `json:"ticket,omitempty"`
 	// ForwardedPort is nil unless one is wanted, and zero while there is none.
 	ForwardedPort *uint16 `json:"forwardedPort,omitempty"`
-}
-
-// FailoverReport is a [state.Failover].
-type FailoverReport struct {
-	At   time.Time `json:"at"`
-	From string    `json:"from"`
-	To   string    `json:"to"`
-	Why  string    `json:"why"`
 }
 
 // A SecretCheck says why a record's secret is not in its store, or returns nil.
@@ -114,7 +106,7 @@ func flagReusedKeys(reports []*Report) {
 	users := map[spec.KeyClaim][]*Report{}
 	for _, report := range reports {
 		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
-			users[report.seat] = append(users[report.seat], report)
+			users[report.claim] = append(users[report.claim], report)
 		}
 	}
 	for _, sharing := range users {
@@ -168,7 +160,7 @@ func inspect(dir state.Dir, key state.Key, missing SecretCheck) *Report {
 
 	a := inspecting(dir, record)
 	defer a.Close()
-	err = a.Enter(record.NetNS.Open())
+	err = a.EnterNamespaceOf(record)
 	switch {
 	case errors.Is(err, netns.ErrGone):
 		report.flag(true, FlagGone)
@@ -185,7 +177,7 @@ func inspect(dir state.Dir, key state.Key, missing SecretCheck) *Report {
 	return report
 }
 
-// reportOf returns what a record alone tells.
+// reportOf returns what can be known from a record alone.
 func reportOf(r *state.Record) *Report {
 	report := &Report{Key: r.Key, Phase: r.Phase, Name: r.Name, Addresses: []netip.Prefix{}, Flags: []Flag{}}
 	secret := r.Revision().Secret
@@ -194,15 +186,15 @@ func reportOf(r *state.Record) *Report {
 		report.Workload = cmp.Or(secret.Pod, secret.Workload)
 	}
 	if t := r.Tunnel(); t != nil {
-		report.seat = t.Server().KeyClaim()
+		report.claim = t.Server().KeyClaim()
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
 			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Failovers: r.Status.Failovers, MTU: t.Choices.MTU,
 			Ticket: t.Server().Ticket.ID,
 		}
-		if move := r.Status.LastFailover; !move.At.IsZero() {
-			report.Tunnel.LastFailover = new(FailoverReport(move))
+		if last := r.Status.LastFailover; !last.At.IsZero() {
+			report.Tunnel.LastFailover = &last
 		}
 	}
 	return report

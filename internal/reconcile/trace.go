@@ -84,7 +84,7 @@ func (t *tracer) traceRecord(dir state.Dir, r *state.Record) Trace {
 	}
 	a := inspecting(dir, r)
 	defer a.Close()
-	if err := a.Enter(r.NetNS.Open()); err != nil {
+	if err := a.EnterNamespaceOf(r); err != nil {
 		return untraced
 	}
 	tunnel := a.likelyTunnel()
@@ -111,9 +111,9 @@ func (t *tracer) trace(a *Attachment, tunnel *spec.Tunnel) Trace {
 	}
 	trace := Trace{Finding: "it has no endpoint", Cure: "have a peer call it"}
 	for _, endpoint := range tunnel.Endpoints() {
-		j := t.follow(a, endpoint)
-		j.publicKey = tunnel.Server().PublicKey
-		trace = j.judge()
+		d := t.follow(a, endpoint)
+		d.publicKey = tunnel.Server().PublicKey
+		trace = d.judge()
 		if trace.Blocked {
 			break
 		}
@@ -121,36 +121,36 @@ func (t *tracer) trace(a *Attachment, tunnel *spec.Tunnel) Trace {
 	return trace
 }
 
-func (t *tracer) follow(a *Attachment, endpoint netip.AddrPort) journey {
-	j := journey{endpoint: endpoint, masquerades: len(a.Record.Masquerade) > 0}
+func (t *tracer) follow(a *Attachment, endpoint netip.AddrPort) tracedDatagram {
+	d := tracedDatagram{endpoint: endpoint, masquerades: len(a.Record.Masquerade) > 0}
 	send := func(payload []byte) error { return probe.SendBeside(a.NS, endpoint, payload) }
 	var err error
-	j.onNode, err = t.node.Follow(send)
+	d.onNode, err = t.node.Follow(send)
 	if errors.Is(err, unix.EPERM) {
-		j.refused = true
-		j.inWorkload = followRefused(a, send)
+		d.refused = true
+		d.inWorkload = followRefused(a, send)
 	}
-	j.hop = routing.NextHopTo(a.NS, endpoint.Addr())
-	j.nodeRoutes = routing.RoutedOnNode(endpoint.Addr())
-	j.nodeForwards = isForwarding(endpoint.Addr())
-	if j.onNode.Reached == firewall.Left && j.onNode.Source == j.hop.Source {
-		j.wasTranslated = t.translated()[j.hop.Source]
+	d.hop = routing.NextHopTo(a.NS, endpoint.Addr())
+	d.nodeRoutes = routing.RoutedOnNode(endpoint.Addr())
+	d.nodeForwards = isForwarding(endpoint.Addr())
+	if d.onNode.Reached == firewall.Left && d.onNode.Source == d.hop.Source {
+		d.wasTranslated = t.translated()[d.hop.Source]
 	}
-	return j
+	return d
 }
 
 // followRefused finds the chain of the workload's own that has dropped a datagram.
-func followRefused(a *Attachment, send func([]byte) error) firewall.Trail {
+func followRefused(a *Attachment, send func([]byte) error) firewall.Trace {
 	inside, err := firewall.OpenTracer(a.NS.Fd())
 	if err != nil {
-		return firewall.Trail{}
+		return firewall.Trace{}
 	}
 	defer inside.Close()
-	trail, _ := inside.Follow(func(payload []byte) error {
+	trace, _ := inside.Follow(func(payload []byte) error {
 		_ = send(payload) // It is refused again.
 		return nil
 	})
-	return trail
+	return trace
 }
 
 func forwardingSysctl(to netip.Addr) string {

@@ -141,7 +141,7 @@ func shareKeys(server *spec.Server, inUse spec.Server) {
 	server.Peers = peers
 }
 
-// isRotation tells a new private or preshared key for one server from a move to another. Either tunnel may be nil.
+// isRotation tells a new private or preshared key for one server from a failover to another. Either tunnel may be nil.
 func isRotation(from, to *spec.Tunnel) bool {
 	if from == nil || to == nil || !isSameServer(from, to) {
 		return false

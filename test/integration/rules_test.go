@@ -52,8 +52,8 @@ func outward(call lab.Call) func(*ruleLab) (*lab.Arrivals, func()) {
 	return func(l *ruleLab) (*lab.Arrivals, func()) { return attempt(l.w.Host, l.Internet, call) }
 }
 
-// trial admits one endpoint. Neither another port of it nor a packet without the mark gets there in clear.
-func trial(addr string) func(*ruleLab) (*lab.Arrivals, func()) {
+// handshakeProbe admits one endpoint. Neither another port of it nor a packet without the mark gets there in clear.
+func handshakeProbe(addr string) func(*ruleLab) (*lab.Arrivals, func()) {
 	return func(l *ruleLab) (*lab.Arrivals, func()) {
 		ns, err := recordOf(l.Lab, l.w).NetNS.Open()
 		require.NoError(l, err)
@@ -180,8 +180,8 @@ var ruleCases = []ruleCase{
 	{rule: "egress: loopback", admits: true, arrange: pingBack(workload, "127.0.0.1")},
 	{rule: "egress: the tunnel's own datagrams, IPv4", admits: true, arrange: outward(lab.Call{Addr: lab.Inside4})},
 	{rule: "egress: the tunnel's own datagrams, IPv6", admits: true, secret: endpointAt(lab.Endpoint6), arrange: outward(lab.Call{Addr: lab.Inside4})},
-	{rule: "egress: a trial handshake, IPv4", admits: true, arrange: trial(lab.Outside4)},
-	{rule: "egress: a trial handshake, IPv6", admits: true, arrange: trial(lab.Outside6)},
+	{rule: "egress: a trial handshake, IPv4", admits: true, arrange: handshakeProbe(lab.Outside4)},
+	{rule: "egress: a trial handshake, IPv6", admits: true, arrange: handshakeProbe(lab.Outside6)},
 	{rule: "egress: to a former endpoint", secret: split, arrange: func(l *ruleLab) (*lab.Arrivals, func()) {
 		near, _, _ := formerEndpoint(l)
 		return l.Internet.Arrivals(), func() { _, _ = near.Write([]byte("?")) }

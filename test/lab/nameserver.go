@@ -13,9 +13,9 @@ import (
 // NameServer answers every name, and logs all that it is sent. A TXT answer is its own address. Names
 // that begin with "big." get more than a datagram holds.
 type NameServer struct {
-	mu   sync.Mutex
-	log  []string
-	mute bool
+	mu     sync.Mutex
+	log    []string
+	silent bool
 	// addresses has the IPv4 addresses of some names.
 	addresses map[string]string
 }
@@ -34,22 +34,22 @@ func (h *Host) NameServer(addr string, port uint16) *NameServer {
 		return err
 	})
 	for _, server := range []*dns.Server{udp, tcp} {
-		server.MsgInvalidFunc = func(data []byte, _ error) { n.note(string(data)) }
+		server.MsgInvalidFunc = func(data []byte, _ error) { n.record(string(data)) }
 		go func() { _ = server.ActivateAndServe() }()
 	}
 	h.t.Cleanup(func() { _, _ = udp.PacketConn.Close(), tcp.Listener.Close() })
 	return n
 }
 
-func (n *NameServer) note(text string) (mute bool) {
+func (n *NameServer) record(text string) (silent bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.log = append(n.log, strings.ToLower(text))
-	return n.mute
+	return n.silent
 }
 
 func (n *NameServer) answer(w dns.ResponseWriter, query *dns.Msg, addr string) {
-	if n.note(query.String()) || len(query.Question) == 0 {
+	if n.record(query.String()) || len(query.Question) == 0 {
 		return
 	}
 	name, reply, records := query.Question[0].Name, new(dns.Msg).SetReply(query), 1
@@ -103,10 +103,10 @@ func (n *NameServer) Log() string {
 }
 
 // Mute makes it go on logging, and answer or not.
-func (n *NameServer) Mute(mute bool) {
+func (n *NameServer) Mute(silent bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.mute = mute
+	n.silent = silent
 }
 
 // Exchange sends one DNS message from this host. Port 53 is the default.

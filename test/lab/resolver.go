@@ -12,10 +12,10 @@ import (
 
 // Resolver is the node's DNS server. It knows [GatewayName], and the names below it.
 type Resolver struct {
-	mu    sync.Mutex
-	addrs []string
-	mute  bool
-	// unanswered holds the names that have been asked while it was mute.
+	mu     sync.Mutex
+	addrs  []string
+	silent bool
+	// unanswered holds the names that have been asked while it was silent.
 	unanswered map[string]bool
 	// Queries counts those that have come.
 	Queries atomic.Int32
@@ -45,7 +45,7 @@ func (l *Lab) Resolver(addrs ...string) *Resolver {
 func (r *Resolver) Move(addrs ...string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.addrs, r.mute = addrs, len(addrs) == 0
+	r.addrs, r.silent = addrs, len(addrs) == 0
 	r.unanswered = map[string]bool{}
 }
 
@@ -65,7 +65,7 @@ func (r *Resolver) answer(query []byte) []byte {
 		return nil
 	}
 	question := m.Questions[0]
-	if r.mute {
+	if r.silent {
 		r.unanswered[question.Name.String()] = true
 		return nil
 	}

@@ -51,12 +51,12 @@ func (l link) replace(step Step, d *wgtypes.Device) error {
 	})
 }
 
-func (l link) CompareSettings() ([]datapath.Difference, error) {
+func (l link) CompareSettings() (datapath.Differences, error) {
 	isRight := l.ns.State().MTU == l.Choices.MTU
 	return l.ns.difference(isRight, datapath.PartLinkSettings, SetLink, func(s *State) { s.MTU = l.Choices.MTU }), nil
 }
 
-func (l link) CompareAddresses() ([]datapath.Difference, error) {
+func (l link) CompareAddresses() (datapath.Differences, error) {
 	wanted := l.Server().Addresses
 	isRight := slices.Equal(l.ns.State().Addresses, wanted)
 	return l.ns.difference(isRight, datapath.PartAddresses, SetAddresses, func(s *State) { s.Addresses = wanted }), nil

@@ -158,7 +158,7 @@ func (ns *Namespace) do(step Step, f func(*State) error) error {
 }
 
 // difference returns a step that is to be made, unless the namespace is right already.
-func (ns *Namespace) difference(isRight bool, part datapath.Part, step Step, change func(*State)) []datapath.Difference {
+func (ns *Namespace) difference(isRight bool, part datapath.Part, step Step, change func(*State)) datapath.Differences {
 	if isRight {
 		return nil
 	}
@@ -168,7 +168,7 @@ func (ns *Namespace) difference(isRight bool, part datapath.Part, step Step, cha
 			return nil
 		})
 	}
-	return []datapath.Difference{{Part: part, Apply: apply}}
+	return datapath.Differences{{Part: part, Apply: apply}}
 }
 
 // Owner implements [reconcile.Datapath].
@@ -233,14 +233,14 @@ func (ns *Namespace) Remove() error {
 // Link implements [reconcile.Datapath].
 func (ns *Namespace) Link(t *spec.Tunnel) reconcile.Link { return link{ns, t} }
 
-// CompareRoutes implements [reconcile.Datapath].
-func (ns *Namespace) CompareRoutes(t *spec.Tunnel) ([]datapath.Difference, error) {
+// SetRoutes implements [reconcile.Datapath].
+func (ns *Namespace) SetRoutes(t *spec.Tunnel) ([]datapath.Part, error) {
 	var wanted []netip.Prefix
 	if t != nil {
 		wanted = t.Spec.Protected
 	}
 	isRight := slices.Equal(ns.State().Routes, wanted)
-	return ns.difference(isRight, datapath.PartRoutes, SetRoutes, func(s *State) { s.Routes = wanted }), nil
+	return datapath.Apply(ns.difference(isRight, datapath.PartRoutes, SetRoutes, func(s *State) { s.Routes = wanted }))
 }
 
 // LinkMTU implements [reconcile.Datapath].

@@ -151,9 +151,8 @@ func tryKillSwitch() error {
 		}
 		defer killSwitch.Close()
 		_, _, installErr := killSwitch.Install(state.Key{}.Owner(), firewall.PolicyOf(sample))
-		differences, compareErr := routing.Routing{NS: ns, Tunnel: sample}.Compare()
-		_, routeErr := datapath.Apply(differences)
-		return errors.Join(installErr, compareErr, routeErr)
+		_, routeErr := datapath.Converge(routing.Routing{NS: ns, Tunnel: sample}.Compare)
+		return errors.Join(installErr, routeErr)
 	})
 	if err != nil {
 		return fmt.Errorf("run as root, on Linux 5.14 or later with nftables, conntrack, NAT and policy routing: %s", fault.Message(err))

@@ -92,13 +92,8 @@ func (f family) address(offset uint32) *expr.Payload {
 func from(name string) clause { return equal(meta(expr.MetaKeyIIFNAME), []byte(name+"\x00")...) }
 func via(name string) clause  { return equal(meta(expr.MetaKeyOIFNAME), []byte(name+"\x00")...) }
 
-func notFrom(name string) clause {
-	return clause{meta(expr.MetaKeyIIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(name + "\x00")}}
-}
-
-func notVia(name string) clause {
-	return clause{meta(expr.MetaKeyOIFNAME), &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte(name + "\x00")}}
-}
+func notFrom(name string) clause { return negate(from(name)) }
+func notVia(name string) clause  { return negate(via(name)) }
 
 // TCP's flags.
 const fin, syn, rst, ack = 0x01, 0x02, 0x04, 0x10
@@ -150,11 +145,17 @@ func lookup(set *nftables.Set) *expr.Lookup {
 	return &expr.Lookup{SourceRegister: 1, SetName: set.Name, SetID: set.ID}
 }
 
-// in matches what key loads against a set, and negate turns a clause that ends in such a match round.
+// in matches what key loads against a set.
 func in(set *nftables.Set, key ...expr.Any) clause { return append(slices.Clone(key), lookup(set)) }
 
+// negate turns the last match of a clause round, which is one of [in] or [equal].
 func negate(c clause) clause {
-	c[len(c)-1].(*expr.Lookup).Invert = true
+	switch match := c[len(c)-1].(type) {
+	case *expr.Lookup:
+		match.Invert = true
+	case *expr.Cmp:
+		match.Op = expr.CmpOpNeq
+	}
 	return c
 }
 

@@ -14,7 +14,7 @@ import (
 const (
 	// inboundBit is set on connections that came in by another interface than the tunnel.
 	inboundBit = 0x0080_0000
-	// endpointBit is set on the tunnel's connections to its endpoints, and outlasts their move.
+	// endpointBit is set on the tunnel's connections to its endpoints, and stays when an endpoint is left.
 	endpointBit = 0x0040_0000
 
 	dnsPort                                 = 53
@@ -201,7 +201,7 @@ func (r *ruleset) ingress(p Policy) {
 			r.admitReceiving(c, f)
 		}
 	}
-	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a move.
+	// WireGuard sends to wherever it has last heard a peer, so one late datagram would undo a failover.
 	c.add("from a former endpoint", hasBit(endpointBit), protocol(unix.IPPROTO_UDP), drop)
 	// conntrack takes the first packet that it sees of an older connection for its start.
 	c.add("TCP that did not begin with an inbound SYN",

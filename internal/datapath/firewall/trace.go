@@ -16,29 +16,29 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// trailTimeout is how long a datagram may be out of sight, as while it waits for its next hop's link address.
-const trailTimeout = time.Second
+// traceTimeout is how long a datagram may be out of sight, as while it waits for its next hop's link address.
+const traceTimeout = time.Second
 
-// A Station is a place that a datagram passes in a namespace's netfilter.
-type Station string
+// A Hook is the start or the end of one of netfilter's hooks.
+type Hook string
 
-// The stations. A forwarded datagram passes the first five in this order.
+// The hooks. A forwarded datagram passes the first five in this order.
 const (
-	Arrived   Station = "arrived"
-	Admitted  Station = "admitted"
-	Routed    Station = "routed"
-	Forwarded Station = "forwarded"
-	Left      Station = "left"
-	Sent      Station = "sent"
-	Delivered Station = "delivered"
+	Arrived   Hook = "arrived"
+	Admitted  Hook = "admitted"
+	Routed    Hook = "routed"
+	Forwarded Hook = "forwarded"
+	Left      Hook = "left"
+	Sent      Hook = "sent"
+	Delivered Hook = "delivered"
 )
 
-// Each station is a chain that runs before or after all others of its hook.
+// Each of these is a chain that runs before or after all others at that place.
 const first, last = -1 << 30, 1 << 30
 
-var stations = []struct {
-	name     Station
-	hook     *nftables.ChainHook
+var hooks = []struct {
+	name     Hook
+	number   *nftables.ChainHook
 	priority nftables.ChainPriority
 }{
 	{Arrived, nftables.ChainHookPrerouting, first}, {Admitted, nftables.ChainHookPrerouting, last},
@@ -56,13 +56,13 @@ var familyNames = map[byte]string{
 	unix.NFPROTO_INET: "inet", unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_BRIDGE: "bridge",
 }
 
-// A Trail is the way of one datagram.
-type Trail struct {
-	// Reached is the last station, or empty where the datagram has not been seen.
-	Reached Station
+// A Trace is the way of one datagram.
+type Trace struct {
+	// Reached is the last hook, or empty where the datagram has not been seen.
+	Reached Hook
 	// Source is the datagram's address there.
 	Source netip.Addr
-	// Visited lists the chains that have had a say, but for the stations.
+	// Visited lists the chains that have had a say, but for the tracer's own.
 	Visited []ChainName
 	// StoppedBy is the chain that has dropped the datagram, or has queued it to a program that has not passed it on.
 	StoppedBy ChainName
@@ -86,7 +86,7 @@ type Tracer struct {
 }
 
 type following struct {
-	Trail
+	Trace
 	end func()
 }
 
@@ -101,11 +101,11 @@ func OpenTracer(netns int) (*Tracer, error) {
 		return nil, fmt.Errorf("cannot trace a datagram: %w", err)
 	}
 	_ = t.reports.SetReadBuffer(socketBuffer) // A small one does for a few datagrams.
-	t.conn, err = dial(nftables.WithNetNSFd(netns), nftables.WithSockOptions(t.createOwnedTable))
+	t.conn, err = dial(nftables.WithNetNSFd(netns), nftables.WithSockOptions(setDeadline, t.createOwnedTable))
 	if err != nil {
 		return nil, errors.Join(err, t.reports.Close())
 	}
-	if err := t.addStations(); err != nil {
+	if err := t.addHooks(); err != nil {
 		t.Close()
 		return nil, fmt.Errorf("cannot trace a datagram: %w", err)
 	}
@@ -139,12 +139,12 @@ func (t *Tracer) createOwnedTable(socket *netlink.Conn) error {
 	return err
 }
 
-func (t *Tracer) addStations() error {
+func (t *Tracer) addHooks() error {
 	trace := clause{&expr.Immediate{Register: 1, Data: []byte{1}}, &expr.Meta{Key: expr.MetaKeyNFTRACE, Register: 1, SourceRegister: true}}
 	r := &ruleset{table: t.table}
-	for _, station := range stations {
-		c := r.chain(string(station.name), nftables.ChainTypeFilter, station.hook, new(station.priority))
-		if station.name == Arrived || station.name == Sent {
+	for _, hook := range hooks {
+		c := r.chain(string(hook.name), nftables.ChainTypeFilter, hook.number, new(hook.priority))
+		if hook.name == Arrived || hook.name == Sent {
 			c.add("trace", protocol(unix.IPPROTO_UDP), equal(transport(8, uint32(len(t.label))), t.label[:]...), trace)
 		}
 	}
@@ -159,7 +159,7 @@ func (t *Tracer) Close() {
 }
 
 // Follow has send send a payload as a UDP datagram, and returns how far that has got.
-func (t *Tracer) Follow(send func(payload []byte) error) (Trail, error) {
+func (t *Tracer) Follow(send func(payload []byte) error) (Trace, error) {
 	ended := make(chan struct{})
 	f := &following{end: sync.OnceFunc(func() { close(ended) })}
 	t.mu.Lock()
@@ -175,22 +175,22 @@ func (t *Tracer) Follow(send func(payload []byte) error) (Trail, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.followed, serial)
-	return f.Trail, err
+	return f.Trace, err
 }
 
-// await returns when a trail has ended. On a busy machine reports can still be unread at the timeout, so the kernel
+// await returns when a trace has ended. On a busy machine reports can still be unread at the timeout, so the kernel
 // is then asked for an acknowledgement, which comes behind them.
 func (t *Tracer) await(serial uint32, ended <-chan struct{}) {
 	select {
 	case <-ended:
 		return
-	case <-time.After(trailTimeout):
+	case <-time.After(traceTimeout):
 	}
 	barrier := netlink.Message{Header: netlink.Header{Type: netlink.Noop, Flags: netlink.Request | netlink.Acknowledge, Sequence: serial}}
 	_, _ = t.reports.Send(barrier) // The second timeout is for that.
 	select {
 	case <-ended:
-	case <-time.After(10 * trailTimeout):
+	case <-time.After(10 * traceTimeout):
 	}
 }
 
@@ -218,7 +218,7 @@ func (t *Tracer) end(serial uint32) {
 	}
 }
 
-// take adds a step to its datagram's trail. Each base chain's first step has the packet's headers, and the others only its id.
+// take adds a step to its datagram's trace. Each base chain's first step has the packet's headers, and the others only its id.
 func (t *Tracer) take(s step) {
 	const udpHeader = 8
 	t.mu.Lock()
@@ -234,14 +234,14 @@ func (t *Tracer) take(s step) {
 	switch {
 	case f == nil:
 	case s.Table == t.table.Name:
-		f.pass(s)
+		f.reach(s)
 	default:
 		f.visit(s)
 	}
 }
 
-func (f *following) pass(s step) {
-	f.Reached = Station(s.Chain)
+func (f *following) reach(s step) {
+	f.Reached = Hook(s.Chain)
 	f.StoppedBy = ChainName{} // A queue's program has passed it on.
 	if s.source.IsValid() {
 		f.Source = s.source

@@ -154,7 +154,7 @@ func (n *Notifier) deliver(epoll uintptr) (done bool) {
 	}
 }
 
-// take drops one message, and tells of it.
+// take drops one message, and calls the socket's listener.
 func (n *Notifier) take(fd int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -33,74 +33,53 @@ func (f Fence) firstPriority() int {
 }
 
 // rules lists those of one family, each jump after its target.
-func (f Fence) rules(of family) (rules []*netlink.Rule) {
+func (f Fence) rules(of family) []*netlink.Rule {
 	i := slices.IndexFunc(f.Subnets, of.all.Overlaps)
 	if i < 0 {
 		return nil
 	}
 	first := f.firstPriority()
 	last := first + fenceRules - 1
-	add := func(priority int, fill func(*netlink.Rule)) {
-		rule := netlink.NewRule()
-		rule.Family = of.number
-		rule.Priority = priority
-		rule.Protocol = protocol
+	list := ruleList{family: of}
+	list.add(last).Type = nl.FR_ACT_NOP
+	marked := list.add(first)
+	marked.Mark = datapath.GatewayMark
+	marked.Mask = new(uint32(datapath.GatewayMark))
+	marked.Goto = last
+	if of.all.Addr().Is4() {
+		local := list.add(first + 1)
+		local.IifName = "lo"
+		local.Goto = last
+	}
+	list.add(first + 2).Type = nl.FR_ACT_BLACKHOLE
+	for _, rule := range list.rules {
 		if of.all.Addr().Is4() {
 			rule.Dst = netipx.PrefixIPNet(f.Subnets[i])
 		} else {
 			rule.IifName = f.Link
 		}
-		fill(rule)
-		rules = append(rules, rule)
 	}
-	add(last, func(r *netlink.Rule) { r.Type = nl.FR_ACT_NOP })
-	add(first, func(r *netlink.Rule) {
-		r.Mark = datapath.GatewayMark
-		r.Mask = new(uint32(datapath.GatewayMark))
-		r.Goto = last
-	})
-	if of.all.Addr().Is4() {
-		add(first+1, func(r *netlink.Rule) {
-			r.IifName = "lo"
-			r.Goto = last
-		})
-	}
-	add(first+2, func(r *netlink.Rule) { r.Type = nl.FR_ACT_BLACKHOLE })
-	return rules
+	return list.rules
 }
 
 // Compare compares the rules in this process's namespace, and the sysctls of the link.
-func (f Fence) Compare() ([]datapath.Difference, error) {
+func (f Fence) Compare() (datapath.Differences, error) {
 	differences := f.compareSysctls()
 	ns := netns.Own()
-	differs := func(apply func() error) {
-		differences = append(differences, datapath.Difference{Part: datapath.PartRules, Apply: apply})
-	}
 	name := func(r *netlink.Rule) string { return fmt.Sprint(r.Priority, r.Dst, r.IifName) }
-	err := Routing{NS: ns}.eachFamily(func(i int, listed []netlink.Rule) error {
-		present := map[string]*netlink.Rule{}
-		for _, rule := range listed {
-			offset := rule.Priority - f.firstPriority()
-			if rule.Protocol == protocol && offset >= 0 && offset < fenceRules {
-				present[name(&rule)] = &rule
-			}
-		}
-		for _, rule := range f.rules(families[i]) {
-			if present[name(rule)] == nil {
-				differs(func() error { return ns.Netlink.RuleAdd(rule) })
-			}
-			delete(present, name(rule))
-		}
-		for _, stale := range present {
-			differs(func() error { return ns.Netlink.RuleDel(stale) })
-		}
+	isOfAnother := func(r *netlink.Rule) bool {
+		return r.Priority < f.firstPriority() || r.Priority >= f.firstPriority()+fenceRules
+	}
+	err := Routing{NS: ns}.eachFamily(func(i int, rules []*netlink.Rule) error {
+		present := slices.DeleteFunc(rules, isOfAnother)
+		differences = append(differences, compareRules(ns, present, f.rules(families[i]), name)...)
 		return nil
 	})
 	return differences, err
 }
 
 // compareSysctls turns the reverse path filter on, in its loose mode, and has it go by the mark.
-func (f Fence) compareSysctls() (differences []datapath.Difference) {
+func (f Fence) compareSysctls() (differences datapath.Differences) {
 	if !slices.ContainsFunc(f.Subnets, families[0].all.Overlaps) {
 		return nil
 	}
@@ -108,8 +87,7 @@ func (f Fence) compareSysctls() (differences []datapath.Difference) {
 		path := "/proc/sys/net/ipv4/conf/" + f.Link + "/" + setting[0]
 		value, _ := os.ReadFile(path) // Writing it says what is wrong.
 		if len(value) == 0 || value[0] == '0' {
-			write := func() error { return os.WriteFile(path, []byte(setting[1]), 0) }
-			differences = append(differences, datapath.Difference{Part: datapath.PartLinkSettings, Apply: write})
+			differences.Add(datapath.PartLinkSettings, func() error { return os.WriteFile(path, []byte(setting[1]), 0) })
 		}
 	}
 	return differences

@@ -44,10 +44,10 @@ type Routing struct {
 }
 
 // Compare compares the routes and rules, whether or not the tunnel's link is up.
-func (r Routing) Compare() (differences []datapath.Difference, _ error) {
-	err := r.eachFamily(func(i int, rules []netlink.Rule) error {
+func (r Routing) Compare() (differences datapath.Differences, _ error) {
+	err := r.eachFamily(func(i int, rules []*netlink.Rule) error {
 		routes, err := r.compareRoutes(families[i])
-		differences = slices.Concat(differences, routes, r.compareRules(rules, r.rules(families[i])))
+		differences = slices.Concat(differences, routes, compareRules(r.NS, rules, r.rules(families[i]), identity))
 		return err
 	})
 	return differences, err
@@ -55,16 +55,16 @@ func (r Routing) Compare() (differences []datapath.Difference, _ error) {
 
 // Verify says how the namespace differs from the tunnel's routes, and from the rules with that digest.
 func (r Routing) Verify(installed Digest) error {
-	return r.eachFamily(func(i int, rules []netlink.Rule) error {
-		if digest(own(rules)) != installed[i] {
+	return r.eachFamily(func(i int, rules []*netlink.Rule) error {
+		if digest(rules) != installed[i] {
 			return fmt.Errorf("the tunnel's %s differ from what was set", datapath.PartRules)
 		}
 		return datapath.Verify(r.compareRoutes(families[i]))
 	})
 }
 
-// eachFamily calls f with the rules of each family that the kernel has.
-func (r Routing) eachFamily(f func(i int, rules []netlink.Rule) error) error {
+// eachFamily calls f with keybridge's rules in each family that the kernel has.
+func (r Routing) eachFamily(f func(i int, rules []*netlink.Rule) error) error {
 	for i, family := range families {
 		rules, err := r.NS.Netlink.RuleList(family.number)
 		if err == nil && len(rules) == 0 || errors.Is(err, unix.EAFNOSUPPORT) {
@@ -73,7 +73,13 @@ func (r Routing) eachFamily(f func(i int, rules []netlink.Rule) error) error {
 		if err != nil {
 			return fmt.Errorf("cannot read the routing rules: %w", err)
 		}
-		if err := f(i, rules); err != nil {
+		var own []*netlink.Rule
+		for _, rule := range rules {
+			if rule.Protocol == protocol {
+				own = append(own, &rule)
+			}
+		}
+		if err := f(i, own); err != nil {
 			return err
 		}
 	}
@@ -136,7 +142,7 @@ func (r Routing) liveLink() (int, error) {
 }
 
 // compareRoutes adds before it removes, so that no destination is without a route in between.
-func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ error) {
+func (r Routing) compareRoutes(f family) (differences datapath.Differences, _ error) {
 	link, linkErr := r.liveLink()
 	listed, err := r.NS.Netlink.RouteListFiltered(f.number,
 		&netlink.Route{Protocol: protocol}, netlink.RT_FILTER_PROTOCOL|netlink.RT_FILTER_TABLE)
@@ -163,26 +169,27 @@ func (r Routing) compareRoutes(f family) (differences []datapath.Difference, _ e
 	if f.all.Addr().Is6() && slices.ContainsFunc(routes, isMissing) && !r.NS.HasIPv6(r.Spec.Link) {
 		routes = r.routes(f, 0)
 	}
-	differs := func(apply func() error) {
-		differences = append(differences, datapath.Difference{Part: datapath.PartRoutes, Apply: apply})
-	}
 	for _, wanted := range routes {
 		if !present[wanted] {
-			differs(func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
+			differences.Add(datapath.PartRoutes, func() error { return r.NS.Netlink.RouteReplace(wanted.netlink()) })
 		}
 		delete(present, wanted)
 	}
 	for stale := range present {
-		differs(func() error { return datapath.Ignore(r.NS.Netlink.RouteDel(stale.netlink()), unix.ESRCH) })
+		differences.Add(datapath.PartRoutes, func() error { return datapath.Ignore(r.NS.Netlink.RouteDel(stale.netlink()), unix.ESRCH) })
 	}
 	return differences, nil
+}
+
+func routesInto(link netlink.Link) ([]netlink.Route, error) {
+	filter := &netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}
+	return netlinksafe.RouteListFiltered(netlink.FAMILY_ALL, filter, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
 }
 
 // LeadsInto says why nothing is routed into link, in this process's own namespace. It needs no privilege.
 func LeadsInto(link netlink.Link) error {
 	rules, rulesErr := netlinksafe.RuleList(netlink.FAMILY_ALL)
-	routes, routesErr := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
-		&netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
+	routes, routesErr := routesInto(link)
 	if len(routes) == 0 || !slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Table == tunnelTable }) {
 		return errors.Join(errors.New("nothing is routed into the tunnel: check bypass, and run keybridgectl sync on the node"),
 			rulesErr, routesErr)
@@ -193,8 +200,7 @@ func LeadsInto(link netlink.Link) error {
 // SampleDestinations returns a few addresses that are routed into link, in this process's own namespace.
 // Where it can, it takes one that is set aside for documentation, and so is nobody's.
 func SampleDestinations(link netlink.Link) (addrs []netip.Addr) {
-	routes, _ := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
-		&netlink.Route{Table: tunnelTable, LinkIndex: link.Attrs().Index}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_OIF)
+	routes, _ := routesInto(link)
 	for _, route := range routes {
 		prefix, _ := netipx.FromStdIPNet(route.Dst)
 		for _, nobody := range []netip.Addr{netip.MustParseAddr("198.51.100.255"), netip.MustParseAddr("2001:db8::")} {

@@ -38,13 +38,17 @@ func (r Routing) Digest() (d Digest) {
 		return d
 	}
 	for i, f := range families {
-		d[i] = digest(byIdentity(r.rules(f)))
+		d[i] = digest(r.rules(f))
 	}
 	return d
 }
 
-func digest(rules map[string]*netlink.Rule) string {
-	return datapath.Digest(slices.Sorted(maps.Keys(rules)))
+func digest(rules []*netlink.Rule) string {
+	identities := map[string]bool{}
+	for _, rule := range rules {
+		identities[identity(rule)] = true
+	}
+	return datapath.Digest(slices.Sorted(maps.Keys(identities)))
 }
 
 // identity goes into the digests of records, so its form must not change.
@@ -52,83 +56,72 @@ func identity(r *netlink.Rule) string {
 	return fmt.Sprint(r.Priority, r.Src, r.Invert, r.Mark, r.Dport, r.Table, r.Goto)
 }
 
-func byIdentity(rules []*netlink.Rule) map[string]*netlink.Rule {
-	found := map[string]*netlink.Rule{}
-	for _, rule := range rules {
-		found[identity(rule)] = rule
-	}
-	return found
+// A ruleList builds keybridge's rules of one family.
+type ruleList struct {
+	family
+	rules []*netlink.Rule
 }
 
-func own(listed []netlink.Rule) map[string]*netlink.Rule {
-	var rules []*netlink.Rule
-	for _, rule := range listed {
-		if rule.Protocol == protocol {
-			rules = append(rules, &rule)
-		}
-	}
-	return byIdentity(rules)
+// add returns the new rule, for the caller to fill in.
+func (l *ruleList) add(priority int) *netlink.Rule {
+	rule := netlink.NewRule()
+	rule.Family = l.number
+	rule.Priority = priority
+	rule.Protocol = protocol
+	l.rules = append(l.rules, rule)
+	return rule
 }
 
 // rules lists the rules of one family, each jump after its target.
-func (r Routing) rules(f family) (rules []*netlink.Rule) {
+func (r Routing) rules(f family) []*netlink.Rule {
 	if len(r.routes(f, 0)) == 0 {
 		return nil
 	}
-	add := func(priority int, fill func(*netlink.Rule)) {
-		rule := netlink.NewRule()
-		rule.Family = f.number
-		rule.Priority = priority
-		rule.Protocol = protocol
-		fill(rule)
-		rules = append(rules, rule)
+	list := ruleList{family: f}
+	from := func(priority int, source netip.Prefix, target int) *netlink.Rule {
+		rule := list.add(priority)
+		rule.Src = netipx.PrefixIPNet(source)
+		rule.Goto = target
+		return rule
 	}
-	from := func(priority int, source netip.Prefix, invert bool, target int) {
-		add(priority, func(r *netlink.Rule) {
-			r.Src = netipx.PrefixIPNet(source)
-			r.Invert = invert
-			r.Goto = target
-		})
-	}
-	add(end, func(r *netlink.Rule) { r.Type = nl.FR_ACT_NOP })
-	add(protected, func(r *netlink.Rule) { r.Table = tunnelTable })
+	list.add(end).Type = nl.FR_ACT_NOP
+	list.add(protected).Table = tunnelTable
 	// Under dns: keep this table is empty.
-	add(queries, func(r *netlink.Rule) {
-		r.Dport = netlink.NewRulePortRange(53, 53)
-		r.Table = dnsTable
-	})
+	dns := list.add(queries)
+	dns.Dport = netlink.NewRulePortRange(53, 53)
+	dns.Table = dnsTable
 	for _, address := range r.Server().Addresses {
 		if f.all.Contains(address.Addr()) {
-			from(tunnelSource, cidr.Single(address.Addr()), false, queries)
+			from(tunnelSource, cidr.Single(address.Addr()), queries)
 		}
 	}
 	if f.number == netlink.FAMILY_V4 {
-		from(otherSource, cidr.Single(f.all.Addr()), true, end)
+		from(otherSource, cidr.Single(f.all.Addr()), end).Invert = true
 	} else {
 		// In IPv6 a rule with a source never matches a packet that has none.
-		from(otherSource, netip.MustParsePrefix("::/1"), false, end)
-		from(otherSource, netip.MustParsePrefix("8000::/1"), false, end)
+		from(otherSource, netip.MustParsePrefix("::/1"), end)
+		from(otherSource, netip.MustParsePrefix("8000::/1"), end)
 	}
-	add(ownDatagrams, func(r *netlink.Rule) {
-		r.Mark = datapath.Mark
-		r.Goto = end
-	})
-	return rules
+	marked := list.add(ownDatagrams)
+	marked.Mark = datapath.Mark
+	marked.Goto = end
+	return list.rules
 }
 
-func (r Routing) compareRules(listed []netlink.Rule, wanted []*netlink.Rule) (differences []datapath.Difference) {
-	differs := func(apply func() error) {
-		differences = append(differences, datapath.Difference{Part: datapath.PartRules, Apply: apply})
+// compareRules takes two rules for the same if they have the same identity.
+func compareRules(ns *netns.NS, present, wanted []*netlink.Rule, identity func(*netlink.Rule) string) (differences datapath.Differences) {
+	stale := map[string]*netlink.Rule{}
+	for _, rule := range present {
+		stale[identity(rule)] = rule
 	}
-	present := own(listed)
 	for _, rule := range wanted {
-		if present[identity(rule)] == nil {
-			differs(func() error { return r.NS.Netlink.RuleAdd(rule) })
+		if stale[identity(rule)] == nil {
+			differences.Add(datapath.PartRules, func() error { return ns.Netlink.RuleAdd(rule) })
 		}
-		delete(present, identity(rule))
+		delete(stale, identity(rule))
 	}
-	for _, stale := range present {
-		differs(func() error { return datapath.Ignore(r.NS.Netlink.RuleDel(stale), unix.ENOENT) })
+	for _, rule := range stale {
+		differences.Add(datapath.PartRules, func() error { return datapath.Ignore(ns.Netlink.RuleDel(rule), unix.ENOENT) })
 	}
 	return differences
 }

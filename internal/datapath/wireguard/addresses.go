@@ -14,20 +14,21 @@ import (
 
 // CompareSettings compares the link's label, MTU and state. It comes before [Link.CompareAddresses],
 // since the MTU decides whether the link has IPv6.
-func (l *Link) CompareSettings() (differences []datapath.Difference, _ error) {
+func (l *Link) CompareSettings() (differences datapath.Differences, _ error) {
 	link, err := l.netlink()
 	if err != nil {
 		return nil, err
 	}
 	nl, attrs := l.NS.Netlink, link.Attrs()
-	want := func(ok bool, apply func() error) {
-		if !ok {
-			differences = append(differences, datapath.Difference{Part: datapath.PartLinkSettings, Apply: apply})
-		}
+	if attrs.Alias != l.Owner {
+		differences.Add(datapath.PartLinkSettings, func() error { return nl.LinkSetAlias(link, l.Owner) })
 	}
-	want(attrs.Alias == l.Owner, func() error { return nl.LinkSetAlias(link, l.Owner) })
-	want(attrs.MTU == l.Choices.MTU || l.Choices.MTU == 0, func() error { return nl.LinkSetMTU(link, l.Choices.MTU) })
-	want(attrs.Flags&net.FlagUp != 0, func() error { return nl.LinkSetUp(link) })
+	if attrs.MTU != l.Choices.MTU && l.Choices.MTU != 0 {
+		differences.Add(datapath.PartLinkSettings, func() error { return nl.LinkSetMTU(link, l.Choices.MTU) })
+	}
+	if attrs.Flags&net.FlagUp == 0 {
+		differences.Add(datapath.PartLinkSettings, func() error { return nl.LinkSetUp(link) })
+	}
 	return differences, nil
 }
 
@@ -40,13 +41,10 @@ func isIPv4(p netip.Prefix) bool { return p.Addr().Is4() }
 func isIPv6(p netip.Prefix) bool { return p.Addr().Is6() }
 
 // CompareAddresses compares the link's addresses.
-func (l *Link) CompareAddresses() (differences []datapath.Difference, _ error) {
+func (l *Link) CompareAddresses() (differences datapath.Differences, _ error) {
 	link, err := l.netlink()
 	if err != nil {
 		return nil, err
-	}
-	differs := func(apply func() error) {
-		differences = append(differences, datapath.Difference{Part: datapath.PartAddresses, Apply: apply})
 	}
 	present, err := l.NS.Addresses(link)
 	wanted := l.Server().Addresses
@@ -61,7 +59,7 @@ func (l *Link) CompareAddresses() (differences []datapath.Difference, _ error) {
 		if slices.Contains(wanted, prefix) || byKernel {
 			have = append(have, prefix)
 		} else {
-			differs(func() error { return datapath.Ignore(l.NS.Netlink.AddrDel(link, &addr), unix.EADDRNOTAVAIL) })
+			differences.Add(datapath.PartAddresses, func() error { return datapath.Ignore(l.NS.Netlink.AddrDel(link, &addr), unix.EADDRNOTAVAIL) })
 		}
 	}
 	// Deleting an IPv4 address takes the others of its subnet along, so all are set again.
@@ -70,7 +68,7 @@ func (l *Link) CompareAddresses() (differences []datapath.Difference, _ error) {
 		if stale || !slices.Contains(have, prefix) {
 			// The main table stays as it is: the tunnel's subnet may overlap the underlay's.
 			addr := &netlink.Addr{IPNet: netipx.PrefixIPNet(prefix), Flags: unix.IFA_F_NOPREFIXROUTE | unix.IFA_F_NODAD}
-			differs(func() error { return l.NS.Netlink.AddrReplace(link, addr) })
+			differences.Add(datapath.PartAddresses, func() error { return l.NS.Netlink.AddrReplace(link, addr) })
 		}
 	}
 	return differences, err

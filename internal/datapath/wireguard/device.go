@@ -2,6 +2,7 @@ package wireguard
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -74,10 +75,10 @@ func (l *Link) Configure() (parts []datapath.Part, err error) {
 	if len(parts) == 0 {
 		return nil, nil
 	}
-	_, err = datapath.Apply([]datapath.Difference{{
-		Part: parts[len(parts)-1], Apply: func() error { return l.changing().configure(config) },
-	}})
-	return parts, err
+	if err := l.changing().configure(config); err != nil {
+		return parts, fmt.Errorf("cannot set the tunnel's %s: %w", parts[len(parts)-1], err)
+	}
+	return parts, nil
 }
 
 func (l *Link) comparePeers(d *wgtypes.Device) (changes []wgtypes.PeerConfig, part datapath.Part) {

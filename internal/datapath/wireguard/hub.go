@@ -59,21 +59,12 @@ func (h *Hub) Restore() (parts []datapath.Part, err error) {
 		}
 		parts = append(parts, datapath.PartLink)
 	}
-	for _, compare := range []func() ([]datapath.Difference, error){l.CompareSettings, l.CompareAddresses, h.compareRoutes} {
-		differences, err := compare()
-		if err != nil {
-			return parts, err
-		}
-		some, err := datapath.Apply(differences)
-		parts = append(parts, some...)
-		if err != nil {
-			return parts, err
-		}
-	}
+	changed, err := datapath.Converge(l.CompareSettings, l.CompareAddresses, h.compareRoutes)
+	parts = append(parts, changed...)
 	if h.embedded != nil && len(parts) > 0 {
 		h.embedded.FollowMTU()
 	}
-	return parts, nil
+	return parts, err
 }
 
 func (h *Hub) create() error {
@@ -96,7 +87,7 @@ func (h *Hub) create() error {
 	return err
 }
 
-func (h *Hub) compareRoutes() (differences []datapath.Difference, _ error) {
+func (h *Hub) compareRoutes() (differences datapath.Differences, _ error) {
 	l := &h.link
 	link, err := l.netlink()
 	if err != nil {
@@ -109,12 +100,12 @@ func (h *Hub) compareRoutes() (differences []datapath.Difference, _ error) {
 		}
 		route := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: netipx.PrefixIPNet(address.Masked())}
 		if !slices.ContainsFunc(routes, func(r netlink.Route) bool { return r.Dst.String() == route.Dst.String() }) {
-			differences = append(differences, datapath.Difference{Part: datapath.PartRoutes, Apply: func() error {
+			differences.Add(datapath.PartRoutes, func() error {
 				if err := l.NS.Netlink.RouteAdd(route); err != nil {
 					return fmt.Errorf("%s may be in use on this machine: choose other subnets: %w", route.Dst, err)
 				}
 				return nil
-			}})
+			})
 		}
 	}
 	return differences, err

@@ -29,7 +29,7 @@ const (
 // root is given up.
 //
 // wireguard-go's own cannot serve. It drops every batch whose datagrams are larger than the path's MTU,
-// and after a move from IPv4 it sends to a wrong IPv6 address.
+// and after a failover from IPv4 it sends to a wrong IPv6 address.
 type bind struct {
 	socket *net.UDPConn
 	raw    syscall.RawConn

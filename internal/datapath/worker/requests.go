@@ -13,7 +13,7 @@ import (
 
 // This file is the worker's side of uapi.go.
 
-// handle answers one request. It applies none that has been cut short.
+// handle answers one request. It applies none that is incomplete.
 func (p *process) handle(client net.Conn) {
 	defer client.Close()
 	var request strings.Builder
