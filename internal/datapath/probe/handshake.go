@@ -8,37 +8,34 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/device"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
-// trialPauses separate a trial's handshakes. A reply to any of them counts, however late.
-var trialPauses = []time.Duration{250 * time.Millisecond, 350 * time.Millisecond, time.Hour}
+// handshakePauses separate the handshakes of one probe. A reply to any of them counts, however late.
+var handshakePauses = []time.Duration{250 * time.Millisecond, 350 * time.Millisecond, time.Hour}
 
-// ErrNoReply marks a server that has not answered a trial.
+// ErrNoReply marks a server that has not answered a handshake probe.
 var ErrNoReply = errors.New("the server does not answer")
 
 // Handshake shakes hands with a server beside the tunnel, until ctx ends, and returns the round trip. Its datagrams leave
-// as the tunnel's do, so the kill switch must admit them. The server then sends this key's traffic to the trial's
+// as the tunnel's do, so the kill switch must admit them. The server then sends this key's traffic to the probe's
 // port, until it hears from the key's tunnel again.
 func Handshake(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) (time.Duration, error) {
-	i, err := newInitiator(keys)
-	if err != nil {
-		return 0, err
-	}
 	s, err := dial(ctx, ns, unix.SOCK_DGRAM, 0, to, markAsTunnels)
 	if err != nil {
 		return 0, err
 	}
 	defer s.close()
-	t := &trial{socket: s, initiator: i, began: map[*handshake]time.Time{}}
-	roundTrip, err := t.shakeHands(ctx)
+	p := &prober{socket: s, keys: keys}
+	roundTrip, err := p.shakeHands(ctx)
 	if !errors.Is(err, errCookie) {
 		return roundTrip, err
 	}
 	retried := time.Now()
-	second, err := t.shakeHands(ctx)
+	second, err := p.shakeHands(ctx)
 	// The cookie has shown that the server is alive. Its silence counts against it only if there was time for an answer.
 	if errors.Is(err, ErrNoReply) && time.Since(retried) < 2*roundTrip {
 		return roundTrip, nil
@@ -49,22 +46,24 @@ func Handshake(ctx context.Context, ns *netns.NS, to netip.AddrPort, keys Keys) 
 // errCookie comes with a round trip, and says that the server wants the handshake again.
 var errCookie = errors.New("the server is under load")
 
-type trial struct {
+type prober struct {
 	*socket
-	*initiator
-	began map[*handshake]time.Time
+	keys Keys
+	sent []*initiation
+	// cookies is nil until a server under load has sent one.
+	cookies *device.CookieGenerator
 }
 
 // shakeHands returns the round trip of the first handshake that draws a reply.
-func (t *trial) shakeHands(ctx context.Context) (time.Duration, error) {
-	for _, pause := range trialPauses {
-		h, message, err := t.begin()
+func (p *prober) shakeHands(ctx context.Context) (time.Duration, error) {
+	for _, pause := range handshakePauses {
+		next, message, err := initiate(p.keys, p.cookies)
 		if err != nil {
 			return 0, err
 		}
-		t.began[h] = time.Now()
-		_, _ = t.Write(message) // What is not sent is not answered.
-		roundTrip, err := t.awaitReply(pause)
+		p.sent = append(p.sent, next)
+		_, _ = p.Write(message) // What is not sent is not answered.
+		roundTrip, err := p.awaitReply(pause)
 		if !errors.Is(err, ErrNoReply) || ctx.Err() != nil {
 			return roundTrip, err
 		}
@@ -72,21 +71,22 @@ func (t *trial) shakeHands(ctx context.Context) (time.Duration, error) {
 	return 0, ErrNoReply
 }
 
-func (t *trial) awaitReply(pause time.Duration) (time.Duration, error) {
-	_ = t.SetReadDeadline(time.Now().Add(pause))
+func (p *prober) awaitReply(pause time.Duration) (time.Duration, error) {
+	_ = p.SetReadDeadline(time.Now().Add(pause))
 	buffer := make([]byte, 128)
 	for {
 		// Other errors tell of ICMP, which anybody can send.
-		n, err := t.Read(buffer)
+		n, err := p.Read(buffer)
 		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, os.ErrClosed) {
 			return 0, ErrNoReply
 		}
-		for h, began := range t.began {
-			if t.accepts(*h, buffer[:n]) {
-				return time.Since(began), nil
+		for _, sent := range p.sent {
+			if sent.isAnsweredBy(buffer[:n]) {
+				return time.Since(sent.at), nil
 			}
-			if t.takeCookie(h, buffer[:n]) {
-				return time.Since(began), errCookie
+			if p.cookies == nil && sent.takeCookie(buffer[:n]) {
+				p.cookies = sent.cookies
+				return time.Since(sent.at), errCookie
 			}
 		}
 	}
