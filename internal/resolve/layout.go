@@ -60,12 +60,13 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	}
 
 	bypass := l.narrowBypass(values.Bypass, file.DNS)
-	l.Protects.Protected = cidr.Subtract(l.widen(allowed), bypass)
+	widened := l.widen(allowed)
+	l.Protects.Protected = cidr.Subtract(widened, bypass)
 	l.Routed = cidr.Subtract(carried, bypass)
 	if err := l.checkBypass(values.Bypass, carried, file.DNS); err != nil {
 		return nil, err
 	}
-	if err := l.checkZones(values, allowed); err != nil {
+	if err := l.checkZones(values, widened); err != nil {
 		return nil, err
 	}
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
@@ -118,7 +119,7 @@ func (l *layout) checkBypass(bypass, carried []netip.Prefix, servers []netip.Add
 
 // checkZones refuses a full tunnel without a DNS server where a zone's resolver is bypassed, as a cluster's is.
 // The workload would keep that resolver, which was meant to see only the names of its zone.
-func (l *layout) checkZones(values settings.Values, allowed []netip.Prefix) error {
+func (l *layout) checkZones(values settings.Values, widened []netip.Prefix) error {
 	if len(values.Zones) == 0 || len(l.DNS) > 0 || values.DNS == settings.DNSKeep {
 		return nil
 	}
@@ -127,7 +128,7 @@ func (l *layout) checkZones(values settings.Values, allowed []netip.Prefix) erro
 	isBypassed := slices.ContainsFunc(values.Zones, func(z spec.Zone) bool {
 		return z.Resolver.Port() == 53 && bypass.Contains(z.Resolver.Addr())
 	})
-	if !isBypassed || !cidr.HasPublic(l.widen(allowed), spec.AllIPv4) {
+	if !isBypassed || !cidr.HasPublic(widened, spec.AllIPv4) {
 		return nil
 	}
 	return fault.New(fault.Unusable, "it names no DNS server that the tunnel reaches, so the resolver in zones would see every name: "+

@@ -1,9 +1,11 @@
 package resolve
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -17,6 +19,10 @@ import (
 
 // maxWarnings keeps a folder of 200 files from filling the log.
 const maxWarnings = 10
+
+// These limit the time and the memory that one secret can take. maxAllowedIPs counts the entries of all its files, which
+// are read. maxProtected counts what is left of those once they are merged, which goes into the kill switch and the routes.
+const maxAllowedIPs, maxProtected = 250_000, 65_536
 
 // Propose makes the spec of a secret under a workload's settings, for the link with that name. It looks no
 // endpoint up, and enrols no ticket.
@@ -34,7 +40,10 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{}, IsFromFiles: l.StoreType == "file",
 	}
-	files := l.readFiles(archive, item, values)
+	files, err := l.readFiles(archive, item, values)
+	if err != nil {
+		return nil, archive.warnings, err
+	}
 	if len(files) == 1 && files[0].err != nil {
 		return nil, archive.warnings, files[0].err
 	}
@@ -42,6 +51,11 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 		return nil, archive.warnings, err
 	}
 	p.Spec.Protection = cidr.ProtectionOf(p.Spec.Servers, p.Unselected)
+	if count := len(p.Spec.Protected); count > maxProtected {
+		return nil, archive.warnings, fault.New(fault.Unusable,
+			"the AllowedIPs of its files protect %d separate ranges, and the limit is %d: list wider ranges, or remove files",
+			count, maxProtected)
+	}
 	p.Server = p.Spec.Servers[0].Name
 	numberPresharedKeys(p.Spec.Servers)
 
@@ -59,58 +73,88 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 type serverFile struct {
 	layout
 	isSelected bool
-	// lastKey is that on a last line which isUnfinished.
+	// config is nil for a ticket, and for a file that cannot be parsed.
+	config *wgconf.Config
+	// isUnfinished is set if the file lacks its final line break. lastKey is then the key on its last line.
 	lastKey      string
 	isUnfinished bool
 	err          error
 }
 
-// readFiles uses every core, since the public keys of a large archive take most of an ADD's time.
-func (l *Lookup) readFiles(a archive, item store.Item, values settings.Values) []serverFile {
-	const filesPerTask = 64
+// readFiles parses all files before it lays any out, so that it refuses too large a secret before the slower part.
+func (l *Lookup) readFiles(a archive, item store.Item, values settings.Values) ([]serverFile, error) {
 	files := make([]serverFile, len(a.names))
+	var allowedIPs atomic.Int64
+	inParallel(len(files), func(first, end int) {
+		var parser wgconf.Parser
+		for i := first; i < end && allowedIPs.Load() <= maxAllowedIPs; i++ {
+			name := a.names[i]
+			field, _ := item.Secret.Field(name)
+			files[i] = l.parseFile(&parser, name, []byte(field.Reveal()))
+			files[i].Name = name
+			files[i].isSelected = a.selected[name]
+			for _, peer := range cmp.Or(files[i].config, new(wgconf.Config)).Peers {
+				allowedIPs.Add(int64(len(peer.AllowedIPs)))
+			}
+		}
+	})
+	if allowedIPs.Load() > maxAllowedIPs {
+		return nil, fault.New(fault.Unusable,
+			"its files have more than %d AllowedIPs together, which is the limit: list wider ranges, or remove files", maxAllowedIPs)
+	}
+	inParallel(len(files), func(first, end int) {
+		for i := first; i < end; i++ {
+			files[i].layOut(a.valuesFor(files[i].Name, values))
+		}
+	})
+	return files, nil
+}
+
+// inParallel shares the indexes below count among all cores, since the public keys of a large archive take most of an ADD's time.
+func inParallel(count int, work func(first, end int)) {
+	const perTask = 64
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
-	for first := 0; first < len(files); first += filesPerTask {
+	for first := 0; first < count; first += perTask {
 		group.Go(func() error {
-			var parser wgconf.Parser
-			for i := first; i < min(first+filesPerTask, len(files)); i++ {
-				name := a.names[i]
-				field, _ := item.Secret.Field(name)
-				files[i] = l.readFile(&parser, name, []byte(field.Reveal()), a.valuesFor(name, values))
-				files[i].Name = name
-				files[i].isSelected = a.selected[name]
-			}
+			work(first, min(first+perTask, count))
 			return nil
 		})
 	}
 	_ = group.Wait()
-	return files
 }
 
-func (l *Lookup) readFile(parser *wgconf.Parser, name string, text []byte, values settings.Values) (f serverFile) {
+func (l *Lookup) parseFile(parser *wgconf.Parser, name string, text []byte) (f serverFile) {
 	if wgconf.IsTicket(text) {
 		f.Server, f.err = l.Gateways.server(name, text)
 		return f
 	}
-	file, err := parser.Parse(text)
+	config, err := parser.Parse(text)
 	if err != nil {
 		return serverFile{err: fault.Each(fault.Unusable, "", err)}
 	}
-	laid, err := layOut(name, file, values)
-	if err != nil {
-		return serverFile{err: err}
-	}
-	f.layout = *laid
+	f.config = config
 	f.lastKey, f.isUnfinished = wgconf.Unfinished(text)
 	return f
+}
+
+func (f *serverFile) layOut(values settings.Values) {
+	if f.config == nil {
+		return
+	}
+	l, err := layOut(f.Name, f.config, values)
+	if err != nil {
+		f.err = err
+		return
+	}
+	f.layout = *l
 }
 
 // addServers passes over the files that are unusable.
 func addServers(p *spec.Proposal, files []serverFile) error {
 	var problems []error
 	for _, f := range files {
-		if f.isUnfinished {
+		if f.isUnfinished && f.err == nil {
 			p.Unfinished[f.Name] = f.lastKey
 		}
 		switch {

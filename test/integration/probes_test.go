@@ -12,7 +12,7 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-func TestTunnelSkipsDeadServersInOneMove(t *testing.T) {
+func TestTunnelSkipsDeadServersInOneFailover(t *testing.T) {
 	l := newLab(t)
 	first, gone, spare := l.NewGateway(), l.NewGateway(), l.NewGateway()
 	accounts := accountsAt(first)
@@ -23,7 +23,7 @@ func TestTunnelSkipsDeadServersInOneMove(t *testing.T) {
 	wrongKey.Preshared[0]++
 	accounts = append(accounts, wrongKey, spare.NewClient())
 	gone.Stop()
-	trials := gone.Initiations()
+	probes := gone.Initiations()
 	_, get := startAgent(l, "--interval", "1000h")
 	w := attachTo(l, accounts, "KEYBRIDGE_FAILOVER=1s")
 	w.SeenAs(lab.Inside4)
@@ -36,7 +36,7 @@ func TestTunnelSkipsDeadServersInOneMove(t *testing.T) {
 	tunnel := reportOf(l, w).Tunnel
 	assert.Equal(t, 1, tunnel.Failovers)
 	assert.Equal(t, "022.conf", tunnel.Server)
-	assert.GreaterOrEqual(t, trials.Packets(), uint64(20))
+	assert.GreaterOrEqual(t, probes.Packets(), uint64(20))
 	why := `000.conf at ` + first.Endpoint + `:51820 has been silent for [\d.]+m?s, and 022.conf has answered in \d`
 	assert.Regexp(t, `last move .*`+why, l.Ctl(0, "show", w.ContainerID))
 	assert.Regexp(t, `round trip +\d+ ms`, l.Ctl(0, "show", w.ContainerID))
@@ -72,17 +72,17 @@ func TestTunnelStaysThroughAFaultOfTheNode(t *testing.T) {
 func TestTunnelStaysWithFailoverOff(t *testing.T) {
 	l := newLab(t)
 	first, spare := l.NewGateway(), l.NewGateway()
-	trials := spare.Initiations()
+	probes := spare.Initiations()
 	startAgent(l, "--interval", "1000h")
 	w := attachTo(l, accountsAt(first, spare), "KEYBRIDGE_FAILOVER=off")
 	w.Trickle(lab.Inside4, lab.Port)
 	first.Stop()
 	awaitFlags(l, w, "unanswered")
 	assert.NotContains(t, l.Ctl(0, "sync"), "moved")
-	assert.Zero(t, trials.Packets())
+	assert.Zero(t, probes.Packets())
 	l.Ctl(0, "sync", "--next", w.ContainerID)
 	w.AwaitSeenAs(lab.Inside4, spare.Endpoint)
-	assert.Positive(t, trials.Packets())
+	assert.Positive(t, probes.Packets())
 
 	w.SetArgs("KEYBRIDGE_SECRET={workload}", "KEYBRIDGE_FAILOVER=500ms")
 	_, err := l.Network().Add(w)
@@ -116,11 +116,11 @@ func TestTunnelTriesNoKeyThatAnotherHoldsThere(t *testing.T) {
 		holder.SeenAs(lab.Inside4)
 		awaitLastHandshake(l, holder)
 	}
-	trials := taken.Initiations()
+	probes := taken.Initiations()
 	w.Trickle(lab.Inside4, lab.Port)
 	first.Stop()
 	w.AwaitSeenAs(lab.Inside4, free.Endpoint)
-	assert.Zero(t, trials.Packets())
+	assert.Zero(t, probes.Packets())
 }
 
 func TestTunnelReplicasFailOverToKeysOfTheirOwn(t *testing.T) {
@@ -143,7 +143,7 @@ func TestTunnelReplicasFailOverToKeysOfTheirOwn(t *testing.T) {
 	assert.Len(t, servers, 3)
 }
 
-func TestDistantServerUnderLoadPassesItsTrial(t *testing.T) {
+func TestDistantServerUnderLoadPassesItsHandshakeProbe(t *testing.T) {
 	for _, roundTrip := range []time.Duration{400 * time.Millisecond, 900 * time.Millisecond} {
 		t.Run(roundTrip.String(), func(t *testing.T) {
 			l := newLab(t)
