@@ -129,7 +129,7 @@ func (c *call) release(ctx context.Context) error {
 	if !interfaceIsGone {
 		interfaceIsGone = c.dropInterface(plan, facts.history)
 	}
-	if interfaceIsGone && plan.removeTunnel && !c.mayHaveGuests() {
+	if interfaceIsGone && plan.removeTunnel && !c.mayHaveConfinedProcess() {
 		if err := c.RemoveKillSwitch(); err != nil {
 			return err
 		}
@@ -140,9 +140,9 @@ func (c *call) release(ctx context.Context) error {
 	return c.forget(ctx)
 }
 
-// mayHaveGuests reports whether a program of keybridgectl exec may still run over an interface that is not keybridge's to
-// remove. The runtime knows nothing of it, so the kill switch has to stay until the namespace ends.
-func (c *call) mayHaveGuests() bool {
+// mayHaveConfinedProcess reports whether a program of keybridgectl exec may still run over an interface that is not keybridge's
+// to remove. The runtime knows nothing of it, so the kill switch has to stay until the namespace ends.
+func (c *call) mayHaveConfinedProcess() bool {
 	if c.Entry == nil || c.Record.Delegate != nil {
 		return false
 	}

@@ -1,10 +1,12 @@
 package resolve
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -61,10 +63,18 @@ func ParseLookup(raw json.RawMessage) (Lookup, error) {
 	return lookup, o.Err()
 }
 
+// lastParsed has the latest lookup that [Missing] has seen, since most of a node's attachments have the same.
+var lastParsed atomic.Pointer[Lookup]
+
 // Missing says why the secret of a [Lookup.Raw] is not in the file store. It asks no other store, and does not wait long for a hung mount.
 func Missing(raw json.RawMessage, ref store.Ref) error {
 	const timeout = 2 * time.Second
-	lookup, _ := ParseLookup(raw) // A sync reports it.
+	lookup := lastParsed.Load()
+	if lookup == nil || !bytes.Equal(lookup.Raw, raw) {
+		parsed, _ := ParseLookup(raw) // A sync reports it.
+		lookup = &parsed
+		lastParsed.Store(lookup)
+	}
 	files, isLocal := lookup.Store.(*file.Store)
 	if !isLocal {
 		return nil
