@@ -154,7 +154,8 @@ func planSetup(ctx context.Context, e engine, present *script, current runtime) 
 	// One runtime cannot stop what another has started.
 	if running := runningWith(scriptPath); len(running) > 0 {
 		return w, fmt.Errorf("keybridge-auto would change from %s to %s, and these containers still run on the first: %s. "+
-			"Stop them, and run setup again", shellescape.QuoteCommand(present.Former.Command), shellescape.QuoteCommand(w.Former.Command), namesOf(running))
+			"Stop them, and run setup again",
+			shellescape.QuoteCommand(present.Former.Command), shellescape.QuoteCommand(w.Former.Command), namesOf(running))
 	}
 	return w, nil
 }
