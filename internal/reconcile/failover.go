@@ -33,7 +33,8 @@ func (a *Attachment) usable(offer Offer) Offer {
 	return offer
 }
 
-// FailOver takes the tunnel one step on from a path, whether or not the next server answers. It does nothing if the tunnel has left that path.
+// FailOver takes the tunnel one step on from a path, whether or not the next server answers.
+// It does nothing if the tunnel has left that path.
 func (a *Attachment) FailOver(ctx context.Context, offer Offer, leaves spec.Path, why string) error {
 	if a.Path() != leaves {
 		return nil

@@ -82,7 +82,7 @@ func (p *provider) offer() reconcile.Offer {
 	for file := range strings.FieldsSeq(p.files) {
 		key := wgtypes.Key{1: file[1]}
 		host := addressOf(file[2]).String()
-		if strings.Contains("NGT", file[2:]) {
+		if strings.ContainsAny(file[2:], "NGT") {
 			host = file[2:]
 		}
 		s.Servers = append(s.Servers, spec.Server{

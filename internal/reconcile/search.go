@@ -163,7 +163,9 @@ var (
 
 // race tries the targets side by side, and returns the best candidate that is accepted. It returns nil if there is none, or if
 // ctx ends. By then every try has ended, and every other candidate has been released.
-func race[T any](ctx context.Context, pace pace, targets []T, try func(context.Context, T) *Candidate, accept func(*Candidate) bool) *Candidate {
+func race[T any](
+	ctx context.Context, pace pace, targets []T, try func(context.Context, T) *Candidate, accept func(*Candidate) bool,
+) *Candidate {
 	tries, stop := context.WithCancel(ctx)
 	defer stop()
 	results := make(chan *Candidate)

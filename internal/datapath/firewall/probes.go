@@ -13,20 +13,20 @@ import (
 )
 
 const (
-	trialsSet = "trials"
-	// trialLasts is longer than a search for another server.
-	trialLasts = 20 * time.Second
+	probesSet = "trials"
+	// admissionLasts is longer than a search for another server.
+	admissionLasts = 20 * time.Second
 )
 
-// admitTrials lets handshakes out to the servers that the agent is trying beside the tunnel.
+// admitTrials lets handshakes out to the servers that are being probed beside the tunnel.
 func (r *ruleset) admitTrials(c *chain, f family) {
-	set := r.dynamicSet(trialsSet+f.suffix, f.endpointType(), trialLasts)
+	set := r.dynamicSet(probesSet+f.suffix, f.endpointType(), admissionLasts)
 	c.add(f.tag("a trial handshake"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), accept)
 }
 
 // AdmitHandshakeProbe lets datagrams with the tunnel's mark out to an endpoint, for a few seconds.
 func (k *KillSwitch) AdmitHandshakeProbe(to netip.AddrPort) error {
-	set := &nftables.Set{Table: mainTable, Name: trialsSet + familyOf(to.Addr()).suffix}
+	set := &nftables.Set{Table: mainTable, Name: probesSet + familyOf(to.Addr()).suffix}
 	element := []nftables.SetElement{endpointElement(to)}
 	// Adding an element that is there would not renew it.
 	err := errors.Join(k.conn.SetAddElements(set, element), k.conn.SetDeleteElements(set, element), k.conn.SetAddElements(set, element))
@@ -34,7 +34,7 @@ func (k *KillSwitch) AdmitHandshakeProbe(to netip.AddrPort) error {
 		err = k.conn.Flush()
 	}
 	if err != nil {
-		return fmt.Errorf("cannot let a trial handshake past the kill switch: %w", err)
+		return fmt.Errorf("cannot let a handshake probe past the kill switch: %w", err)
 	}
 	return nil
 }
