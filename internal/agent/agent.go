@@ -24,7 +24,6 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
-	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
@@ -61,7 +60,6 @@ type Agent struct {
 	slots map[task]*semaphore.Weighted
 	// enrolments is the same for that task, which takes its slot only once the gateway answers.
 	enrolments *semaphore.Weighted
-	reserved   reconcile.Reservations
 	// firstRepairs spreads out the repairs that follow the agent's start.
 	firstRepairs *rate.Limiter
 	nodeChanged  signal

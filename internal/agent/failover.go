@@ -161,7 +161,7 @@ func (s *search) try(ctx context.Context, offer reconcile.Offer) error {
 		if offer.Proposal != nil && isOutdated(s.fetch.record, s.record) {
 			return errStale
 		}
-		s.found = attachment.Search(ctx, offer, &s.agent.reserved, s.round)
+		s.found = attachment.Search(ctx, offer, s.round)
 		return nil
 	})
 }
@@ -184,7 +184,7 @@ func (c *controller) failOver(verdict health.Action) work {
 			}
 			err := attachment.FailOverTo(context.WithoutCancel(ctx), candidate, verdict.Cause, verdict.Silence)
 			if err == nil {
-				attachment.Log.Warn("the tunnel has moved: " + attachment.Record.Status.LastFailover.Why)
+				attachment.Log.Warn("the tunnel has failed over: " + attachment.Record.Status.LastFailover.Why)
 			}
 			return err
 		})

@@ -18,9 +18,6 @@ const claimWait = probeTimeout + 100*time.Millisecond
 
 var errKeyInUse = errors.New("another workload uses the key at that server")
 
-// Reservations has no effect.
-type Reservations struct{}
-
 // lockClaim keeps other workloads from a server's key until unlock is called, or this process ends.
 // It returns errKeyInUse if another holds the claim, or still has it locked when ctx ends.
 func (a *Attachment) lockClaim(ctx context.Context, server *spec.Server) (unlock func(), err error) {

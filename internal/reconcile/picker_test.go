@@ -122,7 +122,7 @@ func (p *provider) mustAdd() *reconcile.Attachment {
 }
 
 func (p *provider) search(ctx context.Context, a *reconcile.Attachment) *reconcile.Candidate {
-	return a.Search(ctx, p.offer(), nil, 0)
+	return a.Search(ctx, p.offer(), 0)
 }
 
 // placeOf returns the file and the server that a workload is on, as in "ax".

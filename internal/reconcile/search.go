@@ -34,7 +34,7 @@ type Candidate struct {
 
 // Search returns a server that answers and could be applied. It returns nil if there is none, or if ctx ends.
 // round counts the searches before it in this outage. It does not need the attachment's lock.
-func (a *Attachment) Search(ctx context.Context, offer Offer, _ *Reservations, round int) *Candidate {
+func (a *Attachment) Search(ctx context.Context, offer Offer, round int) *Candidate {
 	p := a.newPicker(a.usable(offer), a.begin().tunnel(), a.Record.Status.Tried)
 	p.blackholed = a.Record.Status.Blackholed
 	for i, servers := range p.round(round) {

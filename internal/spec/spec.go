@@ -177,8 +177,6 @@ type Ticket struct {
 	KeyLifetime int64 `json:"keyLifetime,omitempty"`
 	// BlocksOtherTraffic is set where the profile gives a full tunnel, whatever its destinations are.
 	BlocksOtherTraffic bool `json:"-"`
-	// Epoch is that of the gateway which has just granted it. No record has it.
-	Epoch string `json:"-"`
 }
 
 // A Lease is what a gateway is told of the workload that enrols.
