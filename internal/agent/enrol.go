@@ -38,6 +38,9 @@ func (c *controller) awaitsEnrolment() bool {
 // the attachment's lock from a failover.
 func (c *controller) enrol() work {
 	a, t, p := c.agent, c.tunnel, c.tunnel.path
+	if t.record.Status.Revoked {
+		return nil // The sync that finds its secret again will enrol it.
+	}
 	key, gateway, fetch := c.key, p.gateway, p.outage.fetch
 	return func(ctx context.Context) step {
 		if err := gateway.awaitAnswer(ctx); err != nil {
