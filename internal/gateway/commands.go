@@ -52,15 +52,15 @@ type LeaseInfo struct {
 
 // Ticket issues one for a profile, and gives its text.
 func (c Commands) Ticket(profile string, text *string) error {
-	c.g.mu.Lock()
-	defer c.g.mu.Unlock()
 	g := c.g
-	if g.IdentityFile != "" {
-		return errors.New("a stored ticket would work on this replica only: use keybridge-gateway ticket --declare NAME PROFILE")
-	}
 	// The profile may have been added just now.
 	if g.serving {
-		g.followFile()
+		g.readFile()
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.IdentityFile != "" {
+		return errors.New("a stored ticket would work on this replica only: use keybridge-gateway ticket --declare NAME PROFILE")
 	}
 	token, err := g.issue(profile)
 	if err != nil {
@@ -88,12 +88,10 @@ func (c Commands) Stored(_ string, tickets *map[string]ticket1) error {
 
 // Follow drops the stored copies of the tickets that have just been declared. It takes no argument.
 func (c Commands) Follow(_ string, _ *string) error {
-	c.g.mu.Lock()
-	defer c.g.mu.Unlock()
 	if c.g.serving {
-		c.g.followFile()
+		c.g.readFile()
 	}
-	return c.g.dropDeclared()
+	return c.g.locked(c.g.dropDeclared)
 }
 
 // Backup gives a copy of the database as it is at one moment. It takes no argument.

@@ -50,6 +50,8 @@ type Gateway struct {
 	// path is the configuration's. seen is its text as it was last read, whether or not that could be applied.
 	path string
 	seen []byte
+	// lastRead is when the newest read that has succeeded began.
+	lastRead time.Time
 	// unserved holds the profiles whose source is elsewhere. term changes with that.
 	unserved map[string]bool
 	term     string
@@ -61,8 +63,9 @@ type Gateway struct {
 	skipped     atomic.Uint32
 
 	// These need no lock. waiting has room for every connection.
-	admission atomic.Pointer[admission]
-	waiting   chan *enrolment
+	admission    atomic.Pointer[admission]
+	waiting      chan *enrolment
+	blockedReads atomic.Int32
 }
 
 func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
@@ -145,9 +148,10 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 		group.Go(func() error { return serve(listener) })
 	}
 	group.Go(func() error {
-		g.maintain(ctx, reload, changes)
+		g.maintain(ctx, changes)
 		return nil
 	})
+	go g.followFile(ctx, reload)
 	if err := group.Wait(); !errors.Is(err, net.ErrClosed) {
 		return err
 	}

@@ -192,8 +192,7 @@ func TestTunnelGatewayForwardsNothingWithoutItsTable(t *testing.T) {
 		w.SeenAs(addr)
 	}
 	// The link must go on carrying while nothing restores the table.
-	release := g.Stall()
-	g.FlushFirewall()
+	release := g.HoldTable()
 	for _, addr := range addrs {
 		w.RequireBlocked(lab.Call{Network: "udp", Addr: addr}, l.Internet, func() { requirePing(t, w.Host, "10.78.0.1") })
 	}

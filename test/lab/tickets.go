@@ -2,7 +2,6 @@ package lab
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -13,7 +12,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/gateway"
@@ -98,19 +96,6 @@ func (g *TicketGateway) Start() *TicketGateway {
 func (g *TicketGateway) Stop(signal os.Signal) {
 	require.NoError(g.t, g.Process.Process.Signal(signal))
 	_ = g.Process.Wait()
-}
-
-// Stall keeps the gateway from its work, though not its link, until release. It has it read a named pipe for its file.
-func (g *TicketGateway) Stall() (release func()) {
-	path := g.WriteConfig()
-	require.NoError(g.t, errors.Join(unix.Mkfifo(path+".pipe", 0o600), os.Rename(path+".pipe", path)))
-	pipe, err := os.OpenFile(path, os.O_WRONLY, 0) // This returns once the gateway reads.
-	require.NoError(g.t, err)
-	return func() {
-		g.WriteConfig()
-		_, err := pipe.WriteString(Encode(g.Config))
-		require.NoError(g.t, errors.Join(err, pipe.Close()))
-	}
 }
 
 // Log returns all that the gateway has logged.
