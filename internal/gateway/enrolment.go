@@ -153,7 +153,7 @@ type admission struct {
 func (g *Gateway) publishAdmission() {
 	tickets := maps.Clone(g.tickets)
 	maps.DeleteFunc(tickets, func(id string, _ *ticket) bool { return g.suspended[id] })
-	g.admission.Store(&admission{tickets, g.Profiles, g.term})
+	g.admission.Store(&admission{tickets, g.Profiles, g.epoch})
 }
 
 // authorise returns the ticket beside a refusal too, if it is valid.

@@ -52,9 +52,9 @@ type Gateway struct {
 	seen []byte
 	// lastRead is when the newest read that has succeeded began.
 	lastRead time.Time
-	// unserved holds the profiles whose source is elsewhere. term changes with that.
+	// unserved holds the profiles whose source is elsewhere. epoch changes with that.
 	unserved map[string]bool
-	term     string
+	epoch    string
 	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set while a new lease's may be another's.
 	vacated      map[config.Slot]bool
 	hasNewcomers bool
@@ -70,7 +70,7 @@ type Gateway struct {
 
 func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
 	g = &Gateway{
-		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, term: newTerm(),
+		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, epoch: newEpoch(),
 		waiting: make(chan *enrolment, maxConnections),
 	}
 	g.registry, err = openRegistry(c, wait)

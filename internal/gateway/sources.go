@@ -41,12 +41,12 @@ func (g *Gateway) findUnserved() bool {
 		}
 	}
 	g.unserved = unserved
-	g.term = newTerm()
+	g.epoch = newEpoch()
 	g.publishAdmission()
 	return true
 }
 
-func newTerm() string { return rand.Text()[:13] }
+func newEpoch() string { return rand.Text()[:13] }
 
 // followSources gives the link just the peers of the profiles that are served. The next poll reports a failure.
 func (g *Gateway) followSources() {
