@@ -36,7 +36,7 @@ func (i *Installer) chain() error {
 		return err
 	}
 	former := readCopy(files)
-	if err := i.passRemovalsOn(former); err != nil {
+	if err := i.propagateRemovals(former); err != nil {
 		return err
 	}
 	first := slices.IndexFunc(files, func(path string) bool { return !isCopy(path) && !delegatesToKeybridge(path) })
@@ -57,7 +57,7 @@ func (i *Installer) chain() error {
 }
 
 // awaitOriginal leaves the copy as it is, since a CNI that restarts may take its file away for a while.
-// One that has taken more than that is gone.
+// If the CNI's plugin or Multus's delegate is gone too, the CNI has been uninstalled, and the copy is removed.
 func (i *Installer) awaitOriginal(former formerCopy) error {
 	waiting := fmt.Errorf("waiting for the cluster's own conflist in %s", i.ConfDir)
 	if len(former.before) == 0 {
@@ -79,7 +79,7 @@ func copyPath(original string) string {
 }
 
 func (i *Installer) replaceCopies(path string, data []byte) error {
-	// Another installer may have laid the same out in its own way.
+	// Another installer may have written the same JSON in its own layout.
 	old, _ := os.ReadFile(path)
 	if !strictjson.Equal(old, data) {
 		if err := i.write(path, data, 0o600); err != nil {
@@ -119,7 +119,7 @@ func (i *Installer) chained(path string, former formerCopy, elsewhere []string) 
 	fields := strictjson.Parse(list.Bytes, "").Fields()
 	fields["plugins"], _ = json.Marshal(plugins)
 	fields[originKey], _ = json.Marshal(from)
-	// Those of the sub-folder would run after keybridge, and one of them may make the interface.
+	// The plugins of the network's sub-folder would run after keybridge, and one of them may make the interface.
 	inlined, _ := libcni.NetworkConfFromBytes(list.Bytes)
 	if len(inlined.Plugins) < len(list.Plugins) {
 		fields["loadOnlyInlinedPlugins"] = json.RawMessage("true")
@@ -137,7 +137,7 @@ func (n Node) leaveChain() error {
 		return err
 	}
 	former := readCopy(files)
-	if err := n.passRemovalsOn(former); err != nil {
+	if err := n.propagateRemovals(former); err != nil {
 		return err
 	}
 	if err := releaseMultus(files, former); err != nil {

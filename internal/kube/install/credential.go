@@ -19,7 +19,7 @@ import (
 // tokenLife is what is asked for. The token is renewed after a fifth of what is granted.
 const tokenLife = 7 * 24 * time.Hour
 
-// token returns the plugin's. The pod's own would end with the pod, as it does in a rollout that fails.
+// token returns the plugin's token. The pod's own token would end with the pod, and a failed rollout starts no other pod.
 func (i *Installer) token(ctx context.Context) (string, error) {
 	if i.TokenAccount == "" {
 		token, err := os.ReadFile(filepath.Join(i.ServiceAccountDir, "token"))

@@ -14,9 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/google/renameio/v2"
+	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -116,7 +115,7 @@ func (i *Installer) round(ctx context.Context) error {
 	}
 	pinned := filepath.Join(i.ConfigDir, config.PinnedFile)
 	err := errors.Join(i.writeKubeconfig(ctx), i.writePinned(ctx, pinned))
-	// Without a policy the plugin must not be chained. With an older one it must stay current.
+	// Without a policy the plugin must not be chained. With an outdated policy, the copy must still follow the original.
 	_, noPolicy := os.Stat(pinned)
 	switch {
 	case noPolicy != nil:

@@ -13,8 +13,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 )
 
-// This file keeps what others do to the copy. A mesh's installer takes the first conflist for the cluster's: it moves
-// its plugin to the end of that, and at its removal takes it out of that alone.
+// This file preserves the changes that others make to the copy. A mesh's installer takes the first conflist for the cluster's own.
+// It moves its plugin to the end of that file, and when it is uninstalled it removes the plugin only from that file.
 
 // originKey is the copy's top-level key for its origin. Runtimes and meshes leave keys alone that they do not know.
 const originKey = "keybridgeCopyOf"
@@ -50,13 +50,12 @@ func readCopy(files []string) (c formerCopy) {
 	c.path = files[first]
 	c.before = list.Plugins[:own]
 	c.after = list.Plugins[own+1:]
-	var fields object
-	_ = json.Unmarshal(data, &fields)
-	_ = json.Unmarshal(fields[originKey], &c.origin) // An earlier release wrote none.
+	_ = json.Unmarshal(readObject(c.path)[originKey], &c.origin) // The next copy gets it back if somebody has dropped it.
 	return c
 }
 
-// removed lists the original's plugins that somebody has taken out of the copy. The first makes the interface, and is never a guest.
+// removed lists the original's plugins that somebody has taken out of the copy.
+// The first plugin never counts, since it makes the interface and so is not a mesh's.
 func (c formerCopy) removed() []string {
 	if len(c.Plugins) == 0 {
 		return nil
@@ -65,9 +64,9 @@ func (c formerCopy) removed() []string {
 	return slices.DeleteFunc(slices.Clone(c.Plugins[1:]), func(name string) bool { return slices.Contains(present, name) })
 }
 
-// passRemovalsOn takes a plugin out of the original too, once its program is gone. Without the copy its installer would
-// have done that, and the original must work on the day that it is active again.
-func (n Node) passRemovalsOn(c formerCopy) error {
+// propagateRemovals takes a plugin out of the original too, once its program is gone. The plugin's own installer has edited
+// only the copy, and the original must work when it becomes the active file again.
+func (n Node) propagateRemovals(c formerCopy) error {
 	gone := slices.DeleteFunc(c.removed(), n.hasPlugin)
 	if len(gone) == 0 {
 		return nil

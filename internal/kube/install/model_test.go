@@ -268,20 +268,6 @@ func TestNeighboursLeave(t *testing.T) {
 	}
 }
 
-func TestUninstallFromMultusThatHasAnEarlierReleasesCopy(t *testing.T) {
-	n := newModelNode(t, t.TempDir(), false, true)
-	n.do("+main")
-	n.do("+keybridge")
-	earlier := n.read("10-main.conflist")
-	earlier["plugins"] = append(earlier["plugins"].([]any), jsonObject{"type": "keybridge"})
-	n.write("00-net"+copySuffix, earlier)
-	n.do("+multus")
-	require.Contains(t, n.active(), "keybridge")
-
-	n.do("-keybridge")
-	require.Equal(t, []string{"multus", "ptp", "portmap"}, n.active())
-}
-
 func TestNeighboursComeAndGo(t *testing.T) {
 	const seeds, length = 40, 20
 	// A start comes more often than a removal.

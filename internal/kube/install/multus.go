@@ -9,15 +9,14 @@ import (
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
-	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 )
 
-// This file gets along with Multus. At its start, that takes the first conflist that is not named as its own for its
-// delegate, which may be the copy. The thin plugin's file then has the delegate's content, and the thick one's its path.
+// This file handles Multus. When Multus starts, it takes the first conflist that is not its own for its delegate, and that
+// may be keybridge's copy. The thin plugin writes the delegate's content into its file, and the thick plugin the delegate's path.
 
 const multusFilePrefix = "00-multus"
 
-// multusIn returns Multus's entries in a network. They share nothing with it.
+// multusIn returns copies of Multus's entries in a network.
 func multusIn(network object) []object {
 	return slices.DeleteFunc(network.plugins(), func(plugin object) bool { return !isMultus(plugin) })
 }
@@ -38,7 +37,7 @@ func delegatesToKeybridge(path string) bool {
 	return false
 }
 
-// delegateFile returns the file in dir that Multus names, or nothing. It names it as its own container sees it.
+// delegateFile returns the file in dir that Multus names, or nothing. Multus gives the path as its own container sees it.
 func delegateFile(multus object, dir string) string {
 	named := multus.text("clusterNetwork")
 	if named == "" {
@@ -66,33 +65,39 @@ func besideMultus(files []string) []string {
 }
 
 // releaseMultus gives Multus the delegate that it would have without the copy. It would not notice by itself until its next start.
-func releaseMultus(files []string, former formerCopy) error {
+func releaseMultus(files []string, former formerCopy) (err error) {
 	original := cmp.Or(former.File, choiceOfMultus(files))
-	return editMultus(files, func(multus object) {
-		named := multus.text("clusterNetwork")
-		if isCopy(named) && original != "" {
-			multus["clusterNetwork"], _ = json.Marshal(filepath.Join(filepath.Dir(named), original))
+	release := func(plugin object) {
+		if isMultus(plugin) {
+			delegateTo(plugin, original)
 		}
-		multus.editEach("delegates", func(delegate object) {
-			if delegate[originKey] != nil {
-				delete(delegate, originKey)
-				delegate.dropPlugins(config.PluginType)
-			}
-		})
-	})
-}
-
-// purgeMultus is for a plugin that is about to go. An earlier release's copy has no origin, so releaseMultus does not know it.
-func purgeMultus(dir string) error {
-	files, err := conflist.Files(dir)
-	if err != nil {
-		return err
 	}
-	return editMultus(files, func(multus object) {
-		multus.editEach("delegates", func(delegate object) { delegate.dropPlugins(config.PluginType) })
+	for _, path := range files {
+		if delegatesToKeybridge(path) {
+			err = errors.Join(err, editFile(path, func(network object) {
+				release(network)
+				network.editEach("plugins", release)
+			}))
+		}
+	}
+	return err
+}
+
+// delegateTo replaces the copy's path or its content in Multus's entry with the original's.
+func delegateTo(multus object, original string) {
+	named := multus.text("clusterNetwork")
+	if isCopy(named) && original != "" {
+		multus["clusterNetwork"], _ = json.Marshal(filepath.Join(filepath.Dir(named), original))
+	}
+	multus.editEach("delegates", func(delegate object) {
+		if delegate[originKey] != nil {
+			delete(delegate, originKey)
+			delegate.dropPlugins(config.PluginType)
+		}
 	})
 }
 
+// choiceOfMultus returns the name of the file that Multus would take for its delegate if there were no copy.
 func choiceOfMultus(files []string) string {
 	for _, path := range files {
 		name := filepath.Base(path)
@@ -101,23 +106,4 @@ func choiceOfMultus(files []string) string {
 		}
 	}
 	return ""
-}
-
-// editMultus changes Multus's entries in the files that delegate to keybridge.
-func editMultus(files []string, edit func(multus object)) (err error) {
-	editIfMultus := func(plugin object) {
-		if isMultus(plugin) {
-			edit(plugin)
-		}
-	}
-	for _, path := range files {
-		if !delegatesToKeybridge(path) {
-			continue
-		}
-		err = errors.Join(err, editFile(path, func(network object) {
-			editIfMultus(network)
-			network.editEach("plugins", editIfMultus)
-		}))
-	}
-	return err
 }

@@ -20,7 +20,7 @@ import (
 // errCannotWork marks a node on which a chained keybridge would fail every pod.
 var errCannotWork = errors.New("keybridge stays out of the chain, and pods that ask for a tunnel do not start here")
 
-// checkBinDir takes a folder without the network's first plugin for one that the runtime does not use.
+// checkBinDir refuses a folder that lacks the network's first plugin, since the runtime cannot be using that folder.
 func (n Node) checkBinDir(list *libcni.NetworkConfigList) error {
 	if len(list.Plugins) == 0 {
 		return errors.New("it has no plugin")
@@ -71,7 +71,7 @@ func isStartupTaint(taint kube.Object) bool {
 	return taint["key"] == kube.StartupTaint || taint["key"] == kube.AutoscalerTaint
 }
 
-// removeTaints lets pods onto a node that was started with one of keybridge's.
+// removeTaints lets pods onto a node that was started with one of keybridge's taints.
 func (i *Installer) removeTaints(ctx context.Context) error {
 	var node nodeObject
 	if err := i.Send(ctx, http.MethodGet, i.nodePath(), nil, &node); err != nil {

@@ -35,7 +35,7 @@ func (o object) objects(key string) (list []object) {
 	return list
 }
 
-// plugins takes a single plugin's file for a list of one.
+// plugins returns a list of one for a file that has a single plugin and no list.
 func (o object) plugins() []object {
 	if o["plugins"] == nil {
 		return []object{o}

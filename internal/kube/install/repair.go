@@ -49,7 +49,7 @@ const (
 	stopped
 )
 
-// verdict is passed for a pod without a guard too.
+// verdict returns passed for a pod without a guard too.
 func (p *podObject) verdict() verdict {
 	for _, c := range p.Status.InitContainerStatuses {
 		ended := cmp.Or(c.State.Terminated, c.LastState.Terminated)
@@ -91,7 +91,7 @@ func (i *Installer) finishStartUp(ctx context.Context) {
 		more, err := r.round(ctx)
 		err = errors.Join(taintErr, err)
 		if err != nil && ctx.Err() == nil {
-			i.Log.Warn("cannot see to the node's taint or its early pods: " + fault.Message(err))
+			i.Log.Warn("cannot remove the node's taint, or replace the pods that started before keybridge: " + fault.Message(err))
 		} else if !more && time.Since(r.chained) > 2*chainGrace {
 			return
 		}

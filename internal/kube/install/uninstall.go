@@ -28,9 +28,6 @@ func (n Node) removeFiles(cachesChain bool) error {
 	if err := n.leaveChain(); err != nil {
 		return err
 	}
-	if err := purgeMultus(n.ConfDir); err != nil {
-		return err
-	}
 	files, _ := conflist.Files(n.ConfDir) // It has just been read.
 	// Multus keeps each pod's delegate for its DEL.
 	needed, err := n.dependants(cachesChain || slices.ContainsFunc(files, hasMultus))

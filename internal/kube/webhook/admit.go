@@ -163,8 +163,8 @@ func isMirror(pod *corev1.Pod) bool {
 	return is
 }
 
-// accountAnnotations trusts the cache only when it gives a tunnel. That the account wants none
-// may be old news, and is confirmed with the API server.
+// accountAnnotations trusts the cache only when it gives a tunnel. A cached account without a secret
+// may be out of date, so it is read again from the API server.
 func (a *Admitter) accountAnnotations(ctx context.Context, key client.ObjectKey) (map[string]string, error) {
 	account := NewServiceAccount()
 	err := wait.PollUntilContextTimeout(ctx, cacheGrace/10, cacheGrace, true, func(ctx context.Context) (bool, error) {

@@ -68,7 +68,7 @@ func (c *Certificate) reconcile(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		// The old one stays trusted, since other replicas serve it until they next look.
+		// The old one stays trusted, since other replicas serve it until their next check.
 		bundle := slices.Concat(chain, stored.Data[corev1.TLSCertKey])
 		stored.Data = map[string][]byte{corev1.TLSCertKey: chain, corev1.TLSPrivateKeyKey: key, bundleKey: bundle}
 		if err := c.Client.Update(ctx, &stored); err != nil {

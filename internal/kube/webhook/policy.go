@@ -53,7 +53,7 @@ func (f *PolicyFile) parse() (*config.Config, error) {
 	return c, nil
 }
 
-// Ready fails until there has been a good policy. A rollout with a bad one so stops, and leaves the old replicas running.
+// Ready fails until there has been a good policy. That stops a rollout with a bad policy, and leaves the old replicas running.
 func (f *PolicyFile) Ready() error {
 	c, err := f.Read()
 	if c == nil {

@@ -1,5 +1,3 @@
-{{- /* With --reuse-values, Helm does not add the defaults of values that are new. So a template gives each that is not empty again. */}}
-
 {{- define "keybridge.image" -}}
 {{- with .Values.image }}{{ .repository }}{{ with .tag }}:{{ . }}{{ end }}{{ with .digest }}@{{ . }}{{ end }}{{ end }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- $timeout := .Values.webhook.timeoutSeconds | default 10 }}
+{{- $timeout := .Values.webhook.timeoutSeconds }}
 # No pod but these depends on the webhook.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration

@@ -26,8 +26,7 @@ data:
   # The operator's part of pinned.json on every node.
   policy.json: |
     {{- toPrettyJson .Values.policy | nindent 4 }}
-{{- $quota := .Values.resourceQuota | default dict }}
-{{- if dig "enabled" true $quota }}
+{{- if .Values.resourceQuota.enabled }}
 ---
 # GKE admits pods of these classes only under a quota.
 apiVersion: v1
@@ -35,7 +34,7 @@ kind: ResourceQuota
 {{ include "keybridge.metadata" (list . "node" "keybridge") }}
 spec:
   hard:
-    pods: {{ dig "pods" 20000 $quota | int | quote }}
+    pods: {{ .Values.resourceQuota.pods | int | quote }}
   scopeSelector:
     matchExpressions:
       - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}

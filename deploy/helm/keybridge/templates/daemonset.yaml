@@ -1,5 +1,4 @@
 {{- $paths := include "keybridge.paths" . | fromJson }}
-{{- $values := .Values.AsMap }}
 apiVersion: apps/v1
 kind: DaemonSet
 {{ include "keybridge.metadata" (list . "node" "keybridge") }}
@@ -25,10 +24,10 @@ spec:
       hostPID: true
       {{- end }}
       {{- include "keybridge.given" (dict
-        "priorityClassName" (dig "priorityClassName" "system-node-critical" $values)
-        "nodeSelector" (.Values.nodeSelector | default (dict "kubernetes.io/os" "linux"))
-        "tolerations" (dig "tolerations" (list (dict "operator" "Exists")) $values)
-        "securityContext" (dig "podSecurityContext" (dict "seLinuxOptions" (dict "type" "spc_t")) $values)
+        "priorityClassName" .Values.priorityClassName
+        "nodeSelector" .Values.nodeSelector
+        "tolerations" .Values.tolerations
+        "securityContext" .Values.podSecurityContext
         "affinity" .Values.affinity) | indent 6 }}
       {{- include "keybridge.imagePullSecrets" . | indent 6 }}
       containers:

@@ -1,6 +1,6 @@
 {{- $own := .Values.webhook }}
-{{- $ports := merge (deepCopy ($own.ports | default dict)) (dict "webhook" 9443 "metrics" 8080 "health" 8081) }}
-{{- $budget := $own.podDisruptionBudget | default dict }}
+{{- $ports := $own.ports }}
+{{- $budget := $own.podDisruptionBudget }}
 # The webhook fills this with its certificate.
 apiVersion: v1
 kind: Secret
@@ -14,7 +14,7 @@ spec:
   ports:
     - {name: webhook, port: 443, targetPort: {{ $ports.webhook }} }
     - {name: metrics, port: 8080, targetPort: {{ $ports.metrics }} }
-{{- if dig "enabled" true $budget }}
+{{- if $budget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -23,7 +23,7 @@ spec:
   {{- if hasKey $budget "minAvailable" }}
   minAvailable: {{ $budget.minAvailable }}
   {{- else }}
-  maxUnavailable: {{ dig "maxUnavailable" 1 $budget }}
+  maxUnavailable: {{ $budget.maxUnavailable }}
   {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: keybridge-webhook}
@@ -47,8 +47,8 @@ spec:
     spec:
       serviceAccountName: keybridge-webhook
       {{- include "keybridge.given" (dict
-        "priorityClassName" (dig "priorityClassName" "system-cluster-critical" $own)
-        "nodeSelector" ($own.nodeSelector | default (dict "kubernetes.io/os" "linux"))
+        "priorityClassName" $own.priorityClassName
+        "nodeSelector" $own.nodeSelector
         "affinity" $own.affinity "securityContext" $own.podSecurityContext "hostNetwork" $own.hostNetwork) | indent 6 }}
       topologySpreadConstraints:
       {{- with $own.topologySpreadConstraints }}
