@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command as root in an emulated machine whose kernel has WireGuard and VLANs.
-# The machine has one core (see CONTRIBUTING.md) and no network card, and sees this one's files read-only.
+# The machine has one core and no network card, and sees this one's files read-only.
 # With COUNT_INSTRUCTIONS=1 each instruction takes a nanosecond of its clock.
 set -euo pipefail
 kernel=$(cd "$(dirname "$0")/.." && pwd)/.build/e2e/kernel
@@ -46,8 +46,6 @@ chmod +x "$work/root/init"
 
 clock=()
 [ -z "${COUNT_INSTRUCTIONS:-}" ] || clock=(-icount shift=0)
-qemu-system-x86_64 -accel tcg -smp 1 "${clock[@]}" -m 4G -nic none -display none -monitor none -serial stdio -no-reboot \
-	-kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" \
-	-append 'console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off' \
+"$(dirname "$0")/emulate.sh" "${clock[@]}" -nic none -kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initramfs" -append loglevel=1 \
 	-virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap </dev/null | tee "$work/console"
 grep -q '^exit status: 0' "$work/console"

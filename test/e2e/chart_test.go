@@ -49,6 +49,8 @@ func TestChartsRefuseBadValues(t *testing.T) {
 		"policy.timeout=20":                     "/policy/timeout",
 		"policy.store.adress=https://vault":     "'adress' not allowed",
 		"policy=null":                           "missing property 'policy'",
+		"resourceQuota=null":                    "missing property 'resourceQuota'",
+		"webhook.ports.health=null":             "missing property 'health'",
 		"chain=null":                            "missing property 'chain'",
 		"policy.requireSecret=null":             "/policy/requireSecret",
 		"policy.allow.secret={null}":            "/policy/allow/secret/0",
@@ -166,39 +168,37 @@ func (c *controlPlaneOnly) awaitNodes(component string, want ...string) {
 	})
 }
 
-func TestChartsOnAControlPlane(t *testing.T) {
-	l := lab.New(t)
-	c := startControlPlaneOnly(t, l)
-	former := l.WriteFile("servers/former.yaml", `
+// commonValues are values that many operators give.
+const commonValues = `
 image: {repository: registry.example.net/keybridge, tag: 2, pullSecrets: [registry]}
 clusterCIDRs: [10.96.0.0/16, "fd00:10:244::/56"]
 clusterDNS: cluster.local@10.96.0.10
 chain: "true"
 policy: {gateways: ["gw.example.net:51820"], defaults: {mtu: 1380}, allow: {secret: ["vpn-*"], mtu: true}}
 webhook: {replicas: 3, runtimeClasses: [crun], resources: {limits: {memory: 1Gi}, requests: {cpu: 400m}}}
-`)
-	c.helm.do("install", "keybridge", lab.Root+"/.build/released/30fd2be"+chart, "-n", system, "--create-namespace", "-f", former)
+`
+
+// requireCommonValues checks that the DaemonSet has those values and the chart's defaults, and is on every node.
+func (c *controlPlaneOnly) requireCommonValues(t *testing.T) {
+	pod := c.podOf(system, "daemonset/keybridge", "").Spec
+	assert.Equal(t, "registry.example.net/keybridge:2", pod.Containers[0].Image)
+	assert.Equal(t, []corev1.LocalObjectReference{{Name: "registry"}}, pod.ImagePullSecrets)
+	assert.Equal(t, []corev1.Toleration{{Operator: "Exists"}}, pod.Tolerations)
+	assert.Equal(t, "system-node-critical", pod.PriorityClassName)
+	assert.Equal(t, "spc_t", pod.SecurityContext.SELinuxOptions.Type)
+	c.awaitNodes("node", "a", "b", "c")
+}
+
+func TestChartsOnAControlPlane(t *testing.T) {
+	l := lab.New(t)
+	c := startControlPlaneOnly(t, l)
+	c.helm.do("install", "keybridge", lab.Root+chart, "-n", system, "--create-namespace",
+		"-f", l.WriteFile("servers/values.yaml", commonValues), "--set", "resourceQuota.enabled=false")
 	l.Eventually("the control: without a quota there is no pod", func() bool {
 		return strings.Contains(c.kubectl.do("events", "-n", system), "insufficient quota")
 	})
-	var before, after corev1.ConfigMap
-	c.get(&before, "get", "-n", system, "configmap/keybridge")
-	before.Data["ALLOW_NET_ADMIN"] = ""
-
-	for _, how := range [][]string{{"--reuse-values"}, {"-f", former}} {
-		c.helm.do(append([]string{"upgrade", "keybridge", lab.Root + chart, "-n", system}, how...)...)
-		c.get(&after, "get", "-n", system, "configmap/keybridge")
-		assert.Equal(t, before.Data, after.Data)
-		pod := c.podOf(system, "daemonset/keybridge", "").Spec
-		assert.Equal(t, "registry.example.net/keybridge:2", pod.Containers[0].Image)
-		assert.Equal(t, []corev1.LocalObjectReference{{Name: "registry"}}, pod.ImagePullSecrets)
-		assert.Equal(t, []corev1.Toleration{{Operator: "Exists"}}, pod.Tolerations)
-		assert.Equal(t, "system-node-critical", pod.PriorityClassName)
-		assert.Equal(t, "spc_t", pod.SecurityContext.SELinuxOptions.Type)
-		c.awaitNodes("node", "a", "b", "c")
-	}
-	// No replica ever gets ready here, so the rollout is helped along.
-	c.kubectl.do("delete", "replicasets", "-n", system, "-l", "!app.kubernetes.io/component")
+	c.helm.do("upgrade", "keybridge", lab.Root+chart, "-n", system, "--reset-then-reuse-values", "--set", "resourceQuota.enabled=true")
+	c.requireCommonValues(t)
 	c.awaitNodes("webhook", "a", "b", "c")
 	c.takesOperatorsValues(t)
 	c.refusesSlips(t)

@@ -5,7 +5,9 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -21,15 +23,15 @@ const providerDNS = "10.77.53.1"
 // TestRealCluster follows docs/kubernetes.md. Each step builds on those before it.
 func TestRealCluster(t *testing.T) {
 	c := newRealCluster(t, lab.New(t))
-	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.takeover, c.removeGateway,
+	c.follow(c.install, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.takeover, c.removeGateway,
 		c.reboot, c.uninstall, c.earlyPods)
 }
 
 // follow boots the node, and takes steps.
 func (c *realCluster) follow(steps ...func()) {
-	began := time.Now()
 	c.lab.Gateway.Configure("lo", providerDNS+"/32")
 	c.lab.Gateway.NameServer(providerDNS, 53)
+	c.makeDisks()
 	c.machine = c.boot("1")
 	c.kubectl.do("apply", "-f", nodeFiles+"/services.yaml")
 	defer func() {
@@ -37,10 +39,16 @@ func (c *realCluster) follow(steps ...func()) {
 			c.diagnose()
 		}
 	}()
-	for i, step := range steps {
+	for _, step := range steps {
+		began := time.Now()
 		step()
-		c.t.Logf("step %d is done after %s", i+1, time.Since(began).Round(time.Second))
+		c.t.Logf("%s: %.0f s", methodName(step), time.Since(began).Seconds())
 	}
+}
+
+func methodName(method func()) string {
+	symbol := runtime.FuncForPC(reflect.ValueOf(method).Pointer()).Name()
+	return strings.TrimSuffix(symbol[strings.LastIndex(symbol, ".")+1:], "-fm")
 }
 
 // copyManifests returns a checkout's, made fit for the test's node.
@@ -78,40 +86,39 @@ func (c *realCluster) configure(key, value string) {
 
 const webAddress, crawlerAddress = "10.77.0.2", "10.77.0.3"
 
-// upgrade goes from the first release, which must be told about the cluster, to the kustomize base without a value, and then to the chart.
-func (c *realCluster) upgrade() {
-	old := c.copyManifests(released, "s|newTag: dev|newTag: released|", `s|CLUSTER_CIDRS: ""|CLUSTER_CIDRS: 10.96.0.0/16,10.244.0.0/16|`)
-	c.kubectl.do("apply", "-k", old)
-	c.kubectl.do("apply", "-f", old+"/examples/secret-reader.yaml")
+// install gives the chart no value, and starts the example's Deployment.
+func (c *realCluster) install() {
+	c.until("^done", func() string { return c.onNode("chown 999 /opt/cni/bin && echo done") }) // The owner is as kubespray leaves it.
+	c.helmInstall()
+	c.startWeb(c.copyManifests(lab.Root))
+	c.requireDiscovered()
+}
+
+func (c *realCluster) helmInstall() {
+	c.follows("kubernetes.md", "helm install")
+	c.awaitKeybridge()
+}
+
+func (c *realCluster) awaitKeybridge() {
+	c.rolledOut(system, "daemonset/keybridge")
+	c.rolledOut(system, "deployment/keybridge-webhook")
+}
+
+// startWeb applies the example's Deployment from a folder of manifests, and waits for its tunnel.
+func (c *realCluster) startWeb(dir string) {
+	c.kubectl.do("apply", "-f", dir+"/examples/secret-reader.yaml")
 	c.web = c.lab.Gateway.NewClient()
 	c.secretFor("default", "vpn", c.web)
-	c.rolledOut(system, "daemonset/keybridge")
-	c.rolledOut(system, "deployment/keybridge-webhook")
-	c.kubectl.do("apply", "-f", old+"/examples/deployment.yaml")
+	c.kubectl.do("apply", "-f", dir+"/examples/deployment.yaml")
 	c.seenAs("deployment/web", webAddress)
-	before := c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name")
+}
 
-	c.onNode("chown 999 /opt/cni/bin; rm /opt/cni/bin/keybridge") // The owner is as kubespray leaves it.
-	c.kubectl.do("apply", "-k", c.copyManifests(lab.Root))
-	c.rolledOut(system, "daemonset/keybridge")
-	c.rolledOut(system, "deployment/keybridge-webhook")
-	c.seenAs("deployment/web", webAddress)
-	assert.Equal(c.t, before, c.kubectl.do("get", "pods", "-l", "app=web", "-o", "name"))
+// requireDiscovered checks what the installer has found out about the cluster, and written on the node.
+func (c *realCluster) requireDiscovered() {
 	assert.Equal(c.t, "00-net-keybridge-chained.conflist\n10-main.conflist\n", c.onNode("ls /etc/cni/net.d"))
 	var pinned struct{ Defaults map[string][]string }
 	require.NoError(c.t, json.Unmarshal([]byte(c.onNode("cat /etc/keybridge/pinned.json")), &pinned))
 	assert.Equal(c.t, map[string][]string{"bypass": {"10.96.0.0/16"}, "zones": {"cluster.local@10.96.0.10"}}, pinned.Defaults)
-	c.helmInstall()
-}
-
-// helmInstall replaces the kustomize base with the chart, which gets no value either.
-func (c *realCluster) helmInstall() {
-	// The namespace goes first, and may take some of its objects along.
-	c.kubectl.do("delete", "-k", lab.Root+manifests, "--ignore-not-found", "--timeout="+patience.String())
-	c.onNode("rm /etc/keybridge/pinned.json")
-	c.follows("kubernetes.md", "helm install")
-	c.rolledOut(system, "daemonset/keybridge")
-	c.rolledOut(system, "deployment/keybridge-webhook")
 }
 
 // callService has the StatefulSet's pod call one by name.
@@ -152,7 +159,7 @@ func (c *realCluster) newSecret() {
 	c.kubectl.do("patch", "secret/vpn", "--patch-file", c.lab.WriteFile("servers/patch", lab.Encode(JSON{"stringData": JSON{"wireguard": c.web.File()}})))
 	c.seenAs("deployment/web", webAddress)
 	c.t.Logf("on a real node, a new key counts after %s at most", time.Since(changed).Round(time.Second/10))
-	// A pass would have brought it too, but only after minutes.
+	// A resync would have brought it too, but only after minutes.
 	assert.Less(c.t, time.Since(changed), time.Minute)
 }
 

@@ -50,7 +50,7 @@ const (
 
 var nodeFiles = filepath.Join(lab.Root, "test", "e2e", "node")
 
-// newRealCluster starts the control plane. node-1 boots with the images that it has been given by then.
+// newRealCluster starts the control plane. The nodes get the images that have been added before [realCluster.follow].
 func newRealCluster(t *testing.T, l *lab.Lab) *realCluster {
 	t.Helper()
 	c := &realCluster{t: t, lab: l, dir: t.TempDir()}
@@ -65,15 +65,12 @@ func newRealCluster(t *testing.T, l *lab.Lab) *realCluster {
 	startServer(t, l, "kube-controller-manager", append(common, "--node-monitor-grace-period=20m",
 		"--root-ca-file", l.Path("servers", "api", "apiserver.crt"), "--service-account-private-key-file", l.Path("servers", "signer.key"))...)
 
-	run(t, l.Node, "sh", "-ec", `cd "$0"; "$1/build.sh" "$2/.build/e2e" "$3"; mv disk disk-1; cp --sparse=always disk-1 disk-2
-		mkdir -p share/images-1 share/images-2; cp "$1/init.sh" "$1/kubelet.yaml" share; cp "$4" share/kubeconfig`,
-		c.dir, nodeFiles, lab.Root, lab.Tools, kubeconfig)
+	run(t, l.Node, "sh", "-ec", `cd "$0"; mkdir images share; cp "$1/init.sh" "$1/kubelet.yaml" share; cp "$2" share/kubeconfig`,
+		c.dir, nodeFiles, kubeconfig)
 	c.addImage("docker.io/library/busybox:latest", busyboxRoot(l), "/bin/sh", "-c", "trap exit TERM; sleep 9999d & wait")
 	c.addPrograms("localhost/coredns:test", command(t, "coredns").Path)
 	c.addPrograms("localhost/keybridge:dev", lab.Bin+"/*")
-	c.addPrograms("localhost/keybridge:released", released+"/bin/*")
 	c.addKeepalived()
-	run(t, l.Node, "sh", "-ec", `cd "$0/share/images-1"; ln busybox* keybridge:dev* keepalived* ../images-2`, c.dir)
 	return c
 }
 
@@ -86,7 +83,13 @@ func (c *realCluster) addPrograms(name, pattern string) {
 
 func (c *realCluster) addImage(name, root string, entrypoint ...string) {
 	archive := packImage(c.lab, root, name, JSON{"Env": []string{"PATH=/bin"}, "Entrypoint": entrypoint})
-	run(c.t, c.lab.Node, "mv", archive, filepath.Join(c.dir, "share", "images-1", filepath.Base(name)+".tar"))
+	run(c.t, c.lab.Node, "mv", archive, filepath.Join(c.dir, "images", filepath.Base(name)+".tar"))
+}
+
+// makeDisks gives both nodes the same disk, with the images on it.
+func (c *realCluster) makeDisks() {
+	run(c.t, c.lab.Node, "sh", "-ec", `cd "$0"; "$1/build.sh" "$2/.build/e2e" "$3"; mv disk disk-1; cp --sparse=always disk-1 disk-2`,
+		c.dir, nodeFiles, lab.Root, lab.Tools)
 }
 
 // boot starts the machine of node-1 or node-2.
@@ -94,11 +97,8 @@ func (c *realCluster) boot(node string) *exec.Cmd {
 	kernel := filepath.Join(lab.Root, ".build", "e2e", "kernel")
 	images, _ := filepath.Glob(kernel + "/boot/vmlinuz-*")
 	require.Len(c.t, images, 1, "run scripts/install-e2e.sh")
-	// With a second core, the emulator can crash the kernel: see CONTRIBUTING.md.
 	args := []string{
-		"-accel", "tcg,tb-size=1024", "-smp", "1", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", images[0], "-initrd", c.dir + "/initramfs",
-		"-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off apparmor=0 NODE=" + node,
+		"-kernel", images[0], "-initrd", c.dir + "/initramfs", "-append", "loglevel=1 apparmor=0 NODE=" + node,
 		"-drive", "file=" + c.dir + "/disk-" + node + ",format=raw,if=virtio,cache=unsafe",
 		"-netdev", "tap,id=link,script=no,downscript=no,ifname=tap" + node,
 		"-device", "virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0" + node,
@@ -106,7 +106,7 @@ func (c *realCluster) boot(node string) *exec.Cmd {
 	for tag, path := range map[string]string{"usr": "/usr", "kernel": kernel, "share": c.dir + "/share"} {
 		args = append(args, "-virtfs", "local,security_model=none,readonly=on,multidevs=remap,mount_tag="+tag+",path="+path)
 	}
-	return startServer(c.t, c.lab, "qemu-system-x86_64", args...)
+	return startServer(c.t, c.lab, emulator, args...)
 }
 
 func powerOff(machine *exec.Cmd) {

@@ -32,6 +32,14 @@ func TestDocker(t *testing.T) {
 	}
 	compose.do(append(files, "down", "--timeout", "0")...)
 	e.refusals()
+
+	// A firewall that restarts removes Docker's rules, and only Docker can put them back.
+	e.setPolicy(JSON{"environment": true})
+	e.run("run -d --name stranded TUNNEL busybox sleep 600")
+	assert.Equal(t, e.first.Endpoint, e.seenAs("stranded"))
+	run(t, e.lab.Node, "iptables", "-t", "nat", "-F", "POSTROUTING")
+	assert.Regexp(t, `FAIL.*keybridge-runc/.*no rule masquerades it.*restart docker`, e.lab.Ctl(1, "doctor"))
+	e.run("rm -f stranded")
 }
 
 func TestDockersResolverSeesNoName(t *testing.T) {

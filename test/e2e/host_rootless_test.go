@@ -61,7 +61,7 @@ func (s *session) restartResolvers() {
 }
 
 func (s *session) prepare() {
-	s.share("keybridge.deb", packaged(s.t, "keybridge_*_amd64.deb"))
+	s.sharePackage("keybridge.deb", packaged(s.t, "keybridge_*_amd64.deb"))
 	s.share("busybox.tar", packImage(s.lab, busyboxRoot(s.lab), "docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}}))
 	s.shareAccount("provider.conf")
 	account := s.lab.Gateway.NewClient()
@@ -75,8 +75,9 @@ func (s *session) prepare() {
 		s.gateways = append(s.gateways, g)
 	}
 	s.router.Know("lan", routerAddress)
+	s.bootOptions = "systemd.mask=docker.socket systemd.mask=docker.service systemd.mask=containerd.service"
 	s.boot()
-	s.do(`systemctl stop docker.socket docker containerd; dpkg -i /mnt/keybridge.deb; rm /etc/sudoers.d/operator; loginctl enable-linger tester; mkdir /var/www
+	s.do(`dpkg -i /mnt/keybridge.deb; rm /etc/sudoers.d/operator; loginctl enable-linger tester; mkdir /var/www
 		echo 'install wireguard /bin/false' >/etc/modprobe.d/no-wireguard.conf; install -m 600 -o tester /mnt/provider.conf ~tester/`)
 	assert.Contains(s.t, s.as("podman load -i /mnt/busybox.tar; install -D -m 600 -t servers /mnt/servers/*; curl -sS "+lab.Inside4), "seen as "+lab.Node4)
 	assert.Positive(s.t, s.lab.InClear(), "the control")

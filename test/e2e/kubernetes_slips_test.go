@@ -66,7 +66,7 @@ func (c *controlPlaneOnly) upgradesOnAKS() {
 		c.kubectl.do("patch", webhooks, "--field-manager=admissionsenforcer", "--type=json", "-p",
 			`[{"op":"add","path":"/webhooks/0/namespaceSelector/matchExpressions","value":[{"key":"control-plane","operator":"DoesNotExist"}]}]`)
 	}
-	c.helm.do("upgrade", "keybridge", lab.Root+chart, "-n", system, "--reuse-values")
+	c.helm.do("upgrade", "keybridge", lab.Root+chart, "-n", system, "--reset-then-reuse-values")
 }
 
 // TestClusterWithoutServiceCIDRs has the API server act as that of Kubernetes 1.32.

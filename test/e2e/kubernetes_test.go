@@ -276,7 +276,7 @@ func (d *deployed) tunnels(t *testing.T) {
 	d.awaitEvent("web", "TunnelDead")
 	web.remove()
 
-	// An earlier release's role cannot watch.
+	// An operator's own role may not allow a watch.
 	setVerbs := func(verbs string) {
 		d.kubectl.do("patch", "clusterrole/keybridge-secret-reader", "--type=json", "-p", `[{"op":"replace","path":"/rules/0/verbs","value":`+verbs+`}]`)
 	}

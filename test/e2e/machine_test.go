@@ -32,7 +32,9 @@ type realHost struct {
 	t   *testing.T
 	lab *lab.Lab
 	// dir has the disks. What is in its folder share shows in the machine as /mnt.
-	dir              string
+	dir string
+	// bootOptions are added to the kernel's command line.
+	bootOptions      string
 	machine          *exec.Cmd
 	shell            net.Conn
 	replies          *bufio.Reader
@@ -45,6 +47,8 @@ const (
 	// hostPatience allows for another emulated machine beside this one.
 	hostPatience = 15 * time.Minute
 )
+
+var emulator = filepath.Join(lab.Root, "scripts", "emulate.sh")
 
 var hostImage = filepath.Join(lab.Root, ".build", "e2e-host")
 
@@ -85,6 +89,12 @@ func (h *realHost) share(name, path string) {
 	run(h.t, h.lab.Node, "install", "-D", "-m", "644", path, filepath.Join(h.dir, "share", name))
 }
 
+// sharePackage is [realHost.share] for a Debian package. It takes the compression off, which the emulator is slow to undo.
+func (h *realHost) sharePackage(name, path string) {
+	run(h.t, h.lab.Node, "sh", "-ec", `dpkg-deb --raw-extract "$0" "$1"; dpkg-deb -Z none --build "$1" "$2"`,
+		path, h.t.TempDir()+"/package", filepath.Join(h.dir, "share", name))
+}
+
 // shareAccount is [realHost.share] for a new account's WireGuard file.
 func (h *realHost) shareAccount(name string) {
 	account := h.lab.Gateway.NewClient()
@@ -96,11 +106,8 @@ func (h *realHost) shareAccount(name string) {
 func (h *realHost) boot() {
 	h.t.Helper()
 	run(h.t, h.lab.Node, "sh", "-ec", `cd "$0"; rm -f test debug; [ -e files ] || mkfs.ext4 -q -d share files 500M`, h.dir)
-	// With a second core, the emulator can crash the kernel: see CONTRIBUTING.md.
 	args := []string{
-		"-accel", "tcg,tb-size=1024", "-smp", "1", "-m", "4G", "-display", "none", "-monitor", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", hostImage + "/vmlinuz", "-initrd", hostImage + "/initrd",
-		"-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off",
+		"-kernel", hostImage + "/vmlinuz", "-initrd", hostImage + "/initrd", "-append", "root=/dev/vda rw " + h.bootOptions,
 		"-drive", "file=" + h.dir + "/disk,format=raw,if=virtio,cache=unsafe", "-drive", "file=" + h.dir + "/files,format=raw,if=virtio,readonly=on",
 		"-netdev", "tap,id=lan,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=lan,romfile=",
 		"-device", "virtio-rng-pci", "-device", "virtio-serial-pci",
@@ -110,7 +117,7 @@ func (h *realHost) boot() {
 		args = append(args, "-chardev", fmt.Sprintf("socket,id=%s,path=%s/%[1]s,server=on,wait=off", port, h.dir),
 			"-device", fmt.Sprintf("virtserialport,chardev=%s,name=%[1]s", port))
 	}
-	h.machine = startServer(h.t, h.lab, "qemu-system-x86_64", args...)
+	h.machine = startServer(h.t, h.lab, emulator, args...)
 	h.lab.Eventually("the machine's port is there", func() bool {
 		var err error
 		h.shell, err = net.Dial("unix", h.dir+"/test")
@@ -118,15 +125,8 @@ func (h *realHost) boot() {
 	})
 	h.t.Cleanup(func() { _ = h.shell.Close() })
 	h.replies = bufio.NewReader(h.shell)
-	h.do("true")
-}
-
-func (h *realHost) reboot() {
-	h.do("systemd-run --on-active=1 --timer-property=AccuracySec=1ms systemctl reboot")
-	timer := time.AfterFunc(hostPatience, func() { _ = h.machine.Process.Kill() })
-	defer timer.Stop()
-	require.NoError(h.t, h.machine.Wait(), "the machine has not shut down")
-	h.boot()
+	// A switch between processes costs the emulator its caches, so each process gets a longer turn.
+	h.do("cd /sys/kernel/debug/sched; echo 20000000 >base_slice_ns; echo NO_WAKEUP_PREEMPTION >features; echo none >preempt")
 }
 
 func (h *realHost) cutPower() {
@@ -137,11 +137,15 @@ func (h *realHost) cutPower() {
 // try runs a script as root, and returns what it has printed and its exit code.
 func (h *realHost) try(script string) (output string, code int) {
 	h.t.Helper()
-	require.NoError(h.t, h.shell.SetDeadline(time.Now().Add(hostPatience)))
+	began := time.Now()
+	require.NoError(h.t, h.shell.SetDeadline(began.Add(hostPatience)))
 	_, err := h.shell.Write([]byte(script + "\x00"))
 	require.NoError(h.t, err)
 	reply, err := h.replies.ReadString(0)
 	require.NoError(h.t, err, script)
+	if os.Getenv("KEYBRIDGE_TIME_SCRIPTS") != "" {
+		h.t.Logf("%5.1f s: %.150s", time.Since(began).Seconds(), strings.Join(strings.Fields(script[strings.LastIndex(script, "<<")+1:]), " "))
+	}
 	number, output, _ := strings.Cut(strings.TrimSuffix(reply, "\x00"), " ")
 	code, err = strconv.Atoi(number)
 	require.NoError(h.t, err)
@@ -167,7 +171,7 @@ func (h *realHost) refused(script, pattern string) {
 // until repeats a check until it finds no problem.
 func (h *realHost) until(problem func() string) {
 	h.t.Helper()
-	for deadline := time.Now().Add(hostPatience); ; time.Sleep(5 * time.Second) {
+	for deadline := time.Now().Add(hostPatience); ; time.Sleep(2 * time.Second) {
 		found := problem()
 		if found == "" {
 			return

@@ -27,9 +27,6 @@ const vpn = "KEYBRIDGE_SECRET=vpn"
 
 var debian = lab.Debian
 
-// released is a checkout of the first release, which make e2e has built.
-var released = filepath.Join(lab.Root, ".build", "released", "f3341bc")
-
 func TestMain(m *testing.M) {
 	if name := os.Getenv("LOOK_UP"); name != "" {
 		lookUpAsGo(name)

@@ -16,7 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// TestPeers runs the container and cluster tests on what scripts/build-peers.sh has built.
+// TestPeers runs the container and cluster tests on what scripts/build-peers.sh has built. The cluster begins with the last release.
 func TestPeers(t *testing.T) {
 	t.Setenv("PATH", filepath.Join(lab.Root, ".build", "peers", "bin")+":"+os.Getenv("PATH"))
 	for program, version := range map[string]string{"dockerd": "version 28.", "containerd": "containerd/v2 2."} {
@@ -37,6 +37,7 @@ func testClusterWithPolicies(t *testing.T) {
 	c := newRealCluster(t, lab.New(t))
 	// go build names the program after its folder.
 	c.addPrograms("localhost/kube-network-policies:test", filepath.Join(lab.Root, ".build", "peers", "bin", "cmd"))
+	c.addPrograms("localhost/keybridge:released", released+"/bin/*")
 	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.networkPolicy, c.takeover, c.removeGateway,
 		c.reboot, c.uninstall, c.earlyPods)
 }

@@ -1,4 +1,4 @@
-//go:build e2e || vm
+//go:build peers
 
 package integration
 
@@ -18,24 +18,15 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// released returns the folder with a release's binaries, which make e2e builds.
-func released(commit string) string {
-	return filepath.Join(lab.Root, ".build", "released", commit, "bin")
-}
+// released has the last release's programs, which make peers builds.
+var released = filepath.Join(lab.Root, ".build", "released", "bin")
 
 func TestTunnelOutlastsAnUpgrade(t *testing.T) {
-	t.Run("from f3341bc", func(t *testing.T) { testUpgrade(t, "f3341bc", "1", "protects less") })
-	t.Run("from 30fd2be", func(t *testing.T) { testUpgrade(t, "30fd2be", "2", "has been changed") })
-	t.Run("from 6e9f2e4", func(t *testing.T) { testUpgrade(t, "6e9f2e4", "3", "has been changed") })
-}
-
-// testUpgrade takes what CHECK says of that release's kill switch once it has lost a rule.
-func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 	l := newLab(t)
 	networks := func() (delegating, chained *lab.Network) {
 		return l.Network(), l.Chain(l.Bridge(), l.Plugin(JSON{"delegate": nil}))
 	}
-	l.Bin = released(commit)
+	l.Bin = released
 	oldDelegating, oldChained := networks()
 	l.Bin = lab.Bin
 	delegating, chained := networks()
@@ -72,10 +63,11 @@ func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 				require.Contains(t, string(record), `"format":`+format)
 			}
 		}
-		assert.Equal(t, workers, l.Workers())
+		assert.Len(t, l.Workers(), len(workers))
 	}
 
-	requireWorking(format)
+	requireWorking("3")
+	assert.Equal(t, workers, l.Workers(), "the workers run on until the first sync")
 	reports := list(l, 1)
 	require.Len(t, reports, len(all))
 	assert.Equal(t, []reconcile.Flag{"no-frame-filter"}, reports[0].Flags, "until the agent or a sync adds that")
@@ -88,7 +80,7 @@ func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 			require.NoError(t, c.DelRule(rule))
 		}
 	})
-	require.ErrorContains(t, delegating.Check(all[1].Workload), whenChanged)
+	require.ErrorContains(t, delegating.Check(all[1].Workload), "has been changed")
 	assert.Equal(t, []reconcile.Flag{"no-kill-switch"}, list(l, 1)[1].Flags)
 	restore := takeStoreDown(l)
 	assert.Contains(t, l.Ctl(1, "sync"), "kill switch")
@@ -120,10 +112,10 @@ func testUpgrade(t *testing.T, commit, format, whenChanged string) {
 	l.RequireClean(append(workloads, removed, rotated)...)
 }
 
-// This is the state that only the second release has written.
+// The last release leaves a lease, a tunnel that has failed over, a forwarded port, and a change that was interrupted.
 func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
 	l := newLab(t)
-	l.Bin = released("30fd2be")
+	l.Bin = released
 	g, spare := l.NewTicketGateway().Start(), l.NewGateway()
 	startPortGateway(l, l.Gateway, 41234)
 	l.Store("ticket", g.Ticket("billing"))
@@ -157,10 +149,10 @@ func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, 1, reportOf(l, moved).Tunnel.Failovers)
 		assert.Equal(t, leases[0].PublicKey, g.List().Leases[0].PublicKey)
-		assert.Equal(t, workers, l.Workers())
+		assert.Len(t, l.Workers(), len(workers))
 	}
 	requireWorking()
-	l.Ctl(0, "sync") // With the earlier gateway.
+	l.Ctl(0, "sync") // The gateway is still the last release's.
 	requireWorking()
 	assert.Nil(t, recordOf(l, pending).Pending)
 
@@ -174,52 +166,4 @@ func TestTunnelOutlastsAnUpgradeInEveryState(t *testing.T) {
 	assert.Zero(t, l.InClear())
 	require.NoError(t, lab.Each(all, network.Del))
 	l.RequireClean(all...)
-}
-
-// This follows "From one gateway to a group" in docs/gateway.md.
-func TestTunnelOutlastsItsGatewaysUpgradeToAGroup(t *testing.T) {
-	l := newLab(t)
-	r := l.NewReplicas()
-	identityFile := r.A.Config["identityFile"].(string)
-	delete(r.A.Config, "identityFile")
-	r.MoveTo(r.A)
-	l.Bin = released("30fd2be")
-	l.Store("vpn", r.A.Start().Ticket("billing"))
-	oldNetwork := l.Network(lab.Listed(r.A))
-	old := oldNetwork.Attach(vpn)
-	l.Bin = lab.Bin
-	fresh := l.Network(lab.Listed(r.A)).Attach(vpn)
-	streams := l.Streams(old.Host, fresh.Host)
-	before := r.A.List()
-
-	assert.Contains(t, r.A.Ctl(1, "identity"), "restart it first")
-	r.A.Stop(syscall.SIGTERM)
-	after := r.A.Start().List()
-	assert.Equal(t, before.Tickets, after.Tickets)
-	assert.Equal(t, before.Leases[1].PublicKey, after.Leases[1].PublicKey)
-	require.NoError(t, os.WriteFile(identityFile, []byte(r.A.Ctl(0, "identity")), 0o600))
-	assert.Contains(t, r.A.Ctl(0, "ticket", "--declare-stored"), "declared 1 tickets")
-	r.Share()
-	r.A.Config["identityFile"] = identityFile
-	r.A.Stop(syscall.SIGTERM)
-	assert.Len(t, r.A.Start().List().Leases, 2)
-	r.B.Start()
-
-	// A node of the earlier release keeps its address at a replica where it has got that from its hash.
-	oldest := oldNetwork.Attach(vpn)
-	address := reportOf(l, oldest).Tunnel.Addresses
-	r.MoveTo(r.B)
-	r.A.Stop(syscall.SIGTERM)
-	oldNetwork.MustAdd(oldest)
-	assert.Equal(t, address, reportOf(l, oldest).Tunnel.Addresses)
-	startAgent(l, "--interval", "1000h")
-	for _, s := range streams {
-		require.NoError(t, lab.Pass(s.Near, s.Far, lab.Timeout))
-	}
-	oldest.AwaitSeenAs(lab.Inside4, r.Source)
-
-	// Its entry is now all that there is of the ticket.
-	delete(r.Billing, "tickets")
-	assert.Empty(t, r.A.Start().List().Tickets)
-	assert.Zero(t, l.InClear())
 }

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes the node's disk and initramfs in the current folder. The node gets this machine's /usr, read-only.
+# Makes the node's disk and initramfs in the current folder. The node gets this machine's /usr, read-only,
+# and the images in the folder images.
 # Arguments: the folder of scripts/install-e2e.sh's programs, and that of the reference plugins.
 set -euo pipefail
 e2e=$1 plugins=$2
@@ -32,6 +33,25 @@ version = 2
 sandbox_image = "docker.io/library/busybox:latest"
 disable_apparmor = true
 END
+
+# The images are unpacked here, since an emulated machine would take minutes for that.
+cat >containerd.toml <<END
+version = 2
+root = "$PWD/root/var/lib/containerd"
+state = "$PWD/state"
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.grpc.v1.cri"]
+[grpc]
+address = "$PWD/socket"
+END
+containerd --config containerd.toml --log-level error &
+daemon=$!
+timeout 60 sh -c 'until [ -S socket ]; do sleep 0.1; done'
+# ctr 2 needs this flag to unpack an image itself, and ctr 1 does not know it.
+direct=$(ctr images import --help | grep -o -m 1 -- '--local' || true)
+for image in images/*.tar; do ctr --address "$PWD/socket" -n k8s.io images import $direct "$image"; done
+kill "$daemon"
+wait "$daemon"
+
 mkfs.ext4 -q -d root disk 6G >/dev/null
 rm -r root
 

@@ -34,12 +34,6 @@ supervise() {
 
 supervise containerd
 until ctr version >/dev/null 2>&1; do sleep 1; done
-if [ ! -e /var/lib/imported ]; then
-	# ctr 2 streams an image to the daemon unless it is told otherwise, which takes an emulated machine minutes.
-	direct=$(ctr images import --help | grep -o -m 1 -- '--local')
-	for image in "/share/images-$NODE"/*.tar; do ctr -n k8s.io images import $direct "$image"; done
-	touch /var/lib/imported
-fi
 kubelet=(kubelet --config /share/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip "$address" --housekeeping-interval 60s)
 if [ "$NODE" = 1 ]; then
 	supervise "${kubelet[@]}"
