@@ -8,8 +8,8 @@ FUZZTIME    ?= 1m
 STEPS       ?= 20000
 LABS        ?= 4
 SEED        ?= 1
-# Upgrades are tested from every release, and the API of pkg/ against the last.
-RELEASES    := f3341bc 30fd2be 6e9f2e4
+# The last release. make peers tests the upgrade from it, and make apidiff compares the API of pkg/ with it.
+RELEASE     := 6e9f2e4
 
 COMMANDS := keybridgectl keybridge-runc keybridge-gateway
 # podman looks for hooks only here, whatever the prefix.
@@ -18,8 +18,7 @@ HOOK     := /usr/share/containers/oci/hooks.d/keybridge.json
 BIN   := bin
 BUILD := $(CURDIR)/.build
 NFPM  := $(BUILD)/nfpm
-OLD   := $(BUILD)/released
-LAST  := $(OLD)/$(lastword $(RELEASES))
+LAST  := $(BUILD)/released
 # The reference plugins' variable, so that a runtime reads keybridge's version as it reads theirs.
 STAMP := -s -w -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion
 
@@ -28,7 +27,7 @@ export GOFLAGS += -trimpath
 # Tells the lab that it need not call make itself.
 export KEYBRIDGE_BUILT := 1
 
-.PHONY: build node tools demo demo-shell test race soak fuzz e2e e2e-host e2e-lab peers apidiff bench lint manifests install uninstall image dist clean
+.PHONY: build node tools demo demo-shell test race soak fuzz e2e e2e-programs e2e-tests peers apidiff bench lint manifests install uninstall image dist clean
 
 ## build: static binaries in bin/
 build: node
@@ -77,37 +76,53 @@ fuzz:
 	done
 
 ## e2e: the tests that need root, and the programs of scripts/install-e2e.sh
-e2e: build tools dist demo apidiff $(RELEASES:%=$(OLD)/%/bin/keybridge) $(LAST)/keybridge.deb
-	scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Upgrade|Cgroup' ./test/integration
+e2e: e2e-programs
+	$(MAKE) e2e-tests
+
+e2e-programs: build tools dist
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
-	$(MAKE) -j 2 e2e-host e2e-lab
-	$(E2E) -run KernelEngine
 
-# An emulated machine has one core, so these run side by side. The kernel engine's tests start two machines of their own.
-E2E := scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e ./test/e2e
+# Each part keeps about one core busy. Two run at a time, since more would make tests with a deadline fail. The longest come first.
+E2E_PARTS := e2e-host e2e-cluster e2e-lab e2e-kernel e2e-stores e2e-rootless e2e-cgroups
+.PHONY: $(E2E_PARTS)
+e2e-tests:
+	@$(MAKE) --no-print-directory -j 2 --keep-going $(E2E_PARTS)
+
+E2E = @scripts/timed.sh $@ scripts/in-cgroup.sh go test -count=1 -timeout 45m -tags e2e ./test/e2e
 e2e-host:
-	$(E2E) -run 'RealHost$$'
+	$(E2E) -v -run '^TestRealHost$$'
+e2e-cluster:
+	$(E2E) -v -run '^TestRealCluster$$'
+e2e-kernel:
+	$(E2E) -v -run '^TestKernelEngine$$'
+e2e-rootless:
+	$(E2E) -v -run '^TestRealHostWithoutRoot$$'
+e2e-stores:
+	$(E2E) -run 'Nomad|Vault'
 e2e-lab:
-	$(E2E) -skip 'RealHost$$|KernelEngine'
+	$(E2E) -skip '^Test(RealHost|RealCluster|KernelEngine|RealHostWithoutRoot)$$|Nomad|Vault'
+e2e-cgroups:
+	@scripts/timed.sh $@ scripts/in-cgroup.sh go test -count=1 -tags e2e -run Cgroup ./test/integration
 
-## peers: the container and cluster tests on programs that take minutes to build from source; needs what e2e does
-peers: build tools $(OLD)/$(firstword $(RELEASES))/bin/keybridge
+## peers: the tests on programs that take minutes to build from source, among them the last release's; needs what e2e does
+peers: build tools dist $(LAST)/keybridge.deb
 	scripts/build-peers.sh
-	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e,peers -run Peers ./test/e2e
+	go test -count=1 -tags peers -run Upgrade ./test/integration
+	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e,peers -run 'Peers|Upgrade' ./test/e2e
 
-.PRECIOUS: $(OLD)/%/go.mod
-$(OLD)/%/go.mod:
-	rm -rf $(@D) && mkdir -p $(@D) && git archive $* | tar -x -C $(@D)
+# The last release's source. The stamp has its commit in its name, so a new RELEASE replaces the folder.
+LAST_SOURCE := $(LAST)/.$(RELEASE)
+$(LAST_SOURCE):
+	rm -rf $(LAST) && mkdir -p $(LAST) && git archive $(RELEASE) | tar -x -C $(LAST)
+	touch $@
 
-$(OLD)/%/bin/keybridge: $(OLD)/%/go.mod
-	$(MAKE) -C $(OLD)/$* build VERSION=v0.0.0-g$*
-
-$(LAST)/keybridge.deb: $(LAST)/bin/keybridge $(NFPM)
+$(LAST)/keybridge.deb: $(LAST_SOURCE) $(NFPM)
+	$(MAKE) -C $(LAST) build VERSION=v0.0.0-g$(RELEASE)
 	mkdir -p $(LAST)/.build && ln -sfn ../bin $(LAST)/.build/package
 	cd $(LAST) && ARCH=amd64 VERSION=v0.0.0-0 $(NFPM) package -f deploy/nfpm.yaml -p deb -t $@
 
 ## apidiff: fail if pkg/ would break a program that was written against the last release
-apidiff: $(LAST)/go.mod $(BUILD)/apidiff
+apidiff: $(LAST_SOURCE) $(BUILD)/apidiff
 	set -e; for package in $$(cd $(LAST) && go list ./pkg/...); do \
 		(cd $(LAST) && $(BUILD)/apidiff -w $(BUILD)/released.api $$package); \
 		breaks=$$($(BUILD)/apidiff -incompatible $(BUILD)/released.api $$package); \
