@@ -221,9 +221,9 @@ func (e *engine) lifeOfAContainer() {
 	e.run("restart -t 0 web")
 	started(4)
 
-	e.run("run -d --name guest --network container:web RUNTIME busybox sleep 600")
-	assert.Equal(t, e.first.Endpoint, e.seenAs("guest"))
-	output, _ = e.try(e.words("exec guest ping -c 1 " + lab.Inside4)...)
+	e.run("run -d --name joined --network container:web RUNTIME busybox sleep 600")
+	assert.Equal(t, e.first.Endpoint, e.seenAs("joined"))
+	output, _ = e.try(e.words("exec joined ping -c 1 " + lab.Inside4)...)
 	assert.Contains(t, output, "permission denied")
 	var reports []reconcile.Report
 	require.NoError(t, json.Unmarshal([]byte(l.Ctl(1, "list", "--json", "web")), &reports))
@@ -231,7 +231,7 @@ func (e *engine) lifeOfAContainer() {
 	assert.Contains(t, l.Ctl(0, "sync", reports[0].ContainerID[:12]), "nothing")
 
 	startAgent(t, l)
-	e.run("exec -d guest sh -c", "while true; do "+callOut+"; usleep 100000; done")
+	e.run("exec -d joined sh -c", "while true; do "+callOut+"; usleep 100000; done")
 	e.first.Stop()
 	l.Eventually("it has moved", func() bool { return strings.Contains(l.Ctl(lab.AnyCode, "show", "web"), "001.conf") })
 	l.Eventually("the next server carries", func() bool {
@@ -240,10 +240,10 @@ func (e *engine) lifeOfAContainer() {
 	})
 	e.first.Start()
 
-	// The guest keeps calling while its host goes.
+	// The container that has joined keeps calling while the other one goes.
 	e.run("stop -t 0 web")
 	time.Sleep(time.Second)
-	e.run("rm -f guest")
+	e.run("rm -f joined")
 	e.run("rm -f web")
 	e.requireClean()
 }

@@ -21,7 +21,7 @@ import (
 // withAndWithoutRoot are the two ways in which the desktop's user calls keybridgectl.
 var withAndWithoutRoot = []string{"sudo keybridgectl", "keybridgectl"}
 
-// A site notes who has asked for each page.
+// A site records who has asked for each page.
 type site struct{ callers sync.Map }
 
 func (d *desktop) startSite() *site {

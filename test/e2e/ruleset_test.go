@@ -32,7 +32,7 @@ func TestKillSwitchAsNftShowsIt(t *testing.T) {
 		w := l.Network(JSON{"allow": JSON{"secret": true, "inbound": true, "zones": true, "status": true}}).Attach(tt.args...)
 		// The digest that ends each comment would only bury a change.
 		listed := regexp.MustCompile(` #\w+"`).ReplaceAllString(run(t, w.Host, "nft", "--stateless", "list", "ruleset"), `"`)
-		// A keepalive may have left its notes by now.
+		// A keepalive may have left its timestamps by now.
 		listed = regexp.MustCompile(`(\t\ttimeout \w+\n)\t\telements = \{[^}]*\}\n`).ReplaceAllString(listed, "$1")
 		// The tunnel's link and the delegate's are made side by side, so either can have the lower index.
 		listed = regexp.MustCompile(`link-\d+`).ReplaceAllString(listed, "link-2")

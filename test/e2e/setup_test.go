@@ -59,7 +59,7 @@ func (i *installation) remove(names string) {
 	i.run("rm -f " + names)
 }
 
-// formerRuntime writes one that notes its calls beside itself, and drops the argument --tag.
+// formerRuntime writes one that logs its calls beside itself, and drops the argument --tag.
 func formerRuntime(t testing.TB) string {
 	path := filepath.Join(t.TempDir(), "former")
 	script := "#!/bin/sh\necho \"$@\" >>\"$0.log\"\n[ \"$1\" != --tag ] || shift\nexec /usr/sbin/runc \"$@\"\n"
@@ -165,8 +165,8 @@ func (i *installation) refusesNetAdmin() {
 		require.Error(i.t, err, flags)
 		assert.Regexp(i.t, refusal, output, flags)
 	}
-	i.run("run -d --name guest --network container:web busybox sleep 600")
-	for _, name := range []string{"web", "guest"} {
+	i.run("run -d --name joined --network container:web busybox sleep 600")
+	for _, name := range []string{"web", "joined"} {
 		output, err := i.try(i.words("exec --privileged " + name + " ip link del wg0")...)
 		require.Error(i.t, err)
 		assert.Regexp(i.t, `would have NET_ADMIN in the container .*`+name+`.*allowNetAdmin`, output)
@@ -176,7 +176,7 @@ func (i *installation) refusesNetAdmin() {
 	}
 	i.run("run -d --name unseen --runtime former --cap-add NET_ADMIN --network container:web busybox sleep 600")
 	assert.Contains(i.t, i.fails("doctor"), `the container "unseen" is privileged or has NET_ADMIN`)
-	i.remove("guest unseen")
+	i.remove("joined unseen")
 
 	i.setPolicy(JSON{"environment": true, "allowNetAdmin": []string{"mesh-*"}})
 	i.run("run --rm --name mesh-init --cap-add NET_ADMIN --network container:web busybox ip link set lo mtu 60000")

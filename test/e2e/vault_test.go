@@ -222,7 +222,7 @@ func TestAgentKeepsItsVaultLogin(t *testing.T) {
 	agent := startServer(t, l, lab.Bin+"/keybridgectl", "agent", "--interval", "300ms", "--state-dir", l.Path("state"))
 	metrics := func() string { return l.Node.Get("http://127.0.0.1:9762/metrics") }
 	l.Eventually("the agent's first token has expired", func() bool { return v.requests(login) >= 3 })
-	assert.Greater(t, v.requests("secret/data/keybridge"), 6, "passes on one token")
+	assert.Greater(t, v.requests("secret/data/keybridge"), 6, "resyncs on one token")
 	assert.NotContains(t, metrics(), `outcome="denied"`)
 
 	// A credential that is refused is tried once, and the next as soon as it is there.
