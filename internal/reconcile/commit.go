@@ -82,7 +82,10 @@ func (a *Attachment) isApplied(revision *state.Revision) bool {
 
 // isSameRevision leaves the digests of the rules aside. applied may be nil.
 func isSameRevision(applied, next *state.Revision) bool {
-	return applied != nil && state.SameRevision(applied, &state.Revision{Inputs: next.Inputs, Tunnel: next.Tunnel, Installed: applied.Installed})
+	if applied == nil {
+		return false
+	}
+	return state.SameRevision(applied, &state.Revision{Inputs: next.Inputs, Tunnel: next.Tunnel, Installed: applied.Installed})
 }
 
 // claimKeyOf only warns of a key that is used twice, because a rolling update overlaps.

@@ -46,7 +46,7 @@ func (a *Attachment) observeUnderlay(hosts spec.Hosts) (*Underlay, error) {
 	for _, addrs := range hosts {
 		for _, addr := range addrs {
 			// Where there is no choice, the answer would change nothing.
-			usable := len(addrs) == 1 || a.reaches(addr)
+			usable := len(addrs) == 1 || a.Datapath.IsRouted(addr)
 			underlay.Routes[addr] = Route{Usable: usable, MTU: a.Datapath.MTUTo(addr)}
 		}
 	}
@@ -84,12 +84,10 @@ func (a *Attachment) checkOwner() error {
 	return err
 }
 
-func (a *Attachment) reaches(addr netip.Addr) bool { return a.Datapath.IsRouted(addr) }
-
 // unrouted returns an endpoint to which there is no route, or zero.
 func (a *Attachment) unrouted(t *spec.Tunnel) netip.AddrPort {
 	for _, endpoint := range t.Endpoints() {
-		if !a.reaches(endpoint.Addr()) {
+		if !a.Datapath.IsRouted(endpoint.Addr()) {
 			return endpoint
 		}
 	}

@@ -115,7 +115,8 @@ func (k *KillSwitch) readRules(r *ruleset) (err error) {
 		return nil
 	}
 	header := []byte{byte(r.table.Family), unix.NFNETLINK_V0, 0, 0}
-	table, _ := netlink.MarshalAttributes([]netlink.Attribute{{Type: unix.NFTA_RULE_TABLE, Data: nlenc.Bytes(r.table.Name)}}) // A name fits.
+	name := netlink.Attribute{Type: unix.NFTA_RULE_TABLE, Data: nlenc.Bytes(r.table.Name)}
+	table, _ := netlink.MarshalAttributes([]netlink.Attribute{name}) // A name always fits.
 	replies, err := k.socket.Execute(netlink.Message{
 		Header: netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_GETRULE, Flags: netlink.Request | netlink.Dump},
 		Data:   slices.Concat(header, table),

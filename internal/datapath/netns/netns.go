@@ -143,7 +143,28 @@ func (n *NS) Do(f func() error) error {
 	if !OwnsNode() {
 		return n.DoAndDiscard(f) // A thread could not come back.
 	}
-	return n.handle.Do(func(ns.NetNS) error { return f() })
+	done := make(chan error)
+	go func() { done <- n.doAndReturn(f) }()
+	return <-done
+}
+
+// doAndReturn keeps its thread locked if that cannot return, so that the thread ends with the goroutine. The
+// Do of the CNI plugins' library does the same with five times as many system calls.
+func (n *NS) doAndReturn(f func() error) error {
+	runtime.LockOSThread()
+	home, err := vns.Get()
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	if err := unix.Setns(n.Fd(), unix.CLONE_NEWNET); err != nil {
+		return err
+	}
+	err = f()
+	if vns.Set(home) == nil {
+		runtime.UnlockOSThread()
+	}
+	return err
 }
 
 // DoAndDiscard is [NS.Do] on a thread that ends afterwards, so that f may change it for good.

@@ -59,7 +59,9 @@ func (l *Link) CompareAddresses() (differences datapath.Differences, _ error) {
 		if slices.Contains(wanted, prefix) || byKernel {
 			have = append(have, prefix)
 		} else {
-			differences.Add(datapath.PartAddresses, func() error { return datapath.Ignore(l.NS.Netlink.AddrDel(link, &addr), unix.EADDRNOTAVAIL) })
+			differences.Add(datapath.PartAddresses, func() error {
+				return datapath.Ignore(l.NS.Netlink.AddrDel(link, &addr), unix.EADDRNOTAVAIL)
+			})
 		}
 	}
 	// Deleting an IPv4 address takes the others of its subnet along, so all are set again.

@@ -12,10 +12,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
-const (
-	kind       daemon.Kind = "worker"
-	socketFile             = "worker.sock"
-)
+const kind daemon.Kind = "worker"
+
+const socketFile = "worker.sock"
 
 // Worker is the handle on one attachment's worker, running or not. Its link ends with it.
 type Worker struct {
