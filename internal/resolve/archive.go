@@ -9,54 +9,42 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
-	"github.com/keybridge-cni/keybridge/internal/settings"
 )
 
 // This file decides, by their names alone, which of a secret's fields are servers.
 
-// An archive is those fields.
-type archive struct {
-	// names is sorted. The workload may use those that are selected, and the others only add to what is protected.
-	names    []string
-	selected map[string]bool
-	warnings []string
-}
-
-// sortFields takes the field with that name, or else the WireGuard files.
-func sortFields(item store.Item, field string, patterns []string) (archive, error) {
-	a := archive{selected: map[string]bool{}}
-	spare := a.findServers(item, field, patterns)
-	if len(a.names) == 0 {
-		return a, missingField(item, field, "store.field")
+// findFiles returns the servers' files, sorted by name and not read yet. The workload may use those that are
+// selected, and the others only add to what is protected.
+func findFiles(item store.Item, field string, patterns []string) (files []serverFile, warnings []string, err error) {
+	names, spare := serverNames(item, field, patterns)
+	if len(names) == 0 {
+		return nil, nil, missingField(item, field, "store.field")
 	}
-	for _, name := range a.names {
+	for _, name := range names {
 		// A name goes into records and logs, so it must not be a file that was pasted in its place.
 		if !isShowable(name) {
-			return a, fault.New(fault.Unusable, "the name of a .conf field has over 255 characters, a line break or '=': rename it")
+			return nil, nil, fault.New(fault.Unusable, "the name of a .conf field has over 255 characters, a line break or '=': rename it")
 		}
 		if err := item.Unread[name]; err != nil {
-			return a, err
+			return nil, nil, err
 		}
-		if patterns == nil || matches(patterns, name) {
-			a.selected[name] = true
-		}
+		files = append(files, serverFile{name: name, isSelected: patterns == nil || matches(patterns, name)})
 	}
-	if len(a.selected) == 0 {
-		return a, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern",
-			sample(slices.Concat(a.names, spare)))
+	if !slices.ContainsFunc(files, func(f serverFile) bool { return f.isSelected }) {
+		return nil, nil, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern",
+			sample(slices.Concat(names, spare)))
 	}
 	if len(spare) > 0 && patterns == nil {
-		a.warnings = append(a.warnings,
+		warnings = append(warnings,
 			fmt.Sprintf("passed over, since they may be backups: %s. To use them, name them in servers, as with *", sample(spare)))
 	}
-	return a, nil
+	return files, warnings, nil
 }
 
-// findServers fills in the names, and returns the spare files that are not among them.
-func (a *archive) findServers(item store.Item, field string, patterns []string) (spare []string) {
+// serverNames returns the field with that name, or else the WireGuard files. spare has the files that it leaves out as likely backups.
+func serverNames(item store.Item, field string, patterns []string) (names, spare []string) {
 	if _, ok := item.Secret.Field(field); ok {
-		a.names = []string{field}
-		return nil
+		return []string{field}, nil
 	}
 	all := slices.AppendSeq(item.Secret.Names(), maps.Keys(item.Unread))
 	slices.Sort(all)
@@ -66,24 +54,12 @@ func (a *archive) findServers(item store.Item, field string, patterns []string) 
 		switch {
 		case role == store.Other:
 		case role == store.Server || !hasServer || matches(patterns, name):
-			a.names = append(a.names, name)
+			names = append(names, name)
 		default:
 			spare = append(spare, name)
 		}
 	}
-	return spare
-}
-
-// valuesFor holds a server that is not selected only to the settings that decide what it protects.
-func (a *archive) valuesFor(name string, values settings.Values) settings.Values {
-	if a.selected[name] {
-		return values
-	}
-	protecting := settings.Values{Bypass: values.Bypass}
-	if values.DNS == settings.DNSKeep {
-		protecting.DNS = values.DNS
-	}
-	return protecting
+	return names, spare
 }
 
 // matches reports whether a pattern fits a name, that name without its suffix, or one of its folders.

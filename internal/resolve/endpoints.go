@@ -24,6 +24,7 @@ const (
 // awaitHosts is lookUpHosts for ADD, which may come before the node's resolver works. It tries again until ctx ends.
 func awaitHosts(ctx context.Context, server *spec.Server) (spec.Hosts, error) {
 	var failure error
+	// Retry's own error would be the context's, and the resolver's says more.
 	hosts, _ := backoff.Retry(ctx, func() (hosts spec.Hosts, _ error) {
 		hosts, failure = lookUpHosts(ctx, server)
 		if failure != nil && fault.CodeOf(failure) != fault.TryAgain {

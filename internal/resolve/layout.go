@@ -18,10 +18,7 @@ var everywhere = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 // Review says what ADD would of a file, for a workload without settings.
 func Review(file *wgconf.Config) (warnings []string, err error) {
 	l, err := layOut("", file, settings.Values{})
-	if err != nil {
-		return nil, err
-	}
-	return l.warnings, nil
+	return l.warnings, err
 }
 
 // A layout is one file under a workload's settings.
@@ -34,8 +31,8 @@ func (l *layout) warn(format string, args ...any) {
 	l.warnings = append(l.warnings, fmt.Sprintf(format, args...))
 }
 
-func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, error) {
-	l := &layout{Server: spec.Server{
+func layOut(name string, file *wgconf.Config, values settings.Values) (layout, error) {
+	l := layout{Server: spec.Server{
 		Name: name, PrivateKey: file.PrivateKey, PublicKey: file.PublicKey, ListenPort: file.ListenPort,
 		MTU: cmp.Or(values.MTU, file.MTU), Addresses: file.Addresses, Peers: peersOf(file),
 	}}
@@ -53,10 +50,10 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	// Without an address of a family, the tunnel has no source for its packets.
 	carried := cidr.Subtract(allowed, cidr.Subtract(everywhere, families))
 	if err := l.checkUsable(carried); err != nil {
-		return nil, err
+		return layout{}, err
 	}
 	if err := l.chooseDNS(file, carried, values.DNS); err != nil {
-		return nil, err
+		return layout{}, err
 	}
 
 	bypass := l.narrowBypass(values.Bypass, file.DNS)
@@ -64,17 +61,17 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (*layout, 
 	l.Protects.Protected = cidr.Subtract(widened, bypass)
 	l.Routed = cidr.Subtract(carried, bypass)
 	if err := l.checkBypass(values.Bypass, carried, file.DNS); err != nil {
-		return nil, err
+		return layout{}, err
 	}
 	if err := l.checkZones(values, widened); err != nil {
-		return nil, err
+		return layout{}, err
 	}
 	if values.Probe.IsValid() && !cidr.Set(l.Routed).Contains(values.Probe.Addr()) {
-		return nil, fault.New(fault.Unusable,
+		return layout{}, fault.New(fault.Unusable,
 			"the address of probe is not routed into the tunnel: choose one inside AllowedIPs and outside bypass")
 	}
 	if err := l.takeInbound(file, values); err != nil {
-		return nil, err
+		return layout{}, err
 	}
 	return l, nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -27,7 +28,7 @@ const maxAllowedIPs, maxProtected = 250_000, 65_536
 // Propose makes the spec of a secret under a workload's settings, for the link with that name. It looks no
 // endpoint up, and enrols no ticket.
 func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (*spec.Proposal, []string, error) {
-	archive, err := sortFields(item, l.Field, values.Servers)
+	files, warnings, err := findFiles(item, l.Field, values.Servers)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -40,26 +41,22 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{}, IsFromFiles: l.StoreType == "file",
 	}
-	files, err := l.readFiles(archive, item, values)
-	if err != nil {
-		return nil, archive.warnings, err
-	}
-	if len(files) == 1 && files[0].err != nil {
-		return nil, archive.warnings, files[0].err
+	if err := l.readFiles(files, item, values); err != nil {
+		return nil, warnings, err
 	}
 	if err := addServers(p, files); err != nil {
-		return nil, archive.warnings, err
+		return nil, warnings, err
 	}
 	p.Spec.Protection = cidr.ProtectionOf(p.Spec.Servers, p.Unselected)
 	if count := len(p.Spec.Protected); count > maxProtected {
-		return nil, archive.warnings, fault.New(fault.Unusable,
+		return nil, warnings, fault.New(fault.Unusable,
 			"the AllowedIPs of its files protect %d separate ranges, and the limit is %d: list wider ranges, or remove files",
 			count, maxProtected)
 	}
 	p.Server = p.Spec.Servers[0].Name
 	numberPresharedKeys(p.Spec.Servers)
 
-	warnings := append(warningsOf(files), archive.warnings...)
+	warnings = append(warningsOf(files), warnings...)
 	if p.Spec.ProtectsDNS {
 		p.Spec.Zones = values.Zones
 	} else if len(values.Zones) > 0 && values.DNS != settings.DNSKeep && !p.Spec.HasTicket() {
@@ -69,10 +66,11 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 	return p, warnings, nil
 }
 
-// A serverFile is one field of a secret, as it has been read.
+// A serverFile is one field of a secret. [findFiles] sets its name and isSelected, and reading it sets the rest.
 type serverFile struct {
-	layout
+	name       string
 	isSelected bool
+	layout
 	// config is nil for a ticket, and for a file that cannot be parsed.
 	config *wgconf.Config
 	// isUnfinished is set if the file lacks its final line break. lastKey is then the key on its last line.
@@ -82,91 +80,88 @@ type serverFile struct {
 }
 
 // readFiles parses all files before it lays any out, so that it refuses too large a secret before the slower part.
-func (l *Lookup) readFiles(a archive, item store.Item, values settings.Values) ([]serverFile, error) {
-	files := make([]serverFile, len(a.names))
+func (l *Lookup) readFiles(files []serverFile, item store.Item, values settings.Values) error {
 	var allowedIPs atomic.Int64
-	inParallel(len(files), func(first, end int) {
+	inParallel(files, func(some []serverFile) {
 		var parser wgconf.Parser
-		for i := first; i < end && allowedIPs.Load() <= maxAllowedIPs; i++ {
-			name := a.names[i]
-			field, _ := item.Secret.Field(name)
-			files[i] = l.parseFile(&parser, name, []byte(field.Reveal()))
-			files[i].Name = name
-			files[i].isSelected = a.selected[name]
-			for _, peer := range cmp.Or(files[i].config, new(wgconf.Config)).Peers {
+		for i := 0; i < len(some) && allowedIPs.Load() <= maxAllowedIPs; i++ {
+			field, _ := item.Secret.Field(some[i].name)
+			some[i].parse([]byte(field.Reveal()), &parser, l.Gateways)
+			for _, peer := range cmp.Or(some[i].config, new(wgconf.Config)).Peers {
 				allowedIPs.Add(int64(len(peer.AllowedIPs)))
 			}
 		}
 	})
 	if allowedIPs.Load() > maxAllowedIPs {
-		return nil, fault.New(fault.Unusable,
+		return fault.New(fault.Unusable,
 			"its files have more than %d AllowedIPs together, which is the limit: list wider ranges, or remove files", maxAllowedIPs)
 	}
-	inParallel(len(files), func(first, end int) {
-		for i := first; i < end; i++ {
-			files[i].layOut(a.valuesFor(files[i].Name, values))
+	inParallel(files, func(some []serverFile) {
+		for i, f := range some {
+			if f.config != nil {
+				some[i].layout, some[i].err = layOut(f.name, f.config, f.valuesFor(values))
+			}
 		}
 	})
-	return files, nil
+	return nil
 }
 
-// inParallel shares the indexes below count among all cores, since the public keys of a large archive take most of an ADD's time.
-func inParallel(count int, work func(first, end int)) {
+// inParallel shares the files among all cores, since the public keys of a large archive take most of an ADD's time.
+func inParallel(files []serverFile, work func(some []serverFile)) {
 	const perTask = 64
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
-	for first := 0; first < count; first += perTask {
+	for some := range slices.Chunk(files, perTask) {
 		group.Go(func() error {
-			work(first, min(first+perTask, count))
+			work(some)
 			return nil
 		})
 	}
 	_ = group.Wait()
 }
 
-func (l *Lookup) parseFile(parser *wgconf.Parser, name string, text []byte) (f serverFile) {
+func (f *serverFile) parse(text []byte, parser *wgconf.Parser, gateways Gateways) {
 	if wgconf.IsTicket(text) {
-		f.Server, f.err = l.Gateways.server(name, text)
-		return f
+		f.Server, f.err = gateways.server(f.name, text)
+		return
 	}
-	config, err := parser.Parse(text)
-	if err != nil {
-		return serverFile{err: fault.Each(fault.Unusable, "", err)}
-	}
-	f.config = config
+	f.config, f.err = parser.Parse(text)
+	f.err = fault.Each(fault.Unusable, "", f.err)
 	f.lastKey, f.isUnfinished = wgconf.Unfinished(text)
-	return f
 }
 
-func (f *serverFile) layOut(values settings.Values) {
-	if f.config == nil {
-		return
+// valuesFor gives a server that is not selected only the settings that decide what it protects.
+func (f *serverFile) valuesFor(values settings.Values) settings.Values {
+	if f.isSelected {
+		return values
 	}
-	l, err := layOut(f.Name, f.config, values)
-	if err != nil {
-		f.err = err
-		return
+	protecting := settings.Values{Bypass: values.Bypass}
+	if values.DNS == settings.DNSKeep {
+		protecting.DNS = values.DNS
 	}
-	f.layout = *l
+	return protecting
 }
 
-// addServers passes over the files that are unusable.
+// addServers skips the files that are unusable. It fails if no selected file is left.
 func addServers(p *spec.Proposal, files []serverFile) error {
+	if len(files) == 1 && files[0].err != nil {
+		return files[0].err
+	}
 	var problems []error
 	for _, f := range files {
 		if f.isUnfinished && f.err == nil {
-			p.Unfinished[f.Name] = f.lastKey
+			p.Unfinished[f.name] = f.lastKey
 		}
 		switch {
 		case f.err != nil:
-			p.Unusable[f.Name] = fault.New(fault.CodeOf(f.err), "%q: %w", f.Name, fault.List(f.err)[0])
+			p.Unusable[f.name] = fault.New(fault.CodeOf(f.err), "%q: %w", f.name, fault.List(f.err)[0])
 		case f.isSelected:
 			p.Spec.Servers = append(p.Spec.Servers, f.Server)
 		default:
 			p.Unselected = append(p.Unselected, f.Server)
 		}
 		if f.err != nil && f.isSelected {
-			problems = append(problems, p.Unusable[f.Name])
+			problems = append(problems, p.Unusable[f.name])
 		}
 	}
 	if len(p.Spec.Servers) == 0 {
@@ -183,12 +178,12 @@ func warningsOf(files []serverFile) (warnings []string) {
 	seen := map[string]bool{}
 	for _, f := range files {
 		if f.err != nil {
-			warnings = append(warnings, fmt.Sprintf("%q: passed over: %s", f.Name, fault.List(f.err)[0]))
+			warnings = append(warnings, fmt.Sprintf("%q: passed over: %s", f.name, fault.List(f.err)[0]))
 		}
 		for _, warning := range f.warnings {
 			if f.isSelected && !seen[warning] {
 				seen[warning] = true
-				warnings = append(warnings, fmt.Sprintf("%q: %s", f.Name, warning))
+				warnings = append(warnings, fmt.Sprintf("%q: %s", f.name, warning))
 			}
 		}
 	}

@@ -3,14 +3,13 @@ package resolve
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
 	"time"
 
-	"golang.org/x/crypto/curve25519"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
@@ -90,18 +89,16 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 }
 
 func giveNewKey(server *spec.Server) {
-	var key enrol.Key
-	_, _ = rand.Read(key[:]) // It cannot fail.
-	public, _ := curve25519.X25519(key[:], curve25519.Basepoint)
+	key, _ := wgtypes.GeneratePrivateKey() // It cannot fail.
 	server.PrivateKey = secret.NewValue(key.String())
-	server.PublicKey = enrol.Key(public).String()
+	server.PublicKey = key.PublicKey().String()
 	server.Ticket.KeyMade = time.Now().Unix()
 }
 
-func (c Completer) layOutGrant(name string, text []byte) (*layout, error) {
+func (c Completer) layOutGrant(name string, text []byte) (layout, error) {
 	file, err := wgconf.Parse(text)
 	if err != nil {
-		return nil, err
+		return layout{}, err
 	}
 	return layOut(name, file, c.Values)
 }
