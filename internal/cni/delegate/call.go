@@ -12,6 +12,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
@@ -41,16 +42,8 @@ type Template struct {
 	runtime object
 }
 
-// Call is all that is needed to run the delegate again, and so holds no secret.
-type Call struct {
-	Type string `json:"type"`
-	// IPAM is the type of the delegate's IPAM plugin, if it has one.
-	IPAM string `json:"ipam,omitempty"`
-	// HostRules is set when the delegate keeps firewall rules for the workload on the node.
-	HostRules bool   `json:"hostRules,omitempty"`
-	Args      string `json:"args,omitempty"`
-	Config    object `json:"config"`
-}
+// Call is all that is needed to run the delegate again, and so holds no secret. The state record stores it.
+type Call state.Delegate
 
 // ReadTemplate reads the "delegate" object. Its other keys are the delegate's business.
 func ReadTemplate(o *strictjson.Object, shared Shared) *Template {
@@ -111,13 +104,17 @@ func (t *Template) Call(values settings.Values, args cniargs.Args) *Call {
 	return &call
 }
 
+// with returns a copy of the call with more keys in its configuration.
+func (c Call) with(more object) *Call {
+	c.Config = overlay(c.Config, more)
+	return &c
+}
+
 // withRuntime returns a copy of the call with more in its runtimeConfig.
 func (c *Call) withRuntime(more object) *Call {
 	runtime := object{}
 	_ = json.Unmarshal(c.Config["runtimeConfig"], &runtime) // It is absent, or Template.Call wrote it.
-	call := *c
-	call.Config = overlay(c.Config, object{"runtimeConfig": encode(overlay(runtime, more))})
-	return &call
+	return c.with(object{"runtimeConfig": encode(overlay(runtime, more))})
 }
 
 // Repeating returns a call that asks for the addresses and the MAC of an earlier result, which the runtime still

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"os"
 	"path/filepath"
 	"time"
@@ -49,15 +48,15 @@ func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret
 	if err != nil {
 		return nil, err
 	}
-	stdin := r.withSecrets(secrets).stdin()
+	stdin := encode(r.withSecrets(secrets).Config)
 	result, err := invoke.ExecPluginWithResult(ctx, path, stdin, r.env("ADD", netns), &process{Runner: r, secrets: secrets})
 	if err == nil {
 		upgraded, err := Upgrade(result)
-		return upgraded, r.failed(r.Type, "ADD", err)
+		return upgraded, failed(r.Type, "ADD", err)
 	}
 	older, cures := r.older(ctx, "ADD", err)
 	if !cures {
-		return nil, r.failed(r.Type, "ADD", err)
+		return nil, failed(r.Type, "ADD", err)
 	}
 	// If it was the IPAM plugin that refused, the interface has been made.
 	if err := older.Del(ctx, netns, nil); err != nil {
@@ -66,58 +65,57 @@ func (r Runner) Add(ctx context.Context, netns string, secrets map[string]secret
 	return older.Add(ctx, netns, secrets)
 }
 
-func (r Runner) withSecrets(secrets map[string]secret.Value) Runner {
+func (c *Call) withSecrets(secrets map[string]secret.Value) *Call {
 	if len(secrets) == 0 {
-		return r
+		return c
 	}
 	revealed := map[string]string{}
 	for name, value := range secrets {
 		revealed[name] = value.Reveal()
 	}
-	r.Call = r.withRuntime(object{secretsKey: encode(revealed)})
-	return r
+	return c.withRuntime(object{secretsKey: encode(revealed)})
 }
 
 // Del removes the interface and frees its lease. netns and result may be empty.
 func (r Runner) Del(ctx context.Context, netns string, result *current.Result) error {
-	return r.run(ctx, r.Type, "DEL", netns, result, nil)
+	return r.run(ctx, r.Type, "DEL", netns, result)
 }
 
 // Check verifies the interface against result.
 func (r Runner) Check(ctx context.Context, netns string, result *current.Result) error {
-	return r.run(ctx, r.Type, "CHECK", netns, result, nil)
+	return r.run(ctx, r.Type, "CHECK", netns, result)
 }
 
 // Status asks whether the delegate can attach.
-func (r Runner) Status(ctx context.Context) error { return r.run(ctx, r.Type, "STATUS", "", nil, nil) }
+func (r Runner) Status(ctx context.Context) error { return r.run(ctx, r.Type, "STATUS", "", nil) }
 
 // GC lets the delegate drop whatever is not in valid. bridge does not pass GC on, so its IPAM
 // plugin gets the call too.
 func (r Runner) GC(ctx context.Context, valid []types.GCAttachment) error {
-	list := object{"cni.dev/valid-attachments": encode(valid), "cni.dev/attachments": encode(valid)}
-	err := r.run(ctx, r.Type, "GC", "", nil, list)
+	r.Call = r.with(object{"cni.dev/valid-attachments": encode(valid), "cni.dev/attachments": encode(valid)})
+	err := r.run(ctx, r.Type, "GC", "", nil)
 	if r.IPAM != "" {
-		err = errors.Join(err, r.run(ctx, r.IPAM, "GC", "", nil, list))
+		err = errors.Join(err, r.run(ctx, r.IPAM, "GC", "", nil))
 	}
 	return err
 }
 
 // run leaves out a verb that the delegate is too old for.
-func (r Runner) run(ctx context.Context, plugin, verb, netns string, result *current.Result, extra object) error {
+func (r Runner) run(ctx context.Context, plugin, verb, netns string, result *current.Result) error {
 	path, err := r.find(plugin)
 	if err != nil {
 		return err
 	}
-	err = invoke.ExecPluginWithoutResult(ctx, path, r.stdin(r.prevResult(result), extra), r.env(verb, netns), &process{Runner: r})
+	err = invoke.ExecPluginWithoutResult(ctx, path, r.stdin(result), r.env(verb, netns), &process{Runner: r})
 	older, ok := r.older(ctx, verb, err)
 	switch {
 	case !ok:
-		return r.failed(plugin, verb, err)
+		return failed(plugin, verb, err)
 	case since[verb] != "" && !atLeast(older.version(), since[verb]):
 		r.Log.Info("the delegate is too old for this verb", "plugin", plugin, "version", older.version())
 		return nil
 	}
-	return older.run(ctx, plugin, verb, netns, result, extra)
+	return older.run(ctx, plugin, verb, netns, result)
 }
 
 func (r Runner) find(plugin string) (string, error) {
@@ -129,32 +127,24 @@ func (r Runner) find(plugin string) (string, error) {
 	return path, nil
 }
 
-func (r Runner) stdin(extras ...object) []byte {
-	config := maps.Clone(r.Config)
-	for _, extra := range extras {
-		maps.Copy(config, extra)
-	}
-	return encode(config)
-}
-
 func (r Runner) env(verb, netns string) *invoke.Args {
 	return &invoke.Args{Command: verb, ContainerID: r.ContainerID, IfName: r.IfName, NetNS: netns, PluginArgsStr: r.Args, Path: r.Path}
 }
 
-// prevResult gives result in the version that the delegate is spoken to in.
-func (r Runner) prevResult(result *current.Result) object {
+// stdin returns the configuration, with result in the version that the delegate is spoken to in.
+func (r Runner) stdin(result *current.Result) []byte {
 	if result == nil {
-		return nil
+		return encode(r.Config)
 	}
 	converted, err := result.GetAsVersion(r.version())
 	if err != nil {
-		return nil
+		return encode(r.Config)
 	}
-	return object{"prevResult": encode(converted)}
+	return encode(overlay(r.Config, object{"prevResult": encode(converted)}))
 }
 
 // failed names the plugin in err, and keeps its code.
-func (Runner) failed(plugin, verb string, err error) error {
+func failed(plugin, verb string, err error) error {
 	if err == nil {
 		return nil
 	}

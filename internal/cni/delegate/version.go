@@ -36,7 +36,7 @@ func (r Runner) Version(ctx context.Context) (string, error) {
 		}
 		info, err := invoke.GetVersionInfo(ctx, path, &process{Runner: r})
 		if err != nil {
-			return "", r.failed(plugin, "VERSION", err)
+			return "", failed(plugin, "VERSION", err)
 		}
 		common = slices.DeleteFunc(common, func(v string) bool { return !slices.Contains(info.SupportedVersions(), v) })
 		if len(common) == 0 {
@@ -59,8 +59,6 @@ func (r Runner) older(ctx context.Context, verb string, failure error) (_ Runner
 	if err != nil || spoken == r.version() {
 		return r, false
 	}
-	call := *r.Call
-	call.Config = overlay(call.Config, object{"cniVersion": encode(spoken)})
-	r.Call = &call
+	r.Call = r.with(object{"cniVersion": encode(spoken)})
 	return r, true
 }
