@@ -125,8 +125,8 @@ func (c *call) release(ctx context.Context) error {
 	if err := tunnel.Wait(); err != nil {
 		return err
 	}
-	interfaceIsGone := delegateErr == nil
-	if !interfaceIsGone {
+	interfaceIsGone := true
+	if delegateErr != nil {
 		interfaceIsGone = c.dropInterface(plan, facts.history)
 	}
 	if interfaceIsGone && plan.removeTunnel && !c.mayHaveConfinedProcess() {
@@ -237,8 +237,7 @@ func (c *call) dropInterface(plan delPlan, h history) bool {
 
 func (c *call) afterFailure(ctx context.Context, h history, cause error) error {
 	r := c.Record
-	step := planFailure(h, errors.Is(cause, delegate.ErrNoAnswer), r.FailedReleases+1)
-	if step == forgetRecord {
+	if !mayHoldLease(h, errors.Is(cause, delegate.ErrNoAnswer)) {
 		c.Log.Warn("going on without the delegate", "error", fault.Message(cause))
 		return c.forget(ctx)
 	}
@@ -246,7 +245,7 @@ func (c *call) afterFailure(ctx context.Context, h history, cause error) error {
 	r.FailedReleases++
 	saveErr := c.Entry.Save(r)
 	// Without a saved count, the DEL would fail for ever.
-	if saveErr == nil && step == askForRetry {
+	if saveErr == nil && r.FailedReleases <= maxFailedReleases {
 		return fmt.Errorf("the address is not freed yet, so repeat the DEL: %w", cause)
 	}
 	c.Log.Error("the address is not freed; a later DEL, GC or sync will try again", "error", fault.Message(cause))

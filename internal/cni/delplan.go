@@ -66,26 +66,8 @@ func planDel(f delFacts) delPlan {
 	return plan
 }
 
-// A failureStep is what follows a delegate's failed DEL.
-type failureStep int
-
-const (
-	// forgetRecord goes on, since nothing is known to be held, and a delegate that refused its ADD
-	// may refuse every DEL too.
-	forgetRecord failureStep = iota
-	// askForRetry keeps the record and fails the DEL.
-	askForRetry
-	// leaveForGC keeps the record, and lets the DEL succeed.
-	leaveForGC
-)
-
-// planFailure decides on the failure with that number. silent is set for a delegate that is missing or hung.
-func planFailure(h history, silent bool, failures int) failureStep {
-	switch {
-	case h < addUnfinished || h == addUnfinished && !silent:
-		return forgetRecord
-	case failures <= maxFailedReleases:
-		return askForRetry
-	}
-	return leaveForGC
+// mayHoldLease reports whether a delegate's failed DEL has to be repeated. silent is set for one that is missing or hung.
+// Otherwise nothing is known to be held, and a delegate that refused its ADD may refuse every DEL too.
+func mayHoldLease(h history, silent bool) bool {
+	return h == addFinished || h == addUnfinished && silent
 }

@@ -24,19 +24,16 @@ func GC(ctx context.Context, req Request) error {
 	}
 	keys, err := state.Dir(req.Config.StateDir).List(req.Config.Name)
 	problems := []error{err}
-	listed := map[types.GCAttachment]bool{}
-	for _, valid := range req.Config.Valid {
-		listed[valid] = true
-	}
 	for _, key := range keys {
-		if !listed[types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName}] {
-			one := req
-			one.ContainerID = key.ContainerID
-			one.IfName = key.IfName
-			one.Log = req.Log.With("container", key.ContainerID, "ifname", key.IfName)
-			if err := collect(ctx, one); err != nil {
-				problems = append(problems, fmt.Errorf("%s: %w", key, err))
-			}
+		if slices.Contains(req.Config.Valid, types.GCAttachment{ContainerID: key.ContainerID, IfName: key.IfName}) {
+			continue
+		}
+		one := req
+		one.ContainerID = key.ContainerID
+		one.IfName = key.IfName
+		one.Log = req.Log.With("container", key.ContainerID, "ifname", key.IfName)
+		if err := collect(ctx, one); err != nil {
+			problems = append(problems, fmt.Errorf("%s: %w", key, err))
 		}
 	}
 	return errors.Join(append(problems, sweep(ctx, req))...)

@@ -1,11 +1,14 @@
 package cni
 
 import (
+	"log/slog"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -95,23 +98,34 @@ func TestPlanDel(t *testing.T) {
 	}
 }
 
-func TestPlanFailure(t *testing.T) {
+func TestMayHoldLease(t *testing.T) {
 	tests := []struct {
-		name     string
-		history  history
-		silent   bool
-		failures int
-		want     failureStep
+		name         string
+		history      history
+		silent, want bool
 	}{
-		{"first failure", addFinished, false, 1, askForRetry},
-		{"second", addFinished, true, 2, askForRetry},
-		{"third", addFinished, false, 3, leaveForGC},
-		{"it refused its ADD too", addUnfinished, false, 1, forgetRecord},
-		{"it hung in its ADD too", addUnfinished, true, 1, askForRetry},
-		{"no record to count in", recordLost, true, 1, forgetRecord},
-		{"no ADD", noTrace, true, 1, forgetRecord},
+		{"it refuses DEL after a whole ADD", addFinished, false, true},
+		{"it hangs in DEL after a whole ADD", addFinished, true, true},
+		{"it refused its ADD too", addUnfinished, false, false},
+		{"it hung in its ADD too", addUnfinished, true, true},
+		{"no record to count in", recordLost, true, false},
+		{"no ADD", noTrace, true, false},
 	}
 	for _, tt := range tests {
-		assert.Equal(t, tt.want, planFailure(tt.history, tt.silent, tt.failures), tt.name)
+		assert.Equal(t, tt.want, mayHoldLease(tt.history, tt.silent), tt.name)
 	}
+}
+
+func TestOnlyTheFirstTwoFailedDelsAreReported(t *testing.T) {
+	req := Request{Config: &config.Config{Name: "vpn", StateDir: t.TempDir()}, ContainerID: "a", IfName: "eth0", Log: slog.New(slog.DiscardHandler)}
+	c := req.newCall()
+	defer c.Close()
+	var err error
+	c.Entry, err = c.Dir.Create(t.Context(), req.key())
+	require.NoError(t, err)
+	c.Record = recordFromRequest(req)
+	require.ErrorIs(t, c.afterFailure(t.Context(), addFinished, assert.AnError), assert.AnError)
+	require.ErrorIs(t, c.afterFailure(t.Context(), addFinished, assert.AnError), assert.AnError)
+	require.NoError(t, c.afterFailure(t.Context(), addFinished, assert.AnError))
+	assert.FileExists(t, filepath.Join(c.Entry.Path, state.RecordFile), "GC needs the record")
 }

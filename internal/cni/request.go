@@ -103,26 +103,21 @@ const (
 	unlabelled
 )
 
-func (c *call) ownerOf(label string) owner {
-	switch {
-	case label == c.Record.Owner():
-		return ours
-	case strings.HasPrefix(label, datapath.OwnerPrefix):
-		return foreign
-	}
-	return unlabelled
-}
-
 // findInterface returns the link with the attachment's name, which may be nil, and whose it is.
 func (c *call) findInterface() (netlink.Link, owner, error) {
 	if c.NS == nil {
 		return nil, absent, nil
 	}
 	link, err := c.NS.Link(c.Record.IfName)
-	if link == nil {
+	switch {
+	case link == nil:
 		return nil, absent, err
+	case link.Attrs().Alias == c.Record.Owner():
+		return link, ours, nil
+	case strings.HasPrefix(link.Attrs().Alias, datapath.OwnerPrefix):
+		return link, foreign, nil
 	}
-	return link, c.ownerOf(link.Attrs().Alias), nil
+	return link, unlabelled, nil
 }
 
 func (c *call) findTunnel() (owner, error) {
