@@ -7,6 +7,7 @@ package placeholder
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"regexp"
 	"slices"
 	"strings"
@@ -59,10 +60,8 @@ func CheckPath(template string) error {
 	if err != nil {
 		return err
 	}
-	for segment := range strings.SplitSeq(sample, "/") {
-		if segment == "" || segment == "." || segment == ".." {
-			return errors.New("must be a relative path without empty, '.' or '..' segments")
-		}
+	if !fs.ValidPath(sample) || sample == "." {
+		return errors.New("must be a relative path without empty, '.' or '..' segments")
 	}
 	return nil
 }

@@ -58,7 +58,7 @@ type Workload struct {
 	Secret   *store.Ref
 	Location string
 
-	// From [Workload.Fetch]. Proposal is nil for a workload without a tunnel.
+	// From [Resolve]. Proposal is nil for a workload without a tunnel.
 	Item     store.Item
 	Passed   map[string]secret.Value
 	Proposal *spec.Proposal
@@ -77,7 +77,7 @@ func Resolve(ctx context.Context, p *Policy, containerID, cniArgs string) (*Work
 		return w, err
 	}
 	defer p.Store.Close(ctx)
-	return w, w.Fetch(ctx)
+	return w, AboutSecret(w.Secret.Name, w.fetch(ctx))
 }
 
 // Identify runs the steps that come before the store is asked.
@@ -204,9 +204,7 @@ func (w *Workload) Locate(id identity.Identity) error {
 	return err
 }
 
-// Fetch gets the secret, and makes the spec and the delegate's share from it.
-func (w *Workload) Fetch(ctx context.Context) error { return AboutSecret(w.Secret.Name, w.fetch(ctx)) }
-
+// fetch gets the secret, and makes from it the spec and the fields that are passed to the delegate.
 func (w *Workload) fetch(ctx context.Context) (err error) {
 	p := w.policy
 	w.Item, err = p.Store.Fetch(ctx, *w.Secret)

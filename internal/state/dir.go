@@ -81,8 +81,14 @@ func (d Dir) Clear() error {
 
 // Writable checks that records could be written, without writing one.
 func (d Dir) Writable() error {
-	path, fs := nearestFolder(string(d))
-	err := unix.Access(path+"/.", unix.W_OK)
+	var fs unix.Statfs_t
+	path := string(d)
+	err := unix.Statfs(path, &fs)
+	// A folder that is missing would be made in its parent.
+	if errors.Is(err, unix.ENOENT) && path != filepath.Dir(path) {
+		return Dir(filepath.Dir(path)).Writable()
+	}
+	err = unix.Access(path+"/.", unix.W_OK)
 	if err == nil && fs.Blocks > 0 && fs.Bfree == 0 {
 		err = unix.ENOSPC
 	}
@@ -90,15 +96,6 @@ func (d Dir) Writable() error {
 		return unwritable(&os.PathError{Op: "write", Path: path, Err: err})
 	}
 	return nil
-}
-
-// nearestFolder goes up from path to what exists, and returns that with its file system.
-func nearestFolder(path string) (_ string, fs unix.Statfs_t) {
-	err := unix.Statfs(path, &fs)
-	if errors.Is(err, unix.ENOENT) && path != filepath.Dir(path) {
-		return nearestFolder(filepath.Dir(path))
-	}
-	return path, fs
 }
 
 func readDir(path string) ([]os.DirEntry, error) {

@@ -1,7 +1,6 @@
 package wgconf
 
 import (
-	"crypto/ecdh"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -12,7 +11,7 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/crypto/curve25519"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -69,13 +68,10 @@ var fields = []field{
 	},
 }
 
-var (
-	// The last label has a letter, so that a mistyped address is not taken for a name.
-	domain = sync.OnceValue(func() *regexp.Regexp {
-		return regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z][\w-]*\.?$`)
-	})
-	spacedSlash = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(` ?/ ?`) })
-)
+// The last label has a letter, so that a mistyped address is not taken for a name.
+var domain = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^([\w-]+\.)*[\w-]*[A-Za-z][\w-]*\.?$`) })
+
+var spacedSlash = strings.NewReplacer(" / ", "/", " /", "/", "/ ", "/")
 
 func (p *parser) peer() *Peer { return &p.Peers[len(p.Peers)-1] }
 
@@ -84,15 +80,11 @@ func (p *parser) readPrivateKey(value string) error {
 	if err != nil {
 		return err
 	}
-	if [curve25519.ScalarSize]byte(key) == [curve25519.ScalarSize]byte{} {
+	if key == (wgtypes.Key{}) {
 		return errors.New("is all zeros, which WireGuard takes for no key: make one with wg genkey")
 	}
 	if text != p.last.privateKey.Reveal() {
-		private, err := ecdh.X25519().NewPrivateKey(key)
-		if err != nil {
-			return err
-		}
-		*p.last = Parser{secret.NewValue(text), base64.StdEncoding.EncodeToString(private.PublicKey().Bytes())}
+		*p.last = Parser{secret.NewValue(text), key.PublicKey().String()}
 	}
 	p.PrivateKey = p.last.privateKey
 	p.PublicKey = p.last.publicKey
@@ -207,15 +199,15 @@ func ParseEndpoint(value string) (Endpoint, error) {
 	return Endpoint{host, port}, nil
 }
 
-func parseKey(value string) (text string, key []byte, err error) {
+func parseKey(value string) (text string, key wgtypes.Key, err error) {
 	const length = 44
 	text = squeeze(value)
-	key, err = base64.StdEncoding.Strict().DecodeString(text)
-	if err != nil || len(text) != length || len(key) != curve25519.ScalarSize {
-		return "", nil, fmt.Errorf("must be %d characters of base64 that end in '=' (this has %d): copy it again, without quotes",
+	data, err := base64.StdEncoding.Strict().DecodeString(text)
+	if err != nil || len(text) != length || len(data) != len(key) {
+		return "", key, fmt.Errorf("must be %d characters of base64 that end in '=' (this has %d): copy it again, without quotes",
 			length, len([]rune(text)))
 	}
-	return text, key, nil
+	return text, wgtypes.Key(data), nil
 }
 
 func parseNumber(value string, least, most uint64) (uint16, error) {
@@ -249,7 +241,7 @@ func parsePrefixes(value string, room, limit int) ([]netip.Prefix, error) {
 
 // splitList splits at commas and white space, except for space around a prefix's slash.
 func splitList(value string) []string {
-	value = spacedSlash().ReplaceAllString(strings.Join(strings.Fields(value), " "), "/")
+	value = spacedSlash.Replace(strings.Join(strings.Fields(value), " "))
 	return strings.FieldsFunc(value, func(r rune) bool { return r == ',' || r == ' ' })
 }
 

@@ -101,7 +101,8 @@ func (p *pinger) passes(size, tries int) bool {
 	binary.BigEndian.PutUint16(message[2:], ^uint16(sum+sum>>16))
 	for ; tries > 0 && p.largest < size; tries-- {
 		_, _ = p.Write(message) // What is not sent is not answered.
-		for _ = p.SetReadDeadline(time.Now().Add(pause)); p.largest < size; {
+		_ = p.SetReadDeadline(time.Now().Add(pause))
+		for p.largest < size {
 			n, err := p.Read(p.reply)
 			if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, os.ErrClosed) {
 				break

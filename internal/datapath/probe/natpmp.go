@@ -92,9 +92,11 @@ func (s *socket) mapBoth(wish spec.Mapping) (Lease, error) {
 func (s *socket) request(op byte, wish spec.Mapping, lifetime uint32) (Lease, error) {
 	be := binary.BigEndian
 	message := be.AppendUint32(be.AppendUint16(be.AppendUint16([]byte{0, op, 0, 0}, wish.Internal), wish.Public), lifetime)
-	for try, reply := 0, make([]byte, 16); try < requests; try++ {
+	reply := make([]byte, 16)
+	for try := range requests {
 		_, err := s.Write(message)
-		for _ = s.SetReadDeadline(time.Now().Add(firstPause << try)); err == nil; {
+		_ = s.SetReadDeadline(time.Now().Add(firstPause << try))
+		for err == nil {
 			var n int
 			n, err = s.Read(reply)
 			if n < 4 || reply[0] != 0 || reply[1] != 128+op {

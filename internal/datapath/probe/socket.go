@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -72,21 +73,18 @@ func (s *socket) close() {
 func (t Tunnel) Reaches(ctx context.Context, to netip.AddrPort) bool {
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	connected := make(chan struct{}, 1)
-	for ticks := time.Tick(250 * time.Millisecond); ; {
+	var connected atomic.Bool
+	ticks := time.Tick(250 * time.Millisecond)
+	for {
 		go func() {
 			if err := t.connect(ctx, to); err == nil {
-				select {
-				case connected <- struct{}{}:
-				default:
-				}
+				connected.Store(true)
+				cancel()
 			}
 		}()
 		select {
-		case <-connected:
-			return true
 		case <-ctx.Done():
-			return false
+			return connected.Load()
 		case <-ticks:
 		}
 	}
