@@ -37,7 +37,7 @@ func (a *adder) provideInterface(ctx context.Context, step interfaceStep, wanted
 			return err
 		}
 	}
-	// This is ADD's one overlap. In turn, the two processes would make it a fifth slower.
+	// The worker starts while the delegate runs. One after the other, they would make ADD a fifth slower.
 	var worker sync.WaitGroup
 	worker.Go(a.StartWorker)
 	err = a.makeInterface(ctx, (*delegate.Call)(call), a.workload.Passed)
@@ -100,7 +100,7 @@ func (a *adder) runDelegate(ctx context.Context, call *delegate.Call, secrets ma
 	return run.Add(ctx, a.NS.Path, secrets)
 }
 
-// restoreAttachment gives the record the earlier ADD's part again, and the workload its interface.
+// restoreAttachment puts the earlier ADD's attachment back into the record, and makes its interface again if it was removed.
 func (a *adder) restoreAttachment(ctx context.Context) error {
 	r, e := a.Record, a.earlier
 	if !a.replacing {

@@ -18,7 +18,7 @@ type Completer struct {
 	Values settings.Values
 	// The timeouts are for one look-up and one enrolment.
 	LookUpTimeout, EnrolTimeout time.Duration
-	// Patient has a look-up repeated until its timeout.
+	// Patient repeats a failed look-up until its timeout.
 	Patient bool
 	// Client is nil for the real one.
 	Client enrol.Client

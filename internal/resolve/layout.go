@@ -15,7 +15,7 @@ import (
 
 var everywhere = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
 
-// Review says what ADD would of a file, for a workload without settings.
+// Review returns the warnings and the error that ADD would give about a file, for a workload without settings.
 func Review(file *wgconf.Config) (warnings []string, err error) {
 	l, err := layOut("", file, settings.Values{})
 	return l.warnings, err
@@ -90,7 +90,7 @@ func (l *layout) checkUsable(carried []netip.Prefix) error {
 	return nil
 }
 
-// checkBypass refuses one that leaves the tunnel nothing, or only IPv6, which most programs and servers never use.
+// checkBypass refuses a bypass that leaves the tunnel nothing, or only IPv6, which most programs and servers never use.
 func (l *layout) checkBypass(bypass, carried []netip.Prefix, servers []netip.Addr) error {
 	if len(bypass) == 0 {
 		return nil

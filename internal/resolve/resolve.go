@@ -234,7 +234,7 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 	return err
 }
 
-// FetchPassed returns the delegate's share of a secret. Without passSecrets it asks no store.
+// FetchPassed returns the fields of a secret that are passed to the delegate. Without passSecrets it asks no store.
 func (p *Policy) FetchPassed(ctx context.Context, ref store.Ref) (map[string]secret.Value, error) {
 	if len(p.PassSecrets) == 0 {
 		return nil, nil

@@ -45,7 +45,7 @@ func (g Gateways) Check(ticket *wgconf.Ticket) error {
 		"the ticket names the gateway %s, which this network does not list: have the operator add it to gateways", ticket.Endpoint)
 }
 
-// server returns that of a ticket which is not enrolled yet.
+// server returns the server of a ticket that is not enrolled yet.
 func (g Gateways) server(name string, text []byte) (spec.Server, error) {
 	ticket, err := wgconf.ParseTicket(text)
 	if err != nil {
@@ -57,7 +57,7 @@ func (g Gateways) server(name string, text []byte) (spec.Server, error) {
 	}, g.Check(ticket)
 }
 
-// Enrol has the gateway give a lease the server's key, or a new one if it has none.
+// Enrol registers the server's key for a lease at the gateway. A server without a key gets a new one first.
 func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lease) (spec.Server, error) {
 	request := requestFor(server, lease)
 	if !server.HasKey() {
@@ -103,7 +103,7 @@ func (c Completer) layOutGrant(name string, text []byte) (layout, error) {
 	return layOut(name, file, c.Values)
 }
 
-// requestFor returns one without its key.
+// requestFor returns the request for a lease, still without the public key.
 func requestFor(server spec.Server, lease spec.Lease) enrol.Request {
 	const families = 2
 	node, _ := os.Hostname() // The gateway has the node's address too.

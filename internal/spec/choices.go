@@ -19,7 +19,7 @@ const (
 // Choices is what was picked at run time. A sync keeps each choice for as long as the spec allows it.
 type Choices struct {
 	Engine Engine `json:"engine"`
-	// Server names one of the spec's.
+	// Server is the name of the spec's server that is in use.
 	Server string `json:"server"`
 	// Endpoints holds where each peer is reached, by its public key. A peer that has lost its
 	// Host keeps its entry, because a device cannot forget an endpoint.
@@ -63,7 +63,7 @@ func (t *Tunnel) Endpoints() (endpoints []netip.AddrPort) {
 // MTU, holds only while its path is the same.
 type Path struct{ link, server, hops string }
 
-// Path returns the tunnel's.
+// Path returns the tunnel's present path.
 func (t *Tunnel) Path() Path {
 	server := t.Server()
 	return Path{t.Spec.Link, server.Name, fmt.Sprint(server.Addresses, t.Endpoints(), server.Gateway)}
@@ -96,7 +96,7 @@ type Proposal struct {
 	Unusable map[string]error
 }
 
-// ShutDockerResolver leaves that resolver only the names of the container's neighbours.
+// ShutDockerResolver sends only the names of neighbouring containers to Docker's resolver.
 func (p *Proposal) ShutDockerResolver() {
 	p.Spec.ShutsDockerResolver = true
 	p.Zones = append([]Zone{DockerZone}, p.Zones...)

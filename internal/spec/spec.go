@@ -53,7 +53,8 @@ func FamilyOf(addr netip.Addr) netip.Prefix {
 type Spec struct {
 	// Link names the tunnel's interface.
 	Link string `json:"link"`
-	// Servers has at least one element, and is sorted by name. A revision has only some of a large secret's, and counts the Omitted.
+	// Servers has at least one element, and is sorted by name. A revision keeps only some servers of a large secret.
+	// Omitted counts the others.
 	Servers []Server `json:"-"`
 	Omitted int      `json:"omitted,omitempty"`
 	Order   Order    `json:"order,omitempty"`
@@ -69,11 +70,11 @@ type Spec struct {
 	// Zones is empty unless DNS is protected.
 	Zones   []Zone  `json:"zones,omitempty"`
 	Forward Forward `json:"forward,omitzero"`
-	// ShutsDockerResolver is set where that would ask from the node. Only the forwarder can then reach it.
+	// ShutsDockerResolver is set where Docker's resolver would send queries from the node. Only the forwarder can then reach it.
 	ShutsDockerResolver bool `json:"shutsDockerResolver,omitempty"`
 }
 
-// Order is that in which servers are tried.
+// Order is the order in which servers are tried.
 type Order string
 
 // The orders.
@@ -83,10 +84,10 @@ const (
 	OrderFastest Order = "fastest"
 )
 
-// ServerCount returns how many the workload may use.
+// ServerCount returns how many servers the workload may use.
 func (s *Spec) ServerCount() int { return len(s.Servers) + s.Omitted }
 
-// HasTicket reports whether any server is one.
+// HasTicket reports whether any server is a ticket.
 func (s *Spec) HasTicket() bool {
 	return slices.ContainsFunc(s.Servers, func(server Server) bool { return server.Ticket.ID != "" })
 }

@@ -26,7 +26,7 @@ func (d Dir) AnnounceAgent() (Announcement, error) {
 	return a, a.lock(unix.F_RDLCK, 0, 1)
 }
 
-// Close takes all of it back.
+// Close withdraws the announcement and its verdicts.
 func (a Announcement) Close() { _ = a.file.Close() }
 
 func (a Announcement) lock(kind int16, start, length int64) error {

@@ -27,7 +27,7 @@ func KeyOf(path string) (_ Key, ok bool) {
 	return Key{filepath.Base(filepath.Dir(path)), id, ifName}, ok
 }
 
-// Networks returns the names of those that have a folder, sorted.
+// Networks returns the names of the networks that have a folder, sorted.
 func (d Dir) Networks() (names []string, err error) {
 	entries, err := readDir(string(d))
 	for _, entry := range entries {
@@ -73,7 +73,7 @@ func (d Dir) Clear() error {
 		if slices.Contains(nodeFiles, entry.Name()) {
 			err = errors.Join(err, os.RemoveAll(path))
 		} else {
-			_ = unix.Rmdir(path) // What is no network's empty folder is somebody else's.
+			_ = unix.Rmdir(path) // This removes a network's empty folder, and leaves other programs' files.
 		}
 	}
 	return errors.Join(err, readErr)

@@ -52,7 +52,7 @@ func (d Dir) Create(ctx context.Context, key Key) (*Entry, error) {
 			return nil, err
 		}
 		entry, err := d.Lock(ctx, key)
-		// Without either, a GC or a sync has just taken the folder away.
+		// With neither an entry nor an error, a GC or a sync has just taken the folder away.
 		if entry != nil || err != nil {
 			return entry, err
 		}
@@ -114,7 +114,7 @@ func (e *Entry) Unlock() {
 	_ = e.lock.Close()
 }
 
-// GuestFolder is where programs of the node's that join the workload have their mounts. Making it announces them to DEL.
+// GuestFolder holds the mounts of the confined processes that join the workload. DEL takes it as a sign that one may be running.
 func (e *Entry) GuestFolder() string { return filepath.Join(e.Path, "guests") }
 
 // Remove deletes the attachment's folder. Before that it calls before, telling it whether

@@ -48,7 +48,7 @@ func (e *Entry) Load() (*Record, error) {
 	return r, nil
 }
 
-// parse reads any format as the current one. Of a later format it returns the number.
+// parse reads any format as the current one. For a later format, only the field Format can be relied on.
 func parse(data []byte) (stored storedRecord, err error) {
 	err = json.Unmarshal(data, &stored)
 	switch stored.Format {
@@ -86,7 +86,7 @@ type Stamp struct {
 	size, changed int64
 }
 
-// Stamp returns that of an attachment's record.
+// Stamp returns the stamp of an attachment's record.
 func (d Dir) Stamp(key Key) Stamp {
 	var stat syscall.Stat_t
 	if err := syscall.Stat(filepath.Join(d.Path(key), RecordFile), &stat); err != nil {
@@ -96,7 +96,7 @@ func (d Dir) Stamp(key Key) Stamp {
 }
 
 // Save replaces the record in one step. One that is unchanged is not written, and so needs no room.
-// There is no fsync: what a power cut would lose describes namespaces that it has ended.
+// There is no fsync: a power cut also ends the namespaces that the lost records describe.
 func (e *Entry) Save(r *Record) error {
 	data, err := json.Marshal(encodeRecord(r))
 	if err != nil {
@@ -116,7 +116,7 @@ func (e *Entry) Save(r *Record) error {
 	return nil
 }
 
-// SameRevision reports whether a record would hold the same of both. Either may be nil.
+// SameRevision reports whether two revisions would be stored alike. Either may be nil.
 func SameRevision(a, b *Revision) bool {
 	first, _ := json.Marshal(encodeRevision(a)) // Save reports the same error.
 	second, _ := json.Marshal(encodeRevision(b))

@@ -112,13 +112,13 @@ type Neighbours struct {
 	of  Key
 }
 
-// Neighbours returns those of an attachment.
+// Neighbours returns the view of all attachments but one.
 func (d Dir) Neighbours(of Key) Neighbours { return Neighbours{d, of} }
 
-// Have reports whether any has a public key, at whichever server.
+// Have reports whether a neighbour uses a public key, at any server.
 func (n Neighbours) Have(publicKey string) bool { return n.holding(publicKey) != nil }
 
-// On returns those that hold a claim.
+// On returns the neighbours that hold a claim.
 func (n Neighbours) On(claim spec.KeyClaim) []Key { return n.holding(claim.String()) }
 
 func (n Neighbours) holding(name string) (others []Key) {

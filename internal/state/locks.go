@@ -46,7 +46,7 @@ func (d Dir) lockName(ctx context.Context, name string) (io.Closer, error) {
 // bytesPerKey is how many bytes of a file stand for one attachment, for locks on them.
 const bytesPerKey = 16
 
-// offset returns the first of them, which is never the file's first.
+// offset returns where the attachment's bytes begin. It is never zero, since the agent's own lock is there.
 func (k Key) offset() int64 { return offsetOf(k.String()) }
 
 func offsetOf(name string) int64 {

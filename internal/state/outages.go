@@ -13,11 +13,11 @@ const (
 	outageLasts = 30 * time.Second
 )
 
-// Outages holds a file for each server that has timed out in an ADD, with the time of that as its own.
+// Outages holds a file for each server that has timed out in an ADD, whose modification time says when.
 // It ignores errors: without the file, the next call only waits as long as this one has.
 type Outages struct{ folder string }
 
-// Outages returns the node's.
+// Outages returns the node's list of servers that have timed out.
 func (d Dir) Outages() Outages { return Outages{filepath.Join(string(d), outagesFolder)} }
 
 func (o Outages) path(host string) string { return filepath.Join(o.folder, digest(host)) }

@@ -64,7 +64,7 @@ type Record struct {
 // Revision returns the applied revision, else the pending one, else an empty one.
 func (r *Record) Revision() *Revision { return cmp.Or(r.Applied, r.Pending, new(Revision)) }
 
-// Tunnel returns that of [Record.Revision].
+// Tunnel returns the tunnel of [Record.Revision].
 func (r *Record) Tunnel() *spec.Tunnel { return r.Revision().Tunnel }
 
 // AnyTunnel also returns a tunnel that is pending for a workload which has had none.
@@ -75,7 +75,7 @@ func (r *Record) AnyTunnel() *spec.Tunnel {
 	return r.Tunnel()
 }
 
-// KeyClaims returns those of both revisions.
+// KeyClaims returns the key claims of both revisions.
 func (r *Record) KeyClaims() (claims []spec.KeyClaim) {
 	for _, revision := range []*Revision{r.Applied, r.Pending} {
 		if revision != nil && revision.Tunnel != nil {
@@ -160,7 +160,7 @@ type Digests struct {
 	Routing [2]string `json:"routing"`
 }
 
-// Status is what has been observed, and the namespace cannot tell. Whoever observes it writes it.
+// Status holds the observations that cannot be read from the namespace. The program that makes one writes it.
 type Status struct {
 	// Revoked is set while the secret is gone from its store.
 	Revoked bool `json:"cut,omitempty"`

@@ -28,7 +28,7 @@ func (d Dir) LeaseID(ctx context.Context, key Key, gateway string) (string, erro
 	return hex.EncodeToString(mac.Sum(nil)), nil
 }
 
-// seed returns the node's, and makes it first if need be.
+// seed returns the node's seed, and makes it first if need be.
 func (d Dir) seed(ctx context.Context) (seed []byte, err error) {
 	path := filepath.Join(string(d), seedFile)
 	seed, _ = os.ReadFile(path)

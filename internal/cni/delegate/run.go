@@ -100,7 +100,7 @@ func (r Runner) GC(ctx context.Context, valid []types.GCAttachment) error {
 	return err
 }
 
-// run leaves out a verb that the delegate is too old for.
+// run calls a plugin with a verb that has no result. It skips a verb that the plugin is too old for.
 func (r Runner) run(ctx context.Context, plugin, verb, netns string, result *current.Result) error {
 	path, err := r.find(plugin)
 	if err != nil {

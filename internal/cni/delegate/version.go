@@ -12,11 +12,11 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
 
-// since has the first version of the specification with a verb that has not always been there.
+// since maps each newer verb to the version of the specification that added it.
 var since = map[string]string{"CHECK": "0.4.0", "STATUS": "1.1.0", "GC": "1.1.0"}
 
 func atLeast(have, want string) bool {
-	ok, _ := version.GreaterThanOrEqualTo(have, want) // What is no version is below all.
+	ok, _ := version.GreaterThanOrEqualTo(have, want) // Text that is not a version counts as older than all.
 	return ok
 }
 

@@ -105,7 +105,7 @@ func (s *socket) request(op byte, wish spec.Mapping, lifetime uint32) (Lease, er
 			if result := be.Uint16(reply[2:]); result != 0 {
 				return Lease{}, fmt.Errorf("%w: %s", ErrRefused, cmp.Or(refusals[result], fmt.Sprint("result ", result)))
 			}
-			// A late answer to a deletion is none to a mapping.
+			// A reply without a lifetime may be a late answer to an earlier deletion.
 			granted := be.Uint32(reply[12:])
 			if n == len(reply) && (granted != 0 || lifetime == 0 || try == requests-1) {
 				return Lease{
