@@ -113,9 +113,9 @@ func (d details) table() (rows output.Table) {
 	}
 	add("traffic", fmt.Sprintf("%d bytes received, %d sent; %d packets stopped by the kill switch",
 		t.ReceivedBytes, t.SentBytes, t.Stopped))
-	add("changes", fmt.Sprintf("%d new keys, %d moves", t.Rotations, t.Failovers))
-	if move := t.LastFailover; move != nil {
-		add("last move", fmt.Sprintf("%s, to %s: %s", move.At.Format(time.RFC3339), move.To, move.Why))
+	add("changes", fmt.Sprintf("%d new keys, %d failovers", t.Rotations, t.Failovers))
+	if failover := t.LastFailover; failover != nil {
+		add("last failover", fmt.Sprintf("%s, to %s: %s", failover.At.Format(time.RFC3339), failover.To, failover.Why))
 	}
 	return rows
 }

@@ -73,9 +73,8 @@ type Peer struct {
 	// Timestamps is zero for such a peer, and for one that has roamed.
 	Timestamps Timestamps
 	// Handshake is when the last one was completed.
-	Handshake             time.Time
-	Received, Transmitted int64
-	Keepalive             time.Duration
+	Handshake time.Time
+	Received  int64
 }
 
 // unanswered is the predicate: it says why the peer has completed no handshake after a time, or is zero if it has.
@@ -121,7 +120,7 @@ type Snapshot struct {
 	// NoTimestamps is set where the kill switch is missing, and Unrouted for an endpoint without a route.
 	NoTimestamps, Unrouted bool
 	// Silent is when a sync has last found the tunnel unanswered, or zero.
-	Added, Silent time.Time
+	Silent time.Time
 	// Verdict is what a running agent has found.
 	Verdict Cause
 }

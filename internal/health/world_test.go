@@ -112,7 +112,6 @@ func (w *world) call() {
 		n.Calling = w.now
 	}
 	n.Called = w.now
-	w.peer.Transmitted += 148
 	w.reply = time.Time{}
 	if !w.dead && w.passes() && w.passes() {
 		w.reply = w.now.Add(w.roundTrip)

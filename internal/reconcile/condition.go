@@ -56,7 +56,7 @@ func inspecting(dir state.Dir, r *state.Record) *Attachment {
 // Condition judges the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
 func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 	t := a.likelyTunnel()
-	snapshot, device, err := a.look(t)
+	snapshot, device, err := a.snapshot(t)
 	revoked := a.Record.Status.Revoked
 	switch {
 	case err != nil:
@@ -67,7 +67,6 @@ func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
 		return Condition{Dead: true}, device
 	}
 	snapshot.Unrouted = a.unrouted(t).IsValid()
-	snapshot.Added = a.Record.Added
 	snapshot.Silent = a.Record.Status.Silent
 	snapshot.Verdict = health.Cause(a.Dir.Verdict(a.Record.Key))
 	return Condition{Unanswered: snapshot.Unanswered(time.Now()), Snapshot: snapshot}, device
@@ -86,8 +85,8 @@ func (a *Attachment) likelyTunnel() *spec.Tunnel {
 	return cmp.Or(a.Record.Tunnel(), pending)
 }
 
-// look reads the timestamps before it asks the engine, so the engine has seen each datagram that they record.
-func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, error) {
+// snapshot reads the timestamps before it asks the engine, so the engine has seen each datagram that they record.
+func (a *Attachment) snapshot(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, error) {
 	endpoints := t.Endpoints()
 	timestamps, timestampsErr := a.Datapath.Traffic(endpoints)
 	device, err := a.link(t).LiveDevice()
@@ -99,7 +98,7 @@ func (a *Attachment) look(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device, err
 		wanted, _ := findPeer(t.Server(), p.PublicKey.String())
 		peer := health.Peer{
 			HasHost: wanted.Host != "", Handshake: p.LastHandshakeTime,
-			Received: p.ReceiveBytes, Transmitted: p.TransmitBytes, Keepalive: p.PersistentKeepaliveInterval,
+			Received: p.ReceiveBytes,
 		}
 		i := slices.Index(endpoints, wireguard.EndpointOf(p))
 		if i >= 0 && timestampsErr == nil {

@@ -173,7 +173,7 @@ func (a *Attachment) awaitHandshake(t *spec.Tunnel, deadline time.Time) error {
 		default:
 			time.Sleep(min(action.Pause, poll))
 			poll = min(2*poll, longestPoll)
-			event, _, err = a.look(t)
+			event, _, err = a.snapshot(t)
 		}
 		if err != nil {
 			return fmt.Errorf("cannot wait for the tunnel's server: %w", err)

@@ -38,7 +38,7 @@ func TestTunnelSkipsDeadServersInOneFailover(t *testing.T) {
 	assert.Equal(t, "022.conf", tunnel.Server)
 	assert.GreaterOrEqual(t, probes.Packets(), uint64(20))
 	why := `000.conf at ` + first.Endpoint + `:51820 has been silent for [\d.]+m?s, and 022.conf has answered in \d`
-	assert.Regexp(t, `last move .*`+why, l.Ctl(0, "show", w.ContainerID))
+	assert.Regexp(t, `last failover .*`+why, l.Ctl(0, "show", w.ContainerID))
 	assert.Regexp(t, `round trip +\d+ ms`, l.Ctl(0, "show", w.ContainerID))
 	assert.Regexp(t, `the tunnel has failed over: `+why, l.Printed())
 	assert.Contains(t, get("/metrics"), `keybridge_store_fetches_total{outcome="ok",store="file"} 1`+"\n")
