@@ -146,7 +146,7 @@ func (c *call) mayHaveConfinedProcess() bool {
 	if c.Entry == nil || c.Record.Delegate != nil {
 		return false
 	}
-	_, err := os.Stat(c.Entry.GuestFolder())
+	_, err := os.Stat(c.Entry.ConfinedFolder())
 	return err == nil
 }
 

@@ -64,7 +64,7 @@ func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*
 	if err := a.CheckKillSwitch(); err != nil {
 		return nil, fmt.Errorf("%w: run keybridgectl sync first", err)
 	}
-	c := &confined{folder: a.Entry.GuestFolder()}
+	c := &confined{folder: a.Entry.ConfinedFolder()}
 	if err := os.MkdirAll(c.folder, 0o700); err != nil {
 		return nil, err
 	}

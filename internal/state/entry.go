@@ -114,8 +114,8 @@ func (e *Entry) Unlock() {
 	_ = e.lock.Close()
 }
 
-// GuestFolder holds the mounts of the confined processes that join the workload. DEL takes it as a sign that one may be running.
-func (e *Entry) GuestFolder() string { return filepath.Join(e.Path, "guests") }
+// ConfinedFolder holds the mounts of the confined processes that join the workload. DEL takes it as a sign that one may be running.
+func (e *Entry) ConfinedFolder() string { return filepath.Join(e.Path, "guests") }
 
 // Remove deletes the attachment's folder. Before that it calls before, telling it whether
 // this is the network's last attachment, which stays true until Remove returns.
