@@ -19,7 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
-func call[Reply gateway.Reply](c *cli, command, argument string) (reply Reply, _ error) {
+func call[Reply any](c *cli, command, argument string) (reply Reply, _ error) {
 	loaded, err := config.Load(c.config)
 	if err != nil {
 		return reply, err

@@ -12,14 +12,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 )
 
-// ticketFlags are those of the verb ticket.
-type ticketFlags struct {
-	name, expires, identity string
-	declareStored           bool
-}
-
 func (c *cli) ticket() *cobra.Command {
-	var f ticketFlags
 	var declared config.Ticket
 	cmd := &cobra.Command{
 		Use: "ticket [--declare NAME] PROFILE", Short: "Print a new ticket",
@@ -29,22 +22,21 @@ func (c *cli) ticket() *cobra.Command {
 			"  keybridge-gateway ticket billing >vpn.conf",
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&f.name, "declare", "", "add the ticket to the configuration, under this `name`")
-	flags.StringVar(&f.expires, "expires", "", "the `day` or time at which a declared ticket ends")
-	flags.StringVar(&f.identity, "identity", "", "a copy of the identity's `file`, in the place of identityFile")
-	flags.BoolVar(&f.declareStored, "declare-stored", false, "print none, and move the stored tickets into the configuration")
+	flags.StringVar(&declared.Name, "declare", "", "add the ticket to the configuration, under this `name`")
+	expires := flags.String("expires", "", "the `day` or time at which a declared ticket ends")
+	identity := flags.String("identity", "", "a copy of the identity's `file`, in the place of identityFile")
+	declareStored := flags.Bool("declare-stored", false, "print none, and move the stored tickets into the configuration")
 	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
 		declares := flags.Changed("declare")
 		switch {
-		case f.declareStored && (declares || len(args) > 0):
+		case *declareStored && (declares || len(args) > 0):
 			return errors.New("--declare-stored takes neither a name nor a profile")
-		case !f.declareStored && len(args) != 1:
+		case !*declareStored && len(args) != 1:
 			return errors.New("give one profile")
-		case !declares && f.expires+f.identity != "":
+		case !declares && (*expires != "" || *identity != ""):
 			return errors.New("--expires and --identity need --declare")
 		}
-		declared.Name = f.name
-		declared.Expires, err = parseExpiry(f.expires)
+		declared.Expires, err = parseExpiry(*expires)
 		return err
 	}
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
@@ -52,10 +44,10 @@ func (c *cli) ticket() *cobra.Command {
 		switch {
 		case err != nil:
 			return err
-		case f.declareStored:
+		case *declareStored:
 			return c.declareStored(loaded)
 		case flags.Changed("declare"):
-			loaded.IdentityFile = cmp.Or(f.identity, loaded.IdentityFile)
+			loaded.IdentityFile = cmp.Or(*identity, loaded.IdentityFile)
 			return printSecret(gateway.Declare(c.config, loaded, args[0], declared))
 		}
 		return printSecret(gateway.RunCommand[string](loaded, "Ticket", args[0]))

@@ -42,10 +42,16 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		if *onPort != "" {
 			o.OnPort = &runner.OnPort{Command: *onPort}
 		}
-		var err error
-		o.Args, err = argsOf(given)
-		if err != nil {
-			return err
+		for _, setting := range settings.All() {
+			values := given[setting.Name]
+			if values == nil || len(*values) == 0 {
+				continue
+			}
+			text := strings.Join(*values, ",")
+			if err := settings.CheckArg(setting.Arg, text); err != nil {
+				return fmt.Errorf("--%s: %w", setting.Name, err)
+			}
+			o.Args = append(o.Args, cniargs.Pair{Key: setting.Arg, Value: text})
 		}
 		for _, text := range *publish {
 			port, err := runner.ParsePort(text)
@@ -56,22 +62,6 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		}
 		return nil
 	}
-}
-
-// argsOf turns the flags of the settings into CNI_ARGS.
-func argsOf(given map[settings.Name]*[]string) (args cniargs.Args, err error) {
-	for _, setting := range settings.All() {
-		values := given[setting.Name]
-		if values == nil || len(*values) == 0 {
-			continue
-		}
-		pair := cniargs.Pair{Key: setting.Arg, Value: strings.Join(*values, ",")}
-		if err := settings.CheckArg(pair.Key, pair.Value); err != nil {
-			return nil, fmt.Errorf("--%s: %w", setting.Name, err)
-		}
-		args = append(args, pair)
-	}
-	return args, nil
 }
 
 func warn(text string) { fmt.Fprintln(os.Stderr, "keybridgectl: warning:", fault.Printable(text)) }

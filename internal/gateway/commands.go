@@ -96,13 +96,12 @@ func (c Commands) Follow(_ string, _ *string) error {
 
 // Backup gives a copy of the database as it is at one moment. It takes no argument.
 func (c Commands) Backup(_ string, out *[]byte) error {
-	var whole bytes.Buffer
-	err := c.g.db.View(func(tx *bbolt.Tx) error {
+	return c.g.db.View(func(tx *bbolt.Tx) error {
+		var whole bytes.Buffer
 		_, err := tx.WriteTo(&whole)
+		*out = whole.Bytes()
 		return err
 	})
-	*out = whole.Bytes()
-	return err
 }
 
 // List takes no argument.

@@ -60,22 +60,21 @@ func (g *Gateway) answer(conn net.Conn) {
 	server.ServeCodec(jsonrpc.NewServerCodec(conn))
 }
 
-// Reply is what one of [Commands] returns.
-type Reply interface {
-	string | int | []byte | Listing | map[string]ticket1
-}
-
 // RunCommand runs one of [Commands] in the running gateway, or else here.
-func RunCommand[R Reply](c *config.Config, command, argument string) (reply R, err error) {
+func RunCommand[R any](c *config.Config, command, argument string) (reply R, err error) {
 	var conn net.Conn
 	for deadline := time.Now().Add(commandTimeout); conn == nil; {
-		if withSocket(c.StateDir, func(path string) (err error) { conn, err = net.Dial("unix", path); return err }) == nil {
+		err := withSocket(c.StateDir, func(path string) (err error) {
+			conn, err = net.Dial("unix", path)
+			return err
+		})
+		if err == nil {
 			break
 		}
-		// Only the kernel's link can be there without a gateway.
-		g, err := open(c, spec.EngineKernel, slog.New(slog.DiscardHandler), 100*time.Millisecond)
+		g, err := open(c, slog.New(slog.DiscardHandler), 100*time.Millisecond)
 		if err == nil {
 			defer g.db.Close()
+			g.makeHub(spec.EngineKernel) // Only the kernel's link can be there without a gateway.
 			var other net.Conn
 			conn, other = net.Pipe()
 			go g.answer(other)

@@ -131,11 +131,7 @@ func randomKey() []byte {
 	return key
 }
 
-type stored interface {
-	identity1 | ticket1 | storedLease
-}
-
-func load[T stored](d *database, bucket string) (map[string]T, error) {
+func load[T identity1 | ticket1 | storedLease](d *database, bucket string) (map[string]T, error) {
 	all := map[string]T{}
 	return all, d.View(func(tx *bbolt.Tx) error {
 		b := tx.Bucket([]byte(bucket))
@@ -154,7 +150,7 @@ func load[T stored](d *database, bucket string) (map[string]T, error) {
 }
 
 // put returns once all values are on the disk.
-func put[T stored](d *database, bucket string, values map[string]T) error {
+func put[T identity1 | ticket1 | storedLease](d *database, bucket string, values map[string]T) error {
 	return d.update(func(tx *bbolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists([]byte(bucket))
 		if err != nil {

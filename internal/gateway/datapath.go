@@ -24,12 +24,6 @@ import (
 
 // This file keeps the link and the table in line with the registry. Its callers hold the lock.
 
-func (g *Gateway) openDatapath(engine spec.Engine) (err error) {
-	g.makeHub(engine)
-	g.table, err = firewall.OpenGateway(g.Link)
-	return err
-}
-
 // makeHub takes the identity as it is now, and touches nothing.
 func (g *Gateway) makeHub(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)

@@ -102,10 +102,16 @@ func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err err
 	if t != nil {
 		log = log.With("ticket", t.id, "profile", t.Profile)
 	}
-	r := refusalFor(err)
-	if outdated, ok := errors.AsType[enrol.OutdatedError](err); ok {
+	r, isRefusal := errors.AsType[*refusal](err)
+	outdated, isOutdated := errors.AsType[enrol.OutdatedError](err)
+	switch {
+	case isOutdated:
 		r = refusedOutdated
 		w.Header().Set(enrol.CounterHeader, fmt.Sprint(outdated.Next))
+	case errors.Is(err, errUnwritable):
+		r = refusedDisk
+	case !isRefusal:
+		r = refusedDatapath
 	}
 	g.metrics.enrolments.WithLabelValues(r.outcome).Inc()
 	log.Warn("refused", "outcome", r.outcome, "why", fault.Message(err))
@@ -120,17 +126,6 @@ func (c change) outcome() string {
 		return "new-key"
 	}
 	return "unchanged"
-}
-
-func refusalFor(err error) *refusal {
-	r, ok := errors.AsType[*refusal](err)
-	if ok {
-		return r
-	}
-	if errors.Is(err, errUnwritable) {
-		return refusedDisk
-	}
-	return refusedDatapath
 }
 
 func readRequest(req *http.Request) (enrol.Request, error) {

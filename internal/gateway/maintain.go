@@ -18,28 +18,19 @@ const (
 	settleTime = 50 * time.Millisecond
 )
 
-// A keeper is the loop's own state.
-type keeper struct {
-	*Gateway
-	sinceSweep time.Duration
-	// ticked is the time of the last tick, up to which expiries have been seen to.
-	ticked time.Time
-}
-
 func (g *Gateway) maintain(ctx context.Context, changes <-chan struct{}) {
-	k := &keeper{Gateway: g}
 	ticks := time.Tick(tick)
 	addresses := addressChanges(ctx)
 	var last fault.Last
 	for {
-		work := func() error { return k.repair(false) }
+		work := func() error { return g.repair(false) }
 		select {
 		case <-ctx.Done():
 			return
 		case <-changes:
 		case <-addresses:
 		case <-ticks:
-			work = func() error { return errors.Join(k.tick(), k.watchConnections(ctx)) }
+			work = func() error { return errors.Join(g.tick(), g.watchConnections(ctx)) }
 		}
 		err := g.locked(work)
 		if last.IsNew(err) {
@@ -49,50 +40,50 @@ func (g *Gateway) maintain(ctx context.Context, changes <-chan struct{}) {
 	}
 }
 
-func (k *keeper) repair(thorough bool) error {
-	k.followSources()
-	parts, err := k.restore(thorough)
+func (g *Gateway) repair(thorough bool) error {
+	g.followSources()
+	parts, err := g.restore(thorough)
 	if len(parts) > 0 {
-		k.metrics.restores.Inc()
-		k.log.Warn("restored", "parts", fmt.Sprint(parts))
+		g.metrics.restores.Inc()
+		g.log.Warn("restored", "parts", fmt.Sprint(parts))
 	}
 	return err
 }
 
-func (k *keeper) tick() error {
-	expiryErr := k.endExpired()
-	k.sinceSweep += tick
-	if k.sinceSweep >= min(longestSweep, k.LeaseTime/4) {
-		return errors.Join(expiryErr, k.sweep())
+func (g *Gateway) tick() error {
+	expiryErr := g.endExpired()
+	g.sinceSweep += tick
+	if g.sinceSweep >= min(longestSweep, g.LeaseTime/4) {
+		return errors.Join(expiryErr, g.sweep())
 	}
-	err := k.repair(false)
-	if k.hasNewcomers && k.IdentityFile != "" {
-		err = errors.Join(err, k.forgetFlows())
+	err := g.repair(false)
+	if g.hasNewcomers && g.IdentityFile != "" {
+		err = errors.Join(err, g.forgetFlows())
 	}
 	return errors.Join(expiryErr, err)
 }
 
-func (k *keeper) endExpired() error {
-	since := k.ticked
-	k.ticked = time.Now()
-	for _, t := range k.tickets {
+func (g *Gateway) endExpired() error {
+	since := g.lastTick
+	g.lastTick = time.Now()
+	for _, t := range g.tickets {
 		if t.hasExpired() && t.expires.After(since) {
-			return k.endMisfits()
+			return g.endMisfits()
 		}
 	}
 	return nil
 }
 
-func (k *keeper) sweep() error {
-	silence := k.sinceSweep
-	k.sinceSweep = 0
-	err := k.repair(true)
+func (g *Gateway) sweep() error {
+	silence := g.sinceSweep
+	g.sinceSweep = 0
+	err := g.repair(true)
 	// While the gateway cannot carry, its peers are not to blame for their silence.
 	if err == nil {
-		err = k.age(silence)
+		err = g.age(silence)
 	}
-	for id := range k.suspended {
-		err = errors.Join(err, k.revoke(id))
+	for id := range g.suspended {
+		err = errors.Join(err, g.revoke(id))
 	}
-	return errors.Join(err, k.dropDeclared(), k.endMisfits())
+	return errors.Join(err, g.dropDeclared(), g.endMisfits())
 }

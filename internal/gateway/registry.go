@@ -104,10 +104,12 @@ func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (cha
 	if holder := r.byKey[request.PublicKey]; holder != nil && holder != former {
 		return change{}, refusedKey
 	}
-	if former == nil {
-		if err := r.checkRoom(r.Profiles[t.Profile]); err != nil {
-			return change{}, err
-		}
+	maxPeers := r.Profiles[t.Profile].MaxPeers
+	if former == nil && maxPeers > 0 && r.peers[t.Profile] >= maxPeers {
+		return change{}, refusedFull
+	}
+	if former == nil && r.free() <= 0 {
+		return change{}, refusedExhausted
 	}
 	l := &lease{key: key, storedLease: storedLease{Profile: t.Profile, TicketName: t.name, Workload: workload1(request.Workload)}}
 	l.lease1 = lease1{Ticket: t.id, PublicKey: request.PublicKey, From: from, Enrolled: time.Now().UTC()}
@@ -131,16 +133,6 @@ func (l *lease) isLike(other *lease) bool {
 }
 
 func (r *registry) free() int { return r.Room() - len(r.leases) }
-
-func (r *registry) checkRoom(p config.Profile) error {
-	switch {
-	case p.MaxPeers > 0 && r.peers[p.Name] >= p.MaxPeers:
-		return refusedFull
-	case r.free() <= 0:
-		return refusedExhausted
-	}
-	return nil
-}
 
 // slotFor returns the one that is asked for if it is free, or else the former lease's. A new lease's follows
 // from its hash, so that another replica would mostly give the same.

@@ -14,7 +14,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/http"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -62,13 +61,18 @@ type Gateway struct {
 	connections *netlink.Conn
 	skipped     atomic.Uint32
 
+	// sinceSweep adds up the ticks since the last sweep. The tickets that expired before lastTick have been dealt with.
+	sinceSweep time.Duration
+	lastTick   time.Time
+
 	// These need no lock. waiting has room for every connection.
 	admission    atomic.Pointer[admission]
 	waiting      chan *enrolment
 	blockedReads atomic.Int32
 }
 
-func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
+// open leaves out the hub, since the identity may still change.
+func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
 	g = &Gateway{
 		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, epoch: newEpoch(),
 		waiting: make(chan *enrolment, maxConnections),
@@ -79,7 +83,8 @@ func open(c *config.Config, engine spec.Engine, log *slog.Logger, wait time.Dura
 	}
 	g.findUnserved()
 	g.publishAdmission()
-	if err := g.openDatapath(engine); err != nil {
+	g.table, err = firewall.OpenGateway(g.Link)
+	if err != nil {
 		return nil, errors.Join(err, g.db.Close())
 	}
 	return g, nil
@@ -106,7 +111,7 @@ func (s Server) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	g, err := open(c, engine, s.Log, 5*time.Second)
+	g, err := open(c, s.Log, 5*time.Second)
 	if err != nil {
 		return err
 	}
@@ -178,7 +183,6 @@ func (g *Gateway) listen() (map[net.Listener]func(net.Listener) error, error) {
 	if err != nil {
 		return nil, err
 	}
-	var enrolment *http.Server
-	enrolment, port, err = g.enrolmentServer(port)
+	enrolment, port, err := g.enrolmentServer(port)
 	return map[net.Listener]func(net.Listener) error{port: enrolment.Serve, metrics: g.metricsServer().Serve, control: g.serveCommands}, err
 }

@@ -28,17 +28,15 @@ func (g *Gateway) findUnserved() bool {
 		if p.RequiresSource && slices.ContainsFunc(p.Sources, func(source netip.Addr) bool { return !present[source] }) {
 			unserved[name] = true
 		}
-	}
-	if maps.Equal(unserved, g.unserved) {
-		return false
-	}
-	for name := range g.Profiles {
 		switch {
 		case unserved[name] && !g.unserved[name]:
 			g.log.Info("standing by, since this machine lacks the profile's source", "profile", name)
 		case !unserved[name] && g.unserved[name]:
 			g.log.Info("serving a profile, since this machine has got its source", "profile", name)
 		}
+	}
+	if maps.Equal(unserved, g.unserved) {
+		return false
 	}
 	g.unserved = unserved
 	g.epoch = newEpoch()

@@ -16,9 +16,7 @@ import (
 func (c *checker) folder(path string, args *string) {
 	p, warnings, err := c.propose(path, args)
 	c.report(Error, path, "", err)
-	for _, warning := range warnings {
-		c.warn(path, "%s", warning)
-	}
+	c.warnEach(path, "", warnings)
 	if err != nil {
 		return
 	}

@@ -97,6 +97,12 @@ func (c *checker) warn(source, format string, args ...any) {
 	c.report(Warning, source, "", fmt.Errorf(format, args...))
 }
 
+func (c *checker) warnEach(source, place string, warnings []string) {
+	for _, warning := range warnings {
+		c.warn(source, "%s%s", place, warning)
+	}
+}
+
 func (c *checker) file(path string) {
 	data, err := readInput(path)
 	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
@@ -157,11 +163,8 @@ func (c *checker) json(path string, data []byte) {
 func (c *checker) gateway(path string, text []byte) {
 	parsed, err := gateway.Parse(text)
 	c.report(Error, path, "", err)
-	if err != nil {
-		return
-	}
-	for _, warning := range parsed.Warnings(time.Now()) {
-		c.warn(path, "%s", warning)
+	if err == nil {
+		c.warnEach(path, "", parsed.Warnings(time.Now()))
 	}
 }
 
@@ -182,18 +185,15 @@ func (c *checker) wireGuard(path string, data []byte) {
 	}
 	warnings, err := resolve.Review(parsed)
 	c.report(Error, path, "", err)
-	for _, warning := range warnings {
-		c.warn(path, "%s", warning)
-	}
+	c.warnEach(path, "", warnings)
 }
 
 // mode refuses a secret's file that others can write, as the file store does. A pipe is in no store.
 func (c *checker) mode(path string) {
 	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() {
-		return
+	if err == nil && info.Mode().IsRegular() {
+		c.report(Error, path, "", file.CheckMode(path, info.Mode()))
 	}
-	c.report(Error, path, "", file.CheckMode(path, info.Mode()))
 }
 
 func (c *checker) args(text string) {
@@ -239,9 +239,7 @@ func (c *checker) mergeSettings(n *conflist.Network, r request) *resolve.Workloa
 	if err != nil {
 		return nil
 	}
-	for _, warning := range p.Warnings {
-		c.warn(r.source, "%s%s", place, warning)
-	}
+	c.warnEach(r.source, place, p.Warnings)
 	return p
 }
 

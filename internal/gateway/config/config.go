@@ -102,11 +102,6 @@ func Parse(text []byte) (*Config, error) {
 	if o.Err() != nil {
 		return nil, o.Err()
 	}
-	c := readConfig(o)
-	return c, o.Err()
-}
-
-func readConfig(o *strictjson.Object) *Config {
 	c := &Config{
 		Fixed: Fixed{
 			StateDir: o.Path("stateDir", DefaultStateDir), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
@@ -141,7 +136,7 @@ func readConfig(o *strictjson.Object) *Config {
 	}
 	c.refuseTwins(profiles)
 	o.RefuseUnknown()
-	return c
+	return c, o.Err()
 }
 
 func (c *Config) readSubnets(o *strictjson.Object) {

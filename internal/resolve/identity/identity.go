@@ -5,7 +5,6 @@ package identity
 import (
 	"context"
 
-	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
@@ -14,16 +13,6 @@ import (
 type Claim struct {
 	ContainerID string
 	Args        cniargs.Args
-}
-
-// Agrees refuses arguments that contradict what the orchestrator says of a workload.
-func (c Claim) Agrees(proof string, facts map[string]string) error {
-	for _, p := range c.Args {
-		if fact, known := facts[p.Key]; known && p.Value != fact {
-			return fault.New(fault.Denied, "%s in CNI_ARGS contradicts %s: a workload may not set it", p.Key, proof)
-		}
-	}
-	return nil
 }
 
 // Identity is what the orchestrator vouches for. A part that it does not have is empty.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -48,19 +47,4 @@ func WithBreaker[T any](ctx context.Context, outages Outages, server string, cal
 	}
 	outages.End(server)
 	return result, err
-}
-
-// breaker puts [WithBreaker] in front of a transport that reads each reply whole.
-type breaker struct {
-	next http.RoundTripper
-}
-
-func (b breaker) RoundTrip(req *http.Request) (*http.Response, error) {
-	outages, ok := req.Context().Value(outagesKey{}).(Outages)
-	if !ok {
-		return b.next.RoundTrip(req)
-	}
-	return WithBreaker(req.Context(), outages, req.URL.Host, func(ctx context.Context) (*http.Response, error) {
-		return b.next.RoundTrip(req.WithContext(ctx))
-	})
 }

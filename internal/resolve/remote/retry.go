@@ -63,12 +63,8 @@ func Await(ctx context.Context, notYet error, get func() error) (err error) {
 	return err
 }
 
-// retrying repeats a request while its failure may be transient, and returns replies that are read whole.
-type retrying struct {
-	next http.RoundTripper
-}
-
-func (t retrying) RoundTrip(req *http.Request) (reply *http.Response, err error) {
+// withRetries repeats a request while its failure may be transient, and returns replies that are read whole.
+func (t transport) withRetries(req *http.Request) (reply *http.Response, err error) {
 	finished := retry(req.Context(), func() (bool, time.Duration) {
 		reply, err = t.once(req) //nolint:bodyclose // It has been read whole.
 		switch {
@@ -90,12 +86,12 @@ func (t retrying) RoundTrip(req *http.Request) (reply *http.Response, err error)
 	return reply, err
 }
 
-func (t retrying) once(req *http.Request) (*http.Response, error) {
+func (t transport) once(req *http.Request) (*http.Response, error) {
 	req = req.Clone(req.Context())
 	if req.GetBody != nil {
 		req.Body, _ = req.GetBody() // Every body is in memory.
 	}
-	reply, err := t.next.RoundTrip(req)
+	reply, err := t.calls.RoundTrip(req)
 	if err != nil {
 		return nil, err
 	}

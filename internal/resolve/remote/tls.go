@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"os"
 	"sync"
-	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
@@ -78,12 +77,6 @@ func (t TLS) config(ca, cert, key []byte) (*tls.Config, error) {
 		config.Certificates = []tls.Certificate{pair}
 	}
 	return config, nil
-}
-
-// NewClient is [Client.For] for a configuration that is at hand.
-func NewClient(config *tls.Config) *http.Client {
-	transport := &http.Transport{TLSClientConfig: config, MaxIdleConnsPerHost: 16, IdleConnTimeout: 5 * time.Second}
-	return &http.Client{Transport: newStreams(config, breaker{retrying{transport}}), CheckRedirect: sameHostOnly}
 }
 
 // sameHostOnly is needed because Go would carry a token in a custom header to wherever it is sent.

@@ -36,24 +36,17 @@ func New(o *strictjson.Object) *Agent {
 	return &Agent{endpoint: remote.ReadEndpoint(o, "http://127.0.0.1:4646"), tokenFile: o.Path("tokenFile", "")}
 }
 
-// Get reads one object. needs names the right that a refused token lacks.
-func (a *Agent) Get(ctx context.Context, path, namespace, needs string, out any) error {
-	query := url.Values{}
-	if namespace != "" {
-		query.Set("namespace", namespace)
-	}
-	_, err := a.Query(ctx, path, query, needs, out)
-	return err
-}
-
-// Query is [Agent.Get] with any parameters. It returns the index for a blocking query that follows.
-func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs string, out any) (index uint64, err error) {
+// Get reads one object, and returns the index for a blocking query that follows. needs names the right that a refused token lacks.
+func (a *Agent) Get(ctx context.Context, path string, query url.Values, needs string, out any) (index uint64, err error) {
 	server := "Nomad at " + a.endpoint.Address
 	client, err := a.client.For(a.endpoint.TLS())
 	if err != nil {
 		return 0, err
 	}
-	token, err := a.token()
+	var token secret.Value // A Nomad without ACLs needs none.
+	if a.tokenFile != "" {
+		token, err = remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -84,14 +77,6 @@ func (a *Agent) Query(ctx context.Context, path string, query url.Values, needs 
 	return 0, remote.Refusal(server, reply.StatusCode, said, "the token in orchestrator.tokenFile must be valid, and have "+needs, token)
 }
 
-// token is empty for a Nomad without ACLs.
-func (a *Agent) token() (secret.Value, error) {
-	if a.tokenFile == "" {
-		return secret.Value{}, nil
-	}
-	return remote.ReadCredential("orchestrator.tokenFile", a.tokenFile)
-}
-
 // Probe checks that the address is a client agent's, and that it takes the token.
 func (a *Agent) Probe(ctx context.Context) error {
 	_, err := a.nodeID(ctx)
@@ -100,7 +85,7 @@ func (a *Agent) Probe(ctx context.Context) error {
 
 func (a *Agent) nodeID(ctx context.Context) (string, error) {
 	var self struct{ Stats map[string]map[string]string }
-	err := a.Get(ctx, "/v1/agent/self", "", "agent:read", &self)
+	_, err := a.Get(ctx, "/v1/agent/self", nil, "agent:read", &self)
 	if err != nil {
 		return "", err
 	}
@@ -134,7 +119,10 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 	}
 	// A client can learn of an allocation before the server that it asks.
 	alloc := new(allocation)
-	err = remote.Await(ctx, ErrNotFound, func() error { return a.Get(ctx, "/v1/allocation/"+claim.ContainerID, "", "read-job", alloc) })
+	err = remote.Await(ctx, ErrNotFound, func() error {
+		_, err := a.Get(ctx, "/v1/allocation/"+claim.ContainerID, nil, "read-job", alloc)
+		return err
+	})
 	switch {
 	case errors.Is(err, ErrNotFound):
 		return none, fault.New(fault.Denied,
@@ -148,14 +136,15 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 	case alloc.ID != claim.ContainerID || alloc.Job.Region == "":
 		return none, fault.New(fault.Denied, "Nomad's reply is not that allocation with its job: check orchestrator.address")
 	}
-	err = claim.Agrees("the allocation", map[string]string{
+	facts := map[string]string{
 		"NOMAD_ALLOC_ID": alloc.ID, "NOMAD_NAMESPACE": alloc.Namespace, "NOMAD_JOB_ID": alloc.JobID,
 		"NOMAD_GROUP_NAME": alloc.TaskGroup, "NOMAD_REGION": alloc.Job.Region,
-	})
-	if err != nil {
-		return none, err
 	}
-
+	for _, arg := range claim.Args {
+		if fact, known := facts[arg.Key]; known && arg.Value != fact {
+			return none, fault.New(fault.Denied, "%s in CNI_ARGS contradicts the allocation: a workload may not set it", arg.Key)
+		}
+	}
 	return alloc.identity(), nil
 }
 

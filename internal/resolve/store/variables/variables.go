@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"regexp"
 	"strconv"
 	"strings"
@@ -51,8 +52,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 		Items       map[string]string
 		ModifyIndex uint64
 	}
-	err = s.agent.Get(ctx, "/v1/var/"+path, ref.Namespace, fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace),
-		&variable)
+	needs := fmt.Sprintf("read on the Variable %q in the namespace %q", path, ref.Namespace)
+	_, err = s.agent.Get(ctx, "/v1/var/"+path, url.Values{"namespace": {ref.Namespace}}, needs, &variable)
 	if errors.Is(err, nomad.ErrNotFound) {
 		return store.Item{}, store.Gone("there is no Variable %q in the namespace %q: create it with nomad var put", path, ref.Namespace)
 	}

@@ -44,27 +44,20 @@ func (s *Store) Watch(ctx context.Context, ref store.Ref, seen func(store.State)
 	}
 }
 
-func (s *Store) prefix() string {
-	prefix, _, _ := strings.Cut(s.path, "{")
-	return prefix
-}
-
-func (s *Store) listRight(namespace string) string {
-	return fmt.Sprintf("list on the Variables %q in the namespace %q", s.prefix()+"*", namespace)
-}
-
 // list returns the version of each path, once Nomad's index has passed the given one.
 func (s *Store) list(ctx context.Context, namespace string, after uint64) (versions map[string]string, index uint64, err error) {
 	ctx, cancel := context.WithTimeout(remote.Streaming(ctx), blockFor+time.Minute)
 	defer cancel()
+	prefix, _, _ := strings.Cut(s.path, "{")
 	query := url.Values{
-		"namespace": {namespace}, "prefix": {s.prefix()}, "index": {strconv.FormatUint(after, 10)}, "wait": {blockFor.String()},
+		"namespace": {namespace}, "prefix": {prefix}, "index": {strconv.FormatUint(after, 10)}, "wait": {blockFor.String()},
 	}
 	var variables []struct {
 		Path        string
 		ModifyIndex uint64
 	}
-	index, err = s.agent.Query(ctx, "/v1/vars", query, s.listRight(namespace), &variables)
+	needs := fmt.Sprintf("list on the Variables %q in the namespace %q", prefix+"*", namespace)
+	index, err = s.agent.Get(ctx, "/v1/vars", query, needs, &variables)
 	versions = map[string]string{}
 	for _, variable := range variables {
 		versions[variable.Path] = strconv.FormatUint(variable.ModifyIndex, 10)

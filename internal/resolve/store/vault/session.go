@@ -80,9 +80,9 @@ type session struct {
 	podToken secret.Value
 	client   remote.Client
 
-	// turn guards last, and can be waited for within a deadline.
-	turn *semaphore.Weighted
-	last *grant
+	// loggingIn guards last, and can be waited for within a deadline.
+	loggingIn *semaphore.Weighted
+	last      *grant
 }
 
 // A grant is what Vault has said to one credential.
@@ -95,35 +95,13 @@ type grant struct {
 	revocable bool
 }
 
-func newSession(l login) *session { return &session{login: l, turn: semaphore.NewWeighted(1)} }
+func newSession(l login) *session { return &session{login: l, loggingIn: semaphore.NewWeighted(1)} }
 
+// sessions holds those that stores share. sessionsMu also guards their users, and the session of each [Store].
 var (
 	sessionsMu sync.Mutex
 	sessions   = map[login]*session{}
 )
-
-func acquire(l login) *session {
-	sessionsMu.Lock()
-	defer sessionsMu.Unlock()
-	if sessions[l] == nil {
-		sessions[l] = newSession(l)
-	}
-	sessions[l].users++
-	return sessions[l]
-}
-
-func (s *session) release(ctx context.Context) {
-	sessionsMu.Lock()
-	s.users--
-	last := s.users == 0
-	if last {
-		delete(sessions, s.login)
-	}
-	sessionsMu.Unlock()
-	if last {
-		s.revoke(ctx, s.last)
-	}
-}
 
 // revoke takes nil too.
 func (s *session) revoke(ctx context.Context, g *grant) {
@@ -164,10 +142,10 @@ func (s *session) grant(ctx context.Context, spent *grant) (*grant, error) {
 	if err != nil || s.method == "token" || s.method == "" {
 		return &grant{credential: credential, token: credential["token"], at: time.Now()}, err
 	}
-	if err := s.turn.Acquire(ctx, 1); err != nil {
+	if err := s.loggingIn.Acquire(ctx, 1); err != nil {
 		return nil, remote.Failure(s.server(), err)
 	}
-	defer s.turn.Release(1)
+	defer s.loggingIn.Release(1)
 	if s.last != spent && s.last.isFor(credential) {
 		return s.last, s.last.refusal
 	}

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
 
 	"golang.org/x/sync/semaphore"
 
@@ -34,7 +33,6 @@ type Store struct {
 	finding *semaphore.Weighted
 	found   int
 
-	mu      sync.Mutex
 	session *session
 }
 
@@ -79,7 +77,8 @@ func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 	var session *session
 	if s.login.method == asPod {
 		// Never shared: what Vault grants one pod must not serve the next.
-		session, err = s.podSession(ctx, ref.Identity)
+		session = newSession(s.login)
+		session.podToken, err = s.cluster.PodToken(ctx, ref.Identity, s.login.audience)
 		if err != nil {
 			return store.Item{}, err
 		}
@@ -119,26 +118,31 @@ func (s *Store) Probe(ctx context.Context) error {
 
 // Close ends the login, unless another store still uses it.
 func (s *Store) Close(ctx context.Context) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.session != nil {
-		s.session.release(ctx)
-		s.session = nil
+	sessionsMu.Lock()
+	shared := s.session
+	s.session = nil
+	isLast := shared != nil && shared.users == 1
+	if isLast {
+		delete(sessions, s.login)
+	} else if shared != nil {
+		shared.users--
+	}
+	sessionsMu.Unlock()
+	if isLast {
+		shared.revoke(ctx, shared.last)
 	}
 }
 
-func (s *Store) podSession(ctx context.Context, id identity.Identity) (*session, error) {
-	token, err := s.cluster.PodToken(ctx, id, s.login.audience)
-	session := newSession(s.login)
-	session.podToken = token
-	return session, err
-}
-
+// nodeSession returns the session that the stores with an equal login share.
 func (s *Store) nodeSession() *session {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	sessionsMu.Lock()
+	defer sessionsMu.Unlock()
+	if sessions[s.login] == nil {
+		sessions[s.login] = newSession(s.login)
+	}
 	if s.session == nil {
-		s.session = acquire(s.login)
+		s.session = sessions[s.login]
+		s.session.users++
 	}
 	return s.session
 }
