@@ -27,14 +27,14 @@ func call[Reply any](c *cli, command, argument string) (reply Reply, _ error) {
 	return gateway.RunCommand[Reply](loaded, command, argument)
 }
 
-// printSecret closes the file that it goes to, if any, to others.
+// printSecret prints text. If the output is a file, it first makes that unreadable for others.
 func printSecret(text string, err error) error {
 	if err != nil {
 		return err
 	}
 	info, err := os.Stdout.Stat()
 	if err == nil && info.Mode().IsRegular() {
-		_ = os.Stdout.Chmod(0o600) // A file of another's keeps its mode.
+		_ = os.Stdout.Chmod(0o600) // Another user's file keeps its mode.
 	}
 	_, err = io.WriteString(os.Stdout, text)
 	return err
@@ -157,7 +157,7 @@ func (c *cli) revoke() *cobra.Command {
 	}
 }
 
-// ticketID does not repeat a name that leads nowhere, since that may be a token.
+// ticketID takes an id, a file or -. Its error does not quote the name of a missing file, since that name may be a token.
 func ticketID(name string) (string, error) {
 	f, err := os.Stdin, error(nil)
 	id, notHex := hex.DecodeString(name)

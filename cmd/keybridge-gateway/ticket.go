@@ -55,7 +55,7 @@ func (c *cli) ticket() *cobra.Command {
 	return cmd
 }
 
-// parseExpiry returns zero for nothing.
+// parseExpiry returns the zero time for an empty text.
 func parseExpiry(text string) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil

@@ -75,7 +75,7 @@ func (c *cli) explain() *cobra.Command {
 	return cmd
 }
 
-// explain takes a name for a network's, and else for a workload's.
+// explain looks for a network with that name first, and then for a workload.
 func (f explainFlags) explain(ctx context.Context, dir state.Dir, name string) (*explanation, error) {
 	path, noNetwork := conflist.Find(name)
 	if noNetwork == nil {

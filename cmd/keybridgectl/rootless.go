@@ -29,7 +29,7 @@ func (c *cli) useOwnState() (err error) {
 	return err
 }
 
-// preferOwnState takes it once the user has had a tunnel. Until then, a verb is about root's, and says that it needs root.
+// preferOwnState takes the user's state folder if it exists. Until then, a verb is about root's, and says that it needs root.
 func (c *cli) preferOwnState() {
 	if !rootless.Applies() || c.stateDir != config.DefaultStateDir {
 		return
@@ -84,7 +84,7 @@ func gather[T any](c *cli, keys []state.Key, verb ...string) ([]T, error) {
 	return all, nil
 }
 
-// runWithoutRoot is its own tunnel's agent.
+// runWithoutRoot runs the program, and acts as the agent of its tunnel.
 func (c *cli) runWithoutRoot(o runner.Options, program runner.Program) (int, error) {
 	if err := c.useOwnState(); err != nil {
 		return runner.ExitFailed, err
@@ -96,7 +96,7 @@ func (c *cli) runWithoutRoot(o runner.Options, program runner.Program) (int, err
 		}
 		return runner.ExitFailed, err
 	}
-	// ADD must not warn that there is none.
+	// ADD must not warn that no agent runs.
 	announcement, err := c.dir().AnnounceAgent()
 	if err != nil {
 		return runner.ExitFailed, err

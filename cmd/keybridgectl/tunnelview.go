@@ -23,7 +23,7 @@ type tunnelView struct {
 	Inbound   spec.Ports     `json:"inbound"`
 	// Servers names all of them. The rest describes the first.
 	Servers []string `json:"servers"`
-	// Ticket is set for one. Its key, addresses and routes are not known before ADD enrols it.
+	// Ticket is set if the secret is a ticket. Its key, addresses and routes are not known before ADD enrols it.
 	Ticket *ticketView `json:"ticket,omitempty"`
 }
 

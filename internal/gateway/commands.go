@@ -28,7 +28,7 @@ type Listing struct {
 type TicketInfo struct {
 	ID      string `json:"id"`
 	Profile string `json:"profile"`
-	// Issued is zero for one that is declared. Only that has a Name, and may expire.
+	// Issued is zero for a declared ticket. Only a declared ticket has a Name, and may expire.
 	Issued  time.Time `json:"issued"`
 	Leases  int       `json:"leases"`
 	Name    string    `json:"name,omitempty"`
@@ -50,7 +50,7 @@ type LeaseInfo struct {
 	Workload      enrol.Workload `json:"workload,omitzero"`
 }
 
-// Ticket issues one for a profile, and gives its text.
+// Ticket issues a stored ticket for a profile, and gives its text.
 func (c Commands) Ticket(profile string, text *string) error {
 	g := c.g
 	// The profile may have been added just now.
@@ -72,7 +72,7 @@ func (c Commands) Ticket(profile string, text *string) error {
 	return err
 }
 
-// Identity gives the text of the one in the database. It takes no argument.
+// Identity gives the text of the identity in the database. It takes no argument.
 func (c Commands) Identity(_ string, text *string) error {
 	*text = c.g.db.identity.text()
 	return nil
@@ -104,7 +104,7 @@ func (c Commands) Backup(_ string, out *[]byte) error {
 	})
 }
 
-// List takes no argument.
+// List gives the tickets and the leases. It takes no argument.
 func (c Commands) List(_ string, out *Listing) error {
 	c.g.mu.Lock()
 	defer c.g.mu.Unlock()

@@ -20,7 +20,7 @@ import (
 
 const commandTimeout = time.Minute
 
-// withSocket gives f a path to the control socket that fits in an address, however long the folder's is.
+// withSocket gives f a path to the control socket that is short enough for a socket's address, however long stateDir is.
 func withSocket(stateDir string, f func(path string) error) error {
 	dir, err := os.Open(stateDir)
 	if err != nil {
@@ -32,7 +32,7 @@ func withSocket(stateDir string, f func(path string) error) error {
 
 func (g *Gateway) listenForCommands() (listener *net.UnixListener, err error) {
 	err = withSocket(g.StateDir, func(path string) error {
-		_ = os.Remove(path) // This process has the database, so the socket is a dead one's.
+		_ = os.Remove(path) // This process has the database, so a dead process has left the socket.
 		// The socket has its mode from the start, whatever the folder's is.
 		defer syscall.Umask(syscall.Umask(0o077))
 		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: path})

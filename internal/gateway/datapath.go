@@ -24,7 +24,7 @@ import (
 
 // This file keeps the link and the table in line with the registry. Its callers hold the lock.
 
-// makeHub takes the identity as it is now, and touches nothing.
+// makeHub describes the WireGuard link, with the database's identity. It changes nothing on the machine.
 func (g *Gateway) makeHub(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)
 	g.publicKey = enrol.Key(key.PublicKey())
@@ -34,7 +34,7 @@ func (g *Gateway) makeHub(engine spec.Engine) {
 	})
 }
 
-// carries is false for a lease that ought to be gone, but whose removal the disk has not taken, and for one whose profile is not served.
+// carries reports whether a lease is to have a tunnel. It is not if its profile is unserved, or if only a failed write has kept it.
 func (g *Gateway) carries(l *lease) bool {
 	return !g.suspended[l.Ticket] && !g.unserved[l.Profile] && g.misfit(l) == ""
 }
@@ -69,7 +69,7 @@ func (g *Gateway) peersOf(leases ...*lease) wireguard.Peers {
 	return peers
 }
 
-// carry has the datapath follow changes that are saved.
+// carry applies saved changes to the datapath.
 func (g *Gateway) carry(changes []change) error {
 	changesSlot := slices.ContainsFunc(changes, func(c change) bool { return c.former != nil && c.hasNewSlot() })
 	if g.broken == nil && !changesSlot && g.admit(changes) == nil {
@@ -189,7 +189,7 @@ func (g *Gateway) forgetFlows() error {
 	return err
 }
 
-// vacate says that a lease has lost its addresses.
+// vacate logs that a lease has lost its addresses, and marks their connections to be forgotten.
 func (g *Gateway) vacate(l *lease, why string) {
 	g.log.Info("a lease has ended", "why", why, "addresses", fmt.Sprint(l.Addresses), l.holder())
 	// A standby's copies of the connections are in use elsewhere.
@@ -222,7 +222,7 @@ func (g *Gateway) endMisfits() error {
 	return g.end(g.misfit, g.pick(func(l *lease) bool { return g.misfit(l) != "" }))
 }
 
-// age counts a while of silence against every lease, and ends those that have had their time. It goes
+// age adds to the silence of every lease, and ends those that have been silent for longer than leaseTime. It goes
 // by ticks and not by the clock, so that time in which the gateway did not run does not count.
 func (g *Gateway) age(by time.Duration) error {
 	return g.end(because("its peer is silent"), g.pick(func(l *lease) bool {
@@ -231,7 +231,7 @@ func (g *Gateway) age(by time.Duration) error {
 	}))
 }
 
-// removeDatapath takes the link first, which the rules and the table fence in.
+// removeDatapath removes the link first, so that it never exists without the rules and the table that confine it.
 func (g *Gateway) removeDatapath() error {
 	if err := g.hub.Remove(); err != nil {
 		return err

@@ -10,7 +10,7 @@ import (
 
 // This file puts tickets into the configuration's file, where every replica finds them.
 
-// Declare adds a new ticket to the file at path, and returns its text. It takes the name and the expiry of t.
+// Declare adds a new ticket to the file at path, and returns its text. t gives its name and its expiry.
 func Declare(path string, c *config.Config, profile string, t config.Ticket) (string, error) {
 	identity, err := identityOf(c)
 	if err != nil {

@@ -30,7 +30,7 @@ type refusal struct {
 
 func (r *refusal) Error() string { return r.text }
 
-// A caller without a valid ticket only ever gets the first.
+// The refusals. A caller without a valid ticket only ever gets refusedTicket.
 var (
 	refusedTicket  = &refusal{"unknown-ticket", http.StatusForbidden, "the ticket is unknown, or has been revoked"}
 	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
@@ -96,7 +96,7 @@ func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
 	_ = json.NewEncoder(w).Encode(e.grant) // The node asks again, and gets the same.
 }
 
-// refuse takes a ticket that may be nil.
+// refuse counts, logs and answers a failed enrolment. t is nil if the ticket is unknown.
 func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err error) {
 	log := g.log.With("from", e.from)
 	if t != nil {
@@ -144,14 +144,14 @@ type admission struct {
 	epoch    string
 }
 
-// publishAdmission follows a change of the tickets, the profiles or the epoch.
+// publishAdmission must be called after each change of the tickets, the profiles or the epoch.
 func (g *Gateway) publishAdmission() {
 	tickets := maps.Clone(g.tickets)
 	maps.DeleteFunc(tickets, func(id string, _ *ticket) bool { return g.suspended[id] })
 	g.admission.Store(&admission{tickets, g.Profiles, g.epoch})
 }
 
-// authorise returns the ticket beside a refusal too, if it is valid.
+// authorise checks an enrolment's ticket and source. It returns a known ticket even when it refuses, for the log.
 func (a *admission) authorise(e *enrolment) (*ticket, error) {
 	t := find(a.tickets, e.token)
 	if t == nil {
@@ -169,7 +169,7 @@ func (a *admission) authorise(e *enrolment) (*ticket, error) {
 	return t, nil
 }
 
-// enrol waits for the lock, and then settles all that have come meanwhile, with one write to the disk.
+// enrol waits for the lock, and then settles all enrolments that have come meanwhile, with one write to the disk.
 func (g *Gateway) enrol(e *enrolment) error {
 	g.waiting <- e
 	g.mu.Lock()
@@ -204,7 +204,7 @@ func (g *Gateway) settle(batch []*enrolment) {
 		err = g.carry(changes)
 	}
 	for _, e := range batch {
-		// A full disk still takes what changes nothing.
+		// An enrolment that changes nothing succeeds even if the disk is full.
 		if e.err == nil && (!e.isNone() || g.leases[e.now.key] != e.now) {
 			e.err = saveErr
 		}

@@ -19,7 +19,7 @@ import (
 
 // This file holds what the gateway needs of its machine.
 
-// enableForwarding turns it on for each family that has a subnet.
+// enableForwarding turns IP forwarding on for each family that has a subnet.
 func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
 	for i, path := range []string{"/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"} {
 		if !subnets[i].IsValid() || !sysctlIs(path, "0") {

@@ -34,7 +34,7 @@ func (i identity1) text() string {
 	return string(data) + "\n"
 }
 
-// parseIdentity repeats nothing of the text.
+// parseIdentity quotes nothing of the text in its error, since the text holds private keys.
 func parseIdentity(text []byte) (i identity1, err error) {
 	if json.Unmarshal(text, &i) != nil || !i.isWhole() {
 		return identity1{}, errors.New("this is not what keybridge-gateway identity prints, or is from a later release: " +
@@ -61,7 +61,7 @@ func CheckIdentity(path string) error {
 	return err
 }
 
-// Identity returns the text of the one in a state folder, or else of a new one.
+// Identity returns the text of the identity in the state folder, or of a new identity if the folder has none.
 func Identity(c *config.Config) (text string, isNew bool, err error) {
 	_, err = os.Stat(filepath.Join(c.StateDir, databaseFile))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -71,7 +71,7 @@ func Identity(c *config.Config) (text string, isNew bool, err error) {
 	return text, false, err
 }
 
-// adoptIdentity gives the database that of the configuration's file.
+// adoptIdentity copies the identity from identityFile into the database, unless that would void stored tickets.
 func (r *registry) adoptIdentity() error {
 	if r.IdentityFile == "" {
 		return nil
@@ -88,7 +88,7 @@ func (r *registry) adoptIdentity() error {
 	return put(r.db, metaBucket, map[string]identity1{identityKey: i})
 }
 
-// certificate says nothing but its key, which tickets name.
+// certificate returns a self-signed certificate. Only its key matters: tickets hold the key's fingerprint.
 func (i identity1) certificate() (tls.Certificate, error) {
 	key := ed25519.NewKeyFromSeed(i.TLSSeed)
 	template := &x509.Certificate{

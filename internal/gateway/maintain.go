@@ -9,7 +9,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/fault"
 )
 
-// This file is what a gateway does by itself: it follows its machine, and ends what has had its time.
+// This file is what a gateway does by itself: it repairs its datapath, and ends the leases that are silent or have expired.
 
 const (
 	// Every tick the gateway checks its link and its rules, and at least every longestSweep each peer.

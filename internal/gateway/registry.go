@@ -31,7 +31,7 @@ type registry struct {
 type lease struct {
 	storedLease
 	key string
-	// silent is how long nothing has come from the peer while the gateway has run, and received its last count of bytes.
+	// silent is how long nothing has come from the peer while the gateway has run. received is the peer's last count of bytes.
 	silent   time.Duration
 	received int64
 }
@@ -82,7 +82,7 @@ func (r *registry) unindex(l *lease) {
 	r.peers[l.Profile]--
 }
 
-// A change is a lease with what it was before, which may be nil or the same.
+// A change is a lease before and after an enrolment. former is nil for a new lease, and equals now if nothing has changed.
 type change struct{ now, former *lease }
 
 func (c change) isNone() bool { return c.now == c.former }
@@ -90,9 +90,9 @@ func (c change) isNone() bool { return c.now == c.former }
 // hasNewSlot is also true of a new lease.
 func (c change) hasNewSlot() bool { return c.former == nil || c.former.Slot != c.now.Slot }
 
-// lease enters what a request asks for. [registry.save] must follow.
+// lease makes or updates a lease in memory. The caller must then call [registry.save].
 func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (change, error) {
-	// With the profile in the key, a lease cannot change sides, and keeps its address under a new ticket.
+	// With the profile in the key, a lease cannot change its profile, and keeps its address under a new ticket.
 	sum := sha256.Sum256([]byte(t.Profile + " " + request.Lease))
 	key := hex.EncodeToString(sum[:16])
 	former := r.leases[key]
@@ -134,7 +134,7 @@ func (l *lease) isLike(other *lease) bool {
 
 func (r *registry) free() int { return r.Room() - len(r.leases) }
 
-// slotFor returns the one that is asked for if it is free, or else the former lease's. A new lease's follows
+// slotFor returns the slot that is asked for if it is free, or else the former lease's slot. A new lease's slot follows
 // from its hash, so that another replica would mostly give the same.
 func (r *registry) slotFor(former *lease, asked []netip.Addr, hash uint32) config.Slot {
 	for _, addr := range asked {
@@ -188,7 +188,7 @@ func (r *registry) pick(f func(*lease) bool) (picked []*lease) {
 	return picked
 }
 
-// misfit says why the configuration no longer has a place for a lease, or nothing.
+// misfit says why the configuration no longer permits a lease. It returns an empty string for a lease that is permitted.
 func (r *registry) misfit(l *lease) string {
 	t := r.tickets[l.Ticket]
 	p, hasProfile := r.Profiles[l.Profile]

@@ -12,12 +12,12 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 )
 
-// This file has a gateway follow its configuration. A read from a hung mount cannot be interrupted, so each read has a
+// This file reloads the configuration. A read from a hung mount cannot be interrupted, so each read has a
 // goroutine of its own, and holds no lock.
 
 const (
 	readTimeout = 2 * time.Second
-	// maxBlockedReads is far below the limits on threads, of which each such read holds one. Beyond it only SIGHUP has the file read.
+	// Each blocked read holds a thread, so maxBlockedReads is far below the limits on threads. Beyond it, only SIGHUP starts a read.
 	maxBlockedReads = 1000
 )
 
@@ -28,8 +28,8 @@ type fileRead struct {
 	err   error
 }
 
-// followFile reads it at every tick, since a mounted ConfigMap changes by a link that is swapped. It does so while earlier reads
-// are blocked too, since the file may have been replaced by one that revokes a ticket. Each of those adds a tick to the pause.
+// followFile reads the file at every tick, since Kubernetes updates a ConfigMap by swapping a link. It goes on while earlier reads
+// are blocked, since the file may have been replaced by one that revokes a ticket. Each blocked read adds a tick to the pause.
 func (g *Gateway) followFile(ctx context.Context, reload <-chan os.Signal) {
 	ticks := time.Tick(tick)
 	for waited := int32(1); ; waited++ {
@@ -111,7 +111,7 @@ func (g *Gateway) reload(text []byte) error {
 	return g.apply()
 }
 
-// apply follows a configuration that is new. What the disk does not take is no longer carried, and is removed by a later sweep.
+// apply puts a new configuration into effect. A lease whose removal cannot be stored loses its tunnel, and a later sweep removes it.
 func (g *Gateway) apply() error {
 	g.indexTickets()
 	g.publishAdmission()

@@ -41,12 +41,12 @@ type Gateway struct {
 	publicKey enrol.Key
 	// serving is false for a command that has found no gateway running.
 	serving bool
-	// suspended holds the tickets whose revocation the disk has not taken yet.
+	// suspended holds the revoked tickets whose removal could not be stored yet.
 	suspended map[string]bool
 	// broken says why the datapath is not as the registry has it.
 	broken error
 
-	// path is the configuration's. seen is its text as it was last read, whether or not that could be applied.
+	// path names the configuration's file. seen is its text as it was last read, whether or not that could be applied.
 	path string
 	seen []byte
 	// lastRead is when the newest read that has succeeded began.
@@ -54,7 +54,7 @@ type Gateway struct {
 	// unserved holds the profiles whose source is elsewhere. epoch changes with that.
 	unserved map[string]bool
 	epoch    string
-	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set while a new lease's may be another's.
+	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set from a new lease until that is next done.
 	vacated      map[config.Slot]bool
 	hasNewcomers bool
 	// connections is nil until a profile logs them. skipped counts those that had no lease, or could not be decoded.

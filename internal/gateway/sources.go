@@ -15,7 +15,7 @@ import (
 
 // This file has a gateway serve a profile only while it has that profile's source. Something else moves the addresses.
 
-// findUnserved reports whether anything has changed. A machine whose addresses cannot be listed has none.
+// findUnserved updates the unserved profiles, and reports whether they have changed. If addresses cannot be listed, none counts as present.
 func (g *Gateway) findUnserved() bool {
 	present := map[netip.Addr]bool{}
 	addresses, _ := netns.Own().Addresses(nil)
@@ -53,7 +53,7 @@ func (g *Gateway) followSources() {
 	}
 }
 
-// addressChanges gets a value when the machine's addresses have changed, until ctx ends. The ticks stand in where that fails.
+// addressChanges gets a value when the machine's addresses have changed, until ctx ends. If the subscription fails, the ticks notice them.
 func addressChanges(ctx context.Context) <-chan struct{} {
 	updates := make(chan netlink.AddrUpdate)
 	changes := make(chan struct{}, 1)

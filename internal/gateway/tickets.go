@@ -17,7 +17,7 @@ import (
 type ticket struct {
 	ticket1
 	id string
-	// name is empty for one that is stored, and expires zero for one that does not.
+	// name is empty for a stored ticket. expires is zero for a ticket that never expires.
 	name    string
 	expires time.Time
 	limiter *rate.Limiter
@@ -25,7 +25,7 @@ type ticket struct {
 
 func (t *ticket) hasExpired() bool { return !t.expires.IsZero() && !time.Now().Before(t.expires) }
 
-// indexTickets follows a change of either kind.
+// indexTickets rebuilds the index after the stored or the declared tickets have changed. Each ticket keeps its rate limiter.
 func (r *registry) indexTickets() {
 	former := r.tickets
 	r.tickets = map[string]*ticket{}
@@ -78,7 +78,7 @@ func (r *registry) issue(profile string) (secret.Value, error) {
 	return token, nil
 }
 
-// find returns a token's ticket, or nil. The id is part of a hash, so its look-up reveals nothing of a token.
+// find returns a token's ticket, or nil. The id is part of a hash, so the time of the lookup reveals nothing of a token.
 func find(tickets map[string]*ticket, token secret.Value) *ticket {
 	hash := enrol.Hash(token)
 	t := tickets[enrol.TicketID(token)]

@@ -76,7 +76,7 @@ func ReadAllow(o *strictjson.Object) Allow {
 }
 
 // Check refuses every value of the job's that the policy does not permit. Call it with a
-// nil who before any look-up, and again once the identity is known.
+// nil who before any lookup, and again once the identity is known.
 func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 	var problems []error
 	for _, layer := range layers {
@@ -99,7 +99,7 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 	return errors.Join(problems...)
 }
 
-// cure gives the whole object where it can, since one that names only this setting would take the defaults away.
+// cure shows the whole allow object where it can, since an object with only this setting would take the defaults away.
 func (a Allow) cure(missing Name) string {
 	permitted := []string{fmt.Sprintf("%q: true", missing)}
 	for _, s := range table {

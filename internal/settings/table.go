@@ -77,7 +77,7 @@ type Setting struct {
 	// additive settings keep the operator's value beside the job's.
 	additive bool
 	parse    func(v *Values, text string) error
-	// refuse, if set, finds slips in a value that is being given. One that a record has is only parsed.
+	// refuse, if set, finds likely mistakes in a new value. A value from a stored record is only parsed.
 	refuse func(text string) error
 	// bound reads the list form of allow. Without it, allow takes only a boolean.
 	bound func(items []string) (within, error)

@@ -97,7 +97,7 @@ func parseItems[T any](items []string, parse func(string) (T, error)) ([]T, erro
 	return values, nil
 }
 
-// isPlain is false for an address with a zone, and for IPv4 in the dress of IPv6.
+// isPlain is false for an address with a zone, and for an IPv4-mapped IPv6 address.
 func isPlain(addr netip.Addr) bool { return addr.Zone() == "" && !addr.Is4In6() }
 
 func parseAddress(text string) (Address, error) {

@@ -57,7 +57,7 @@ func (o *Object) Beside(data []byte, place string) *Object {
 	return o
 }
 
-// refuseRepeats takes the valid JSON that the fields have been decoded from.
+// refuseRepeats reports each key that stands twice. data is the valid JSON that the fields have been decoded from.
 func (o *Object) refuseRepeats(data []byte) {
 	if o.isStored || len(o.fields) == 0 {
 		return

@@ -53,7 +53,7 @@ type Fixed struct {
 
 // Profile is what a ticket's workloads get.
 type Profile struct {
-	// Profile has no peers.
+	// The embedded Profile lists no peers. They come from the leases.
 	firewall.Profile
 	// From is empty where anybody may enrol, and MaxPeers zero where any number may.
 	From        []netip.Prefix
@@ -70,7 +70,7 @@ func (p Profile) Admits(node netip.Addr) bool {
 	return len(p.From) == 0 || slices.ContainsFunc(p.From, func(allowed netip.Prefix) bool { return allowed.Contains(node) })
 }
 
-// DefaultStateDir is that of a file which names none.
+// DefaultStateDir is the state folder of a configuration that names none.
 const DefaultStateDir = "/var/lib/keybridge-gateway"
 
 // Load is [Read] and [Parse].

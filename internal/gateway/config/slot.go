@@ -10,7 +10,7 @@ import (
 type Slot uint32
 
 const (
-	// OwnSlot is the gateway's.
+	// OwnSlot is the slot of the gateway's own addresses.
 	OwnSlot Slot = 1
 	// FirstSlot is the first that a lease can have.
 	FirstSlot Slot = 2
@@ -30,7 +30,7 @@ func (f Fixed) LastSlot() Slot {
 	return 1<<bits - 2
 }
 
-// Addresses returns a slot's, with the lengths of their subnets.
+// Addresses returns the addresses of a slot, with the prefix lengths of their subnets.
 func (f Fixed) Addresses(slot Slot) (addresses []netip.Prefix) {
 	for _, subnet := range f.Subnets {
 		if subnet.IsValid() {
@@ -52,7 +52,7 @@ func (f Fixed) Addrs(slot Slot) (addrs []netip.Addr) {
 	return addrs
 }
 
-// SlotOf returns that of an address which a lease can have.
+// SlotOf returns the slot of an address. ok is false for an address that no lease can have.
 func (f Fixed) SlotOf(addr netip.Addr) (_ Slot, ok bool) {
 	for _, subnet := range f.Subnets {
 		if !subnet.Contains(addr) {

@@ -20,12 +20,12 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
-// A Ticket is one that the file declares.
+// A Ticket is a ticket that the file declares.
 type Ticket struct {
 	Name string
-	// Hash is that of its token.
+	// Hash is the hash of the ticket's token.
 	Hash [sha256.Size]byte
-	// Expires is zero for one that does not.
+	// Expires is zero for a ticket that never expires.
 	Expires time.Time
 }
 
@@ -59,7 +59,7 @@ func readTickets(all *strictjson.Object) (tickets []Ticket) {
 	return tickets
 }
 
-// ParseExpiry takes a day for its start in UTC.
+// ParseExpiry reads a time or a day. A day stands for its start in UTC.
 func ParseExpiry(text string) (time.Time, error) {
 	for _, layout := range []string{time.RFC3339, time.DateOnly} {
 		at, err := time.Parse(layout, text)
@@ -70,7 +70,7 @@ func ParseExpiry(text string) (time.Time, error) {
 	return time.Time{}, errors.New("must be a day such as 2028-01-01, or a time with its zone such as 2028-01-01T00:00:00Z")
 }
 
-// refuseTwins is for a ticket that has been copied, which removing one entry would not revoke.
+// refuseTwins refuses a ticket that is declared twice, since removing one of its entries would not revoke it.
 func (c *Config) refuseTwins(profiles *strictjson.Object) {
 	seen := map[[sha256.Size]byte]string{}
 	for _, profile := range slices.Sorted(maps.Keys(c.Profiles)) {
@@ -83,7 +83,7 @@ func (c *Config) refuseTwins(profiles *strictjson.Object) {
 	}
 }
 
-// CheckProfile says that there is none with that name.
+// CheckProfile returns an error if no profile has that name.
 func (c *Config) CheckProfile(name string) error {
 	if _, ok := c.Profiles[name]; !ok {
 		return fmt.Errorf("there is no profile %.64q: %s", name, spelling.Hint(name, slices.Sorted(maps.Keys(c.Profiles))))

@@ -10,15 +10,15 @@ type Role int
 
 // The roles.
 const (
-	// Other is no WireGuard file.
+	// Other is a field that is no WireGuard file.
 	Other Role = iota
-	// Spare is one in a folder, or with an odd suffix. It may be somebody's backup.
+	// Spare is a WireGuard file in a subfolder, or with an odd suffix. It may be somebody's backup.
 	Spare
 	// Server is a *.conf at the top.
 	Server
 )
 
-// RoleOf returns that of a field.
+// RoleOf returns the role of the field with that name.
 func RoleOf(name string) Role {
 	parts := strings.Split(name, "/")
 	switch {

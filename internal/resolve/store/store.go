@@ -103,7 +103,7 @@ func ReadPath(o *strictjson.Object, fallback string) string {
 	return path
 }
 
-// NewItem hides fields, unless they are over the limits.
+// NewItem wraps fields as a secret. It refuses fields that are over the limits.
 func NewItem(fields map[string]string, version string) (Item, error) {
 	size := 0
 	for _, text := range fields {

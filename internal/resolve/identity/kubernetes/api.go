@@ -32,7 +32,7 @@ type Cluster struct {
 	kubeconfig, nodeName string
 	// connect reads the credential anew, since it is renewed while an agent runs.
 	connect func() (*connection, error)
-	// pod spares a call the second look-up, after the one for annotations.
+	// pod is what Annotations has verified, so that Identify need not ask for it again.
 	pod *pod
 }
 

@@ -89,7 +89,7 @@ type walk struct {
 	entries  int
 }
 
-// folder takes a name from the secret's folder on.
+// folder lists one folder, whose name is relative to the secret's folder.
 func (w *walk) folder(name string, depth int) error {
 	path := filepath.Join(w.listing.path, name)
 	w.entering(path)

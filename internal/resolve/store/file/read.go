@@ -42,11 +42,11 @@ func (r *reader) leaveFolder() {
 	}
 }
 
-// at calls f from a file's own folder, since a root opens each folder on the way again. A link that leaves that folder takes the store's.
+// at calls f from a file's own folder, since a root opens each folder on the way again. If that fails, it uses the store's root.
 func at[T any](r *reader, path string, f func(root *os.Root, name string) (T, error)) (T, error) {
 	if folder := filepath.Dir(path); folder != r.nearPath {
 		r.leaveFolder()
-		r.near, _ = r.root.OpenRoot(folder) // The store's root says why not.
+		r.near, _ = r.root.OpenRoot(folder) // The call on the store's root reports the error.
 		r.nearPath = folder
 	}
 	if r.near != nil {

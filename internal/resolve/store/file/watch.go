@@ -145,7 +145,7 @@ func (r *round) add(path string) {
 		return
 	}
 	r.added[path] = true
-	// What else may fail, a fetch reports.
+	// A fetch reports every other failure.
 	if err := r.watcher.Add(path); errors.Is(err, unix.ENOSPC) {
 		select {
 		case r.failed <- fmt.Errorf("raise the sysctl fs.inotify.max_user_watches: %w", err):
@@ -160,7 +160,7 @@ func isBeingWritten(f *os.File) bool {
 	if err == nil {
 		_, _ = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_UNLCK) // Closing it does that too.
 	}
-	// A network file system refuses leases in the same words.
+	// A network file system refuses every lease with the same error.
 	var fs unix.Statfs_t
 	return errors.Is(err, unix.EAGAIN) && unix.Fstatfs(int(f.Fd()), &fs) == nil && !slices.Contains(networkFileSystems, uint32(fs.Type))
 }

@@ -69,7 +69,7 @@ func (s *Store) list(ctx context.Context, path string, report func(version strin
 	return list.Metadata.ResourceVersion, nil
 }
 
-// watch returns where the next is to go on, once this one has lasted its time.
+// watch reports changes until its time is over, and returns the resourceVersion at which the next watch goes on.
 func (s *Store) watch(ctx context.Context, path, from string, report func(version string)) (next string, err error) {
 	lasts := watchFor + rand.N(watchFor)
 	began := time.Now()

@@ -103,7 +103,7 @@ var (
 	sessions   = map[login]*session{}
 )
 
-// revoke takes nil too.
+// revoke ends a token that this session has made. g may be nil.
 func (s *session) revoke(ctx context.Context, g *grant) {
 	if g == nil || !g.revocable {
 		return
