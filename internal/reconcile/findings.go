@@ -120,7 +120,7 @@ type owner struct{ prefix, name, cure string }
 var owners = []owner{
 	{"firewalld", "firewalld", "put the workload's bridge into a zone that forwards, such as trusted; " + engineCure},
 	{"ufw", "ufw", "run ufw route allow in on BRIDGE, with the workload's bridge"},
-	{"DOCKER", "Docker", "run iptables -I DOCKER-USER -i BRIDGE -d ACCEPT with the workload's bridge, and accept the replies too"},
+	{"DOCKER", "Docker", "run iptables -I DOCKER-USER -i BRIDGE -j ACCEPT with the workload's bridge, and accept the replies too"},
 	{"netavark", "podman", "run podman network reload --all"},
 	{"cali", "Calico", policyCure},
 	{"KUBE-NWPLCY", "kube-router", policyCure},
