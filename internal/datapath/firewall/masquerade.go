@@ -19,18 +19,14 @@ type Masquerade struct {
 	chain *nftables.Chain
 }
 
-// OpenMasquerade connects to the node's nftables.
-func OpenMasquerade(network string) (*Masquerade, error) {
-	conn, err := dial()
-	return &Masquerade{conn, &nftables.Chain{
+// MasqueradeOf returns a network's, whether or not it exists. Each request makes its own connection.
+func MasqueradeOf(network string) *Masquerade {
+	return &Masquerade{new(nftables.Conn), &nftables.Chain{
 		Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "keybridge-masquerade-" + network},
 		Name:  "postrouting", Type: nftables.ChainTypeNAT,
 		Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
-	}}, err
+	}}
 }
-
-// Close ends the connection, and leaves the rules.
-func (m *Masquerade) Close() { _ = m.conn.CloseLasting() }
 
 // Missing returns those of subnets that have no rule.
 func (m *Masquerade) Missing(subnets []netip.Prefix) []netip.Prefix {
