@@ -1,8 +1,10 @@
 package datapath
 
 import (
+	"cmp"
 	"net/netip"
 	"strconv"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +21,16 @@ func Sockaddr(at netip.AddrPort) unix.Sockaddr {
 		address.ZoneId = uint32(index)
 	}
 	return address
+}
+
+// WithFd runs f on a socket's descriptor.
+func WithFd(socket syscall.Conn, f func(fd int) error) error {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	controlErr := raw.Control(func(fd uintptr) { err = f(int(fd)) })
+	return cmp.Or(controlErr, err)
 }
 
 // Disconnect makes a socket as good as new, so that it gets another port. It keeps its mark, which a

@@ -166,20 +166,11 @@ func read(socket *os.File, overTCP bool, size int) ([]byte, error) {
 	return data, err
 }
 
-func control(socket *os.File, f func(fd int) error) error {
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	controlErr := raw.Control(func(fd uintptr) { err = f(int(fd)) })
-	return cmp.Or(controlErr, err)
-}
-
 func connect(socket *os.File, server netip.AddrPort) error {
-	return control(socket, func(fd int) error {
+	return datapath.WithFd(socket, func(fd int) error {
 		_, _ = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR) // This clears the last connection's.
 		return datapath.Ignore(unix.Connect(fd, datapath.Sockaddr(server)), unix.EINPROGRESS)
 	})
 }
 
-func disconnect(socket *os.File) { _ = control(socket, datapath.Disconnect) }
+func disconnect(socket *os.File) { _ = datapath.WithFd(socket, datapath.Disconnect) }

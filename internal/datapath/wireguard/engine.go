@@ -11,8 +11,6 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath"
-	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -118,7 +116,7 @@ func (u userspace) create(listenPort uint16) error {
 		}
 		tun := os.NewFile(uintptr(fd), tunPath)
 		defer tun.Close()
-		return u.Worker.Start(tun, worker.Options{NetNS: u.NS.Path, ListenPort: listenPort, Mark: datapath.Mark, Helpers: u.Helpers})
+		return u.Worker.Start(tun, listenPort, u.NS.Path, u.Helpers)
 	})
 }
 

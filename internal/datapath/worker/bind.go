@@ -53,7 +53,7 @@ func newBind(port, mark int, l *link) (b *bind, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return b, b.withSocket(func(fd int) error {
+	return b, datapath.WithFd(b.socket, func(fd int) error {
 		// The tunnel works without any of these. Forcing a buffer's size takes root of the whole node.
 		for _, option := range [][3]int{
 			{unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer}, {unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, socketBuffer},
@@ -68,14 +68,9 @@ func newBind(port, mark int, l *link) (b *bind, err error) {
 	})
 }
 
-func (b *bind) withSocket(f func(fd int) error) (err error) {
-	controlErr := b.raw.Control(func(fd uintptr) { err = f(int(fd)) })
-	return cmp.Or(controlErr, err)
-}
-
 // Open starts the reader. A later call for no port in particular moves the socket to another.
 func (b *bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
-	err := b.withSocket(func(fd int) error {
+	err := datapath.WithFd(b.socket, func(fd int) error {
 		if b.opened && port == 0 {
 			_ = datapath.Disconnect(fd) // A port that was asked for stays.
 			// One of these is of its family.

@@ -30,20 +30,11 @@ func In(dir string) Worker {
 	return Worker{Daemon: daemon.Daemon{Dir: dir, Kind: kind}, frozen: new(atomic.Bool)}
 }
 
-// Options is what a worker is told at its start.
-type Options struct {
-	// NetNS and Helpers are those of [daemon.Launch].
-	NetNS      string
-	Helpers    *os.File
-	ListenPort uint16
-	Mark       int
-}
-
-// Start runs a worker on a TUN device, as [daemon.Daemon.Start] does.
-func (w Worker) Start(tun *os.File, o Options) error {
+// Start runs a worker on a TUN device, as [daemon.Daemon.Start] does. netns and helpers are those of [daemon.Launch].
+func (w Worker) Start(tun *os.File, listenPort uint16, netns string, helpers *os.File) error {
 	w.frozen.Store(false)
 	return w.Daemon.Start(daemon.Launch{
-		NetNS: o.NetNS, Args: []string{strconv.Itoa(int(o.ListenPort)), strconv.Itoa(o.Mark)}, File: tun, Helpers: o.Helpers,
+		NetNS: netns, Args: []string{strconv.Itoa(int(listenPort))}, File: tun, Helpers: helpers,
 		Env: []string{"GOGC=off"}, // Until it serves: its first buffers would set off several collections.
 	})
 }

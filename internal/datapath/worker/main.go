@@ -13,6 +13,7 @@ import (
 	"golang.zx2c4.com/wireguard/device"
 	"golang.zx2c4.com/wireguard/tun"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
 )
 
@@ -36,8 +37,7 @@ type process struct {
 
 func setUp(dir string, args []string) (serve func(), err error) {
 	p := new(process)
-	port, _ := strconv.Atoi(args[0]) // Start has written both.
-	mark, _ := strconv.Atoi(args[1])
+	port, _ := strconv.Atoi(args[0]) // Start has written it.
 	debug.SetMemoryLimit(heapLimit)
 	err = In(dir).withSocketPath(func(path string) (err error) {
 		_ = os.Remove(path)
@@ -47,7 +47,7 @@ func setUp(dir string, args []string) (serve func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.serve, p.startDevice(daemon.FileFd, port, mark)
+	return p.serve, p.startDevice(daemon.FileFd, port, datapath.Mark)
 }
 
 // startDevice runs wireguard-go on a TUN descriptor, which it takes over.
