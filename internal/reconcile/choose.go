@@ -21,6 +21,9 @@ type Wanted struct {
 	AllowsNarrower, AcceptsCutOff bool
 }
 
+// server returns the one that is selected.
+func (w Wanted) server() *spec.Server { return w.Proposal.Spec.Server(w.Proposal.Server) }
+
 // unchanged returns what a revision with a tunnel has already.
 func unchanged(r *state.Revision) Wanted {
 	return Wanted{Inputs: r.Inputs, Proposal: &spec.Proposal{Spec: r.Tunnel.Spec, Server: r.Tunnel.Choices.Server}}
@@ -105,8 +108,8 @@ func Choose(applied *state.Revision, wanted Wanted, observed Observed) (*state.R
 // spareServers is how many beside the one in use a revision has, for a failover while the store is down.
 const spareServers = 16
 
-// abridged keeps a large secret from filling the record. Beside the spare servers it keeps each that protects what no other of
-// those does, and each of which that is not known: a ticket, or one that comes from a record.
+// abridged keeps a large secret from filling the record. Beyond the spare servers, it keeps a server only if that protects
+// something which the others do not, or if that is unknown, as for a ticket or for a server that comes from a record.
 func abridged(s *spec.Spec, inUse string) *spec.Spec {
 	count := len(s.Servers)
 	if count <= spareServers+1 {

@@ -73,8 +73,8 @@ func (a *Attachment) stage(next *state.Revision) error {
 	return nil
 }
 
-// isApplied reports whether the record has that revision, with the routing rules that this release makes of it. They
-// are changed one by one, while the kill switch is whole at every moment.
+// isApplied reports whether the record has that revision, with the routing rules that this release makes of it.
+// The kill switch's digest does not count: it is replaced whole, while a kill can leave the routing rules half changed.
 func (a *Attachment) isApplied(revision *state.Revision) bool {
 	applied := a.Record.Applied
 	return isSameRevision(applied, revision) && applied.Installed.Routing == a.routing(revision.Tunnel).Digest()
@@ -187,7 +187,7 @@ func (a *Attachment) RollBack(ctx context.Context) {
 	}
 }
 
-// goBack applies the base again. One that had no keys gets the device's if they are its own, and otherwise takes them away.
+// goBack applies the base again. A base without keys gets the device's if they fit it. Otherwise the device must forget them.
 func (a *Attachment) goBack() error {
 	base := *a.tx.base
 	if base.Tunnel == nil || base.Tunnel.HasKeys() {

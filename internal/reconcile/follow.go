@@ -9,9 +9,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
-// This file has the changes of a running tunnel. Each hands Choose something else.
+// This file has the changes of a running tunnel. They differ in what they pass to Choose.
 
-// change chooses and commits.
+// change plans the revision that wanted leads to, and commits it.
 func (a *Attachment) change(ctx context.Context, wanted Wanted) error {
 	next, err := a.plan(wanted)
 	if err != nil {
@@ -64,7 +64,7 @@ func (a *Attachment) follow(ctx context.Context, offer Offer) error {
 func (a *Attachment) followWithoutGateway(ctx context.Context, offer Offer, cause error) error {
 	p := offer.Proposal
 	switch {
-	case p.Hosts != nil && p.Spec.Server(p.Server).HasKey():
+	case p.Hosts != nil && offer.server().HasKey():
 		// The secret's other changes need not wait for the gateway.
 		if err := a.change(ctx, offer.Wanted); err != nil {
 			return err

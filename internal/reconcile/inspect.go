@@ -127,21 +127,10 @@ func (r *Report) flag(raised bool, flag Flag) {
 
 // flagFor raises a flag if there is a reason for it.
 func (r *Report) flagFor(reason string, flag Flag) {
-	if reason == "" {
-		return
+	if reason != "" {
+		r.Flags = append(r.Flags, flag)
+		r.Reasons[flag] = reason
 	}
-	if r.Reasons == nil {
-		r.Reasons = map[Flag]string{}
-	}
-	r.Flags = append(r.Flags, flag)
-	r.Reasons[flag] = reason
-}
-
-func (r *Report) prescribe(flag Flag, cure string) {
-	if r.cures == nil {
-		r.cures = map[Flag]string{}
-	}
-	r.cures[flag] = cure
 }
 
 // inspect returns nil for an attachment without a record.
@@ -179,7 +168,10 @@ func inspect(dir state.Dir, key state.Key, missing SecretCheck) *Report {
 
 // reportOf returns what can be known from a record alone.
 func reportOf(r *state.Record) *Report {
-	report := &Report{Key: r.Key, Phase: r.Phase, Name: r.Name, Addresses: []netip.Prefix{}, Flags: []Flag{}}
+	report := &Report{
+		Key: r.Key, Phase: r.Phase, Name: r.Name, Addresses: []netip.Prefix{}, Flags: []Flag{},
+		Reasons: map[Flag]string{}, cures: map[Flag]string{},
+	}
 	secret := r.Revision().Secret
 	if secret != nil {
 		report.Namespace = secret.Namespace
@@ -256,7 +248,7 @@ func (a *Attachment) inspectStatus(report *Report) {
 		unwritable := a.Dir.Writable()
 		if port == 0 && unwritable != nil {
 			why = fault.Message(unwritable)
-			report.prescribe(FlagNoPort, "the agent publishes one as soon as it can write the state folder")
+			report.cures[FlagNoPort] = "the agent publishes one as soon as it can write the state folder"
 		}
 		report.flagFor(why, FlagNoPort)
 	}

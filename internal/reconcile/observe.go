@@ -13,8 +13,6 @@ import (
 
 // This file asks the namespace what Choose needs to know, and whether its choice can work there.
 
-var errNeedsWorker = needsDaemon("worker")
-
 func needsDaemon(kind string) error {
 	return fmt.Errorf("the tunnel needs a new %s, which would end with this process: "+
 		"restart the workload, or run keybridgectl sync on the node", kind)
@@ -70,7 +68,7 @@ func (a *Attachment) validate(t *spec.Tunnel) error {
 		return err
 	}
 	if a.NoRevive && t.Choices.Engine == spec.EngineUserspace && !link.IsUp() {
-		return errNeedsWorker
+		return needsDaemon("worker")
 	}
 	return nil
 }

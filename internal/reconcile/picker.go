@@ -19,7 +19,7 @@ const maxTried = 16
 // ErrNoOtherServer is the error of a failover that has nowhere to go.
 var ErrNoOtherServer = errors.New("there is no other server or address, or none whose key is free and at hand")
 
-// A picker tries the servers of an offer in the order of its ranking. This file does that without a handshake probe, and search.go with.
+// A picker tries the servers of an offer in the order of its ranking. Its handshake probes are in search.go.
 type picker struct {
 	*Attachment
 	ranking

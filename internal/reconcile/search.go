@@ -78,8 +78,6 @@ func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, err
 	return offer, a.recordClaim(best.server())
 }
 
-func (c *Candidate) server() *spec.Server { return c.Proposal.Spec.Server(c.Proposal.Server) }
-
 func (p *picker) canApply(c *Candidate) bool { return p.canPlan(c.Wanted) == nil }
 
 // probeServer locks a server's key claim for as long as it probes. A candidate keeps the lock.

@@ -37,7 +37,7 @@ func withServers(p *spec.Proposal, servers []spec.Server) *spec.Proposal {
 	return &out
 }
 
-// withServer is [withServers] for the selected one.
+// withServer returns a copy of p in which server replaces the selected one.
 func withServer(p *spec.Proposal, server spec.Server) *spec.Proposal {
 	s := spec.Spec{Servers: slices.Clone(p.Spec.Servers)}
 	*s.Server(p.Server) = server
@@ -72,7 +72,7 @@ func isSameGateway(a, b *spec.Server) bool {
 
 // enrol completes the selected server, if that is a ticket.
 func (a *Attachment) enrol(ctx context.Context, offer Offer) (Offer, error) {
-	server := offer.Proposal.Spec.Server(offer.Proposal.Server)
+	server := offer.server()
 	if !server.CanEnrol() {
 		return offer, nil
 	}
@@ -144,7 +144,7 @@ func KeyIsDue(t *spec.Tunnel, now time.Time) bool {
 // renewKey gives a ticket's tunnel a new key. It follows a change that has just been committed, so the
 // gateway is known to answer and its grant to be usable.
 func (a *Attachment) renewKey(ctx context.Context, offer Offer) error {
-	server := *offer.Proposal.Spec.Server(offer.Proposal.Server)
+	server := *offer.server()
 	server.PrivateKey = secret.Value{}
 	offer.Proposal = withServer(offer.Proposal, server)
 	renewed, err := a.enrol(ctx, offer)

@@ -29,7 +29,7 @@ type tracer struct {
 }
 
 func openTracer() *tracer {
-	node, _ := firewall.OpenTracer(0) // Each trace says so.
+	node, _ := firewall.OpenTracer(0) // If it fails, each trace says that it could not be made.
 	return &tracer{node, sync.OnceValue(firewall.TranslatedSources)}
 }
 
@@ -63,12 +63,12 @@ func Diagnose(dir state.Dir, reports []*Report) {
 
 func (r *Report) addTrace(trace Trace) {
 	if !trace.Blocked {
-		r.prescribe(FlagUnanswered, trace.String())
+		r.cures[FlagUnanswered] = trace.String()
 		return
 	}
 	r.flagFor(trace.Finding, FlagBlocked)
-	r.prescribe(FlagBlocked, trace.Cure)
-	r.prescribe(FlagUnanswered, "see to what blocks it on this node")
+	r.cures[FlagBlocked] = trace.Cure
+	r.cures[FlagUnanswered] = "see to what blocks it on this node"
 }
 
 // TraceOf traces the tunnel of a record that has just been read.
@@ -101,7 +101,7 @@ func (a *Attachment) traceOnce(tunnel *spec.Tunnel) Trace {
 	return a.blameClock(tunnel, t.trace(a, tunnel))
 }
 
-// trace returns that of the first endpoint that is blocked, or else of the last.
+// trace returns the trace of the first endpoint that is blocked, or else that of the last endpoint.
 func (t *tracer) trace(a *Attachment, tunnel *spec.Tunnel) Trace {
 	if !netns.OwnsNode() {
 		return untracedWithoutRoot
