@@ -107,7 +107,7 @@ func chainsNotIn(r *ruleset, chains []*chain) []*chain {
 
 func (k *KillSwitch) changeFrameFilter(change frameChange) error {
 	if change.isDamaged {
-		k.discard(framesTable)
+		discard(k.conn, framesTable)
 	}
 	k.conn.AddTable(framesTable)
 	for _, c := range change.outdated {

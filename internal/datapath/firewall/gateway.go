@@ -110,8 +110,7 @@ func (g *Gateway) Has(p GatewayPolicy) bool {
 
 // Remove takes the table away.
 func (g *Gateway) Remove() error {
-	g.conn.AddTable(g.table)
-	g.conn.DelTable(g.table)
+	discard(g.conn, g.table)
 	return g.conn.Flush()
 }
 

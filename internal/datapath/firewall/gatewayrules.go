@@ -140,8 +140,7 @@ func setMark(bit uint32) clause {
 func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, link string, own netip.Addr) {
 	f := familyOf(own)
 	members := peersSet(r.table, generation, p.Name, f, p.Peers)
-	members.ID = uint32(len(r.sets) + 1)
-	r.sets = append(r.sets, members)
+	r.addSet(members.Set, members.elements)
 	member := append(f.is(), in(members.Set, f.address(f.saddr))...)
 	if !p.Carries(own) {
 		// The rule that lets every peer reach DNS comes too late for this one.

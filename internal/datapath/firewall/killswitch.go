@@ -128,7 +128,7 @@ func (k *KillSwitch) Install(owner string, p Policy) (digest string, changed boo
 	return digest, true, nil
 }
 
-// has reports whether the main table has just the rules with that digest, and says so.
+// has reports whether the main table has just the rules with that digest, and the chain that names it.
 func (k *KillSwitch) has(digest string) bool {
 	r, err := k.read(mainTable, true)
 	return err == nil && r.digest() == digest && r.chainNamed(digestChain+digest) != nil
@@ -150,13 +150,13 @@ func (k *KillSwitch) replace(owner string, p Policy, digest string) error {
 		tables = tables[1:] // An earlier call was killed here, and the stand-in is all there is.
 	}
 	for _, table := range tables {
-		k.discard(table)
+		discard(k.conn, table)
 		k.conn.AddTable(table)
 		if err := k.send(newRuleset(table, owner, p), digest, kept); err != nil {
 			return err
 		}
 	}
-	k.discard(standIn)
+	discard(k.conn, standIn)
 	return k.conn.Flush()
 }
 
@@ -193,9 +193,9 @@ func (k *KillSwitch) hasRules(table *nftables.Table) bool {
 }
 
 // discard queues the removal of a table that may not exist.
-func (k *KillSwitch) discard(table *nftables.Table) {
-	k.conn.AddTable(table)
-	k.conn.DelTable(table)
+func discard(conn *nftables.Conn, table *nftables.Table) {
+	conn.AddTable(table)
+	conn.DelTable(table)
 }
 
 // send uses one batch, unless elements are kept or a set is too large for that: in a user namespace

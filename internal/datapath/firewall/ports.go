@@ -67,10 +67,10 @@ func (p Ports) dropPublicCallers(r *ruleset) {
 	isNoReply := state(expr.CtStateBitNEW | expr.CtStateBitINVALID)
 	c.add("the machine's own calls", from("lo"), accept)
 	for _, port := range p.Ports {
+		if !port.IsPrivate {
+			continue
+		}
 		for _, f := range published {
-			if !port.IsPrivate {
-				continue
-			}
 			if p.PastaLink != "" {
 				c.add(f.tag("public callers"), f.is(), port.is(port.To), isNoReply, from(p.PastaLink), f.isPublic(f.saddr), drop)
 				continue
@@ -158,8 +158,7 @@ func (p Ports) Install() error {
 	}
 	defer func() { _ = conn.CloseLasting() }()
 	r := p.ruleset()
-	conn.AddTable(r.table)
-	conn.DelTable(r.table)
+	discard(conn, r.table)
 	conn.AddTable(r.table)
 	r.queueChains(conn)
 	if err := conn.Flush(); err != nil {

@@ -18,8 +18,8 @@ const (
 	admissionLasts = 20 * time.Second
 )
 
-// admitTrials lets handshakes out to the servers that are being probed beside the tunnel.
-func (r *ruleset) admitTrials(c *chain, f family) {
+// admitProbes lets handshakes out to the servers that are being probed beside the tunnel.
+func (r *ruleset) admitProbes(c *chain, f family) {
 	set := r.dynamicSet(probesSet+f.suffix, f.endpointType(), admissionLasts)
 	c.add(f.tag("a trial handshake"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), accept)
 }

@@ -120,7 +120,7 @@ func (r *ruleset) egress(p Policy) {
 		}
 	}
 	for _, f := range families {
-		r.admitTrials(c, f)
+		r.admitProbes(c, f)
 	}
 	c.add("to a former endpoint", marked(datapath.Mark), hasBit(endpointBit), drop)
 	inbound := slices.Concat(equal(ct(expr.CtKeyDIRECTION), reply), hasBit(inboundBit))

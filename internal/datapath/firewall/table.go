@@ -50,24 +50,24 @@ func (r *ruleset) queueChains(conn *nftables.Conn) {
 	}
 }
 
-// addSet returns nil for a set that would be empty.
 func (r *ruleset) addSet(s *nftables.Set, elements []nftables.SetElement) *nftables.Set {
-	if len(elements) == 0 {
-		return nil
-	}
 	s.Table = r.table
 	s.ID = uint32(len(r.sets) + 1)
 	r.sets = append(r.sets, set{Set: s, elements: elements})
 	return s
 }
 
+// fixedSet adds a set with these elements. Without any, it adds none and returns nil.
+func (r *ruleset) fixedSet(s *nftables.Set, elements []nftables.SetElement) *nftables.Set {
+	if len(elements) == 0 {
+		return nil
+	}
+	return r.addSet(s, elements)
+}
+
 // dynamicSet adds a set that packets fill. Without a timeout its elements stay.
 func (r *ruleset) dynamicSet(name string, key nftables.SetDatatype, timeout time.Duration) *nftables.Set {
-	s := &nftables.Set{
-		Table: r.table, ID: uint32(len(r.sets) + 1), Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout,
-	}
-	r.sets = append(r.sets, set{Set: s})
-	return s
+	return r.addSet(&nftables.Set{Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout}, nil)
 }
 
 func (r *ruleset) endpointSet(name string, f family, endpoints []netip.AddrPort) *nftables.Set {
@@ -77,7 +77,7 @@ func (r *ruleset) endpointSet(name string, f family, endpoints []netip.AddrPort)
 			elements = append(elements, endpointElement(at))
 		}
 	}
-	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: f.endpointType()}, elements)
+	return r.fixedSet(&nftables.Set{Name: name + f.suffix, KeyType: f.endpointType()}, elements)
 }
 
 func (f family) endpointType() nftables.SetDatatype {
@@ -100,5 +100,5 @@ func (r *ruleset) intervals(name string, f family, prefixes []netip.Prefix) *nft
 			elements = append(elements, nftables.SetElement{Key: end.AsSlice(), IntervalEnd: true})
 		}
 	}
-	return r.addSet(&nftables.Set{Name: name + f.suffix, KeyType: f.addrType, Interval: true}, elements)
+	return r.fixedSet(&nftables.Set{Name: name + f.suffix, KeyType: f.addrType, Interval: true}, elements)
 }

@@ -25,7 +25,7 @@ func key(text string) wgtypes.Key {
 	return k
 }
 
-func (l *Link) movesPort(d *wgtypes.Device) bool {
+func (l *Link) needsOtherPort(d *wgtypes.Device) bool {
 	port := l.Server().ListenPort
 	return port != 0 && int(port) != d.ListenPort
 }
@@ -57,7 +57,7 @@ func (l *Link) Configure() (parts []datapath.Part, err error) {
 	if d.FirewallMark != datapath.Mark {
 		config.FirewallMark = new(datapath.Mark)
 	}
-	if l.movesPort(d) {
+	if l.needsOtherPort(d) {
 		config.ListenPort = new(int(l.Server().ListenPort))
 	}
 	if config.FirewallMark != nil || config.ListenPort != nil {

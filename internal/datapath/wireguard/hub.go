@@ -151,7 +151,7 @@ func (h *Hub) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err er
 	server := h.link.Server()
 	present := peersOf(d)
 	add := Peers{}
-	changed = d.PublicKey.String() != server.PublicKey || h.link.movesPort(d)
+	changed = d.PublicKey.String() != server.PublicKey || h.link.needsOtherPort(d)
 	if changed {
 		err := h.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))})
 		if err != nil {

@@ -58,7 +58,7 @@ func (l *Link) validatePort(own netlink.Link) error {
 	}
 	// A link under another name or engine, or a worker that hangs, may hold the port until it is replaced.
 	d, err := l.Device()
-	if own != nil && (err != nil || !l.movesPort(d)) {
+	if own != nil && (err != nil || !l.needsOtherPort(d)) {
 		return nil
 	}
 	return l.NS.Do(func() error {

@@ -83,7 +83,7 @@ func (l *Link) changing() engine {
 // IsUp reports whether there is a working link that can take the tunnel.
 func (l *Link) IsUp() bool {
 	d, err := l.Device()
-	return err == nil && (l.Choices.Engine == spec.EngineKernel || !l.movesPort(d))
+	return err == nil && (l.Choices.Engine == spec.EngineKernel || !l.needsOtherPort(d))
 }
 
 // Create makes the link, in the place of any that the attachment has. It has no address or key yet.
