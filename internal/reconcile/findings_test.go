@@ -28,7 +28,10 @@ func TestJudge(t *testing.T) {
 		"macvlan":         {tracedDatagram{}, false, "not seen on the node"},
 		"iptables-legacy": {tracedDatagram{onNode: firewall.Trace{Reached: firewall.Routed}}, true, "in the forwarding of the node, outside nftables"},
 		"rp_filter":       {tracedDatagram{onNode: firewall.Trace{Reached: firewall.Admitted}, nodeForwards: true, nodeRoutes: true}, true, "rp_filter"},
-		"Docker's policy": {tracedDatagram{onNode: byPolicy(chain("filter", "DOCKER-USER"))}, true, "which is Docker's: run iptables -I DOCKER-USER"},
+		"Docker's policy": {
+			tracedDatagram{onNode: byPolicy(chain("filter", "DOCKER-USER"))}, true,
+			"which is Docker's: run iptables -I DOCKER-USER -i BRIDGE -j ACCEPT",
+		},
 		"ufw beside Docker": {
 			tracedDatagram{onNode: byPolicy(chain("filter", "DOCKER-USER"), chain("filter", "ufw-before-forward"))}, true, "which is ufw's",
 		},
