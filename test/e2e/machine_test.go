@@ -168,10 +168,10 @@ func (h *realHost) refused(script, pattern string) {
 	require.NotContains(h.t, output, "seen as")
 }
 
-// until repeats a check until it finds no problem.
+// until repeats a check until it finds no problem. The pause is long because each check takes time from what it waits for.
 func (h *realHost) until(problem func() string) {
 	h.t.Helper()
-	for deadline := time.Now().Add(hostPatience); ; time.Sleep(2 * time.Second) {
+	for deadline := time.Now().Add(hostPatience); ; time.Sleep(5 * time.Second) {
 		found := problem()
 		if found == "" {
 			return
