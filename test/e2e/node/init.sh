@@ -12,6 +12,12 @@ mount -t tmpfs tmpfs /dev/shm
 ln -s /proc/self/fd /dev/fd
 mount --make-rshared /
 
+# A switch between processes costs the emulator its caches, so each process gets a longer turn.
+mount -t debugfs debugfs /sys/kernel/debug
+echo 60000000 >/sys/kernel/debug/sched/latency_ns
+echo 15000000 >/sys/kernel/debug/sched/min_granularity_ns
+echo NO_WAKEUP_PREEMPTION >/sys/kernel/debug/sched/features
+
 echo /opt/bin/modprobe >/proc/sys/kernel/modprobe
 modprobe -a overlay br_netfilter tun
 address=192.168.50.$((NODE + 1))
