@@ -30,7 +30,7 @@ func TestTunnelIsNotMovedForAnotherServersSilence(t *testing.T) {
 	l.Eventually("the agent has found it well", func() bool { return recordOf(l, w).Tunnel().Choices.ProbedMTU != 0 })
 	dying.Stop()
 	handshakes := dying.Initiations()
-	l.Eventually("the challenge has made its last handshake", func() bool { return handshakes.Packets() >= 7 })
+	l.Eventually("the liveness check has made its last handshake", func() bool { return handshakes.Packets() >= 7 })
 
 	// The verdict falls due while the agent is stopped, at a moment at which it holds no lock.
 	unlock := lock(l, w)
@@ -126,8 +126,8 @@ func TestTunnelOfATicketStartsAfterASyncHasGivenUpOnItsGateway(t *testing.T) {
 	assert.NoDirExists(t, l.Path("state", ".outages"))
 }
 
-// No pass runs here, and the agent asks an engine by itself only once a minute.
-func TestTunnelIsRevivedWithoutAPass(t *testing.T) {
+// No resync runs here, and the agent asks an engine by itself only once a minute.
+func TestTunnelIsRevivedWithoutAResync(t *testing.T) {
 	l := newLab(t)
 	faults := []func(*lab.Workload){
 		func(w *lab.Workload) { w.DeleteLink("wg0") },

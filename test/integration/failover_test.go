@@ -19,7 +19,7 @@ func named(c *lab.Client) { c.Endpoint = fmt.Sprint(lab.GatewayName, ":", lab.Ga
 
 func TestTunnelFailsOver(t *testing.T) {
 	l := newLab(t)
-	dying, mute, forgetful, spare := l.NewGateway(), l.NewGateway(), l.NewGateway(), l.NewGateway()
+	dying, blackholed, forgetful, spare := l.NewGateway(), l.NewGateway(), l.NewGateway(), l.NewGateway()
 	agent, _ := startAgent(l, "--interval", "1000h")
 	fine := healthyWorkloads(l, spare)
 
@@ -29,7 +29,7 @@ func TestTunnelFailsOver(t *testing.T) {
 	moving := map[string]*lab.Workload{
 		"a server that dies":        attachTo(l, different),
 		"a key that is forgotten":   attachTo(l, forgotten),
-		"a server that only greets": attachTo(l, accountsAt(mute, spare), "KEYBRIDGE_PROBE="+lab.Inside4+":7"),
+		"a server that only greets": attachTo(l, accountsAt(blackholed, spare), "KEYBRIDGE_PROBE="+lab.Inside4+":7"),
 	}
 	for _, w := range moving {
 		require.NotEqual(t, spare.Endpoint, w.SeenAs(lab.Inside4))
@@ -38,7 +38,7 @@ func TestTunnelFailsOver(t *testing.T) {
 	}
 	dying.Stop()
 	forgotten[0].Rekey()
-	mute.Sysctl("ipv4/ip_forward", "0")
+	blackholed.Sysctl("ipv4/ip_forward", "0")
 	for _, w := range moving {
 		w.AwaitSeenAs(lab.Inside4, spare.Endpoint)
 		awaitFlags(l, w)

@@ -152,12 +152,12 @@ func TestTunnelIsUnansweredOnlyWhenItIs(t *testing.T) {
 
 func TestTunnelWaitsForItsServer(t *testing.T) {
 	l := newLab(t)
-	dead, mute := l.NewGateway(), l.NewGateway()
+	dead, blackholed := l.NewGateway(), l.NewGateway()
 	dead.Stop()
-	mute.Sysctl("ipv4/ip_forward", "0")
+	blackholed.Sysctl("ipv4/ip_forward", "0")
 	const probe = "KEYBRIDGE_PROBE=" + lab.Inside4 + ":7"
 
-	w := attachTo(l, accountsAt(dead, mute, l.Gateway), "KEYBRIDGE_WAIT=30s", probe)
+	w := attachTo(l, accountsAt(dead, blackholed, l.Gateway), "KEYBRIDGE_WAIT=30s", probe)
 	report := reportOf(l, w)
 	assert.Equal(t, "002.conf", report.Tunnel.Server)
 	assert.NotZero(t, report.Tunnel.LastHandshake)
@@ -166,14 +166,14 @@ func TestTunnelWaitsForItsServer(t *testing.T) {
 	require.NoError(t, l.Network().Del(w))
 
 	l.Store("dead", dead.NewClient().File())
-	l.Store("mute", mute.NewClient().File())
+	l.Store("blackholed", blackholed.NewClient().File())
 	for _, tt := range []struct {
 		code uint
 		says string
 		args []string
 	}{
 		{11, "server does not answer", []string{"KEYBRIDGE_SECRET=dead", "KEYBRIDGE_WAIT=1s"}},
-		{11, "probe fails", []string{"KEYBRIDGE_SECRET=mute", "KEYBRIDGE_WAIT=3s", probe}},
+		{11, "probe fails", []string{"KEYBRIDGE_SECRET=blackholed", "KEYBRIDGE_WAIT=3s", probe}},
 		{7, "longer than this network's timeout", []string{"KEYBRIDGE_SECRET=dead", "KEYBRIDGE_WAIT=1h"}},
 		{102, "probe is not routed", []string{"KEYBRIDGE_SECRET=dead", probe, "KEYBRIDGE_BYPASS=203.0.113.0/24"}},
 	} {

@@ -153,7 +153,7 @@ func (m *model) step() {
 		{"flush the workload", 3, m.flush}, {"flush the node", 3, func(*slot) { reloadFirewall(m.Lab) }}, {"kill the engine", 3, m.killEngine},
 		{"agent", 2, m.switchAgent},
 		{"server dies", 3, m.toggle("server", func() func() { return m.Internet.DropForwarded(lab.To(lab.Endpoint4)) })},
-		{"server carries nothing", 2, m.toggle("mute", func() func() { return m.spare.DropForwarded() })},
+		{"server carries nothing", 2, m.toggle("blackholed", func() func() { return m.spare.DropForwarded() })},
 		{"server forgets a key", 2, func(s *slot) { s.client.Rekey() }},
 	}
 	total := 0

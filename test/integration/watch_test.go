@@ -12,7 +12,7 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-func TestTunnelFollowsItsFileWithoutAPass(t *testing.T) {
+func TestTunnelFollowsItsFileWithoutAResync(t *testing.T) {
 	l := newLab(t)
 	client := l.Secret("vpn")
 	w := l.Network().Attach(vpn)
