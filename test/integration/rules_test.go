@@ -180,8 +180,8 @@ var ruleCases = []ruleCase{
 	{rule: "egress: loopback", admits: true, arrange: pingBack(workload, "127.0.0.1")},
 	{rule: "egress: the tunnel's own datagrams, IPv4", admits: true, arrange: outward(lab.Call{Addr: lab.Inside4})},
 	{rule: "egress: the tunnel's own datagrams, IPv6", admits: true, secret: endpointAt(lab.Endpoint6), arrange: outward(lab.Call{Addr: lab.Inside4})},
-	{rule: "egress: a trial handshake, IPv4", admits: true, arrange: handshakeProbe(lab.Outside4)},
-	{rule: "egress: a trial handshake, IPv6", admits: true, arrange: handshakeProbe(lab.Outside6)},
+	{rule: "egress: a handshake probe, IPv4", admits: true, arrange: handshakeProbe(lab.Outside4)},
+	{rule: "egress: a handshake probe, IPv6", admits: true, arrange: handshakeProbe(lab.Outside6)},
 	{rule: "egress: to a former endpoint", secret: split, arrange: func(l *ruleLab) (*lab.Arrivals, func()) {
 		near, _, _ := formerEndpoint(l)
 		return l.Internet.Arrivals(), func() { _, _ = near.Write([]byte("?")) }

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	probesSet = "trials"
+	probesSet = "probes"
 	// admissionLasts is longer than a search for another server.
 	admissionLasts = 20 * time.Second
 )
@@ -21,7 +21,7 @@ const (
 // admitProbes lets handshakes out to the servers that are being probed beside the tunnel.
 func (r *ruleset) admitProbes(c *chain, f family) {
 	set := r.dynamicSet(probesSet+f.suffix, f.endpointType(), admissionLasts)
-	c.add(f.tag("a trial handshake"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), accept)
+	c.add(f.tag("a handshake probe"), marked(datapath.Mark), protocol(unix.IPPROTO_UDP), f.toEndpoint(set), accept)
 }
 
 // AdmitHandshakeProbe lets datagrams with the tunnel's mark out to an endpoint, for a few seconds.
