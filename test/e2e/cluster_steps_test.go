@@ -185,12 +185,13 @@ func (c *realCluster) health() {
 	c.kubectl.do("delete", "-n", "strict", "pod/probed")
 }
 
-// revival kills a forwarder, and then replaces the agent that has revived it, by giving the chart the pods' range.
+// revival kills the forwarders, and then replaces the agent that has revived them, by giving the chart the pods' range.
 func (c *realCluster) revival() {
 	const forwarders = "grep -ls ^keybridge-forw /proc/[0-9]*/comm | cut -d/ -f3"
-	dead := strings.TrimSpace(c.until(`^\d+\n$`, func() string { return c.onNode(forwarders) }))
-	c.onNode("kill -9 " + dead)
-	revived := c.until(`^\d+\n$`, func() string { return strings.TrimPrefix(c.onNode(forwarders), dead+"\n") })
+	dead := strings.Fields(c.until(`^(\d+\n)+$`, func() string { return c.onNode(forwarders) }))
+	c.onNode("kill -9 " + strings.Join(dead, " "))
+	others := forwarders + " | grep -vxE '" + strings.Join(dead, "|") + "'"
+	revived := c.until(fmt.Sprintf(`^(\d+\n){%d}$`, len(dead)), func() string { return c.onNode(others) })
 	c.follows("kubernetes.md", "clusterCIDRs=")
 	c.rolledOut(system, "daemonset/keybridge")
 	c.kubectl.do("scale", "-n", system, "deployment/keybridge-webhook", "--replicas=1") // The node has little time.
