@@ -310,7 +310,7 @@ func TestHundredAddsAgainstOneVault(t *testing.T) {
 	l := lab.New(t)
 	v := startVault(t, l)
 	v.put("secret/keybridge/default/vpn", l.Gateway.NewClient())
-	network := l.Network(v.store(), JSON{"timeout": nil})
+	network := l.Network(v.store(), JSON{"timeout": "2m"}) // An emulated machine may have most of the CPU time.
 	var workloads []*lab.Workload
 	for range 100 {
 		workloads = append(workloads, l.Workload(vpn))
