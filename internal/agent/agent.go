@@ -56,9 +56,9 @@ type Agent struct {
 	openNamespace func(*state.Record, *inbox) (namespace, error)
 	metrics       *metrics
 	failures      *failures
-	// slots bounds how many attachments work on a task at once. A failover needs none, so it never waits for one.
-	slots map[task]*semaphore.Weighted
-	// enrolments is the same for that task, which takes its slot only once the gateway answers.
+	// pools bounds how many attachments work on a task at once. The watch task has none, so a failover never queues.
+	pools map[task]*pool
+	// enrolments does the same for the enrol task, which counts only once the gateway answers.
 	enrolments *semaphore.Weighted
 	// firstRepairs spreads out the repairs that follow the agent's start.
 	firstRepairs *rate.Limiter
@@ -116,11 +116,7 @@ func (a *Agent) begin() (err error) {
 	a.metrics = newMetrics(a.Dir, a.failures)
 	a.failures.count = a.metrics.failures
 	a.Fetched = a.metrics.fetched
-	a.slots = map[task]*semaphore.Weighted{
-		taskSync:   semaphore.NewWeighted(int64(a.Concurrency)),
-		taskRepair: semaphore.NewWeighted(int64(a.Concurrency)),
-		taskMTU:    semaphore.NewWeighted(parallelMTUProbes),
-	}
+	a.pools = map[task]*pool{taskSync: {free: a.Concurrency}, taskRepair: {free: a.Concurrency}, taskMTU: {free: parallelMTUProbes}}
 	a.enrolments = semaphore.NewWeighted(parallelEnrolments)
 	a.firstRepairs = rate.NewLimiter(rate.Every(pace), batchSize)
 	a.nodeChanged = newSignal()

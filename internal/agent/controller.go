@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -70,7 +71,7 @@ type reply struct {
 }
 
 func newController(a *Agent, key state.Key) *controller {
-	c := &controller{agent: a, key: key, inbox: &inbox{ready: newSignal()}, replies: make(chan reply), resyncs: rand.N(resyncsPerAudit)}
+	c := &controller{agent: a, key: key, inbox: &inbox{ready: newSignal()}, replies: make(chan reply, 1), resyncs: rand.N(resyncsPerAudit)}
 	c.schedule(taskWatch, 0)
 	return c
 }
@@ -90,18 +91,30 @@ func (c *controller) run(ctx context.Context) {
 		case r = <-c.replies:
 		}
 		c.inbox.setLeft(time.Now())
-		if r.next != nil {
-			c.handleReply(ctx, r)
-		}
-		if e := c.inbox.take(); e != nil {
-			c.handleEvents(e)
-		}
-		c.startDueJobs(ctx)
+		onOwnStack(func() { c.takeTurn(ctx, r) })
 		if c.isGone && c.retire() {
 			return
 		}
 		timer.Reset(c.untilNextJob())
 	}
+}
+
+// takeTurn handles a reply, unless that is zero, and all that is due.
+func (c *controller) takeTurn(ctx context.Context, r reply) {
+	if r.next != nil {
+		c.handleReply(ctx, r)
+	}
+	if e := c.inbox.take(); e != nil {
+		c.handleEvents(e)
+	}
+	c.startDueJobs(ctx)
+}
+
+// onOwnStack calls f and waits for it. A goroutine keeps a stack that has grown, and a thousand controllers are mostly idle.
+func onOwnStack(f func()) {
+	var call sync.WaitGroup
+	call.Go(f)
+	call.Wait()
 }
 
 // retire reports whether the controller has nothing left to do, and the agent has forgotten it.
@@ -231,19 +244,15 @@ func (c *controller) advance(ctx context.Context, t task, next step) {
 		r.path = c.tunnel.path
 		ctx = r.path.ctx
 	}
-	go func() {
-		r.next = c.agent.perform(ctx, t, do)
+	c.agent.pools[t].start(func() {
+		r.next = perform(ctx, do)
 		c.replies <- r
-	}()
+	})
 }
 
-// perform does some work once its task has a free slot.
-func (a *Agent) perform(ctx context.Context, t task, do work) step {
-	if slots := a.slots[t]; slots != nil {
-		if err := slots.Acquire(ctx, 1); err != nil {
-			return finish(err)
-		}
-		defer slots.Release(1)
+func perform(ctx context.Context, do work) step {
+	if err := ctx.Err(); err != nil {
+		return finish(err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
 	defer cancel()
