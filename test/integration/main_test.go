@@ -1,8 +1,8 @@
 // Package integration runs the built plugin through libcni, in real namespaces with real
 // packets. The network is drawn in package lab.
 //
-// Tests whose names start with TestTunnel run on both engines: natively on the userspace one,
-// and under make e2e in a virtual machine on the kernel's.
+// They run on the userspace engine. Under make e2e, those that test/e2e/kernel_test.go lists run
+// again on the kernel engine, in a virtual machine.
 package integration
 
 import (
