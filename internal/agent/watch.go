@@ -179,7 +179,8 @@ func (c *controller) announce() error {
 	if verdict != 0 {
 		t.wasUnanswered = true
 		c.agent.nodeChanged.raise() // iptables-legacy sends no notification.
-		c.agent.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", c.key.String(), "server", t.record.Tunnel().Choices.Server)
+		server := t.record.Tunnel().Choices.Server
+		c.agent.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", c.key.String(), "server", server)
 	}
 	c.agent.observe(c.key)
 	return nil

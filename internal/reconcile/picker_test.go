@@ -308,6 +308,17 @@ func TestCandidateKeepsOthersFromItsKey(t *testing.T) {
 	})
 }
 
+func TestCandidateDoesNotKeepItsOwnWorkloadFromItsKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newProvider(t, "a1x b2x")
+		a := p.mustAdd()
+		found := p.search(t.Context(), a)
+		require.NotNil(t, found)
+		defer found.Release()
+		require.NoError(t, a.FailOver(t.Context(), p.offer(), a.Path(), "sync --next"))
+	})
+}
+
 func TestSearchesSideBySideFindKeysOfTheirOwn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newProvider(t, "a1x b2x c3x d4y e5y f6y")

@@ -88,7 +88,7 @@ func (p *picker) probeServer(ctx context.Context, server spec.Server) *Candidate
 	}
 	claimCtx, cancel := context.WithTimeout(ctx, claimWait)
 	defer cancel()
-	unlock, err := p.lockClaim(claimCtx, &server)
+	unlock, err := p.lockForProbe(claimCtx, &server)
 	if err != nil {
 		return nil
 	}

@@ -36,6 +36,22 @@ func (d Dir) LockClaim(ctx context.Context, claim spec.KeyClaim) (lock io.Closer
 	return d.lockName(ctx, claim.String())
 }
 
+// MarkProbe shows, until mark is closed, that the lock of a claim is that of an attachment's handshake probe.
+func (d Dir) MarkProbe(ctx context.Context, claim spec.KeyClaim, key Key) (mark io.Closer, err error) {
+	return d.lockName(ctx, claim.String()+" "+key.String())
+}
+
+// IsProbing reports whether there is such a mark.
+func (d Dir) IsProbing(claim spec.KeyClaim, key Key) bool {
+	ended, end := context.WithCancel(context.Background())
+	end()
+	mark, err := d.MarkProbe(ended, claim, key)
+	if err == nil {
+		_ = mark.Close()
+	}
+	return errors.Is(err, ErrBusy)
+}
+
 // ClaimKey records a claim of the attachment's. Each has a folder of holders, so ADD takes as long on a full node as on an empty one.
 func (e *Entry) ClaimKey(claim spec.KeyClaim) error {
 	for _, name := range namesOf(claim) {

@@ -26,10 +26,14 @@ import (
 )
 
 const (
-	// Path and EpochPath are all that a gateway serves.
-	Path, EpochPath = "/v1/enrol", "/v1/epoch"
-	// EpochHeader has the answer at EpochPath. CounterHeader has the counter of an [OutdatedError].
-	EpochHeader, CounterHeader = "Keybridge-Epoch", "Keybridge-Counter"
+	// Path takes enrolments.
+	Path = "/v1/enrol"
+	// EpochPath answers with the header [EpochHeader].
+	EpochPath = "/v1/epoch"
+	// EpochHeader has the gateway's epoch.
+	EpochHeader = "Keybridge-Epoch"
+	// CounterHeader has the counter of an [OutdatedError].
+	CounterHeader = "Keybridge-Counter"
 	// MaxRequest is the limit of a request's body.
 	MaxRequest = 1 << 10
 )
