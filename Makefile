@@ -57,7 +57,8 @@ test: node tools
 
 ## race: the unit tests, and the agent and the gateway at work, under the race detector; needs a C compiler and root
 race: node tools
-	CGO_ENABLED=1 go test -race -count=1 ./cmd/... ./internal/... ./pkg/...
+	@# The tests of the webhook and of package health start no goroutine, and would take half of the time.
+	CGO_ENABLED=1 go test -race -count=1 $$(go list ./cmd/... ./internal/... ./pkg/... | grep -v -e 'webhook$$' -e '/health$$')
 	CGO_ENABLED=1 go build -race -o $(BUILD)/race/ ./cmd/keybridgectl ./cmd/keybridge-gateway
 	cp $(BIN)/keybridge $(BUILD)/race/
 	KEYBRIDGE_TEST_BIN=$(BUILD)/race go test -count=1 -parallel 4 ./test/integration \
