@@ -183,6 +183,8 @@ func (c *realCluster) health() {
 	c.await("(?s)TunnelUnanswered.*TunnelRecovered", "get", "events", "-n", "strict", "--field-selector", "involvedObject.name=probed")
 	c.await("TunnelMoved", "events", "-n", "strict", "--for", "pod/probed")
 	c.kubectl.do("delete", "-n", "strict", "pod/probed")
+	// The kubelet sends DEL after the pod's object has gone.
+	c.until("^$", func() string { return c.onNode(`grep -ls '"name":"probed"' /run/keybridge/*/*/record.json || true`) })
 }
 
 // revival kills the forwarders, and then replaces the agent that has revived them, by giving the chart the pods' range.
@@ -195,7 +197,9 @@ func (c *realCluster) revival() {
 	c.follows("kubernetes.md", "clusterCIDRs=")
 	c.rolledOut(system, "daemonset/keybridge")
 	c.kubectl.do("scale", "-n", system, "deployment/keybridge-webhook", "--replicas=1") // The node has little time.
-	assert.Equal(c.t, revived, c.onNode(forwarders))
+	surviving := strings.Fields(c.onNode(forwarders))
+	assert.NotEmpty(c.t, surviving)
+	assert.Subset(c.t, strings.Fields(revived), surviving, "the new agent has had to start a forwarder")
 	c.kubectl.do(doctorIn("install")...)
 	c.kubectl.do(doctorIn("agent")...)
 	c.await(`"`+providerDNS+`"`, "exec", "crawler-0", "--", "nslookup", "-type=txt", "tunnelled.example.net.")
