@@ -74,13 +74,15 @@ type Peer struct {
 	Timestamps Timestamps
 	// Handshake is when the last one was completed.
 	Handshake time.Time
-	Received  int64
+	// IsEstimated is set if the clock has gone back since then. Handshake is then a timestamp, which differs a little at each reading.
+	IsEstimated bool
+	Received    int64
 }
 
 // unanswered is the predicate: it says why the peer has completed no handshake after a time, or is zero if it has.
 func (p Peer) unanswered(since time.Time) Cause {
 	switch {
-	case p.Handshake.After(since):
+	case p.Handshake.After(since) && !p.IsEstimated:
 		return 0
 	case p.isRejected():
 		return Rejected

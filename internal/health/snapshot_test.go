@@ -47,3 +47,11 @@ func TestRoundTrip(t *testing.T) {
 	assert.Zero(t, one(Peer{Handshake: ago(60), Timestamps: Timestamps{Called: ago(1)}}).RoundTrip(), "it has not been answered")
 	assert.Zero(t, one(Peer{Handshake: ago(1), Timestamps: Timestamps{Called: ago(60)}}).RoundTrip(), "the peer has begun it")
 }
+
+func TestHandshakeFromBeforeTheClockWentBackIsNoAnswer(t *testing.T) {
+	for isEstimated, want := range map[bool]Verb{false: Answered, true: ForceHandshake} {
+		check := LivenessCheck{Since: ago(5), Deadline: now, Tries: 1}
+		action := check.Step(now, one(Peer{Handshake: ago(4.99), IsEstimated: isEstimated}))
+		assert.Equal(t, want, action.Verb)
+	}
+}

@@ -107,6 +107,7 @@ func (a *Attachment) snapshot(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device,
 		// The clock has gone back since. Left as it is, that handshake would count as the answer to each later one.
 		if peer.Handshake.After(time.Now()) {
 			peer.Handshake = peer.Timestamps.Replied
+			peer.IsEstimated = true
 		}
 		snapshot.Peers = append(snapshot.Peers, peer)
 	}

@@ -48,6 +48,8 @@ func (s *session) restartResolvers() {
 		systemd-run -u resolvers -p 'RuntimeDirectory=nscd avahi-daemon' -p 'ExecStartPre=touch ` + sockets + `' sleep 1000
 		systemctl start behind-vpn`)
 	const inside = `nsenter -t "$(systemctl show -P MainPID behind-vpn)" -n -m -r -w `
+	// systemctl returns before the service's process has entered its namespaces. Until then, nsenter would stay on the node.
+	s.do(`until grep -qa httpd "/proc/$(systemctl show -P MainPID behind-vpn)/cmdline"; do sleep 1; done`)
 	s.until(func() string {
 		if output, _ := s.try(inside + "curl -sS example.net"); !regexp.MustCompile(inTunnel).MatchString(output) {
 			return "the service has no tunnel: " + output
