@@ -40,13 +40,14 @@ func TestUpgradeOfThePackage(t *testing.T) {
 	h.sharePackage("released.deb", released+"/keybridge.deb")
 	h.step("boot", h.prepare)
 	h.step("the last release", func() {
-		h.do(`dpkg -i /mnt/released.deb; install -D -m 600 -t /etc/keybridge/secrets/default/vpn /mnt/vpn/*
+		h.do(`dpkg -i /mnt/released.deb
 			echo '{"runtimes": {"old": {"path": "keybridge-runc"}}}' >/etc/docker/daemon.json; systemctl reload docker
-			until docker info | grep -q 'Runtimes:.*old'; do sleep 1; done
-			docker run -d --init --restart always --runtime old --annotation keybridge/secret=vpn -p 8080:8080 busybox httpd -f -p 8080 -h /var/www`)
+			until docker info | grep -q 'Runtimes:.*old'; do sleep 1; done`)
 		h.followHosts()
 		h.do("ufw --force enable")
 		h.follow("programs.md", "enable --now behind-vpn")
+		h.do(`cd /etc/keybridge/secrets/default; install -D -m 600 -t .new /mnt/vpn/*; mv vpn.conf .new/; mv .new vpn
+			docker run -d --init --restart always --runtime old --annotation keybridge/secret=vpn -p 8080:8080 busybox httpd -f -p 8080 -h /var/www`)
 		h.follow("containers.md", "web.container")
 		h.ports = []int{portOfDocker, portOfUnit, portOfQuadlet}
 		h.requireWorking()
