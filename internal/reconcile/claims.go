@@ -24,7 +24,7 @@ func (a *Attachment) lockClaim(ctx context.Context, server *spec.Server) (unlock
 	if server.CanEnrol() {
 		return func() {}, nil // A ticket's key is made for this workload alone.
 	}
-	lock, err := a.Dir.LockClaim(ctx, server.KeyClaim())
+	lock, err := a.Dir.LockClaim(ctx, server.KeyClaim(), a.Record.Key)
 	if errors.Is(err, state.ErrBusy) {
 		return nil, errKeyInUse
 	}
@@ -39,27 +39,11 @@ func (a *Attachment) lockClaim(ctx context.Context, server *spec.Server) (unlock
 	return unlock, nil
 }
 
-// lockForProbe is [Attachment.lockClaim] for a handshake probe. The workload's own calls can still take the claim.
-func (a *Attachment) lockForProbe(ctx context.Context, server *spec.Server) (release func(), err error) {
-	unlock, err := a.lockClaim(ctx, server)
-	if err != nil || server.CanEnrol() {
-		return unlock, err
-	}
-	mark, err := a.Dir.MarkProbe(ctx, server.KeyClaim(), a.Record.Key)
-	if err != nil {
-		unlock()
-		return nil, err
-	}
-	return func() {
-		_ = mark.Close()
-		unlock()
-	}, nil
-}
-
 // claim records a free claim. The attachment holds it until it next commits or rolls back, and then if its tunnel uses it.
 func (a *Attachment) claim(ctx context.Context, server *spec.Server) error {
 	// The agent may have locked it for this very workload, and wait for the attachment's lock that this call has.
-	if a.Dir.IsProbing(server.KeyClaim(), a.Record.Key) && a.holdersOf(server) == nil {
+	isOwnProbe := a.Dir.HasLockedClaim(server.KeyClaim(), a.Record.Key)
+	if isOwnProbe && a.holdersOf(server) == nil {
 		return a.recordClaim(server)
 	}
 	unlock, err := a.lockClaim(ctx, server)

@@ -63,7 +63,7 @@ func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, err
 	// Replicas take turns. Side by side, each would find some of the claims locked, and so miss the fastest server.
 	turnCtx, cancel := context.WithTimeout(ctx, turnWait)
 	defer cancel()
-	if turn, err := a.Dir.LockClaim(turnCtx, spec.KeyClaim{Key: p.spec.Servers[0].PublicKey}); err == nil {
+	if turn, err := a.Dir.LockClaim(turnCtx, spec.KeyClaim{Key: p.spec.Servers[0].PublicKey}, a.Record.Key); err == nil {
 		defer turn.Close()
 	}
 	free := slices.DeleteFunc(p.inOrder(), func(server spec.Server) bool { return a.holdersOf(&server) != nil })
@@ -88,7 +88,7 @@ func (p *picker) probeServer(ctx context.Context, server spec.Server) *Candidate
 	}
 	claimCtx, cancel := context.WithTimeout(ctx, claimWait)
 	defer cancel()
-	unlock, err := p.lockForProbe(claimCtx, &server)
+	unlock, err := p.lockClaim(claimCtx, &server)
 	if err != nil {
 		return nil
 	}

@@ -46,26 +46,7 @@ func (a Announcement) SetVerdict(key Key, verdict uint8) error {
 }
 
 // Verdict returns what a running agent has set for an attachment, or zero.
-func (d Dir) Verdict(key Key) uint8 {
-	lock := d.agentLock(key.offset())
-	if lock.Type == unix.F_UNLCK {
-		return 0
-	}
-	return uint8(lock.Len)
-}
+func (d Dir) Verdict(key Key) uint8 { return uint8(d.lockLengthAt(agentFile, key.offset())) }
 
 // HasAgent reports whether an agent watches this state folder.
-func (d Dir) HasAgent() bool { return d.agentLock(0).Type != unix.F_UNLCK }
-
-func (d Dir) agentLock(offset int64) unix.Flock_t {
-	f, err := os.Open(filepath.Join(string(d), agentFile))
-	if err != nil {
-		return unix.Flock_t{Type: unix.F_UNLCK}
-	}
-	defer f.Close()
-	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1}
-	if err := unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock); err != nil {
-		return unix.Flock_t{Type: unix.F_UNLCK}
-	}
-	return lock
-}
+func (d Dir) HasAgent() bool { return d.lockLengthAt(agentFile, 0) != 0 }

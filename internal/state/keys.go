@@ -32,25 +32,17 @@ func namesOf(claim spec.KeyClaim) []string {
 }
 
 // LockClaim keeps everyone else from taking a claim until lock is closed. It tries once even if ctx has ended.
-func (d Dir) LockClaim(ctx context.Context, claim spec.KeyClaim) (lock io.Closer, err error) {
-	return d.lockName(ctx, claim.String())
+func (d Dir) LockClaim(ctx context.Context, claim spec.KeyClaim, holder Key) (lock io.Closer, err error) {
+	return d.lockName(ctx, claim.String(), holder.lockLength())
 }
 
-// MarkProbe shows, until mark is closed, that the lock of a claim is that of an attachment's handshake probe.
-func (d Dir) MarkProbe(ctx context.Context, claim spec.KeyClaim, key Key) (mark io.Closer, err error) {
-	return d.lockName(ctx, claim.String()+" "+key.String())
+// HasLockedClaim reports whether some call has locked a claim for that attachment.
+func (d Dir) HasLockedClaim(claim spec.KeyClaim, holder Key) bool {
+	return d.lockLengthAt(turnsFile, offsetOf(claim.String())) == holder.lockLength()
 }
 
-// IsProbing reports whether there is such a mark.
-func (d Dir) IsProbing(claim spec.KeyClaim, key Key) bool {
-	ended, end := context.WithCancel(context.Background())
-	end()
-	mark, err := d.MarkProbe(ended, claim, key)
-	if err == nil {
-		_ = mark.Close()
-	}
-	return errors.Is(err, ErrBusy)
-}
+// lockLength is the number of bytes that an attachment locks for a claim. Others can read that, and so tell whose the lock is.
+func (k Key) lockLength() int64 { return 1 + k.offset()/bytesPerKey%(1<<24) }
 
 // ClaimKey records a claim of the attachment's. Each has a folder of holders, so ADD takes as long on a full node as on an empty one.
 func (e *Entry) ClaimKey(claim spec.KeyClaim) error {

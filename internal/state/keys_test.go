@@ -60,7 +60,7 @@ func TestClaimOfFormat3Counts(t *testing.T) {
 func TestLockOfAClaimEndsWithItsProcess(t *testing.T) {
 	const variable = "KEYBRIDGE_TEST_LOCK_IN"
 	if dir := os.Getenv(variable); dir != "" {
-		lock, err := state.Dir(dir).LockClaim(t.Context(), claimAtX)
+		lock, err := state.Dir(dir).LockClaim(t.Context(), claimAtX, state.Key{ContainerID: "holder"})
 		require.NoError(t, err)
 		defer lock.Close()
 		_, _ = os.Stdout.WriteString("locked\n")
@@ -78,10 +78,13 @@ func TestLockOfAClaimEndsWithItsProcess(t *testing.T) {
 	line, _ := bufio.NewReader(output).ReadString('\n')
 	require.Equal(t, "locked\n", line)
 
+	assert.True(t, dir.HasLockedClaim(claimAtX, state.Key{ContainerID: "holder"}))
+	assert.False(t, dir.HasLockedClaim(claimAtX, state.Key{ContainerID: "another"}))
+
 	ended, cancel := context.WithCancel(t.Context())
 	cancel()
 	tryOnce := func(claim spec.KeyClaim) error {
-		lock, err := dir.LockClaim(ended, claim)
+		lock, err := dir.LockClaim(ended, claim, state.Key{})
 		if err != nil {
 			return err
 		}

@@ -23,11 +23,11 @@ var ErrBusy = errors.New("another call is still working on it")
 // TakeTurn keeps every other ADD and DEL of an attachment waiting until turn is closed. A DEL that finds no
 // folder has none to lock, and an ADD could otherwise begin beside it.
 func (d Dir) TakeTurn(ctx context.Context, key Key) (turn io.Closer, err error) {
-	return d.lockName(ctx, key.String())
+	return d.lockName(ctx, key.String(), 1)
 }
 
-// lockName locks one byte of an empty file, so it needs no room and leaves nothing behind when its process is killed.
-func (d Dir) lockName(ctx context.Context, name string) (io.Closer, error) {
+// lockName locks some bytes of an empty file, so it needs no room and leaves nothing behind when its process is killed.
+func (d Dir) lockName(ctx context.Context, name string, length int64) (io.Closer, error) {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return nil, unwritable(err)
 	}
@@ -35,12 +35,27 @@ func (d Dir) lockName(ctx context.Context, name string) (io.Closer, error) {
 	if err != nil {
 		return nil, unwritable(err)
 	}
-	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offsetOf(name), Len: 1}
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offsetOf(name), Len: length}
 	err = awaitLock(ctx, filepath.Join(string(d), name), func() error { return unix.FcntlFlock(f.Fd(), unix.F_OFD_SETLK, &lock) })
 	if err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
+}
+
+// lockLengthAt returns the length of the lock that covers a byte of one of the node's files, or zero if there is none.
+func (d Dir) lockLengthAt(file string, offset int64) int64 {
+	f, err := os.Open(filepath.Join(string(d), file))
+	if err != nil {
+		return 0
+	}
+	defer f.Close()
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Start: offset, Len: 1}
+	err = unix.FcntlFlock(f.Fd(), unix.F_OFD_GETLK, &lock)
+	if err != nil || lock.Type == unix.F_UNLCK {
+		return 0
+	}
+	return lock.Len
 }
 
 // bytesPerKey is how many bytes of a file stand for one attachment, for locks on them.
