@@ -74,7 +74,7 @@ func RunCommand[R any](c *config.Config, command, argument string) (reply R, err
 		g, err := open(c, slog.New(slog.DiscardHandler), 100*time.Millisecond)
 		if err == nil {
 			defer g.db.Close()
-			g.makeHub(spec.EngineKernel) // Only the kernel's link can be there without a gateway.
+			g.describeDevice(spec.EngineKernel) // Only the kernel's link can be there without a gateway.
 			var other net.Conn
 			conn, other = net.Pipe()
 			go g.answer(other)

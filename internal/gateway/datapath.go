@@ -24,11 +24,11 @@ import (
 
 // This file keeps the link and the table in line with the registry. Its callers hold the lock.
 
-// makeHub describes the WireGuard link, with the database's identity. It changes nothing on the machine.
-func (g *Gateway) makeHub(engine spec.Engine) {
+// describeDevice describes the WireGuard link, with the database's identity. It changes nothing on the machine.
+func (g *Gateway) describeDevice(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)
 	g.publicKey = enrol.Key(key.PublicKey())
-	g.hub = wireguard.NewHub(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
+	g.device = wireguard.NewGateway(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
 		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port,
 		Addresses: g.Addresses(config.OwnSlot),
 	})
@@ -110,7 +110,7 @@ func (g *Gateway) admit(changes []change) error {
 		return nil
 	}
 	g.hasNewcomers = g.hasNewcomers || len(joining) > 0
-	return g.hub.Change(g.peersOf(keyed...), retired...)
+	return g.device.Change(g.peersOf(keyed...), retired...)
 }
 
 // restore brings back whatever is missing, and returns what that was. Unless thorough is set, it takes
@@ -125,7 +125,7 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 		}
 		parts = append(parts, partTable)
 	}
-	some, err := g.hub.Restore()
+	some, err := g.device.Restore()
 	parts = append(parts, some...)
 	if err != nil {
 		return parts, err
@@ -151,7 +151,7 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	if err := g.acceptGaps(); err != nil {
 		return parts, err
 	}
-	found, changed, err := g.hub.SetPeers(g.peersOf(g.pick(g.carries)...))
+	found, changed, err := g.device.SetPeers(g.peersOf(g.pick(g.carries)...))
 	if changed {
 		parts = append(parts, datapath.PartPeers)
 	}
@@ -209,7 +209,7 @@ func (g *Gateway) end(why func(*lease) string, leases []*lease, tickets ...strin
 			g.vacate(l, why(l))
 		}
 	}
-	if !g.serving && !g.hub.Outlived() {
+	if !g.serving && !g.device.Outlived() {
 		return err
 	}
 	_, restoreErr := g.restore(true)
@@ -233,7 +233,7 @@ func (g *Gateway) age(by time.Duration) error {
 
 // removeDatapath removes the link first, so that it never exists without the rules and the table that confine it.
 func (g *Gateway) removeDatapath() error {
-	if err := g.hub.Remove(); err != nil {
+	if err := g.device.Remove(); err != nil {
 		return err
 	}
 	differences, err := routing.Fence{Link: g.Link}.Compare()

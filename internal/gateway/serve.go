@@ -36,7 +36,7 @@ type Gateway struct {
 
 	mu sync.Mutex
 	*registry
-	hub       *wireguard.Hub
+	device    *wireguard.Gateway
 	table     *firewall.Gateway
 	publicKey enrol.Key
 	// serving is false for a command that has found no gateway running.
@@ -119,7 +119,7 @@ func (s Server) Run(ctx context.Context) error {
 	if err := g.adoptIdentity(); err != nil {
 		return err
 	}
-	g.makeHub(engine)
+	g.describeDevice(engine)
 	g.serving = true
 	g.path = s.Path
 	g.seen = text

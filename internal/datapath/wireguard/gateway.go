@@ -19,22 +19,22 @@ import (
 
 const hubMTU = 1500 - spec.Overhead
 
-// Hub is a gateway's link, in this process's namespace: one key, a fixed port, and a peer for each lease.
+// Gateway is a gateway's link, in this process's namespace: one key, a fixed port, and a peer for each lease.
 // The kernel's outlives the process.
-type Hub struct {
+type Gateway struct {
 	link     Link
 	embedded *worker.Embedded
 }
 
-// NewHub touches nothing. Of the server it takes the key, the port, and the addresses with their subnets.
-func NewHub(name, owner string, engine spec.Engine, server spec.Server) *Hub {
+// NewGateway touches nothing. Of the server it takes the key, the port, and the addresses with their subnets.
+func NewGateway(name, owner string, engine spec.Engine, server spec.Server) *Gateway {
 	tunnel := &spec.Tunnel{Spec: &spec.Spec{Link: name, Servers: []spec.Server{server}}, Choices: spec.Choices{Engine: engine, MTU: hubMTU}}
-	return &Hub{link: Link{NS: netns.Own(), Tunnel: tunnel, Owner: owner}}
+	return &Gateway{link: Link{NS: netns.Own(), Tunnel: tunnel, Owner: owner}}
 }
 
 // find returns the link, or nil. One that a kill has left without its label has no address yet.
-func (h *Hub) find() (netlink.Link, error) {
-	l := &h.link
+func (g *Gateway) find() (netlink.Link, error) {
+	l := &g.link
 	link, err := l.NS.Link(l.Spec.Link)
 	if link == nil {
 		return nil, err
@@ -47,29 +47,29 @@ func (h *Hub) find() (netlink.Link, error) {
 }
 
 // Restore makes the link with its addresses and routes, and returns the parts that were not right.
-func (h *Hub) Restore() (parts []datapath.Part, err error) {
-	l := &h.link
-	link, err := h.find()
+func (g *Gateway) Restore() (parts []datapath.Part, err error) {
+	l := &g.link
+	link, err := g.find()
 	if err != nil {
 		return nil, err
 	}
 	if link == nil || link.Type() != l.engine().linkType() {
-		if err := h.create(); err != nil {
+		if err := g.create(); err != nil {
 			return nil, fmt.Errorf("cannot make the link %s: %w", l.Spec.Link, err)
 		}
 		parts = append(parts, datapath.PartLink)
 	}
-	changed, err := datapath.Converge(l.CompareSettings, l.CompareAddresses, h.compareRoutes)
+	changed, err := datapath.Converge(l.CompareSettings, l.CompareAddresses, g.compareRoutes)
 	parts = append(parts, changed...)
-	if h.embedded != nil && len(parts) > 0 {
-		h.embedded.FollowMTU()
+	if g.embedded != nil && len(parts) > 0 {
+		g.embedded.FollowMTU()
 	}
 	return parts, err
 }
 
-func (h *Hub) create() error {
-	l := &h.link
-	err := h.Remove()
+func (g *Gateway) create() error {
+	l := &g.link
+	err := g.Remove()
 	if err != nil {
 		return err
 	}
@@ -82,13 +82,13 @@ func (h *Hub) create() error {
 	}
 	embedded, err := worker.Embed(fd, l.Server().ListenPort)
 	if err == nil {
-		h.embedded = embedded
+		g.embedded = embedded
 	}
 	return err
 }
 
-func (h *Hub) compareRoutes() (differences datapath.Differences, _ error) {
-	l := &h.link
+func (g *Gateway) compareRoutes() (differences datapath.Differences, _ error) {
+	l := &g.link
 	link, err := l.netlink()
 	if err != nil {
 		return nil, err
@@ -114,15 +114,15 @@ func (h *Hub) compareRoutes() (differences datapath.Differences, _ error) {
 // Peers maps each public key to its addresses.
 type Peers map[wgtypes.Key][]netip.Prefix
 
-func (h *Hub) configure(config wgtypes.Config) error {
-	if h.embedded != nil {
-		return h.embedded.Configure(config)
+func (g *Gateway) configure(config wgtypes.Config) error {
+	if g.embedded != nil {
+		return g.embedded.Configure(config)
 	}
-	return kernel{&h.link}.configure(config)
+	return kernel{&g.link}.configure(config)
 }
 
 // Change adds peers and removes others, in a time that does not depend on how many there are.
-func (h *Hub) Change(add Peers, remove ...wgtypes.Key) error {
+func (g *Gateway) Change(add Peers, remove ...wgtypes.Key) error {
 	var config wgtypes.Config
 	for key, addresses := range add {
 		peer := wgtypes.PeerConfig{PublicKey: key, ReplaceAllowedIPs: true}
@@ -134,26 +134,26 @@ func (h *Hub) Change(add Peers, remove ...wgtypes.Key) error {
 	for _, key := range remove {
 		config.Peers = append(config.Peers, wgtypes.PeerConfig{PublicKey: key, Remove: true})
 	}
-	return h.configure(config)
+	return g.configure(config)
 }
 
 // SetPeers gives the device its key, its port and just these peers, whose addresses are sorted. It
 // leaves the sessions of those that are right, and returns all as it has found them.
-func (h *Hub) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err error) {
-	device := kernel{&h.link}.device
-	if h.embedded != nil {
-		device = h.embedded.Device
+func (g *Gateway) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err error) {
+	device := kernel{&g.link}.device
+	if g.embedded != nil {
+		device = g.embedded.Device
 	}
 	d, err := device()
 	if err != nil {
 		return nil, false, err
 	}
-	server := h.link.Server()
+	server := g.link.Server()
 	present := peersOf(d)
 	add := Peers{}
-	changed = d.PublicKey.String() != server.PublicKey || h.link.needsOtherPort(d)
+	changed = d.PublicKey.String() != server.PublicKey || g.link.needsOtherPort(d)
 	if changed {
-		err := h.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))})
+		err := g.configure(wgtypes.Config{PrivateKey: new(key(server.PrivateKey.Reveal())), ListenPort: new(int(server.ListenPort))})
 		if err != nil {
 			return nil, true, fmt.Errorf("cannot give the link its key and the port %d: %w", server.ListenPort, err)
 		}
@@ -167,24 +167,24 @@ func (h *Hub) SetPeers(wanted Peers) (found []wgtypes.Peer, changed bool, err er
 	if len(add)+len(present) == 0 {
 		return d.Peers, changed, nil
 	}
-	return d.Peers, true, h.Change(add, slices.Collect(maps.Keys(present))...)
+	return d.Peers, true, g.Change(add, slices.Collect(maps.Keys(present))...)
 }
 
 // Remove takes the link away, if there is one.
-func (h *Hub) Remove() error {
-	if h.embedded != nil {
-		h.embedded.Close()
-		h.embedded = nil
+func (g *Gateway) Remove() error {
+	if g.embedded != nil {
+		g.embedded.Close()
+		g.embedded = nil
 	}
-	link, err := h.find()
+	link, err := g.find()
 	if link == nil {
 		return err
 	}
-	return h.link.NS.Netlink.LinkDel(link)
+	return g.link.NS.Netlink.LinkDel(link)
 }
 
 // Outlived reports whether an earlier process has left the link behind, still carrying.
-func (h *Hub) Outlived() bool {
-	link, _ := h.find()
+func (g *Gateway) Outlived() bool {
+	link, _ := g.find()
 	return link != nil && link.Type() == kernel{}.linkType()
 }
