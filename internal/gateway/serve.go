@@ -71,7 +71,7 @@ type Gateway struct {
 	blockedReads atomic.Int32
 }
 
-// open leaves out the hub, since the identity may still change.
+// open leaves out the device, since the identity may still change.
 func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
 	g = &Gateway{
 		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, epoch: newEpoch(),
