@@ -109,7 +109,7 @@ e2e-cgroups:
 peers: build tools dist $(LAST)/keybridge.deb
 	scripts/build-peers.sh
 	go test -count=1 -tags peers -run Upgrade ./test/integration
-	scripts/in-cgroup.sh go test -count=1 -timeout 60m -tags e2e,peers -run 'Peers|Upgrade' ./test/e2e
+	scripts/in-cgroup.sh go test -count=1 -timeout 90m -tags e2e,peers -run 'Peers|Upgrade|HostSharesOneKey' ./test/e2e
 
 # The last release's source. The stamp has its commit in its name, so a new RELEASE replaces the folder.
 LAST_SOURCE := $(LAST)/.$(RELEASE)

@@ -71,6 +71,7 @@ func (c *cli) explain() *cobra.Command {
 	flags.StringVar(&f.id.Workload, "workload", "", "the same for {workload}")
 	flags.StringVar(&f.id.Group, "group", "", "the same for {group}")
 	flags.StringVar(&f.id.Index, "index", "", "the same for {index}")
+	flags.StringVar(&f.id.Node, "node", "", "the same for {node}")
 	flags.BoolVar(&f.fetch, "fetch", false, "read the secret too, and show the tunnel without its keys")
 	return cmd
 }
@@ -154,6 +155,7 @@ func (f explainFlags) load(path string) (*config.Config, error) {
 	c := network.Config
 	if f.id != (identity.Identity{}) {
 		f.id.Namespace = cmp.Or(f.id.Namespace, "default")
+		f.id.Node = cmp.Or(f.id.Node, identity.Hostname())
 		c.Orchestrator = identity.Fixed(f.id)
 	}
 	if len(f.annotations) > 0 {

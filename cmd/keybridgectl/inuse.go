@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/runner/oci"
@@ -18,11 +19,12 @@ import (
 func (c *cli) inUse() *cobra.Command {
 	return &cobra.Command{
 		Use: "check-unused", Short: "Fail while a workload needs keybridge in order to stop", Hidden: true, Args: cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			hub.Collect(cmd.Context(), c.node(), nil, "")
 			reports, _ := reconcile.Inspect(c.dir(), resolve.Missing) // An unreadable folder is no reason to keep the package.
 			var names []string
 			for _, r := range reports {
-				if !r.Has(reconcile.FlagGone) && !r.Has(reconcile.FlagDamaged) {
+				if !r.Has(reconcile.FlagGone) && !r.Has(reconcile.FlagDamaged) && !r.IsHub() {
 					names = append(names, cmp.Or(workloadOf(r), r.ContainerID))
 				}
 			}

@@ -70,7 +70,7 @@ func run() int {
 		"the networks' stateDir; without root, $XDG_RUNTIME_DIR/keybridge")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
 	root.AddCommand(c.run(), c.exec(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(), c.setup(),
-		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse())
+		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse(), c.keepHubsOnNode())
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
 	"github.com/keybridge-cni/keybridge/internal/fault"
@@ -19,6 +20,12 @@ import (
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
 )
 
+// A switchValue is shown in the help as a flag without a value.
+type switchValue struct{ pflag.Value }
+
+func (switchValue) Type() string     { return "bool" }
+func (switchValue) IsBoolFlag() bool { return true }
+
 // runnerFlags gives cmd the flags that run and up share. The function returned checks them and fills in o.
 func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 	flags := cmd.Flags()
@@ -26,6 +33,12 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 	for _, setting := range settings.All() {
 		if setting.Name != settings.Secret {
 			given[setting.Name] = flags.StringArray(string(setting.Name), nil, setting.Help)
+		}
+		if setting.IsSwitch {
+			flag := flags.Lookup(string(setting.Name))
+			flag.Value = switchValue{flag.Value}
+			flag.NoOptDefVal = "true"
+			flag.DefValue = "false"
 		}
 	}
 	publish := flags.StringArrayP("publish", "p", nil,

@@ -101,6 +101,7 @@ func (d details) table() (rows output.Table) {
 	add("ticket", t.Ticket)
 	add("endpoint", endpointOf(t))
 	add("engine", string(t.Engine))
+	add("hub", t.Hub)
 	add("public key", t.PublicKey)
 	add("tunnel address", output.Commas(t.Addresses))
 	add("MTU", fmt.Sprint(t.MTU))

@@ -28,7 +28,7 @@ const defaultConcurrency, defaultInterval = 8, 5 * time.Minute
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
 func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
 	concurrency := cmd.Flags().Int("concurrency", defaultConcurrency, "how many attachments to work on at once")
-	noRevive := cmd.Flags().Bool("no-revive", podServer() != "" && os.Getenv("KEYBRIDGE_REVIVE") != "true",
+	noRevive := cmd.Flags().Bool("no-revive", !mayRevive(),
 		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, "+
 			"unless KEYBRIDGE_REVIVE is true)")
 	cmd.Args = func(*cobra.Command, []string) error {
@@ -41,6 +41,9 @@ func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
 		return &agent.Syncer{Dir: c.dir(), Log: c.logger(), Concurrency: *concurrency, NoRevive: *noRevive}
 	}
 }
+
+// mayRevive is false in a pod that the chart has not made privileged.
+func mayRevive() bool { return podServer() == "" || os.Getenv("KEYBRIDGE_REVIVE") == "true" }
 
 func (c *cli) logger() *slog.Logger {
 	if c.json {
@@ -127,11 +130,12 @@ func (c *cli) collect(ctx context.Context) (outcomes []agent.Outcome) {
 	return outcomes
 }
 
-// restoreNode puts back the node's rules for the namespaces of run and up.
+// restoreNode puts back what the hubs, and the namespaces of run and up, need on the node.
 func (c *cli) restoreNode(ctx context.Context) (outcomes []agent.Outcome) {
 	if podServer() != "" {
-		return nil
+		return c.keepHubsFromPod(ctx)
 	}
+	outcomes = c.keepHubs(ctx)
 	for _, lack := range runner.Restore(ctx, c.dir()) {
 		outcome := agent.Outcome{Key: lack.Key, Changed: []string{}, Problem: fault.Message(lack.Err)}
 		for _, part := range lack.Parts {

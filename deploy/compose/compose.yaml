@@ -1,7 +1,7 @@
 # With gluetun, this took a privileged service with the key in it, and network_mode: service:gluetun.
 # Here the key is /etc/keybridge/secrets/default/vpn.conf on the node, and no container can read it.
 services:
-  # Give each service that needs a tunnel these lines, and a key of its own. Do not use network_mode: service:app,
+  # Give each service that needs a tunnel these lines. Those with one file share it. Do not use network_mode: service:app,
   # which leaves a service without a network whenever app restarts.
   app:
     image: busybox

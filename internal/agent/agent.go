@@ -174,6 +174,13 @@ func (a *Agent) forget(key state.Key) bool {
 	return true
 }
 
+// inboxOf returns nil for an attachment without a controller.
+func (a *Agent) inboxOf(key state.Key) *inbox {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.inboxes[key]
+}
+
 func (a *Agent) allInboxes() []*inbox {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -183,6 +190,9 @@ func (a *Agent) allInboxes() []*inbox {
 func (a *Agent) serves(key state.Key) bool { return a.Serves == nil || a.Serves(key) }
 
 func (a *Agent) observe(key state.Key) {
+	if key.IsHub() {
+		a.tellMembers(key, func(e *events) { e.hubChanged = true })
+	}
 	if a.Observe != nil {
 		a.Observe(key)
 	}

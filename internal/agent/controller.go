@@ -159,6 +159,9 @@ func (c *controller) handleEvents(e *events) {
 	if c.tunnel == nil {
 		return
 	}
+	if e.hubChanged {
+		c.followHub()
+	}
 	if e.packetPassed {
 		c.tunnel.isWoken = true
 		c.schedule(taskWatch, 0)

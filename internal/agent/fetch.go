@@ -7,8 +7,11 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/store"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -25,7 +28,7 @@ type fetched struct {
 	// offer has no proposal if the secret cannot be had or used. err then says why.
 	offer reconcile.Offer
 	err   error
-	// deleted is set when err says that the secret is gone for good.
+	// deleted is set when err says that the secret is gone for good, or that a member has lost the right to it.
 	deleted bool
 }
 
@@ -57,14 +60,20 @@ func (s *Syncer) hurriedCompleter() *resolve.Completer {
 	}
 }
 
-// fetch makes an offer of the applied revision's secret and settings.
+// fetch makes an offer of the applied revision's secret and settings. A hub's settings are those that its members have now.
 func (s *Syncer) fetch(ctx context.Context, r *state.Record, longestLookUp time.Duration) (f fetched) {
 	applied := r.Applied
 	completer := s.hurriedCompleter()
 	f.offer.Completer = completer
+	merged := applied.Settings
+	var members state.Members
+	if r.IsHub() {
+		members, f.err = s.Dir.Members(r.Key)
+		merged = members.Settings()
+	}
 	c, clientErr := s.client(applied.Secret)
-	values, valuesErr := applied.Settings.Values()
-	f.err = errors.Join(clientErr, valuesErr)
+	values, valuesErr := merged.Values()
+	f.err = errors.Join(f.err, clientErr, valuesErr)
 	if f.err != nil {
 		return f
 	}
@@ -72,31 +81,55 @@ func (s *Syncer) fetch(ctx context.Context, r *state.Record, longestLookUp time.
 	completer.LookUpTimeout = min(c.Timeout, longestLookUp)
 	completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
 
-	item, deleted, err := c.fetch(ctx, r)
-	if item.Unfinished != "" && !s.Force {
-		err = fault.New(fault.TryAgain, "%q is still being written: close it, or run keybridgectl sync --force", item.Unfinished)
-	}
+	read, err := s.read(ctx, c, r, members)
 	var proposal *spec.Proposal
 	if err == nil {
-		proposal, _, err = c.Propose(applied.Tunnel.Spec.Link, item, values)
+		proposal, err = s.propose(c, r, read.item, values, members)
 	}
 	if err != nil {
 		f.err = resolve.AboutSecret(applied.Secret.Name, err)
-		f.deleted = deleted
+		f.deleted = read.isLost || errors.Is(err, errOtherKey)
 		return f
 	}
-	if applied.Tunnel.Spec.ShutsDockerResolver {
-		proposal.ShutDockerResolver()
-	}
-	secret := *applied.Secret
-	secret.Version = item.Version
-	secret.Folder = item.Folder
-	secret.Mark = item.Mark
+	proposal.Spec.AllowsSharedKey = applied.Tunnel.Spec.AllowsSharedKey
 	f.offer.Wanted = reconcile.Wanted{
-		Inputs: state.Inputs{Settings: applied.Settings, Secret: &secret}, Proposal: proposal,
-		AllowsNarrower: s.AllowNarrower, AcceptsCutOff: s.Force,
+		Inputs: state.Inputs{Settings: merged, Secret: read.secret}, Proposal: proposal, AcceptsCutOff: s.Force,
+		// Each member lets go for itself. If the hub did, they all would.
+		AllowsNarrower: s.AllowNarrower && !r.IsHub(),
 	}
 	return f
+}
+
+func (s *Syncer) read(ctx context.Context, c *client, r *state.Record, members state.Members) (read reading, err error) {
+	switch {
+	case r.IsHub():
+		read, err = s.fetchForHub(ctx, c, r, members)
+	case r.Tunnel().Spec.IsMember():
+		read, err = c.fetchForMember(ctx, r)
+	default:
+		read, err = c.fetch(ctx, r.Applied.Secret, r.Status.Revoked)
+	}
+	if file := read.item.Unfinished; file != "" && !s.Force {
+		err = fault.New(fault.TryAgain, "%q is still being written: close it, or run keybridgectl sync --force", file)
+	}
+	return read, err
+}
+
+func (s *Syncer) propose(
+	c *client, r *state.Record, item store.Item, values settings.Values, members state.Members,
+) (*spec.Proposal, error) {
+	applied := r.Tunnel().Spec
+	switch {
+	case r.IsHub():
+		return hub.Propose(&c.Lookup, item, members)
+	case applied.IsMember():
+		return s.proposeMember(c, r, item, values)
+	}
+	p, _, err := c.Propose(applied.Link, item, values)
+	if err == nil && applied.ShutsDockerResolver {
+		p.ShutDockerResolver()
+	}
+	return p, err
 }
 
 // A pendingFetch runs beside the jobs of an outage, which share it. Its result may be read once done is closed.

@@ -69,8 +69,8 @@ func TestSecretIsDeletedOnlyIfItStaysAway(t *testing.T) {
 				}
 				return nil
 			})
-			_, got, err := c.fetch(t.Context(), readyRecord())
-			assert.Equal(t, deleted, got)
+			got, err := c.fetch(t.Context(), readyRecord().Applied.Secret, false)
+			assert.Equal(t, deleted, got.isLost)
 			assert.Equal(t, deleted, err != nil)
 		})
 	}
@@ -84,7 +84,7 @@ func TestHungStoreIsGivenUpForAWhile(t *testing.T) {
 		})
 		fetchTakes := func() time.Duration {
 			began := time.Now()
-			_, _, err := c.fetch(t.Context(), readyRecord())
+			_, err := c.fetch(t.Context(), readyRecord().Applied.Secret, false)
 			require.ErrorContains(t, err, "no answer")
 			return time.Since(began)
 		}

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
@@ -12,6 +13,8 @@ import (
 // events is what has happened to an attachment since its controller last read its inbox. Repeats of an event count as one.
 type events struct {
 	recordChanged, namespaceChanged bool
+	// hubChanged is for a member, whose hub has a new record or verdict.
+	hubChanged bool
 	// packetPassed ends the idle time of a tunnel.
 	packetPassed bool
 	// needsRepair and needsSync ask for those tasks.
@@ -27,6 +30,8 @@ type events struct {
 // An inbox is the only way into a controller. Posting to it never waits.
 type inbox struct {
 	ready signal
+	// probePassed is the one thing that goes the other way: the controller publishes it for the status ports.
+	probePassed atomic.Bool
 
 	mu     sync.Mutex
 	events *events

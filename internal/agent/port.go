@@ -17,6 +17,10 @@ func (c *controller) keepPort() work {
 	if !applied.Spec.Forward.Wanted {
 		return nil
 	}
+	if applied.Spec.IsMember() {
+		c.schedulePortHook() // Its hub has the lease.
+		return nil
+	}
 	if p.lease == nil {
 		p.lease = newLease(applied.Choices.Forwarded, time.Unix(r.Status.LeaseEnds, 0))
 	}
@@ -33,11 +37,18 @@ func (c *controller) keepPort() work {
 		return func() (work, error) {
 			p.lease = &l
 			c.schedule(taskPort, time.Until(l.due))
-			if l.port().Public != 0 && c.jobs[taskPortHook].failures == 0 {
-				c.schedule(taskPortHook, 0)
+			if l.port().Public != 0 {
+				c.schedulePortHook()
 			}
 			return nil, err
 		}
+	}
+}
+
+// schedulePortHook leaves a hook that has failed to its own retries.
+func (c *controller) schedulePortHook() {
+	if c.jobs[taskPortHook].failures == 0 {
+		c.schedule(taskPortHook, 0)
 	}
 }
 

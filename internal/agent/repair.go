@@ -17,7 +17,7 @@ const nodeSettleTime = 500 * time.Millisecond
 func (c *controller) repair() work {
 	a, key := c.agent, c.key
 	return func(ctx context.Context) step {
-		needsSync, err := a.restore(ctx, key)
+		needsSync, err := a.repair(ctx, key)
 		return func() (work, error) {
 			if needsSync {
 				a.observe(key)
@@ -28,7 +28,7 @@ func (c *controller) repair() work {
 	}
 }
 
-func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err error) {
+func (a *Agent) repair(ctx context.Context, key state.Key) (needsSync bool, err error) {
 	attachment := a.attachment(key)
 	defer attachment.Close()
 	// The change that the kernel has reported may be another call's, and is then over once that unlocks.
@@ -41,7 +41,7 @@ func (a *Agent) restore(ctx context.Context, key state.Key) (needsSync bool, err
 		return false, err
 	}
 	interrupted := r.Pending != nil
-	err = attachment.Restore(context.WithoutCancel(ctx))
+	err = restore(context.WithoutCancel(ctx), attachment)
 	a.logChanges(key, attachment.Changes.Words())
 	if attachment.Changes.Has(datapath.PartMasquerade) {
 		a.reviveFlows(flowsOf(attachment))

@@ -128,8 +128,8 @@ func (a *Agent) isCurrent(ctx context.Context, r *state.Record) bool {
 		return false
 	}
 	t := r.Tunnel()
-	if t.Server().Ticket.ID != "" {
-		return false // Each sync renews its lease.
+	if t.Server().Ticket.ID != "" || r.IsHub() {
+		return false // Each sync renews a ticket's lease, and takes a hub's settings from its members.
 	}
 	c, err := a.client(r.Applied.Secret)
 	if err != nil || !c.isUnchanged(ctx, r.Applied.Secret) {

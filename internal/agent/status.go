@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/net/netutil"
@@ -34,8 +33,6 @@ const (
 type statusPort struct {
 	port   uint16
 	server *http.Server
-	// probePassed is published by the controller, for the server's goroutines.
-	probePassed atomic.Bool
 }
 
 func (s *statusPort) stop() {
@@ -69,7 +66,7 @@ func (c *controller) openStatus() error {
 	if err != nil {
 		return err
 	}
-	server := statusServer(c.agent.Dir, c.key, &s.probePassed)
+	server := c.agent.statusServer(c.key)
 	s.port = port
 	s.server = server
 	limited := pacedListener{netutil.LimitListener(listener, statusConnections), rate.NewLimiter(statusPerSecond, statusPerSecond)}
@@ -138,15 +135,20 @@ func cached[T any](read func() T) func() T {
 	}
 }
 
-func statusServer(dir state.Dir, key state.Key, probePassed *atomic.Bool) *http.Server {
+func (a *Agent) statusServer(key state.Key) *http.Server {
+	dir := a.Dir
 	problem := cached(func() string {
 		r, _ := dir.Load(key) // One that cannot be read counts as dead.
-		return problemOf(reconcile.ConditionOf(dir, r))
+		text := problemOf(reconcile.ConditionOf(dir, r))
+		if text == "" && !a.hasPassedProbe(dir.Carrier(r).Key) {
+			return "unanswered: its probe has not succeeded yet"
+		}
+		return text
 	})
 	publicPort := cached(func() (port uint16) {
 		r, _ := dir.Load(key)
 		if isWatched(r) {
-			port, _ = reconcile.PublicPort(r, time.Now())
+			port, _ = reconcile.PublicPort(dir, r, time.Now())
 		}
 		return port
 	})
@@ -166,11 +168,7 @@ func statusServer(dir state.Dir, key state.Key, probePassed *atomic.Bool) *http.
 		fmt.Fprintf(w, `{"port":%d}`+"\n", publicPort())
 	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		text := problem()
-		if text == "" && !probePassed.Load() {
-			text = "unanswered: its probe has not succeeded yet"
-		}
-		if text != "" {
+		if text := problem(); text != "" {
 			http.Error(w, "the tunnel is "+text, http.StatusServiceUnavailable)
 			return
 		}
@@ -184,13 +182,18 @@ func statusServer(dir state.Dir, key state.Key, probePassed *atomic.Bool) *http.
 	return server
 }
 
+func (a *Agent) hasPassedProbe(key state.Key) bool {
+	in := a.inboxOf(key)
+	return in != nil && in.probePassed.Load()
+}
+
 // problemOf says what is wrong with a tunnel, and nothing about the node.
 func problemOf(c reconcile.Condition, err error) string {
 	switch {
 	case err != nil || c.Dead:
 		return "dead"
 	case c.Revoked:
-		return "cut: its secret has been deleted"
+		return "cut: its secret has been deleted, or the workload may no longer read it"
 	case c.Unanswered != 0:
 		return "unanswered: " + c.Unanswered.String()
 	case !c.Snapshot.HasAnswered():

@@ -72,11 +72,19 @@ func (s *Syncer) closeUnusedSince(ctx context.Context, since time.Time) {
 	}
 }
 
-// fetch asks again while a secret seems to have been deleted. deleted is set once err is sure to say so.
-func (c *client) fetch(ctx context.Context, r *state.Record) (item store.Item, deleted bool, err error) {
-	secret := r.Applied.Secret
+// A reading is what a store has returned for a secret.
+type reading struct {
+	secret *state.Secret
+	item   store.Item
+	// isLost is set beside an error that must cut the tunnel.
+	isLost bool
+}
+
+// fetch asks again while a secret seems to have been deleted, unless its tunnel has been revoked already.
+func (c *client) fetch(ctx context.Context, secret *state.Secret, isRevoked bool) (_ reading, err error) {
+	var item store.Item
 	tries := uint(deletedTries)
-	if r.Status.Revoked {
+	if isRevoked {
 		tries = 1
 	}
 	pauses := &backoff.ExponentialBackOff{InitialInterval: firstDeletedPause, Multiplier: 2, MaxInterval: time.Second}
@@ -87,7 +95,7 @@ func (c *client) fetch(ctx context.Context, r *state.Record) (item store.Item, d
 		}
 		return struct{}{}, nil
 	}, backoff.WithBackOff(pauses), backoff.WithMaxTries(tries))
-	return item, errors.Is(stillGone, store.ErrGone), err
+	return reading{secret.Of(item), item, errors.Is(stillGone, store.ErrGone)}, err
 }
 
 // isUnchanged is false too where the store does not say.

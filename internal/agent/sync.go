@@ -95,7 +95,15 @@ func (s *Syncer) Next(ctx context.Context, keys []state.Key) []Outcome {
 	return s.visitAll(ctx, keys, (*visit).failOver)
 }
 
+// visitAll begins with the hubs, since their members follow them.
 func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, do action) []Outcome {
+	hubs, others := s.withHubs(keys)
+	outcomes := append(s.visitEach(ctx, hubs, do), s.visitEach(ctx, others, do)...)
+	s.forgetUntranslated(outcomes)
+	return outcomes
+}
+
+func (s *Syncer) visitEach(ctx context.Context, keys []state.Key, do action) []Outcome {
 	outcomes := make([]Outcome, len(keys))
 	var group errgroup.Group
 	group.SetLimit(s.Concurrency)
@@ -106,20 +114,20 @@ func (s *Syncer) visitAll(ctx context.Context, keys []state.Key, do action) []Ou
 		})
 	}
 	_ = group.Wait()
-	s.forgetUntranslated(outcomes)
 	return outcomes
 }
 
 func (s *Syncer) gateways() enrol.Client { return cmp.Or[enrol.Client](s.gatewayClient, enrol.HTTPS{}) }
 
-func (s *Syncer) node() reconcile.Node {
+// Node returns the surroundings of each attachment.
+func (s *Syncer) Node() reconcile.Node {
 	return reconcile.Node{
 		Dir: s.Dir, Log: s.Log, LockTimeout: lockTimeout, WorkerTimeout: workerTimeout, NoRevive: s.NoRevive, OpenDatapath: s.openDatapath,
 	}
 }
 
 func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
-	node := s.node()
+	node := s.Node()
 	node.Log = s.Log.With("attachment", key.String())
 	return &reconcile.Attachment{Node: node}
 }
@@ -186,6 +194,8 @@ func (v *visit) settle(ctx context.Context, do action) (skipped string, err erro
 	switch {
 	case r.Phase == state.Releasing:
 		return "", v.finishDel(ctx, "finished its DEL")
+	case v.Datapath == nil && r.IsHub():
+		return "", errors.New("its namespace is gone: run keybridgectl sync on the node")
 	case v.Datapath == nil && r.Delegate == nil && r.Phase == state.Ready:
 		// It holds no lease, and a runtime whose chain has lost keybridge sends it no DEL.
 		return "", v.finishDel(ctx, "removed it, since its namespace is gone")
@@ -196,6 +206,8 @@ func (v *visit) settle(ctx context.Context, do action) (skipped string, err erro
 		return "", errors.Join(stopped, v.Restore(ctx))
 	case r.Tunnel() == nil:
 		return "", v.Restore(ctx)
+	case r.Tunnel().Spec.IsMember():
+		return "", v.follow(ctx) // Its health and its servers are its hub's.
 	}
 	return "", do(v, ctx)
 }

@@ -27,6 +27,8 @@ type tunnel struct {
 	path      *path
 	secret    subscription
 	status    statusPort
+	// givenToMembers stands for all that a hub's members take from its record.
+	givenToMembers string
 
 	health health.Machine
 	// needsSnapshot is set when the timestamps are not enough for the next watch. isDead is what the last snapshot has found.
@@ -45,7 +47,10 @@ func isWatched(r *state.Record) bool { return r != nil && r.Phase == state.Ready
 // followRecord reads the record if that has changed. Afterwards c.tunnel is nil if there is none to watch.
 func (c *controller) followRecord(ctx context.Context) error {
 	if c.tunnel != nil && !c.tunnel.namespace.exists() {
-		if c.tunnel.isChained {
+		if c.key.IsHub() {
+			c.agent.nodeChanged.raise() // The node task makes it anew.
+			c.agent.observe(c.key)
+		} else if c.tunnel.isChained {
 			c.scheduleSync() // No DEL may come for it.
 		}
 		c.dropTunnel()
@@ -95,6 +100,8 @@ func (c *controller) openTunnel(r *state.Record) error {
 	if r.Added.Before(c.agent.started) {
 		c.isSuspect = true
 		c.schedule(taskRepair, c.agent.firstRepairs.Reserve().Delay())
+	} else if r.Tunnel().Spec.IsMember() {
+		c.schedule(taskRepair, settleTime) // Its hub may have changed during its ADD.
 	}
 	return nil
 }
@@ -128,6 +135,9 @@ func (c *controller) adopt(ctx context.Context, r *state.Record) {
 	t.needsSnapshot = true
 	if applied.Spec.Forward.Wanted {
 		c.schedule(taskPort, 0)
+	}
+	if r.IsHub() {
+		c.followWithMembers(r)
 	}
 
 	applied.Spec.Servers = []spec.Server{*applied.Server()}

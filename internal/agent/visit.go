@@ -47,7 +47,7 @@ func (v *visit) followOffer(ctx context.Context, offer reconcile.Offer) error {
 	if cause == nil || errors.Is(cause, firewall.ErrTaken) {
 		return cause
 	}
-	restoreErr := v.Restore(ctx)
+	restoreErr := restore(ctx, v.Attachment)
 	if restoreErr != nil && restoreErr.Error() == cause.Error() {
 		restoreErr = nil
 	}

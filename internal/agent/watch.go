@@ -32,6 +32,8 @@ func (c *controller) watch(ctx context.Context) (work, error) {
 		return nil, err
 	case t.record.Pending != nil || t.record.Status.Revoked:
 		return nil, c.endWatch(pollPause)
+	case t.record.Tunnel().Spec.IsMember():
+		return nil, c.endWatch(idlePause) // Its hub has the health machine.
 	case c.awaitsEnrolment():
 		return nil, c.endWatch(time.Until(t.path.takenOver.Add(enrolmentPatience)))
 	case t.isIdle():
@@ -117,7 +119,7 @@ func (c *controller) poll() (health.Event, error) {
 
 func (c *controller) snapshot() (health.Event, error) {
 	t := c.tunnel
-	condition, err := c.agent.node().ConditionOf(t.record)
+	condition, err := c.agent.Node().ConditionOf(t.record)
 	switch {
 	case err != nil:
 		return nil, unwatched(err)
@@ -152,7 +154,10 @@ func (c *controller) foundDead() error {
 // endWatch publishes what the watch has found, and schedules the next one. That comes after pause at the latest.
 func (c *controller) endWatch(pause time.Duration) error {
 	t := c.tunnel
-	t.status.probePassed.Store(t.health.ProbePassed())
+	c.inbox.probePassed.Store(t.health.ProbePassed())
+	if c.key.IsHub() {
+		c.awaitLastMember()
+	}
 	err := c.announce()
 	c.ensureJobs()
 	// All idle tunnels are watched at the same moments, so that an idle agent wakes once for all of them.

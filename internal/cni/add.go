@@ -17,6 +17,8 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
+	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -53,6 +55,9 @@ func Add(ctx context.Context, req Request) (*current.Result, error) {
 	if err := a.attach(ctx, plan); err != nil {
 		a.undo(ctx, plan)
 		return nil, err
+	}
+	if plan.repeated {
+		a.leaveOtherHubs(ctx)
 	}
 	a.report()
 	return a.result(), nil
@@ -104,20 +109,25 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 	c, w := a.config, a.workload
 	offer.Settings = w.Settings
 	if w.Secret != nil {
-		offer.Secret = &state.Secret{Ref: *w.Secret, Version: w.Item.Version, Folder: w.Item.Folder, Mark: w.Item.Mark, Lookup: c.Raw}
+		offer.Secret = state.Secret{Ref: *w.Secret, Lookup: c.Raw}.Of(w.Item)
 	}
 	if w.Proposal == nil {
 		return offer, nil
 	}
-	completer := resolve.Completer{Values: w.Values, LookUpTimeout: c.Timeout, EnrolTimeout: c.Timeout, Patient: true, Log: a.Log}
-	if len(w.Proposal.Spec.Servers) > 1 {
-		completer.EnrolTimeout = min(c.Timeout, resolve.EnrolShare)
-	}
-	offer.Completer = completer
-	offer.RefusesSharedKey = c.RefuseSharedKey
+	offer.Completer = a.completer(w.Values, w.Proposal)
+	offer.KeyWait = c.Timeout
 	offer.Proposal = w.Proposal
 	offer.Engine, err = wireguard.ChooseEngine(c.Engine)
 	return offer, err
+}
+
+func (a *adder) completer(values settings.Values, p *spec.Proposal) reconcile.Completer {
+	timeout := a.config.Timeout
+	completer := resolve.Completer{Values: values, LookUpTimeout: timeout, EnrolTimeout: timeout, Patient: true, Log: a.Log}
+	if len(p.Spec.Servers) > 1 {
+		completer.EnrolTimeout = min(timeout, resolve.EnrolShare)
+	}
+	return completer
 }
 
 // lock locks the attachment and reads the record of an earlier ADD. One whose namespace has been
@@ -196,7 +206,7 @@ func (a *adder) facts() (f addFacts, err error) {
 // attach is the transaction: a server, the kill switch, the interface, the tunnel.
 func (a *adder) attach(ctx context.Context, plan addPlan) error {
 	a.inherit(plan)
-	offer, err := a.Select(ctx, a.offer)
+	offer, err := a.selectTunnel(ctx)
 	if err != nil {
 		return err
 	}
@@ -205,7 +215,11 @@ func (a *adder) attach(ctx context.Context, plan addPlan) error {
 			return err
 		}
 	}
-	if err := a.Establish(ctx, offer, a.workload.Values.Wait); err != nil {
+	wait := a.workload.Values.Wait
+	if offer.Engine == spec.EngineHub {
+		wait = 0 // The hub has answered.
+	}
+	if err := a.Establish(ctx, offer, wait); err != nil {
 		return err
 	}
 	a.announceInterface()
@@ -240,6 +254,7 @@ func (a *adder) undo(ctx context.Context, plan addPlan) {
 		return
 	}
 	a.RollBack(ctx)
+	a.leaveOtherHubs(ctx)
 	// Without a revision to go back to, the kill switch stays until the next ADD or DEL.
 	if a.Record.Applied == nil {
 		return

@@ -15,6 +15,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/delegate"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -123,6 +124,9 @@ func (c *call) release(ctx context.Context) error {
 	tunnel.Go(func() error { return c.removeTunnel(plan) })
 	delegateErr := c.removeInterface(ctx, plan, link)
 	if err := tunnel.Wait(); err != nil {
+		return err
+	}
+	if err := hub.Leave(ctx, c.Node, hub.Departure{Key: c.Record.Key, MayReturn: c.Record.Applied != nil}); err != nil {
 		return err
 	}
 	interfaceIsGone := true

@@ -39,7 +39,7 @@ func (a *adder) provideInterface(ctx context.Context, step interfaceStep, wanted
 	}
 	// The worker starts while the delegate runs. One after the other, they would make ADD a fifth slower.
 	var worker sync.WaitGroup
-	worker.Go(a.StartWorker)
+	worker.Go(a.PrepareLink)
 	err = a.makeInterface(ctx, (*delegate.Call)(call), a.workload.Passed)
 	worker.Wait()
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 
@@ -28,7 +29,16 @@ const (
 	ForwarderPort = 1021
 	// OwnerPrefix starts the label on each link and table that belongs to an attachment.
 	OwnerPrefix = "keybridge-"
+	// MemberPrefix starts the name of the hub's end of each member's link.
+	MemberPrefix = "member"
+	// MemberTable is the routing table in which a hub has its members' addresses.
+	MemberTable = Mark + 2
+	// GuardPort is where a member can ask its hub whether the server is heard. It is the discard port.
+	GuardPort = 9
 )
+
+// MemberMAC is on both ends of every member's link, and tells that link from other veths.
+var MemberMAC = net.HardwareAddr{2, 0x6b, 0x62, 0, 0, 1}
 
 // Part names a piece of an attachment in reports.
 type Part string
@@ -40,6 +50,7 @@ const (
 	PartFrameFilter  Part = "frame filter"
 	PartLink         Part = "link"
 	PartLinkSettings Part = "link settings"
+	PartHubLink      Part = "link to the hub"
 	PartAddresses    Part = "addresses"
 	PartRoutes       Part = "routes"
 	PartRules        Part = "rules"

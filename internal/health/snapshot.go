@@ -174,6 +174,9 @@ func (s Snapshot) RoundTrip() (longest time.Duration) {
 // HasAnswered reports whether the tunnel has had a handshake, or has nobody to ask for one.
 func (s Snapshot) HasAnswered() bool { return !s.canShakeHands() || !s.handshake().IsZero() }
 
+// HasShakenHandsSince reports whether any peer has completed a handshake after a time.
+func (s Snapshot) HasShakenHandsSince(since time.Time) bool { return s.unanswered(since) == 0 }
+
 func (s Snapshot) canShakeHands() bool {
 	return slices.ContainsFunc(s.Peers, func(p Peer) bool { return p.HasHost })
 }

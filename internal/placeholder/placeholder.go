@@ -22,6 +22,7 @@ const (
 	Workload  = "{workload}"
 	Group     = "{group}"
 	Index     = "{index}"
+	Node      = "{node}"
 	Secret    = "{secret}"
 )
 
@@ -31,7 +32,7 @@ const MaxName = 253
 const nameRule = "must start with a letter or digit, hold only letters, digits, '.', '_' and '-', and be at most 253 long"
 
 var (
-	ofIdentity = []string{Namespace, Workload, Group, Index}
+	ofIdentity = []string{Namespace, Workload, Group, Index, Node}
 	braces     = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`\{[^{}]*\}`) })
 	plainName  = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`) })
 )

@@ -36,8 +36,11 @@ func (a *Attachment) protect(t *spec.Tunnel) error {
 	return a.install(a.tx.held)
 }
 
-// filterFrames stops packet sockets on each link that the namespace has by now.
+// filterFrames stops packet sockets on each link that the namespace has by now. No workload runs in a hub.
 func (a *Attachment) filterFrames(t *spec.Tunnel) error {
+	if t.Spec.Hub != nil {
+		return nil
+	}
 	changed, err := a.Datapath.FilterFrames(t.Spec.Link)
 	if changed {
 		a.Changes.touch(datapath.PartFrameFilter)

@@ -48,7 +48,7 @@ func (a *Attachment) checkTunnel(t *spec.Tunnel) error {
 	if err != nil {
 		return err
 	}
-	if !wireguard.HasKeysOf(device, t.Server()) {
+	if !t.Spec.IsMember() && !wireguard.HasKeysOf(device, t.Server()) {
 		return wireguard.ErrOtherKeys
 	}
 	if a.Record.Pending != nil {

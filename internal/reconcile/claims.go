@@ -32,7 +32,7 @@ func (a *Attachment) lockClaim(ctx context.Context, server *spec.Server) (unlock
 		return nil, err
 	}
 	unlock = func() { _ = lock.Close() }
-	if a.holdersOf(server) != nil {
+	if a.isHeld(server) {
 		unlock()
 		return nil, errKeyInUse
 	}
@@ -43,7 +43,7 @@ func (a *Attachment) lockClaim(ctx context.Context, server *spec.Server) (unlock
 func (a *Attachment) claim(ctx context.Context, server *spec.Server) error {
 	// The agent may have locked it for this very workload, and wait for the attachment's lock that this call has.
 	isOwnProbe := a.Dir.HasLockedClaim(server.KeyClaim(), a.Record.Key)
-	if isOwnProbe && a.holdersOf(server) == nil {
+	if isOwnProbe && !a.isHeld(server) {
 		return a.recordClaim(server)
 	}
 	unlock, err := a.lockClaim(ctx, server)
@@ -61,33 +61,43 @@ func (a *Attachment) recordClaim(server *spec.Server) error {
 	return a.Entry.ClaimKey(server.KeyClaim())
 }
 
-// claimOrShare accepts a key that is in use, because a rolling update overlaps. With refuse, it does so only if the holders have ended.
-func (a *Attachment) claimOrShare(ctx context.Context, server *spec.Server, refuse bool) error {
-	ctx, cancel := context.WithTimeout(ctx, claimWait)
-	defer cancel()
-	if err := a.claim(ctx, server); !errors.Is(err, errKeyInUse) {
-		return err
+// refuseKey is the error for a secret whose key is in use on each of its servers.
+func (a *Attachment) refuseKey(server *spec.Server) error {
+	holder, isHeld := a.holderOf(server)
+	if !isHeld {
+		return fault.New(fault.TryAgain, "other workloads keep trying the secret's key: try again")
 	}
-	for _, other := range a.holdersOf(server) {
-		if refuse && !a.hasEnded(other) {
-			return fault.New(fault.Denied,
-				"the secret's key is in use on each of its servers, and a second tunnel would cut the first off: "+
-					"share that one with keybridgectl exec %s -- COMMAND, or use a file with another key or server", other.ContainerID)
+	cure := "set share for both"
+	if holder.IsHub() {
+		cure = "set share, with the same secret and servers as its members"
+	}
+	return fault.New(fault.Denied,
+		"the secret's key is in use by %s, and a second tunnel would cut that one off: %s, or use a file with another key or server",
+		a.Dir.Describe(holder), cure)
+}
+
+// holderOf returns another attachment that holds a server's key claim, and has not ended.
+func (a *Attachment) holderOf(server *spec.Server) (_ state.Key, isHeld bool) {
+	for _, other := range a.Dir.Neighbours(a.Record.Key).On(server.KeyClaim()) {
+		if !a.HasEnded(other) {
+			return other, true
 		}
 	}
-	return a.recordClaim(server)
+	return state.Key{}, false
 }
 
-func (a *Attachment) holdersOf(server *spec.Server) []state.Key {
-	return a.Dir.Neighbours(a.Record.Key).On(server.KeyClaim())
+func (a *Attachment) isHeld(server *spec.Server) bool {
+	_, isHeld := a.holderOf(server)
+	return isHeld
 }
 
-func (a *Attachment) hasEnded(other state.Key) bool {
-	r, _ := a.Dir.Load(other)
-	if r == nil {
-		return false // Its ADD is under way.
+// HasEnded reports whether an attachment's namespace is gone for good. That of a hub is made anew.
+func (n Node) HasEnded(key state.Key) bool {
+	r, _ := n.Dir.Load(key)
+	if r == nil || key.IsHub() {
+		return false // Without a record, its ADD is under way.
 	}
-	neighbour := &Attachment{Node: a.Node}
+	neighbour := &Attachment{Node: n}
 	defer neighbour.Close()
 	return errors.Is(neighbour.EnterNamespaceOf(r), netns.ErrGone)
 }

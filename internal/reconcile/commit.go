@@ -88,17 +88,16 @@ func isSameRevision(applied, next *state.Revision) bool {
 	return state.SameRevision(applied, &state.Revision{Inputs: next.Inputs, Tunnel: next.Tunnel, Installed: applied.Installed})
 }
 
-// claimKeyOf only warns of a key that is used twice, because a rolling update overlaps.
+// claimKeyOf warns of a key that is used twice. The picker has refused that, unless the network allows it.
 func (a *Attachment) claimKeyOf(next *state.Revision) error {
-	if next.Tunnel == nil {
+	if next.Tunnel == nil || next.Tunnel.Spec.IsMember() {
 		return nil
 	}
-	claim := next.Tunnel.Server().KeyClaim()
-	err := a.Entry.ClaimKey(claim)
-	others := a.Dir.Neighbours(a.Record.Key).On(claim)
-	if len(others) > 0 && !a.tx.staged {
+	err := a.Entry.ClaimKey(next.Tunnel.Server().KeyClaim())
+	other, isHeld := a.holderOf(next.Tunnel.Server())
+	if isHeld && !a.tx.staged {
 		a.Log.Warn("another workload has the same WireGuard key, and the gateway answers only one at a time: "+
-			"give each replica its own secret, as in vpn-{index}, or use a ticket", "secret", next.Secret.Name, "other", others[0].String())
+			"set share for both, give each its own secret, or use a ticket", "secret", next.Secret.Name, "other", other.String())
 	}
 	return err
 }

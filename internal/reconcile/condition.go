@@ -55,6 +55,9 @@ func inspecting(dir state.Dir, r *state.Record) *Attachment {
 
 // Condition judges the tunnel of an attachment whose namespace has been entered. The device is nil if it cannot be asked.
 func (a *Attachment) Condition() (Condition, *wgtypes.Device) {
+	if hub, isMember := a.Record.Hub(); isMember {
+		return a.memberCondition(hub), nil
+	}
 	t := a.likelyTunnel()
 	snapshot, device, err := a.snapshot(t)
 	revoked := a.Record.Status.Revoked
@@ -117,7 +120,10 @@ func (a *Attachment) snapshot(t *spec.Tunnel) (health.Snapshot, *wgtypes.Device,
 }
 
 // PublicPort returns a record's forwarded port while its lease lasts, and otherwise why there is none.
-func PublicPort(r *state.Record, now time.Time) (port uint16, why string) {
+func PublicPort(dir state.Dir, r *state.Record, now time.Time) (port uint16, why string) {
+	if r.Tunnel().Spec.Forward.Wanted {
+		r = dir.Carrier(r)
+	}
 	port = r.Tunnel().Choices.Forwarded.Public
 	switch {
 	case port == 0:

@@ -11,6 +11,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
+	"github.com/keybridge-cni/keybridge/internal/datapath/veth"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -41,7 +42,7 @@ type Datapath interface {
 	Close()
 }
 
-// Link has the methods of [wireguard.Link].
+// Link has the methods of [wireguard.Link] and [veth.Member].
 type Link interface {
 	Validate() error
 	IsUp() bool
@@ -70,6 +71,9 @@ func (l linux) Link(t *spec.Tunnel) Link {
 	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker(), Seen: &a.seen}
 	if a.Entry != nil {
 		link.Helpers = a.Entry.Helpers
+	}
+	if t != nil && t.Spec.IsMember() {
+		return veth.Member{Link: link, HubPath: a.Dir.HubNamespace(t.Spec.Member.Hub)}
 	}
 	return link
 }

@@ -41,11 +41,11 @@ func (a *Attachment) Protect(wanted Wanted) error {
 	return a.protect(draft.Tunnel)
 }
 
-// StartWorker gives a first tunnel on the userspace engine its worker, without a key, after [Attachment.Protect].
+// PrepareLink gives a first tunnel its worker without a key, or a member its link to the hub, after [Attachment.Protect].
 // It needs no interface, and may run beside the delegate.
-func (a *Attachment) StartWorker() {
+func (a *Attachment) PrepareLink() {
 	t := tunnelOf(a.Record.Pending)
-	if a.tx.base != nil || t == nil || t.Choices.Engine != spec.EngineUserspace {
+	if a.tx.base != nil || t == nil || t.Choices.Engine == spec.EngineKernel {
 		return
 	}
 	if link := a.link(t); !link.IsUp() {

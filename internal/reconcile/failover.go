@@ -51,8 +51,8 @@ func (a *Attachment) FailOver(ctx context.Context, offer Offer, leaves spec.Path
 func (a *Attachment) FailOverTo(ctx context.Context, to *Candidate, cause health.Cause, silence time.Duration) error {
 	from := a.begin().tunnel()
 	server := to.server()
-	// An ADD that finds no free server takes one that is in use, whoever has locked its claim.
-	if a.holdersOf(server) != nil {
+	// Where keys may be shared, an ADD that finds no free server takes one that is in use, whoever has locked its claim.
+	if a.isHeld(server) {
 		return ErrNoOtherServer
 	}
 	var tried []netip.Addr

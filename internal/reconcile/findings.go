@@ -70,7 +70,7 @@ func (d tracedDatagram) serverCure() string {
 func (d tracedDatagram) judgeRouting() Trace {
 	switch {
 	case !d.nodeForwards:
-		sysctl := "net." + strings.ReplaceAll(forwardingSysctl(d.endpoint.Addr()), "/", ".")
+		sysctl := "net." + strings.ReplaceAll(routing.ForwardingSysctl(d.endpoint.Addr()), "/", ".")
 		return d.blocked("run sysctl -w "+sysctl+"=1", "ends on the node, which does not forward")
 	case !d.nodeRoutes:
 		return d.blocked("bring the node's uplink up, or give it a route", "has no route on the node")

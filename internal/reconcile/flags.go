@@ -36,13 +36,13 @@ func (a Advice) String() string { return a.Meaning + ": " + a.Cure }
 // Flags has the advice for each.
 var Flags = map[Flag]Advice{
 	FlagDamaged: {"its record is damaged", "restart the workload"},
-	FlagGone:    {"its namespace is gone", "have the runtime send DEL or GC"},
+	FlagGone:    {"its namespace is gone", "have the runtime send DEL or GC; for a hub, run keybridgectl sync"},
 	FlagHidden: {
 		"its namespace cannot be seen from here",
 		"run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
 	},
 	FlagDead:    {"its tunnel's link or worker is gone", "run keybridgectl sync"},
-	FlagRevoked: {"its secret has been deleted", "restore it, and run keybridgectl sync"},
+	FlagRevoked: {"its secret has been deleted, or as a member of a hub it may no longer read that", "restore it, and run keybridgectl sync"},
 	FlagUnanswered: {
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
@@ -56,7 +56,7 @@ var Flags = map[Flag]Advice{
 		"its secret is not in the file store, so it runs on the key that it has",
 		"mount or restore the store's folder; if the secret was deleted on purpose, run keybridgectl sync",
 	},
-	FlagKeyReused:     {"its key is used twice", "give each replica its own secret, as in vpn-{index}, or use a ticket"},
+	FlagKeyReused:     {"its key is used twice", "set share for both, give each its own secret, or use a ticket"},
 	FlagNoKillSwitch:  {"its kill switch is missing or changed", "run keybridgectl sync"},
 	FlagNoFrameFilter: {"a packet socket could send past its kill switch, as on a link that was added later", "run keybridgectl sync"},
 	FlagNoMasquerade:  {"the masquerade rule is missing, as after a firewall's restart", "run keybridgectl sync"},

@@ -54,7 +54,9 @@ func (r *Report) Advice(flag Flag) Advice {
 
 // TunnelReport sums a tunnel's peers up. The endpoint is that of the latest handshake.
 type TunnelReport struct {
-	Engine        spec.Engine    `json:"engine"`
+	Engine spec.Engine `json:"engine"`
+	// Hub names a member's. The key, the addresses, the server and its health are then the hub's.
+	Hub           string         `json:"hub,omitempty"`
 	Secret        string         `json:"secret"`
 	Version       string         `json:"version"`
 	PublicKey     string         `json:"publicKey"`
@@ -99,13 +101,14 @@ func Inspect(dir state.Dir, missing SecretCheck) ([]*Report, error) {
 	_ = group.Wait()
 	reports = slices.DeleteFunc(reports, func(r *Report) bool { return r == nil })
 	flagReusedKeys(reports)
+	addHubs(reports)
 	return reports, err
 }
 
 func flagReusedKeys(reports []*Report) {
 	users := map[spec.KeyClaim][]*Report{}
 	for _, report := range reports {
-		if report.Tunnel != nil && report.Phase == state.Ready && !report.Has(FlagGone) {
+		if report.Tunnel != nil && report.Tunnel.Hub == "" && report.Phase == state.Ready && !report.Has(FlagGone) {
 			users[report.claim] = append(users[report.claim], report)
 		}
 	}
@@ -120,7 +123,7 @@ func flagReusedKeys(reports []*Report) {
 func (r *Report) Has(flag Flag) bool { return slices.Contains(r.Flags, flag) }
 
 func (r *Report) flag(raised bool, flag Flag) {
-	if raised {
+	if raised && !r.Has(flag) {
 		r.Flags = append(r.Flags, flag)
 	}
 }
@@ -128,7 +131,7 @@ func (r *Report) flag(raised bool, flag Flag) {
 // flagFor raises a flag if there is a reason for it.
 func (r *Report) flagFor(reason string, flag Flag) {
 	if reason != "" {
-		r.Flags = append(r.Flags, flag)
+		r.flag(true, flag)
 		r.Reasons[flag] = reason
 	}
 }
@@ -172,18 +175,16 @@ func reportOf(r *state.Record) *Report {
 		Key: r.Key, Phase: r.Phase, Name: r.Name, Addresses: []netip.Prefix{}, Flags: []Flag{},
 		Reasons: map[Flag]string{}, cures: map[Flag]string{},
 	}
-	secret := r.Revision().Secret
-	if secret != nil {
-		report.Namespace = secret.Namespace
-		report.Workload = cmp.Or(secret.Pod, secret.Workload)
-	}
+	who, secret := r.Identity(), r.Revision().Secret
+	report.Namespace = who.Namespace
+	report.Workload = cmp.Or(who.Pod, who.Workload)
 	if t := r.Tunnel(); t != nil {
 		report.claim = t.Server().KeyClaim()
 		report.Tunnel = &TunnelReport{
 			Engine: t.Choices.Engine, Secret: secret.Name, Version: secret.Version,
 			PublicKey: t.Server().PublicKey, Addresses: t.Server().Addresses, Rotations: r.Status.Rotations,
 			Server: t.Choices.Server, Servers: t.Spec.ServerCount(), Failovers: r.Status.Failovers, MTU: t.Choices.MTU,
-			Ticket: t.Server().Ticket.ID,
+			Ticket: t.Server().Ticket.ID, Hub: t.Spec.Member.Hub,
 		}
 		if last := r.Status.LastFailover; !last.At.IsZero() {
 			report.Tunnel.LastFailover = &last
@@ -217,32 +218,46 @@ func (a *Attachment) inspectNamespace(report *Report) {
 	report.Tunnel.Stopped, _ = a.killSwitch.Stopped() // Verify reports a counter that is missing with its table.
 	if a.CheckKillSwitch() != nil {
 		report.flag(true, FlagNoKillSwitch)
-	} else {
+	} else if !report.IsHub() {
 		report.flag(a.killSwitch.HasUnfilteredLink(a.Record.Tunnel().Spec.Link), FlagNoFrameFilter)
 	}
-	condition, device := a.Condition()
+	condition := a.inspectLink(report.Tunnel)
 	report.flag(condition.Revoked, FlagRevoked)
 	report.flag(condition.Dead, FlagDead)
 	report.flagFor(condition.Unanswered.String(), FlagUnanswered)
 	report.Tunnel.RoundTrip = condition.Snapshot.RoundTrip().Seconds()
 	a.inspectStatus(report)
-	if device != nil {
-		report.Tunnel.addPeers(device.Peers)
+}
+
+// inspectLink leaves a member's hub aside, which is inspected once for all its members.
+func (a *Attachment) inspectLink(report *TunnelReport) Condition {
+	if report.Hub == "" {
+		condition, device := a.Condition()
+		if device != nil {
+			report.addPeers(device.Peers)
+		}
+		return condition
 	}
+	if link, _ := a.NS.Link(a.Record.Tunnel().Spec.Link); link != nil {
+		report.ReceivedBytes = int64(link.Attrs().Statistics.RxBytes)
+		report.SentBytes = int64(link.Attrs().Statistics.TxBytes)
+	}
+	return a.ownCondition()
 }
 
 // inspectStatus flags what the agent or a sync has found, and what lacks its daemon.
 func (a *Attachment) inspectStatus(report *Report) {
 	t, status := a.Record.Tunnel(), a.Record.Status
 	report.flagFor(status.NotEnrolled, FlagNotEnrolled)
-	if !t.Spec.Retained.IsEmpty() {
+	// A hub sends nothing in clear, and retains only so that its members can.
+	if !t.Spec.Retained.IsEmpty() && !report.IsHub() {
 		report.flagFor("it has given up "+describe(t.Spec.Retained), FlagNarrowed)
 	}
 	if c := t.Choices; c.PathMTU != 0 && c.PathMTU < c.MTU {
 		report.flagFor(fmt.Sprintf("its MTU is %d, and the path carries %d", c.MTU, c.PathMTU), FlagMTUTooLarge)
 	}
 	if t.Spec.Forward.Wanted {
-		port, why := PublicPort(a.Record, time.Now())
+		port, why := PublicPort(a.Dir, a.Record, time.Now())
 		report.Tunnel.ForwardedPort = &port
 		// The agent may have a lease that it cannot write down.
 		unwritable := a.Dir.Writable()

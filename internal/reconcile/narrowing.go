@@ -18,6 +18,11 @@ import (
 func retaining(from *spec.Tunnel, wanted Wanted) *spec.Spec {
 	p := wanted.Proposal
 	givenUp := cidr.Without(cidr.Without(from.Spec.Protection, p.Spec.Protection), p.Waived)
+	// A member's hub has judged the change, and has let go of what was meant.
+	if p.Spec.IsMember() && p.Spec.Member.Hub == from.Spec.Member.Hub {
+		meant := cidr.Without(givenUp, cidr.Either(p.HubRetains, from.Spec.Retained))
+		givenUp = cidr.Without(givenUp, meant)
+	}
 	if givenUp.IsEmpty() || isMeant(from, wanted) {
 		return p.Spec
 	}
@@ -42,7 +47,7 @@ func isMeant(from *spec.Tunnel, wanted Wanted) bool {
 	}
 	// The other stores deliver whole documents.
 	followsProfile := from.Spec.HasTicket() && p.Spec.HasTicket()
-	return !p.IsFromFiles && !followsProfile
+	return !p.IsFromFiles && !followsProfile && !p.Spec.IsMember()
 }
 
 // checkCutOff keeps a tunnel working while its file looks cut off inside a line, and would have it carry less.

@@ -63,6 +63,11 @@ func (a *Attachment) validate(t *spec.Tunnel) error {
 	if err := a.checkOwner(); err != nil {
 		return err
 	}
+	for _, endpoint := range t.Endpoints() {
+		if err := checkEndpoint(t.Spec, t.Server(), endpoint.Addr()); err != nil {
+			return err
+		}
+	}
 	link := a.link(t)
 	if err := link.Validate(); err != nil {
 		return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -20,8 +21,8 @@ type Completer interface {
 type Offer struct {
 	Wanted
 	Completer
-	// RefusesSharedKey is unset for a workload that may overlap with the one it replaces.
-	RefusesSharedKey bool
+	// KeyWait is how long another attachment gets to give the key up, as one does that is being replaced.
+	KeyWait time.Duration
 }
 
 // at returns the offer with that server selected. hosts may be nil.

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -40,7 +41,7 @@ func (a *Attachment) newPicker(offer Offer, from *spec.Tunnel, tried []netip.Add
 // Select completes the server in use, or else the first whose key is free. If a ticket's enrolment fails, the offer
 // that it returns beside the error has what that ticket was last granted.
 func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
-	if offer.Proposal == nil {
+	if offer.Proposal == nil || offer.Proposal.Spec.IsMember() {
 		return offer, nil
 	}
 	from := a.begin().tunnel()
@@ -51,20 +52,54 @@ func (a *Attachment) Select(ctx context.Context, offer Offer) (Offer, error) {
 		if err := offer.Proposal.Unusable[from.Choices.Server]; err != nil {
 			return offer, err
 		}
-		if kept := successor(from, p.spec); kept != nil {
+		kept := successor(from, p.spec)
+		if kept != nil && (kept.KeyClaim() == from.Server().KeyClaim() || p.spec.AllowsSharedKey) {
 			return p.complete(ctx, kept)
 		}
-	}
-	if len(p.spec.Servers) > 1 {
-		// There may be no interface yet, so the namespace cannot be asked whether a server would work.
-		selected, err := p.first(ctx, func(Wanted) error { return nil })
-		if !errors.Is(err, ErrNoOtherServer) {
-			return selected, err
+		if kept != nil {
+			if selected, err := p.take(ctx, kept); !errors.Is(err, ErrNoOtherServer) {
+				return selected, err
+			}
 		}
 	}
+	return p.awaitFree(ctx)
+}
+
+// awaitFree selects the first server whose key is free, and waits for one if there is none.
+func (p *picker) awaitFree(ctx context.Context) (Offer, error) {
+	const pause = 50 * time.Millisecond
 	server := &p.inOrder()[0]
-	if err := a.claimOrShare(ctx, server, offer.RefusesSharedKey); err != nil {
-		return offer, err
+	for deadline := time.Now().Add(p.offer.KeyWait); ; time.Sleep(pause) {
+		selected, err := p.selectFree(ctx)
+		switch {
+		case !errors.Is(err, ErrNoOtherServer):
+			return selected, err
+		case p.spec.AllowsSharedKey:
+			return p.complete(ctx, server) // The commit records the claim.
+		case ctx.Err() != nil || !time.Now().Before(deadline):
+			return p.offer, p.refuseKey(server)
+		}
+	}
+}
+
+func (p *picker) selectFree(ctx context.Context) (Offer, error) {
+	if len(p.spec.Servers) == 1 {
+		return p.take(ctx, &p.spec.Servers[0])
+	}
+	// There may be no interface yet, so the namespace cannot be asked whether a server would work.
+	return p.first(ctx, func(Wanted) error { return nil })
+}
+
+// take claims and completes one server. It returns [ErrNoOtherServer] if the key is in use there.
+func (p *picker) take(ctx context.Context, server *spec.Server) (Offer, error) {
+	claimCtx, cancel := context.WithTimeout(ctx, claimWait)
+	defer cancel()
+	err := p.claim(claimCtx, server)
+	if errors.Is(err, errKeyInUse) {
+		return p.offer, ErrNoOtherServer
+	}
+	if err != nil {
+		return p.offer, err
 	}
 	return p.complete(ctx, server)
 }

@@ -78,7 +78,7 @@ func (p *provider) LookUp(_ context.Context, server *spec.Server) (spec.Hosts, e
 
 func (p *provider) offer() reconcile.Offer {
 	routed := []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}
-	s := &spec.Spec{Link: "wg0", Order: p.order, Protection: spec.Protection{Protected: routed}}
+	s := &spec.Spec{Link: "wg0", Order: p.order, AllowsSharedKey: true, Protection: spec.Protection{Protected: routed}}
 	for file := range strings.FieldsSeq(p.files) {
 		key := wgtypes.Key{1: file[1]}
 		host := addressOf(file[2]).String()
@@ -195,12 +195,12 @@ func TestADDRefusesASharedKeyUntilItsHolderHasEnded(t *testing.T) {
 		p := newProvider(t, "a1x")
 		holder := p.mustAdd()
 		offer := p.offer()
-		offer.RefusesSharedKey = true
+		offer.Proposal.Spec.AllowsSharedKey = false
 		holder.Datapath.(*sim.Namespace).Delete()
 		holder, err := p.add(offer, 0)
 		require.NoError(t, err)
 		_, err = p.add(offer, 0)
-		require.ErrorContains(t, err, "keybridgectl exec "+holder.Record.ContainerID)
+		require.ErrorContains(t, err, "in use by "+holder.Record.ContainerID)
 	})
 }
 

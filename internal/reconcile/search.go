@@ -66,7 +66,7 @@ func (a *Attachment) selectFastest(ctx context.Context, offer Offer) (Offer, err
 	if turn, err := a.Dir.LockClaim(turnCtx, spec.KeyClaim{Key: p.spec.Servers[0].PublicKey}, a.Record.Key); err == nil {
 		defer turn.Close()
 	}
-	free := slices.DeleteFunc(p.inOrder(), func(server spec.Server) bool { return a.holdersOf(&server) != nil })
+	free := slices.DeleteFunc(p.inOrder(), func(server spec.Server) bool { return a.isHeld(&server) })
 	ctx, cancel = context.WithTimeout(ctx, 2*probeTimeout)
 	defer cancel()
 	best := race(ctx, shortestRoundTrip, spread(free, 0), p.probeServer, p.canApply)
@@ -128,6 +128,9 @@ func (p *picker) probeAddresses(ctx context.Context, server spec.Server) *Candid
 		Private: keyOf(server.PrivateKey.Reveal()), Peer: keyOf(peer.PublicKey), Preshared: keyOf(peer.PresharedKey.Reveal()),
 	}
 	try := func(ctx context.Context, addr netip.Addr) *Candidate {
+		if checkEndpoint(p.spec, &server, addr) != nil {
+			return nil
+		}
 		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 		defer cancel()
 		roundTrip, err := p.Datapath.ProbeHandshake(ctx, netip.AddrPortFrom(addr, peer.Port), keys)

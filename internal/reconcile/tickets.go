@@ -100,6 +100,9 @@ func (a *Attachment) leaseAt(ctx context.Context, offer Offer, server *spec.Serv
 	defer cancel()
 	id, err := a.Dir.LeaseID(ctx, a.Record.Key, server.Ticket.Fingerprint)
 	who := offer.Secret.Identity
+	if a.Record.IsHub() {
+		who.Pod = "" // The lease outlasts the member whose identity the hub has.
+	}
 	name := cmp.Or(who.Pod, a.Record.Name, who.Workload)
 	return spec.Lease{ID: id, Namespace: who.Namespace, Name: name, ContainerID: a.Record.ContainerID}, err
 }

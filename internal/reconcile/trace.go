@@ -3,7 +3,6 @@ package reconcile
 import (
 	"errors"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 
@@ -82,6 +81,7 @@ func (t *tracer) traceRecord(dir state.Dir, r *state.Record) Trace {
 	if r == nil || r.Tunnel() == nil {
 		return untraced
 	}
+	r = dir.Carrier(r)
 	a := inspecting(dir, r)
 	defer a.Close()
 	if err := a.EnterNamespaceOf(r); err != nil {
@@ -132,7 +132,7 @@ func (t *tracer) follow(a *Attachment, endpoint netip.AddrPort) tracedDatagram {
 	}
 	d.hop = routing.NextHopTo(a.NS, endpoint.Addr())
 	d.nodeRoutes = routing.RoutedOnNode(endpoint.Addr())
-	d.nodeForwards = isForwarding(endpoint.Addr())
+	d.nodeForwards = routing.NodeForwards(endpoint.Addr())
 	if d.onNode.Reached == firewall.Left && d.onNode.Source == d.hop.Source {
 		d.wasTranslated = t.translated()[d.hop.Source]
 	}
@@ -151,18 +151,6 @@ func followRefused(a *Attachment, send func([]byte) error) firewall.Trace {
 		return nil
 	})
 	return trace
-}
-
-func forwardingSysctl(to netip.Addr) string {
-	if to.Is4() {
-		return "ipv4/ip_forward"
-	}
-	return "ipv6/conf/all/forwarding"
-}
-
-func isForwarding(to netip.Addr) bool {
-	value, _ := os.ReadFile("/proc/sys/net/" + forwardingSysctl(to))
-	return string(value) != "0\n"
 }
 
 // A Trace says where a tunnel's datagrams end, and what to do about it.

@@ -100,7 +100,8 @@ func (a *Attachment) withDeviceKeys(t *spec.Tunnel) (*spec.Tunnel, *wgtypes.Devi
 		servers[i].PrivateKey = secret.Value{}
 	}
 	device, err := a.link(t).Device()
-	if err != nil {
+	out.Spec.Member.IsAdmitted = err == nil && t.Spec.IsMember()
+	if err != nil || t.Spec.IsMember() {
 		return out, nil
 	}
 	inUse, ok := wireguard.WithKeysOf(device, *t.Server())

@@ -78,8 +78,7 @@ func layOut(name string, file *wgconf.Config, values settings.Values) (layout, e
 
 // checkUsable refuses a file whose tunnel could never carry anything.
 func (l *layout) checkUsable(carried []netip.Prefix) error {
-	hasEndpoint := slices.ContainsFunc(l.Peers, func(p spec.Peer) bool { return p.Host != "" })
-	if !hasEndpoint && l.ListenPort == 0 {
+	if !l.HasEndpoint() && l.ListenPort == 0 {
 		return fault.New(fault.Unusable, "no peer has an Endpoint and there is no ListenPort, so neither side can call the other: "+
 			"add the server's Endpoint to [Peer], or a ListenPort to [Interface] if the peer calls first")
 	}

@@ -84,6 +84,14 @@ func Missing(raw json.RawMessage, ref store.Ref) error {
 	return files.Missing(ctx, ref)
 }
 
+// Fetch reads one secret within the timeout, and gives up the login.
+func (l *Lookup) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
+	ctx, cancel := context.WithTimeout(ctx, l.Timeout)
+	defer cancel()
+	defer l.Store.Close(ctx)
+	return l.Store.Fetch(ctx, ref)
+}
+
 // Orchestrated reports whether anybody but the caller vouches for workloads.
 func (l *Lookup) Orchestrated() bool { return l.OrchestratorType != "" && l.OrchestratorType != "none" }
 

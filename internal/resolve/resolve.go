@@ -36,6 +36,7 @@ type Policy struct {
 	ShutDockerResolver bool
 	// RefuseSharedKey fails an ADD that would cut another workload off.
 	RefuseSharedKey bool
+	ShareWhen       ShareWhen
 	// Chained is set when an earlier plugin makes the interface.
 	Chained bool
 	// DelegateRoutes is set when the delegate gives the node an address on the workload's link, as isGateway does.
@@ -227,8 +228,10 @@ func (w *Workload) fetch(ctx context.Context) (err error) {
 	if p.ShutDockerResolver {
 		proposal.ShutDockerResolver()
 	}
+	proposal.Spec.AllowsSharedKey = !p.RefuseSharedKey
 	w.Proposal = proposal
-	if servers := proposal.Spec.Servers; len(servers) == 1 && !servers[0].CanEnrol() {
+	// A member needs no look-up, so it can start while the node's resolver is down.
+	if servers := proposal.Spec.Servers; len(servers) == 1 && !servers[0].CanEnrol() && !w.MayMakeHub() {
 		proposal.Hosts, err = awaitHosts(ctx, &servers[0])
 	}
 	return err
@@ -239,10 +242,7 @@ func (p *Policy) FetchPassed(ctx context.Context, ref store.Ref) (map[string]sec
 	if len(p.PassSecrets) == 0 {
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.Timeout)
-	defer cancel()
-	defer p.Store.Close(ctx)
-	item, err := p.Store.Fetch(ctx, ref)
+	item, err := p.Fetch(ctx, ref)
 	if err != nil {
 		return nil, err
 	}

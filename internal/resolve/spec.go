@@ -38,7 +38,7 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 			Forward: values.Forward,
 			Order:   values.Order,
 		},
-		Waived: spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep},
+		Waived: waivedBy(values),
 		Zones:  values.Zones, Unfinished: map[string]string{}, Unusable: map[string]error{}, IsFromFiles: l.StoreType == "file",
 	}
 	if err := l.readFiles(files, item, values); err != nil {
@@ -64,6 +64,10 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 			"zones has no effect, since the secret names no DNS server: the workload keeps its resolver for every name")
 	}
 	return p, warnings, nil
+}
+
+func waivedBy(values settings.Values) spec.Protection {
+	return spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep}
 }
 
 // A serverFile is one field of a secret. [findFiles] sets its name and isSelected, and reading it sets the rest.

@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 )
 
@@ -39,7 +38,7 @@ func (n *Namespace) makeNamespace(ctx context.Context) error {
 	}
 	err := shareFolder()
 	if err == nil {
-		err = netns.Scratch(func(ns *netns.NS) error { return mountAt(ns, n.Path()) })
+		err = netns.Mount(n.Path())
 	}
 	if err != nil {
 		return fmt.Errorf("cannot make the namespace %s: %w", n.Path(), err)
@@ -56,31 +55,14 @@ func withNamespace(path string, f func(*netns.NS) error) error {
 	return f(ns)
 }
 
-// mountAt prepares a new namespace for programs, and gives it another path.
-func mountAt(ns *netns.NS, path string) error {
-	if err := errors.Join(ns.RaiseLoopback(), os.WriteFile(path, nil, 0o444)); err != nil {
-		return err
-	}
-	// Then ping works without NET_RAW. A user namespace has fewer groups, and refuses the second.
-	for _, groups := range []string{"0 0", "0 2147483647"} {
-		_ = ns.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte(groups), 0) })
-	}
-	return unix.Mount(ns.Path, path, "", unix.MS_BIND, "")
-}
-
 func (n *Namespace) removeNamespace() error {
 	if !n.IsRootless {
-		return errors.Join(n.removeResolver(), unmountNamespace(n.Path()))
+		return errors.Join(n.removeResolver(), netns.Unmount(n.Path()))
 	}
 	if n.pasta != nil {
 		n.pasta.stop()
 	}
-	return unmountNamespace(n.PastaNetNS)
-}
-
-func unmountNamespace(path string) error {
-	_ = unix.Unmount(path, unix.MNT_DETACH) // If it stays mounted, it cannot be removed either.
-	return datapath.Ignore(os.Remove(path), unix.ENOENT)
+	return netns.Unmount(n.PastaNetNS)
 }
 
 // isolate leaves whatever still runs in the namespace no way out, since DEL takes the kill switch away.

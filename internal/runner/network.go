@@ -16,6 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -84,7 +85,7 @@ func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, err
 	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
 	maps.Copy(plugin, object{
 		"type": config.PluginType, "requireSecret": true, "allow": allow,
-		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(), "tunnel": object{"refuseSharedKey": true},
+		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(), "tunnel": object{"shareWhen": resolve.ShareHeldKey},
 	})
 	// The plugin refuses null.
 	if store != nil {

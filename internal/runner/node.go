@@ -34,7 +34,7 @@ func (n *Namespace) compareAdmission(ctx context.Context) []datapath.Difference 
 	if n.Bridge == "" {
 		return nil
 	}
-	return admission.Compare(ctx, n.Bridge)
+	return admission.Link{Name: n.Bridge}.Compare(ctx)
 }
 
 func (n *Namespace) publish() error {
@@ -85,7 +85,7 @@ func (n *Namespace) withdraw(ctx context.Context) (err error) {
 	if n.Bridge == "" {
 		return err
 	}
-	return errors.Join(err, admission.Withdraw(ctx, n.Bridge))
+	return errors.Join(err, admission.Link{Name: n.Bridge}.Withdraw(ctx))
 }
 
 // A Lack is what the node has lost of one namespace's rules.

@@ -85,7 +85,7 @@ func (n *Namespace) runHookIfDue(ctx context.Context, dir state.Dir, who account
 	if r == nil || r.Tunnel() == nil {
 		return err
 	}
-	number, _ := reconcile.PublicPort(r, time.Now())
+	number, _ := reconcile.PublicPort(dir, r, time.Now())
 	port := strconv.Itoa(int(number))
 	last, _ := os.ReadFile(n.file(portFile))
 	if number == 0 || string(last) == port {

@@ -66,7 +66,7 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 		return err
 	}
 	// pasta ends when this file is removed, even after this process has been killed.
-	if err := withNamespace(path, func(ns *netns.NS) error { return mountAt(ns, n.PastaNetNS) }); err != nil {
+	if err := withNamespace(path, func(ns *netns.NS) error { return ns.MountAt(n.PastaNetNS) }); err != nil {
 		return fmt.Errorf("cannot mount the namespace: %w", err)
 	}
 	// pasta writes this file once it is ready. Its AppArmor profile lets it write in /tmp, whatever TMPDIR says.

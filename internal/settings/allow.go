@@ -2,7 +2,6 @@ package settings
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"path"
 	"slices"
@@ -40,6 +39,7 @@ func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
 	if !orchestrated {
 		allow[IPs] = bound{}
 		allow[MAC] = bound{}
+		allow[Share] = bound{} // A hub's datagrams are outside the job's network policy.
 	}
 	return allow
 }
@@ -47,7 +47,23 @@ func DefaultAllow(forcedTunnel, orchestrated bool) Allow {
 // Permit lets a job give any value for a setting.
 func (a Allow) Permit(name Name) { a[name] = bound{} }
 
-// ReadAllow reads an "allow" object.
+// Add permits all that more does, and takes nothing away.
+func (a Allow) Add(more Allow) {
+	for name, added := range more {
+		present, isAllowed := a[name]
+		switch {
+		case !isAllowed || added.within == nil:
+			a[name] = added
+		case present.within != nil:
+			s := table[slices.Index(names, string(name))]
+			items := slices.Concat(present.items, added.items)
+			within, _ := s.bound(items) // Each half has been read.
+			a[name] = bound{items, within}
+		}
+	}
+}
+
+// ReadAllow reads an "allow" or "allowAlso" object.
 func ReadAllow(o *strictjson.Object) Allow {
 	allow := Allow{}
 	for _, s := range table {
@@ -88,8 +104,8 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 			var v Values
 			if b, allowed := a[s.Name]; !allowed {
 				problems = append(problems, fault.New(fault.Denied,
-					"%s sets %s, which this network does not allow: remove it, or have the operator %s",
-					layer.Source, s.Name, a.cure(s.Name)))
+					"%s sets %s, which this network does not allow: remove it, "+
+						`or have the operator add "allowAlso": {%[2]q: true}`, layer.Source, s.Name))
 			} else if b.within != nil && (s.parse(&v, text) != nil || !b.within(&v, who)) {
 				problems = append(problems, fault.New(fault.Denied,
 					"%s sets %s outside allow.%s: keep it within [%.300s]", layer.Source, s.Name, s.Name, strings.Join(b.items, ", ")))
@@ -97,21 +113,6 @@ func (a Allow) Check(layers []Layer, who placeholder.Values) error {
 		}
 	}
 	return errors.Join(problems...)
-}
-
-// cure shows the whole allow object where it can, since an object with only this setting would take the defaults away.
-func (a Allow) cure(missing Name) string {
-	permitted := []string{fmt.Sprintf("%q: true", missing)}
-	for _, s := range table {
-		b, allowed := a[s.Name]
-		if b.within != nil {
-			return "add it to allow"
-		}
-		if allowed {
-			permitted = append(permitted, fmt.Sprintf("%q: true", s.Name))
-		}
-	}
-	return `add it to allow, as in "allow": {` + strings.Join(permitted, ", ") + "}"
 }
 
 func secretBound(patterns []string) (within, error) {

@@ -53,20 +53,26 @@ func Merge(layers []Layer) Merged {
 func (m Merged) Values() (Values, error) {
 	var v Values
 	for _, s := range table {
-		var texts []string
-		for _, c := range m {
-			if c.Name == s.Name && c.Value != "" {
-				texts = append(texts, c.Value)
-			}
-		}
-		if len(texts) == 0 {
+		text := m.Text(s.Name)
+		if text == "" {
 			continue
 		}
-		if err := s.parse(&v, strings.Join(texts, ",")); err != nil {
+		if err := s.parse(&v, text); err != nil {
 			return v, fault.New(fault.BadConfig, "%s: %w", s.Name, err)
 		}
 	}
 	return v, nil
+}
+
+// Text returns a setting's value, or nothing.
+func (m Merged) Text(name Name) string {
+	var texts []string
+	for _, c := range m {
+		if c.Name == name && c.Value != "" {
+			texts = append(texts, c.Value)
+		}
+	}
+	return strings.Join(texts, ",")
 }
 
 // FromJob reports whether a job's value is in force for the setting.

@@ -24,6 +24,8 @@ const (
 	FromCNIArgs       Source = "CNI_ARGS"
 	FromArgsCNI       Source = "args.cni"
 	FromRuntimeConfig Source = "runtimeConfig"
+	// FromMember is the only source of a hub's settings.
+	FromMember Source = "a member"
 )
 
 const (
@@ -168,6 +170,9 @@ func (l Layer) read(o *strictjson.Object, s Setting) {
 		return
 	}
 	items, isList, ok := jsonItems(raw)
+	if s.IsSwitch && json.Unmarshal(raw, new(bool)) == nil {
+		items, isList, ok = []string{string(raw)}, false, true
+	}
 	text := strings.Join(items, ",")
 	switch {
 	case !ok || isList && !s.list:

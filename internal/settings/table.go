@@ -32,6 +32,7 @@ const (
 	Status   Name = "status"
 	Forward  Name = "forward"
 	Zones    Name = "zones"
+	Share    Name = "share"
 	VLAN     Name = "vlan"
 	IPs      Name = "ips"
 	MAC      Name = "mac"
@@ -56,6 +57,7 @@ type Values struct {
 	// NATPMP is the address that forward names, or zero.
 	NATPMP netip.Addr
 	Zones  []spec.Zone
+	Share  Sharing
 	VLAN   int
 	IPs    []Address
 	MAC    net.HardwareAddr
@@ -68,6 +70,8 @@ type Setting struct {
 	Arg string
 	// Help is for a flag, with the word for its value in back quotes.
 	Help string
+	// IsSwitch is set for one that is true or false.
+	IsSwitch bool
 	// list settings may be a JSON array.
 	list bool
 	// conventional settings are defined by CNI, and stand outside the "keybridge" object.
@@ -114,6 +118,9 @@ var table = []Setting{
 	{Name: Zones, Arg: "KEYBRIDGE_ZONES", list: true, tunnel: true, bound: zonesBound,
 		Help:  "names for a local resolver, as `domain@address`",
 		parse: func(v *Values, s string) (err error) { v.Zones, err = parseList(s, parseZone); return }},
+	{Name: Share, Arg: "KEYBRIDGE_SHARE", tunnel: true, IsSwitch: true,
+		Help:  "use one tunnel together with the node's other workloads that have this secret",
+		parse: func(v *Values, s string) (err error) { v.Share, err = parseSharing(s); return }},
 	{Name: VLAN, Arg: "KEYBRIDGE_VLAN", bound: vlanBound, Help: "the interface's VLAN `id`",
 		parse: func(v *Values, s string) (err error) { v.VLAN, err = parseNumber(s, 1, maxVLAN); return }},
 	{Name: IPs, Arg: "IP", list: true, conventional: true, bound: ipsBound, Help: "the interface's `addresses`",

@@ -31,6 +31,16 @@ const (
 	DNSKeep   DNSMode = "keep"
 )
 
+// Sharing says whether a workload joins a hub. If it is unset, the front end decides.
+type Sharing string
+
+// The values of share.
+const (
+	ShareUnset Sharing = ""
+	ShareYes   Sharing = "true"
+	ShareNo    Sharing = "false"
+)
+
 // Address is a requested address. Text keeps the prefix length, which some IPAM plugins need.
 type Address struct {
 	Addr netip.Addr
@@ -213,6 +223,14 @@ func parseDNS(text string) (DNSMode, error) {
 		return mode, nil
 	}
 	return "", errors.New("must be tunnel or keep")
+}
+
+func parseSharing(text string) (Sharing, error) {
+	sharing := Sharing(strings.ToLower(text))
+	if sharing == ShareYes || sharing == ShareNo {
+		return sharing, nil
+	}
+	return "", errors.New("must be true or false")
 }
 
 func parsePorts(text string) (spec.Ports, error) {

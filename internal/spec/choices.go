@@ -8,11 +8,12 @@ import (
 // Engine is an implementation of WireGuard.
 type Engine string
 
-// The engines. Only a configuration can say auto or none.
+// The engines. Only a configuration can say auto or none, and only a member has hub.
 const (
 	EngineAuto      Engine = "auto"
 	EngineKernel    Engine = "kernel"
 	EngineUserspace Engine = "userspace"
+	EngineHub       Engine = "hub"
 	EngineNone      Engine = "none"
 )
 
@@ -69,8 +70,8 @@ func (t *Tunnel) Path() Path {
 	return Path{t.Spec.Link, server.Name, fmt.Sprint(server.Addresses, t.Endpoints(), server.Gateway)}
 }
 
-// HasKeys is false for a tunnel that comes from a record.
-func (t *Tunnel) HasKeys() bool { return t.Server().HasKey() }
+// HasKeys is false for a tunnel that comes from a record. A member has them while it is admitted.
+func (t *Tunnel) HasKeys() bool { return t.Server().HasKey() || t.Spec.Member.IsAdmitted }
 
 // Hosts holds the addresses of endpoints' names, IPv4 first.
 type Hosts map[string][]netip.Addr
@@ -86,6 +87,8 @@ type Proposal struct {
 	Zones []Zone
 	// Waived is what the settings take out of the tunnel, whatever the secret says.
 	Waived Protection
+	// HubRetains is what the secret of a member's hub has given up by what may be an accident.
+	HubRetains Protection
 	// IsFromFiles is set for the file store, whose secrets can be read half written.
 	IsFromFiles bool
 	// Unselected holds the servers that the settings have left out.

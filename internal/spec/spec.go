@@ -72,6 +72,11 @@ type Spec struct {
 	Forward Forward `json:"forward,omitzero"`
 	// ShutsDockerResolver is set where Docker's resolver would send queries from the node. Only the forwarder can then reach it.
 	ShutsDockerResolver bool `json:"shutsDockerResolver,omitempty"`
+	// AllowsSharedKey lets the tunnel use a key at a server where another attachment does.
+	AllowsSharedKey bool `json:"allowsSharedKey,omitempty"`
+	// Hub is nil except for a hub. A member's only server has no key and no peer, and stands for its hub.
+	Hub    *Hub   `json:"hub,omitempty"`
+	Member Member `json:"member,omitzero"`
 }
 
 // Order is the order in which servers are tried.
@@ -129,7 +134,7 @@ func (s *Spec) NeedsAgent() bool {
 }
 
 // Listens reports whether connections may come in from the tunnel's side.
-func (s *Spec) Listens() bool { return s.Forward.Wanted || s.Inbound.All || len(s.Inbound.Ranges) > 0 }
+func (s *Spec) Listens() bool { return s.Forward.Wanted || !s.Inbound.IsEmpty() }
 
 // Protection is what must never leave in clear.
 type Protection struct {
@@ -206,6 +211,11 @@ func (s *Server) KeyClaim() KeyClaim {
 
 // HasKey is false for a server that comes from a record, and for a ticket that is not enrolled.
 func (s *Server) HasKey() bool { return s.PrivateKey.Reveal() != "" }
+
+// HasEndpoint is false where every peer has to call first.
+func (s *Server) HasEndpoint() bool {
+	return slices.ContainsFunc(s.Peers, func(p Peer) bool { return p.Host != "" })
+}
 
 // Peer is the other end of a tunnel.
 type Peer struct {

@@ -105,15 +105,18 @@ func (e *Entry) Save(r *Record) error {
 	if bytes.Equal(data, e.saved) {
 		return nil
 	}
-	path := filepath.Join(e.Path, RecordFile)
-	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
-		return unwritable(err)
-	}
-	if err := os.Rename(path+".new", path); err != nil {
-		return unwritable(err)
+	if err := replaceFile(filepath.Join(e.Path, RecordFile), data); err != nil {
+		return err
 	}
 	e.saved = data
 	return nil
+}
+
+func replaceFile(path string, data []byte) error {
+	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
+		return unwritable(err)
+	}
+	return unwritable(os.Rename(path+".new", path))
 }
 
 // SameRevision reports whether two revisions would be stored alike. Either may be nil.

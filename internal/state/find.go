@@ -54,10 +54,23 @@ func (d Dir) isNamed(key Key, name string) bool {
 	if r == nil || name == "" {
 		return false
 	}
-	secret := r.Revision().Secret
-	if r.Name == name || secret == nil {
-		return r.Name == name
+	who := r.Identity()
+	workload := cmp.Or(who.Pod, who.Workload)
+	return name == r.Name || name == workload || name == who.Namespace+"/"+workload
+}
+
+// Describe names an attachment for people, as list does.
+func (d Dir) Describe(key Key) string {
+	r, _ := d.Load(key) // One that is damaged, or whose ADD has just begun, goes by its id.
+	if r == nil {
+		return key.ContainerID
 	}
-	workload := cmp.Or(secret.Pod, secret.Workload)
-	return name == workload || name == secret.Namespace+"/"+workload
+	who := r.Identity()
+	switch {
+	case who.Pod != "":
+		return who.Namespace + "/" + who.Pod
+	case r.Name != "":
+		return r.Name
+	}
+	return key.ContainerID
 }

@@ -8,6 +8,7 @@
 //	    guests/                                      there from the first run or exec
 //	    worker.lock, worker.sock                     the userspace engine's
 //	    forwarder.lock, forwarder.servers            those of split DNS
+//	<stateDir>/_hub/<name>:eth0/                     a hub's, which also has members.json and its namespace netns
 //	<stateDir>/.turns                                has a lock for the ADD or DEL of each attachment, and for each key claim
 //	<stateDir>/.keys/<hash>/<owner>                  the holders of a key, or of a key at one server
 //	<stateDir>/.agent                                locked while an agent runs
@@ -30,6 +31,7 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -78,11 +80,20 @@ func (r *Record) AnyTunnel() *spec.Tunnel {
 // KeyClaims returns the key claims of both revisions.
 func (r *Record) KeyClaims() (claims []spec.KeyClaim) {
 	for _, revision := range []*Revision{r.Applied, r.Pending} {
-		if revision != nil && revision.Tunnel != nil {
+		if revision != nil && revision.Tunnel != nil && !revision.Tunnel.Spec.IsMember() {
 			claims = append(claims, revision.Tunnel.Server().KeyClaim())
 		}
 	}
 	return claims
+}
+
+// Identity returns who the workload is, as far as its secret has needed that. A hub only borrows the identity of a member, and has none.
+func (r *Record) Identity() identity.Identity {
+	secret := r.Revision().Secret
+	if secret == nil || r.IsHub() {
+		return identity.Identity{}
+	}
+	return secret.Identity
 }
 
 // Attachment is the part of a record that ADD and DEL write.
@@ -153,6 +164,14 @@ type Secret struct {
 	Lookup json.RawMessage `json:"lookup"`
 }
 
+// Of returns a copy that stands for an item which has been fetched from there.
+func (s Secret) Of(item store.Item) *Secret {
+	s.Version = item.Version
+	s.Folder = item.Folder
+	s.Mark = item.Mark
+	return &s
+}
+
 // Digests let CHECK compare a namespace with what was installed, by whichever release.
 type Digests struct {
 	KillSwitch string `json:"killSwitch"`
@@ -162,7 +181,7 @@ type Digests struct {
 
 // Status holds the observations that cannot be read from the namespace. The program that makes one writes it.
 type Status struct {
-	// Revoked is set while the secret is gone from its store.
+	// Revoked is set while the secret is gone from its store, or a member may not read it.
 	Revoked bool `json:"cut,omitempty"`
 	// Rotations counts the changes of a private or preshared key.
 	Rotations int `json:"rotations,omitempty"`

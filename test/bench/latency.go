@@ -31,8 +31,11 @@ func ipv4Bridge(l *lab.Lab, overrides ...JSON) JSON {
 	return l.Bridge(append(overrides, ipam)...)
 }
 
+// sharedKeys lets one file serve all the workloads whose ADD is timed.
+var sharedKeys = JSON{"engine": lab.Engine, "refuseSharedKey": false}
+
 func keybridge(l *lab.Lab, overrides ...JSON) JSON {
-	return l.Plugin(append([]JSON{{"delegate": ipv4Bridge(l), "logLevel": "error"}}, overrides...)...)
+	return l.Plugin(append([]JSON{{"delegate": ipv4Bridge(l), "logLevel": "error", "tunnel": sharedKeys}}, overrides...)...)
 }
 
 func newRival(p *lab.Program, name string) *rival {

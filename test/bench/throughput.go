@@ -16,16 +16,24 @@ import (
 
 // transfer returns the Mbit/s of some TCP streams from one host to another's address.
 func transfer(t lab.T, streams int, from, to *lab.Host, addr string) float64 {
+	return transferTo(t, streams, from, to, addr, addr)
+}
+
+// transferTo is for a host behind NAT, which listens at another address than is called.
+func transferTo(t lab.T, streams int, from, to *lab.Host, own, called string) float64 {
 	const length = time.Second
 	var listener net.Listener
-	to.Must(func() (err error) { listener, err = net.Listen("tcp", addr+":0"); return err })
+	to.Must(func() (err error) { listener, err = net.Listen("tcp4", own+":0"); return err })
 	defer listener.Close()
 	var received atomic.Int64
 	var all sync.WaitGroup
 	start := make(chan struct{})
 	for range streams {
 		var conn net.Conn
-		from.Must(func() (err error) { conn, err = net.Dial("tcp", listener.Addr().String()); return err })
+		from.Must(func() (err error) {
+			conn, err = net.Dial("tcp", fmt.Sprint(called, ":", portOf(listener.Addr())))
+			return err
+		})
 		sink, err := listener.Accept()
 		require.NoError(t, err)
 		go func() {

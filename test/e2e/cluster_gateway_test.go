@@ -60,7 +60,7 @@ func (c *realCluster) gateway() {
 	policy := lab.Encode(JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
 	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": policy}}))
 	// The kubelet updates a pod's volumes when the pod changes, and otherwise after a minute.
-	c.kubectl.do("annotate", "-n", system, "pods", "--all", "policy=tickets")
+	c.kubectl.await("annotate", "-n", system, "pods", "--all", "--overwrite", "policy=tickets")
 	c.await("labeled", "label", "node", "node-2", "keybridge/gateway=true")
 	c.await("Entering MASTER STATE", "logs", "-n", system, "-l", gatewayPods, "-c", "keepalived", "--tail=-1")
 	c.kubectl.do("label", "node", nodeName, "keybridge/gateway=true")
@@ -78,7 +78,7 @@ func (c *realCluster) gateway() {
 		c.seenAs(pod, gatewaySource)
 		c.await("msg=connection .*"+strings.TrimPrefix(pod, "pod/"), "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1")
 	}
-	assert.Equal(c.t, 6, strings.Count(c.kubectl.do("logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1"), "outcome=new "), "leases")
+	assert.Equal(c.t, 6, strings.Count(c.await("outcome=new ", "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1"), "outcome=new "), "leases")
 	assert.NotContains(c.t, c.kubectl.do("events"), "TunnelKeyShared")
 }
 

@@ -23,6 +23,8 @@ func TestDocker(t *testing.T) {
 	require.NoError(t, os.WriteFile("/etc/resolv.conf", []byte("nameserver "+lab.Outside4+"\n"), 0o644))
 	assert.Contains(t, e.run("run --rm --network apps RUNTIME --env "+vpn+" busybox nslookup -type=txt far.example.net"), `"`+providerDNS+`"`)
 
+	e.containersShareAKey()
+
 	compose := cli{e.lab, podman5 + "/bin/docker-compose", e.env}
 	files := []string{"-f", lab.Root + "/deploy/compose/compose.yaml", "-f", lab.Root + "/deploy/compose/before-docker-24.yaml"}
 	compose.do(append(files, "up", "--detach", "--pull", "never")...)

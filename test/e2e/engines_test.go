@@ -282,6 +282,7 @@ func TestPodmanWithTheRuntime(t *testing.T) {
 			e := startPodman(t, prefix)
 			require.Contains(t, e.do("--version"), "version "+name)
 			e.lifeOfAContainer()
+			e.containersShareAKey()
 			if e.resolves {
 				e.refused("--network apps RUNTIME --annotation keybridge/secret=no-dns busybox", "add DNS to the WireGuard file")
 				e.run("run --rm --network apps TUNNEL busybox sh -c", "nslookup absent.dns.podman; nslookup other.example; true")

@@ -153,9 +153,9 @@ func (h *busyHost) followContainers() {
 	h.do("install -m 644 /usr/share/keybridge/examples/admit-podman.service /etc/systemd/system/; systemctl start admit-podman")
 	h.follow("containers.md", "web.container")
 	h.follow("containers.md", "pod create")
-	h.follow("containers.md", "sudo docker compose")
+	h.follow("containers.md", "sudo docker compose -p example")
 	h.follow("containers.md", "podman.socket")
-	h.do(fmt.Sprintf("systemd-run -u program keybridgectl run vpn --publish %d:8080 -- busybox httpd -f -p 8080 -h /var/www", portOfRun))
+	h.do(fmt.Sprintf("systemd-run -u program keybridgectl run vpn --share --publish %d:8080 -- busybox httpd -f -p 8080 -h /var/www", portOfRun))
 	h.ports = []int{portOfDocker, portOfUnit, portOfQuadlet, portOfPodmansCompose, portOfPod, portOfRun}
 	h.plain = 2
 	h.requireWorking()
@@ -202,7 +202,7 @@ func (h *busyHost) askDoctor() {
 	h.do("systemctl stop exposed; docker rm -f ignored joined")
 }
 
-// reviveDaemons has the agent start a worker and a forwarder, restore its rules after firewalld's reload, and clean up after a run that is killed.
+// reviveDaemons has the agent start a worker and a forwarder, rebuild a hub, restore its rules after firewalld's reload, and clean up after a run that is killed.
 // Its first check also shows that the host has recovered from the step before.
 func (h *busyHost) reviveDaemons() {
 	h.do(`sed 's/"masquerade": true,/& "tunnel": {"engine": "userspace"},/; /cniVersions/d' /usr/share/keybridge/conflist/portmap.conflist >/run/own.conflist
@@ -210,7 +210,7 @@ func (h *busyHost) reviveDaemons() {
 		systemd-run -u own keybridgectl run vpn --network /run/own.conflist --publish 8092:8080 -- busybox httpd -f -p 8080 -h /var/www`)
 	h.ports = append(h.ports, 8092)
 	h.requireWorking()
-	h.do(`kill -KILL $(pgrep '^keybridge-(work|forw)'); firewall-cmd --reload`)
+	h.do(`kill -KILL $(pgrep '^keybridge-(work|forw)'); umount /run/keybridge/_hub/*/netns; firewall-cmd --reload`)
 	h.requireWorking()
 
 	h.ports = h.ports[:len(h.ports)-1]

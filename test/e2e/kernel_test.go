@@ -53,6 +53,15 @@ var dependOnTheEngine = []string{
 	"TestTunnelMovesFromIPv4ToIPv6",
 	"TestTunnelAnswersAPeerThatHasLostItsEndpoint",
 
+	// A hub routes and translates between its members and the engine's link.
+	"TestTunnelIsShared",
+	"TestTunnelKeepsItsMembersApart",
+	"TestTunnelOfAHubFailsClosedAndIsRebuilt",
+	"TestTunnelOfAHubFailsOverForAllMembers",
+	"TestTunnelOfAHubFollowsItsSecretForAllMembers",
+	"TestTunnelOfAHubForwardsItsPortToOneMember",
+	"TestTunnelOfATicketIsShared",
+
 	// The gateway uses the engine too, and the kernel's link outlives it.
 	"TestTunnelsShareATicket",
 	"TestTunnelOfATicketGetsNewKeys",

@@ -267,10 +267,8 @@ func (d *deployed) tunnels(t *testing.T) {
 	d.putSecret("vpn", d.client)
 	awaitChange(t, l, web.host(), "its return", true)
 	d.awaitEvent("web", "TunnelRecovered")
-	twin := d.start(d.create(newPod("team", "twin", "keybridge/secret", "vpn")), false)
-	d.awaitEvent("twin", "TunnelKeyShared")
-	twin.remove()
-	web.host().AwaitSeenAs(lab.Inside4, d.client.Addr4)
+	d.refused(t, d.create(newPod("team", "twin", "keybridge/secret", "vpn")), "the secret's key is in use by team/web")
+	assert.Equal(t, d.client.Addr4, web.host().SeenAs(lab.Inside4))
 	assert.Contains(t, d.daemon.exec("agent", "/keybridgectl", "doctor"), "to [10.96.0.0/16] and the pods' range")
 	require.NoError(t, unix.Kill(l.Workers()[0], unix.SIGKILL))
 	d.awaitEvent("web", "TunnelDead")
@@ -398,7 +396,7 @@ func (d *deployed) vault(t *testing.T) {
 	}
 	policy(lab.Encode(v.store(JSON{
 		"caFile": "/etc/keybridge/vault-ca.pem", "path": "keybridge/{namespace}/default/{secret}", "auth": JSON{"method": "kubernetes", "role": "keybridge", "audience": "keybridge"},
-	})))
+	}), JSON{"allowAlso": JSON{"share": true}}))
 	defer policy("{}")
 	pod := d.create(newPod("team", "vaulted", "keybridge/secret", "vpn"))
 	d.refused(t, pod, "bind the ClusterRole keybridge-token-requester")
@@ -417,6 +415,7 @@ func (d *deployed) vault(t *testing.T) {
 	assert.Equal(t, 1, v.tokens(), "only the operator's")
 	assert.Contains(t, l.Ctl(1, "doctor", l.Path("net.d"), "--cni-path", l.Path("absent")), "the vault store answers")
 	s.remove()
+	d.membersKeepTheirOwnRights(t, v, client)
 }
 
 func (d *deployed) outages(t *testing.T) {

@@ -35,7 +35,7 @@ func TestTunnelIsListed(t *testing.T) {
 		regexp.QuoteMeta(client.Key.PublicKey().String())+` +198.51.100.2:51820 +\w+ ago +[1-9]\d+ +[1-9]\d+ +1 +wireguard +-\n`, table)
 	assert.Regexp(t, `workload-2 +- +lab +10.88.0.3/16,fd88::3/64 +ok +-`, table)
 
-	network.Attach(vpn)
+	l.Network(sharedKeys).Attach(vpn)
 	reports := list(l, 1)
 	assert.Equal(t, [][]reconcile.Flag{{"key-reused"}, {}, {"key-reused"}}, [][]reconcile.Flag{reports[0].Flags, reports[1].Flags, reports[2].Flags})
 }

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"sync"
 	"testing"
 	"time"
 
@@ -97,9 +98,12 @@ func TestTunnelOfARunIsKeptForADaemon(t *testing.T) {
 	l.Eventually("the first process has ended", func() bool { _, err := os.Stat(r.host.Path); return err != nil })
 	assert.Equal(t, client.Addr4, daemon.SeenAs(lab.Inside4))
 
-	l.Ctl(125, "run", path, "--", "true")
-	assert.Regexp(t, `would cut the first off: share that one with keybridgectl exec run-\w+ --`, l.Printed())
-	l.Ctl(1, "up", "second-"+filepath.Base(l.Dir), "--secret", path)
+	// Each waits ten seconds for the key.
+	var refusals sync.WaitGroup
+	refusals.Go(func() { l.Ctl(125, "run", path, "--", "true") })
+	refusals.Go(func() { l.Ctl(1, "up", "second-"+filepath.Base(l.Dir), "--secret", path) })
+	refusals.Wait()
+	assert.Regexp(t, `is in use by run-\w+, and a second tunnel would cut that one off: set share`, l.Printed())
 	assert.Equal(t, client.Addr4, daemon.SeenAs(lab.Inside4))
 
 	require.NoError(t, r.Process.Signal(syscall.SIGTERM))

@@ -119,7 +119,7 @@ func TestDelegateWaitsForTheKillSwitch(t *testing.T) {
 	for _, delegate := range []string{"bridge", "eager"} {
 		w := l.Workload(vpn)
 		defer occupyTable(l, w)()
-		_, err := l.Network(JSON{"delegate": l.Bridge(JSON{"type": delegate})}).Add(w)
+		_, err := l.Network(sharedKeys, JSON{"delegate": l.Bridge(JSON{"type": delegate})}).Add(w)
 		require.ErrorContains(t, err, "kill switch")
 		assert.NotContains(t, err.Error(), "delegate")
 	}
@@ -220,7 +220,7 @@ func TestFullStateFolder(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
 	mountState(l, 0)
-	network := l.Network()
+	network := l.Network(sharedKeys)
 	running, refused := network.Attach(vpn), l.Workload(vpn)
 	fillState(l)
 
@@ -268,7 +268,7 @@ func TestDamagedRecord(t *testing.T) {
 func TestExhaustedPool(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn")
-	network := l.Network(JSON{"delegate": l.Bridge(JSON{"ipam": JSON{"type": "host-local", "dataDir": l.Path("leases"), "subnet": "10.88.0.0/30"}})})
+	network := l.Network(sharedKeys, JSON{"delegate": l.Bridge(JSON{"ipam": JSON{"type": "host-local", "dataDir": l.Path("leases"), "subnet": "10.88.0.0/30"}})})
 	only, refused := network.Attach(vpn), l.Workload(vpn)
 	_, err := network.Add(refused)
 	require.ErrorContains(t, err, "no IP addresses available")

@@ -121,3 +121,13 @@ func TestTunnelStopsPacketSocketsOnALaterLink(t *testing.T) {
 	awaitFlags(l, w)
 	requireFramesStopped(l, w, frames)
 }
+
+func TestMemberStopsPacketSockets(t *testing.T) {
+	l := newLab(t)
+	l.Secret("vpn")
+	w := l.Network().Attach(vpn, share)
+	frames := framesBy(l, "eth0", "kb0", [2]string{underlay4, underlay6})
+	requireFramesStopped(l, w, frames)
+	w.DeleteFrameFilter()
+	requireFramesLeak(l, w, frames)
+}

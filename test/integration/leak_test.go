@@ -19,6 +19,8 @@ type leakLab struct {
 	*lab.Lab
 	network  *lab.Network
 	workload *lab.Workload
+	// args give it the tunnel.
+	args []string
 	// These two are indexed by family: IPv4, then IPv6.
 	underlay [2]string
 	open     [2][2]net.Conn
@@ -37,6 +39,8 @@ func (l *leakLab) send(call lab.Call) {
 	}
 }
 
+func (l *leakLab) killEngine() { l.KillTunnel(append(l.Hubs(), l.workload.Host)[0]) }
+
 func (l *leakLab) sendPlainly(family int) { l.send(lab.Call{Addr: protected[family]}) }
 
 var leakScenarios = []struct {
@@ -48,7 +52,7 @@ var leakScenarios = []struct {
 	pastRouting bool
 }{
 	{name: "peer down", fault: func(l *leakLab) { l.Gateway.Stop() }, attempt: (*leakLab).sendPlainly},
-	{name: "engine killed", fault: func(l *leakLab) { l.KillTunnel(l.workload.Host) }, attempt: (*leakLab).sendPlainly},
+	{name: "engine killed", fault: func(l *leakLab) { l.killEngine() }, attempt: (*leakLab).sendPlainly},
 	{name: "link deleted", fault: func(l *leakLab) { l.workload.DeleteLink("wg0") }, attempt: (*leakLab).sendPlainly},
 	{name: "bound to the address", pastRouting: true, attempt: func(l *leakLab, family int) {
 		l.send(lab.Call{Addr: protected[family], Source: l.underlay[family]})
@@ -63,7 +67,7 @@ var leakScenarios = []struct {
 	}},
 	{name: "DNS elsewhere", attempt: func(l *leakLab, family int) { l.send(lab.Call{Addr: resolvers[family], Port: 53}) }},
 	{name: "DNS elsewhere, bound and with a dead tunnel", pastRouting: true,
-		fault: func(l *leakLab) { l.KillTunnel(l.workload.Host) },
+		fault: func(l *leakLab) { l.killEngine() },
 		attempt: func(l *leakLab, family int) {
 			l.send(lab.Call{Addr: resolvers[family], Port: 53})
 			l.send(lab.Call{Addr: resolvers[family], Port: 53, Source: l.underlay[family]})
@@ -95,8 +99,8 @@ func (l *leakLab) connect() {
 func (l *leakLab) sendDuringAdds(family int) {
 	stop := l.workload.Flood(protected[family], l.underlay[family])
 	defer stop()
-	for _, args := range [][]string{{vpn}, {vpn, "KEYBRIDGE_INBOUND=all"}, {vpn, fmt.Sprint("MAC=02:00:00:00:00:0", family), "IP=" + l.underlay[0] + "," + l.underlay[1]}} {
-		l.workload.SetArgs(args...)
+	for _, args := range [][]string{{}, {"KEYBRIDGE_INBOUND=all"}, {fmt.Sprint("MAC=02:00:00:00:00:0", family), "IP=" + l.underlay[0] + "," + l.underlay[1]}} {
+		l.workload.SetArgs(append(args, l.args...)...)
 		l.network.MustAdd(l.workload)
 	}
 	for _, args := range [][]string{{}, {"KEYBRIDGE_SECRET=absent"}} {
@@ -106,9 +110,9 @@ func (l *leakLab) sendDuringAdds(family int) {
 	}
 }
 
-func newLeakLab(t *testing.T, allowedIPs, rpFilter string, before func(*leakLab)) *leakLab {
+func newLeakLab(t *testing.T, allowedIPs, rpFilter string, before func(*leakLab), args ...string) *leakLab {
 	t.Helper()
-	l := &leakLab{Lab: newLab(t)}
+	l := &leakLab{Lab: newLab(t), args: append(args, vpn)}
 	client := l.Secret("vpn", withDNS, func(c *lab.Client) { c.AllowedIPs = allowedIPs })
 	l.network, l.workload = l.Network(), l.Workload()
 	l.workload.Sysctl("ipv4/conf/all/rp_filter", rpFilter)
@@ -120,7 +124,7 @@ func newLeakLab(t *testing.T, allowedIPs, rpFilter string, before func(*leakLab)
 	if before != nil {
 		before(l)
 	}
-	l.workload.SetArgs(vpn)
+	l.workload.SetArgs(l.args...)
 	l.network.MustAdd(l.workload)
 	require.Equal(t, client.Addr4, l.workload.SeenAs(lab.Inside4))
 	l.InClear()
@@ -132,19 +136,29 @@ var tunnelShapes = map[string]string{"full": lab.FullTunnel, "split": lab.SplitT
 func TestTunnelNeverLeaks(t *testing.T) {
 	for shape, allowedIPs := range tunnelShapes {
 		for strictness, rpFilter := range map[string]string{"strict": "1", "loose": "2"} {
-			for _, s := range leakScenarios {
-				t.Run(shape+"/"+strictness+"/"+s.name, func(t *testing.T) {
-					l := newLeakLab(t, allowedIPs, rpFilter, s.before)
-					if s.fault != nil {
-						s.fault(l)
-					}
-					for family := range protected {
-						s.attempt(l, family)
-						assert.Zero(t, l.InClear(), "packets to %s", protected[family])
-					}
-				})
-			}
+			runLeakScenarios(t, shape+"/"+strictness, allowedIPs, rpFilter)
 		}
+	}
+}
+
+func TestMemberNeverLeaks(t *testing.T) {
+	for shape, allowedIPs := range tunnelShapes {
+		runLeakScenarios(t, shape, allowedIPs, "2", share)
+	}
+}
+
+func runLeakScenarios(t *testing.T, name, allowedIPs, rpFilter string, args ...string) {
+	for _, s := range leakScenarios {
+		t.Run(name+"/"+s.name, func(t *testing.T) {
+			l := newLeakLab(t, allowedIPs, rpFilter, s.before, args...)
+			if s.fault != nil {
+				s.fault(l)
+			}
+			for family := range protected {
+				s.attempt(l, family)
+				assert.Zero(t, l.InClear(), "packets to %s", protected[family])
+			}
+		})
 	}
 }
 

@@ -290,7 +290,7 @@ func BenchmarkRoutes(b *testing.B) {
 
 func TestWindowsFileGivesTheSameTunnel(t *testing.T) {
 	l := newLab(t)
-	client, network := l.Secret("clean", split, withDNS), l.Network()
+	client, network := l.Secret("clean", split, withDNS), l.Network(sharedKeys)
 	l.Store("vpn", "\ufeff"+strings.ReplaceAll(client.File(), "\n", " \r\n"))
 	clean, saved := network.Attach("KEYBRIDGE_SECRET=clean"), network.Attach(vpn)
 	assert.Len(t, saved.Contents(), len(clean.Contents()))

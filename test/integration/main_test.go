@@ -21,7 +21,11 @@ const vpn = "KEYBRIDGE_SECRET=vpn"
 var allowAll = JSON{"allow": JSON{
 	"secret": true, "mtu": true, "bypass": true, "dns": true, "inbound": true, "vlan": true, "ips": true, "mac": true,
 	"wait": true, "probe": true, "failover": true, "status": true, "forward": true, "zones": true, "servers": true, "order": true,
+	"share": true,
 }}
+
+// sharedKeys lets workloads take a key from each other, for the tests in which several have the same file.
+var sharedKeys = JSON{"tunnel": JSON{"engine": lab.Engine, "refuseSharedKey": false}}
 
 func TestMain(m *testing.M) {
 	lab.Enter()

@@ -71,7 +71,7 @@ func (m *model) addCall(s *slot, j job, more ...string) *modelCall {
 	if s.w == nil {
 		s.w = m.Workload()
 	}
-	s.w.SetArgs(j.args(more...)...)
+	s.w.SetArgs(j.args(append(more, fmt.Sprint("KEYBRIDGE_SHARE=", s.isMember))...)...)
 	m.trace = append(m.trace, fmt.Sprint("    ", s.w.ContainerID, s.w.Args))
 	return &modelCall{verb: "ADD", cmd: m.network.Command("ADD", s.w)}
 }

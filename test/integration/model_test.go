@@ -2,6 +2,7 @@ package integration
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -117,7 +118,7 @@ func newModel(l *lab.Lab, seed uint64) *model {
 	}
 	for i := range 3 {
 		name := fmt.Sprint("vpn-", i)
-		s := &slot{name: name, file: name, client: l.Gateway.NewClient()}
+		s := &slot{account: &account{name, name, l.Gateway.NewClient()}, isMember: i == 2}
 		if i > 0 {
 			second := m.spare.NewClient()
 			second.AllowedIPs = "203.0.113.0/25, 10.77.0.0/16"
@@ -127,6 +128,7 @@ func newModel(l *lab.Lab, seed uint64) *model {
 		l.Store(s.file, s.client.File())
 		m.slots = append(m.slots, s)
 	}
+	m.slots = append(m.slots, &slot{account: m.slots[2].account, isMember: true})
 	m.startTraffic()
 	m.ends["agent"] = m.startAgent()
 	return m
@@ -151,6 +153,7 @@ func (m *model) step() {
 		{"store outage", 4, m.toggle("store", func() func() { return takeStoreDown(m.Lab) })},
 		{"full state folder", 4, m.toggle("room", func() func() { return fillState(m.Lab) })},
 		{"flush the workload", 3, m.flush}, {"flush the node", 3, func(*slot) { reloadFirewall(m.Lab) }}, {"kill the engine", 3, m.killEngine},
+		{"damage a hub", 3, m.damageHub},
 		{"agent", 2, m.switchAgent},
 		{"server dies", 3, m.toggle("server", func() func() { return m.Internet.DropForwarded(lab.To(lab.Endpoint4)) })},
 		{"server carries nothing", 2, m.toggle("blackholed", func() func() { return m.spare.DropForwarded() })},
@@ -283,8 +286,34 @@ func (m *model) killEngine(s *slot) {
 		return
 	}
 	defer lock(m.Lab, s.w)() // The agent might replace it meanwhile.
-	if s.w.Link("wg0") != nil {
+	switch {
+	case s.w.Link("wg0") == nil:
+	case s.isMember:
+		s.w.DeleteLink("wg0")
+	default:
 		m.KillTunnel(s.w.Host)
+	}
+}
+
+func (m *model) damageHub(s *slot) {
+	how := m.random.IntN(3)
+	if !s.attached || !s.isMember {
+		return
+	}
+	key, _ := recordOf(m.Lab, s.w).Hub()
+	entry, err := stateOf(m.Lab).Lock(context.Background(), key)
+	require.NoError(m, err)
+	defer entry.Unlock()
+	hub := lab.HostAt(m, stateOf(m.Lab).HubNamespace(key.ContainerID))
+	isGone := hub.Do(func() error { return nil }) != nil
+	switch {
+	case isGone:
+	case how == 0:
+		hub.FlushFirewall()
+	case how == 1:
+		hub.Destroy()
+	case hub.Link("wg0") != nil:
+		m.KillTunnel(hub)
 	}
 }
 

@@ -51,13 +51,19 @@ func (j job) withoutBypass(addrs []string) []string {
 	return slices.DeleteFunc(slices.Clone(addrs), func(addr string) bool { return j.bypass && addr == lab.Outside4 })
 }
 
-// A slot is a place for one workload after another, with a secret of its own.
-type slot struct {
+// An account is a secret. Members have theirs in common.
+type account struct {
 	name string
-	// file is the client's, in the store. Some slots have a second server beside it.
+	// file is the client's, in the store. Some accounts have a second server beside it.
 	file   string
 	client *lab.Client
-	w      *lab.Workload
+}
+
+// A slot is a place for one workload after another.
+type slot struct {
+	*account
+	isMember bool
+	w        *lab.Workload
 	// attached is set from an ADD that succeeded until a call that may have taken the interface away.
 	attached bool
 	// halfReplaced is set after an ADD that was stopped while it replaced the interface.

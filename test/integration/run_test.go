@@ -229,7 +229,7 @@ func onTerminal(l *lab.Lab, args ...string) string {
 
 func TestWorkloadsByName(t *testing.T) {
 	l := newLab(t)
-	client, network := l.Secret("vpn"), l.Network()
+	client, network := l.Secret("vpn"), l.Network(sharedKeys)
 	l.WriteFile("net.d/any.conflist", string(network.Bytes))
 	web, long := l.Workload(vpn, "KEYBRIDGE_MTU=1300", "K8S_POD_NAME=web"), l.Workload(vpn, "K8S_POD_NAME="+strings.Repeat("long", 60))
 	web.ContainerID, long.ContainerID = strings.Repeat("0123abcd", 8), strings.Repeat("0199ffff", 8)
@@ -243,7 +243,7 @@ func TestWorkloadsByName(t *testing.T) {
 	}
 	assert.Regexp(t, `PUBLIC KEY .* TUNNEL ADDRESS\n.*`+client.Addr6, onTerminal(l, "list", "--wide"))
 	for _, name := range []string{"web", "0123abcd0123", web.ContainerID[:20]} {
-		assert.Regexp(t, `(?s)key-reused +its key is used twice\n +cure +give each.*mtu=1300, from CNI_ARGS.*protected +0.0.0.0/0,::/0`, l.Ctl(1, "show", name))
+		assert.Regexp(t, `(?s)key-reused +its key is used twice\n +cure +set share.*mtu=1300, from CNI_ARGS.*protected +0.0.0.0/0,::/0`, l.Ctl(1, "show", name))
 		assert.Regexp(t, `(?s)mtu +1300 +CNI_ARGS.*secrets/default/vpn.conf`, l.Ctl(0, "explain", name))
 		assert.Equal(t, 2, strings.Count(l.Ctl(1, "list", name), "\n"))
 	}

@@ -191,7 +191,7 @@ func TestTunnelDNS(t *testing.T) {
 
 func TestTunnelMTU(t *testing.T) {
 	l := newLab(t)
-	network := l.Network(JSON{"delegate": l.Bridge(JSON{"mtu": 1450})})
+	network := l.Network(sharedKeys, JSON{"delegate": l.Bridge(JSON{"mtu": 1450})})
 	l.Secret("vpn")
 	l.Secret("given", func(c *lab.Client) { c.Extra = "MTU = 1300" })
 	assert.Equal(t, 1370, network.Attach(vpn).Link("wg0").Attrs().MTU)

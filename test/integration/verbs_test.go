@@ -223,14 +223,14 @@ func TestSettingWithoutASecretIsRefused(t *testing.T) {
 func TestWarnings(t *testing.T) {
 	l := newLab(t)
 	l.Secret("vpn", func(c *lab.Client) { c.Extra = "PostUp = touch " + l.Path("hook") })
-	network := l.Network(JSON{"logFile": l.Path("log"), "logLevel": "warn"})
+	network := l.Network(sharedKeys, JSON{"logFile": l.Path("log"), "logLevel": "warn"})
 	network.Attach(vpn)
 	network.Attach(vpn)
 	log, err := os.ReadFile(l.Path("log"))
 	require.NoError(t, err)
 	assert.Regexp(t, `line 4: PostUp: .*bypass`, string(log))
 	assert.NoFileExists(t, l.Path("hook"))
-	assert.Equal(t, 1, strings.Count(string(log), "{index}"), "the second replica on one key")
+	assert.Equal(t, 1, strings.Count(string(log), "set share for both"), "the second replica on one key")
 	assert.Empty(t, l.Printed())
 }
 
@@ -248,7 +248,7 @@ func TestGC(t *testing.T) {
 	l := newLab(t)
 	client := l.Secret("vpn")
 	l.Secret("other")
-	network := l.Network()
+	network := l.Network(sharedKeys)
 	kept, stale, vanished := network.Attach(vpn), network.Attach("KEYBRIDGE_SECRET=other"), network.Attach("KEYBRIDGE_SECRET=other")
 	vanished.Destroy()
 	l.WriteFile("leases/lab/10.88.9.9", "from-before-a-reboot\r\neth0")

@@ -37,13 +37,18 @@ type zonesLab struct {
 // newZonesLab fails its test if a name that begins with inside reaches the provider, or one with outside the node.
 func newZonesLab(t *testing.T, change ...func(*lab.Client)) *zonesLab {
 	t.Helper()
+	return newZonesLabWith(t, nil, change...)
+}
+
+func newZonesLabWith(t *testing.T, args []string, change ...func(*lab.Client)) *zonesLab {
+	t.Helper()
 	l := &zonesLab{Lab: newLab(t)}
 	l.Gateway.Configure("lo", provider4+"/32", provider6+"/128")
 	l.Node.Configure("lo", cluster+"/32", consul+"/32", corp+"/128")
 	l.provider = []*lab.NameServer{l.Gateway.NameServer(provider4, 53), l.Gateway.NameServer(provider6, 53)}
 	l.local = []*lab.NameServer{l.Node.NameServer(cluster, 53), l.Node.NameServer(corp, 53), l.Node.NameServer(consul, 8600)}
 	l.client = l.Secret("vpn", onlyDNS(provider4+", "+provider6, change...))
-	l.w = l.Workload(vpn, zones)
+	l.w = l.Workload(append(args, vpn, zones)...)
 	l.w.Sysctl("ipv4/conf/all/rp_filter", "1")
 	l.Network(allowAll).MustAdd(l.w)
 	l.w.SeenAs(lab.Inside4)

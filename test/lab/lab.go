@@ -115,6 +115,7 @@ func New(t T) *Lab {
 	l.countClearPackets()
 	l.Gateway = startGateway(l, gateway, Endpoint4)
 	l.Gateway.mendDestinations()
+	t.Cleanup(l.destroyHubs)
 	t.Cleanup(l.assertNoKeyLeaked)
 	t.Cleanup(l.assertNoRace)
 	return l

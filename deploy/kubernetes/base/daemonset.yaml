@@ -90,13 +90,14 @@ spec:
           resources: {"requests":{"cpu":"10m","memory":"32Mi"}}
           securityContext:
             readOnlyRootFilesystem: true
-            # To open /dev/net/tun, and to start a process in a cgroup of the node's.
+            # To open /dev/net/tun, to start a process in a cgroup of the node's, and to make and remove hubs.
             privileged: true
           volumeMounts:
             - {name: cni-bin, mountPath: /opt/cni/bin, readOnly: true}
             - {name: cni-conf, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: etc, mountPath: /etc/keybridge, readOnly: true}
-            - {name: state, mountPath: /run/keybridge}
+            # The hubs' namespaces are mounted there.
+            - {name: state, mountPath: /run/keybridge, mountPropagation: HostToContainer}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
             # The agent looks up the tunnels' endpoints as the plugin does, and the cluster's resolver must not see them.
             - {name: resolv-conf, mountPath: /etc/resolv.conf, readOnly: true}

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: web
 spec:
-  # One key serves one live pod, so there is one replica, and the old pod goes before the new comes.
+  # A direct tunnel has its key to itself, so there is one replica, and the old pod goes before the new comes. See shared.yaml for more.
   replicas: 1
   strategy: {type: Recreate}
   selector:

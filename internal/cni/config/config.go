@@ -122,7 +122,8 @@ func (c *Config) readTunnel(o *strictjson.Object) {
 	}
 	c.Engine = spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace", "none"))
 	c.ShutDockerResolver = o.Bool("shutDockerResolver")
-	c.RefuseSharedKey = o.Bool("refuseSharedKey")
+	c.RefuseSharedKey = !o.Has("refuseSharedKey") || o.Bool("refuseSharedKey")
+	c.ShareWhen = resolve.ShareWhen(o.OneOf("shareWhen", "never", "never", string(resolve.ShareOneFile), string(resolve.ShareHeldKey)))
 	o.RefuseUnknown()
 }
 
@@ -154,6 +155,11 @@ func (c *Config) readWorkload(o, pinnedDefaults *strictjson.Object) {
 	c.Allow = settings.DefaultAllow(c.ForcesSecret(), c.Orchestrated())
 	if o.Has("allow") {
 		c.Allow = settings.ReadAllow(o.Object("allow"))
+	}
+	c.Allow.Add(settings.ReadAllow(o.Object("allowAlso")))
+	// Under a pinned policy, a job may have written the key tunnel.
+	if _, isAllowed := c.Allow[settings.Share]; pinnedDefaults != nil && !isAllowed {
+		c.ShareWhen = ""
 	}
 
 	c.Chained = !o.Has("delegate")

@@ -29,6 +29,7 @@ var pinnedKeys = map[string][]string{
 	"store":         {`{}`, `{"type":"file"}`, `{"type":"file","dir":"/etc/keybridge/secrets"}`},
 	"orchestrator":  {`{"type":"none"}`},
 	"allow":         nil,
+	"allowAlso":     {`{}`},
 	"gateways":      {`[]`},
 	"requireSecret": {`false`},
 	"passSecrets":   {`[]`},

@@ -19,7 +19,7 @@ const capabilitiesKey = "capabilities"
 var (
 	// ownKeys lacks gateways, whose near miss "gateway" is a key of other plugins. Without it, tickets are only refused.
 	ownKeys = []string{
-		"delegate", "masquerade", "defaults", "allow", "requireSecret", "orchestrator", "store",
+		"delegate", "masquerade", "defaults", "allow", "allowAlso", "requireSecret", "orchestrator", "store",
 		"passSecrets", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
 	}
 	// carrierKeys are CNI's, and carry a workload's settings.

@@ -11,9 +11,13 @@ import (
 
 	"github.com/cenkalti/backoff/v5"
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
+	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 var errSilent = errors.New("the tunnel has not answered")
@@ -54,15 +58,42 @@ func findAnswered() (string, error) {
 	if err != nil {
 		return "", backoff.Permanent(err)
 	}
-	if link.Attrs().Statistics.RxPackets > 0 {
+	if hasAnswered(link) {
 		return name, nil
 	}
 	for _, addr := range routing.SampleDestinations(link) {
-		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, 9)))
+		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, datapath.GuardPort)))
 		if err == nil {
 			_, _ = conn.Write(nil)
 			_ = conn.Close()
 		}
 	}
 	return name, errSilent
+}
+
+func hasAnswered(link netlink.Link) bool {
+	if !wireguard.LeadsToHub(link) {
+		return link.Attrs().Statistics.RxPackets > 0
+	}
+	// A member also receives the hub's own errors, so it asks the hub.
+	addresses, _ := netlinksafe.AddrList(link, netlink.FAMILY_V4) // Without any, it has IPv6.
+	hub := spec.AddressesOf(spec.HubNumber)
+	if len(addresses) == 0 {
+		return isRefusedBy(hub[1])
+	}
+	return isRefusedBy(hub[0])
+}
+
+// isRefusedBy reports whether the hub refuses a datagram, which it does only while it hears its server.
+func isRefusedBy(hub netip.Addr) bool {
+	const patience = 50 * time.Millisecond
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(hub, datapath.GuardPort)))
+	if err != nil {
+		return false
+	}
+	defer conn.Close()
+	_, _ = conn.Write(nil)
+	_ = conn.SetReadDeadline(time.Now().Add(patience))
+	_, err = conn.Read(make([]byte, 1))
+	return errors.Is(err, unix.ECONNREFUSED)
 }

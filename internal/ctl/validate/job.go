@@ -84,7 +84,9 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 	args = append(args, cniargs.Pair{Key: "IgnoreUnknown", Value: "true"}, cniargs.Pair{Key: "NOMAD_ALLOC_ID", Value: "id"})
 	_, err := cniargs.Encode(args)
 	c.report(Error, j.source, place+"cni.args: ", err)
-	id := identity.Identity{Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0"}
+	id := identity.Identity{
+		Namespace: valueOr(j.Namespace, "default"), Workload: *j.ID, Group: valueOr(group.Name, ""), Index: "0", Node: "first-node",
+	}
 	r := request{source: j.source, place: place, args: slices.DeleteFunc(args, isUnsound), partial: err != nil || secretIsOpen, id: &id}
 	for _, network := range networks {
 		p := c.mergeSettings(network, r)
@@ -120,12 +122,18 @@ func isUnsound(pair cniargs.Pair) bool {
 func (c *checker) sharedKey(j job, group *api.TaskGroup, place string, p *resolve.Workload) {
 	first, second := p.Location, p.Secret.Identity
 	second.Index = "1"
+	cure := "use {index} in the secret's name, or {node} and share"
+	// Members of one hub share a key on purpose, but each node needs its own.
+	isShared := p.Values.Share == settings.ShareYes
+	if isShared {
+		second.Node = "second-node"
+		cure = "use {node} in the secret's name, unless they all run on one node"
+	}
 	if valueOr(group.Count, 1) > 1 && p.Locate(second) == nil && p.Location == first {
-		c.warn(j.source, "%sall %d replicas would share one key, and the gateway answers only one: use {index} in the secret's name",
-			place, *group.Count)
+		c.warn(j.source, "%sall %d replicas would share one key, and the gateway answers only one: %s", place, *group.Count, cure)
 	}
 	canaries := valueOr(valueOr(j.Update, api.UpdateStrategy{}).Canary, 0)
-	if valueOr(valueOr(group.Update, api.UpdateStrategy{}).Canary, canaries) > 0 {
+	if valueOr(valueOr(group.Update, api.UpdateStrategy{}).Canary, canaries) > 0 && !isShared {
 		c.warn(j.source, "%sa canary repeats a running replica's index, and so its key: set canary to 0", place)
 	}
 }

@@ -206,7 +206,7 @@ func (c *checker) args(text string) {
 	for _, network := range c.networks {
 		r := request{source: source, args: args, partial: err != nil}
 		if !network.Config.Orchestrated() {
-			r.id = &identity.Identity{Namespace: "default", Workload: "container-id"}
+			r.id = &identity.Identity{Namespace: "default", Workload: "container-id", Node: "node"}
 		}
 		c.mergeSettings(network, r)
 	}

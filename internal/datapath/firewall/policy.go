@@ -27,6 +27,8 @@ type Policy struct {
 	// Forwarded is the provider's port, which arrives at ForwardTo.
 	Forwarded spec.Mapping
 	ForwardTo uint16
+	// Hub is nil except in a hub.
+	Hub *spec.Hub
 }
 
 // PolicyOf returns a tunnel's policy.
@@ -36,11 +38,16 @@ func PolicyOf(t *spec.Tunnel) Policy {
 	for _, zone := range t.Spec.Zones {
 		resolvers = append(resolvers, zone.Resolver)
 	}
+	inbound := t.Spec.Inbound
+	// Only the hub knows the forwarded port's number. It delivers no other port that is not the member's.
+	if t.Spec.IsMember() && t.Spec.Forward.Wanted {
+		inbound = spec.Ports{All: true}
+	}
 	return Policy{
 		Resolvers: sorted(resolvers), Forwarded: t.Choices.Forwarded, ForwardTo: cmp.Or(t.Spec.Forward.Port, t.Choices.Forwarded.Public),
 		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
-		Addresses: server.Addresses, DNS: server.DNS, Inbound: t.Spec.Inbound, Status: t.Spec.Status,
-		ShutsDockerResolver: t.Spec.ShutsDockerResolver,
+		Addresses: server.Addresses, DNS: server.DNS, Inbound: inbound, Status: t.Spec.Status,
+		ShutsDockerResolver: t.Spec.ShutsDockerResolver, Hub: t.Spec.Hub,
 	}
 }
 

@@ -86,6 +86,11 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	} else if len(p.DNS) > 0 {
 		r.redirectDNS(p)
 	}
+	if p.Hub != nil {
+		r.deliverToMembers(p)
+		r.forwardForMembers(p)
+		return r
+	}
 	r.deliverForwarded(p)
 	// A namespace inherits the node's ip_forward, and would be a router between the two networks.
 	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
@@ -103,6 +108,9 @@ func (r *ruleset) egress(p Policy) {
 		r.dropUnredirected(c)
 	}
 	c.add("through the tunnel", via(p.Link), accept)
+	if p.Hub != nil {
+		c.add("to a member", viaMember(), accept)
+	}
 	if p.ShutsDockerResolver {
 		resolver := to(spec.DockerZone.Resolver.Addr())
 		c.add("the forwarder's queries to Docker's resolver", resolver, marked(datapath.Mark), accept)
@@ -159,6 +167,9 @@ func (r *ruleset) reset(p Policy) {
 // It runs before any DNAT, so inbound names ports as the caller does.
 func (r *ruleset) ingress(p Policy) {
 	c := r.chain(ingressChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
+	if p.Hub != nil {
+		r.admitMembers(p, c)
+	}
 	for _, f := range families {
 		if r.endpoints[f] != nil {
 			r.admitData(c, f, p.Link)

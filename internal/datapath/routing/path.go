@@ -3,8 +3,10 @@ package routing
 import (
 	"cmp"
 	"net/netip"
+	"os"
 	"slices"
 
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -81,4 +83,27 @@ func NextHopTo(ns *netns.NS, addr netip.Addr) (hop NextHop) {
 	})
 	hop.Unreachable = isSilent || link.Attrs().RawFlags&unix.IFF_LOWER_UP == 0
 	return hop
+}
+
+// ForwardingSysctl names the switch for an address's family, below /proc/sys/net.
+func ForwardingSysctl(to netip.Addr) string {
+	if to.Is4() {
+		return "ipv4/ip_forward"
+	}
+	return "ipv6/conf/all/forwarding"
+}
+
+// NodeForwards reports whether the calling thread's namespace routes an address's family.
+func NodeForwards(to netip.Addr) bool {
+	value, err := os.ReadFile("/proc/sys/net/" + ForwardingSysctl(to))
+	return err == nil && string(value) != "0\n"
+}
+
+// IsInNodesNetworks reports whether an address is private, or lies in a subnet of one of the node's interfaces.
+func IsInNodesNetworks(addr netip.Addr) bool {
+	if !addr.IsGlobalUnicast() || addr.IsPrivate() || netip.MustParsePrefix("100.64.0.0/10").Contains(addr) {
+		return true
+	}
+	own, err := netlinksafe.AddrList(nil, netlink.FAMILY_ALL)
+	return err != nil || slices.ContainsFunc(own, func(a netlink.Addr) bool { return a.Contains(addr.AsSlice()) })
 }

@@ -32,9 +32,14 @@ const (
 type family struct {
 	number int
 	all    netip.Prefix
+	// hub is a member's gateway.
+	hub netip.Addr
 }
 
-var families = [2]family{{netlink.FAMILY_V4, spec.AllIPv4}, {netlink.FAMILY_V6, spec.AllIPv6}}
+var families = [2]family{
+	{netlink.FAMILY_V4, spec.AllIPv4, spec.AddressesOf(spec.HubNumber)[0]},
+	{netlink.FAMILY_V6, spec.AllIPv6, netip.MustParseAddr("fe80::1")},
+}
 
 // Routing is the routes and rules of one tunnel.
 type Routing struct {
@@ -91,6 +96,8 @@ type route struct {
 	dst   netip.Prefix
 	// link is zero for an unreachable route.
 	link int
+	// via is the hub's address in a member, and otherwise zero.
+	via netip.Addr
 }
 
 func (r route) netlink() *netlink.Route {
@@ -98,6 +105,11 @@ func (r route) netlink() *netlink.Route {
 	if r.link == 0 {
 		out.Type = unix.RTN_UNREACHABLE
 		out.Priority = twinMetric
+	}
+	// Without a gateway, each destination would take an entry of the neighbour table, which all namespaces share.
+	if r.via.IsValid() {
+		out.Gw = r.via.AsSlice()
+		out.Flags = unix.RTNH_F_ONLINK
 	}
 	return out
 }
@@ -107,19 +119,27 @@ func (r Routing) routes(f family, link int) (routes []route) {
 	if r.Tunnel == nil {
 		return nil
 	}
+	var via netip.Addr
 	add := func(table, link int, prefixes ...netip.Prefix) {
 		for _, prefix := range prefixes {
 			if f.all.Contains(prefix.Addr()) {
-				routes = append(routes, route{table, prefix, link})
+				routes = append(routes, route{table, prefix, link, via})
 			}
 		}
 	}
 	server := r.Server()
-	add(tunnelTable, 0, r.Spec.Protected...)
+	if r.Spec.Hub == nil {
+		add(tunnelTable, 0, r.Spec.Protected...)
+	} else {
+		add(tunnelTable, 0, f.all) // Nothing that a hub forwards may fall through to its uplink.
+	}
 	if len(server.DNS) > 0 || len(r.Spec.Zones) > 0 {
 		add(dnsTable, 0, f.all)
 	}
 	if link != 0 {
+		if r.Spec.IsMember() {
+			via = f.hub
+		}
 		add(tunnelTable, link, server.Routed...)
 		// A query gets the tunnel's source here, and its server, or the forwarder, in the firewall.
 		if slices.ContainsFunc(server.DNS, f.all.Contains) || len(r.Spec.Zones) > 0 {
@@ -152,7 +172,8 @@ func (r Routing) compareRoutes(f family) (differences datapath.Differences, _ er
 	}
 	present := map[route]bool{}
 	for _, one := range listed {
-		found := route{one.Table, f.all, one.LinkIndex}
+		gateway, _ := netipx.FromStdIP(one.Gw)
+		found := route{one.Table, f.all, one.LinkIndex, gateway}
 		if one.Type == unix.RTN_UNREACHABLE {
 			found.link = 0
 		}

@@ -29,6 +29,14 @@ const (
 	end                       //                   nop
 )
 
+// A hub has these before them. What it forwards goes to a member if it comes from the tunnel, and otherwise into
+// the tunnel or nowhere. That holds even while its kill switch is missing.
+const (
+	fromTunnel = 90 + iota // iif wg0      lookup MemberTable
+	fromHub                // iif lo       lookup MemberTable
+	forwarded              // not iif lo   lookup tunnelTable
+)
+
 // Digest stands for the rules of IPv4 and of IPv6.
 type Digest [2]string
 
@@ -105,7 +113,19 @@ func (r Routing) rules(f family) []*netlink.Rule {
 	marked := list.add(ownDatagrams)
 	marked.Mark = datapath.Mark
 	marked.Goto = end
+	if r.Spec.Hub != nil {
+		list.addLookup(forwarded, "lo", tunnelTable).Invert = true
+		list.addLookup(fromHub, "lo", datapath.MemberTable)
+		list.addLookup(fromTunnel, r.Spec.Link, datapath.MemberTable)
+	}
 	return list.rules
+}
+
+func (l *ruleList) addLookup(priority int, from string, table int) *netlink.Rule {
+	rule := l.add(priority)
+	rule.IifName = from
+	rule.Table = table
+	return rule
 }
 
 // compareRules takes two rules for the same if they have the same identity.

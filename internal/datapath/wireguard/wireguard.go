@@ -2,6 +2,7 @@
 package wireguard
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -122,9 +123,14 @@ func (l *Link) owns(link netlink.Link) bool {
 	return IsTunnel(link) && (attrs.Alias == l.Owner || attrs.Alias == "" && l.Tunnel != nil && attrs.Name == l.Spec.Link)
 }
 
-// IsTunnel reports whether link is of a kind that one of the engines makes.
+// IsTunnel reports whether link is of a kind that one of the engines makes, or is a member's.
 func IsTunnel(link netlink.Link) bool {
-	return link.Type() == kernel{}.linkType() || link.Type() == userspace{}.linkType()
+	return link.Type() == kernel{}.linkType() || link.Type() == userspace{}.linkType() || LeadsToHub(link)
+}
+
+// LeadsToHub reports whether link is a member's.
+func LeadsToHub(link netlink.Link) bool {
+	return link.Type() == "veth" && bytes.Equal(link.Attrs().HardwareAddr, datapath.MemberMAC)
 }
 
 // Find returns the first of links that is some attachment's tunnel, or nil.

@@ -52,8 +52,8 @@ func (n Node) dependants(cachesChain bool) (names []string, err error) {
 	for _, key := range keys {
 		r, loadErr := n.State.Load(key)
 		switch {
-		case r != nil && r.Revision().Secret != nil && r.Revision().Secret.Pod != "":
-			names = append(names, r.Revision().Secret.Namespace+"/"+r.Revision().Secret.Pod)
+		case r != nil && r.Identity().Pod != "":
+			names = append(names, n.State.Describe(key))
 		case loadErr != nil || r != nil && (cachesChain || holdsSomething(r)):
 			names = append(names, key.String())
 		}

@@ -22,7 +22,7 @@ func (s snapshot) problem() kube.Event {
 	case s.Revoked:
 		return kube.Event{
 			Warning: true, Reason: "TunnelCut",
-			Message: "The tunnel's secret has been deleted. Its traffic is stopped until the secret is back.",
+			Message: "The tunnel's secret has been deleted, or the pod may no longer read it. Its traffic is stopped until the secret is back.",
 		}
 	case s.Dead:
 		return kube.Event{
@@ -66,7 +66,7 @@ func events(before, now snapshot, server, whyFailedOver string) (all []kube.Even
 	if now.sharesKey && !before.sharesKey {
 		all = append(all, kube.Event{Warning: true, Reason: "TunnelKeyShared",
 			Message: "Another pod on this node has the same WireGuard key, and the server answers only one at a time. " +
-				"Give each replica its own secret, as in vpn-{index}, or use a ticket."})
+				"Set keybridge/share for both, give each its own secret, or use a ticket."})
 	}
 	return all
 }

@@ -83,9 +83,10 @@ func (r *Reporter) Observe(key state.Key) {
 	if r.podOf(key) != p {
 		return // Its DEL has begun during the observation, and has removed the tunnel on purpose.
 	}
-	t := record.Tunnel()
-	sharers := r.Dir.Neighbours(key).On(t.Server().KeyClaim())
-	now := snapshot{Condition: condition, failovers: record.Status.Failovers, sharesKey: sharers != nil}
+	carrier := r.Dir.Carrier(record)
+	t := carrier.Tunnel()
+	sharers := r.Dir.Neighbours(carrier.Key).On(t.Server().KeyClaim())
+	now := snapshot{Condition: condition, failovers: carrier.Status.Failovers, sharesKey: sharers != nil}
 	if condition.Unanswered != 0 {
 		now.trace = p.seen.trace
 		if p.seen.Unanswered == 0 {
@@ -95,7 +96,7 @@ func (r *Reporter) Observe(key state.Key) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, record.Status.LastFailover.Why)...)
+	p.unsent = append(p.unsent, events(p.seen, now, t.Choices.Server, carrier.Status.LastFailover.Why)...)
 	p.unsent = p.unsent[max(0, len(p.unsent)-maxUnsent):]
 	p.seen = now
 	p.isObserved = true
@@ -110,15 +111,14 @@ func (r *Reporter) podOf(key state.Key) *pod {
 	record, _ := r.Dir.Load(key) // The agent reports one that is damaged.
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if record == nil || record.Phase != state.Ready || record.Tunnel() == nil || record.Applied.Secret.PodUID == "" {
+	if record == nil || record.Phase != state.Ready || record.Tunnel() == nil || record.Identity().PodUID == "" {
 		delete(r.pods, key)
 		return nil
 	}
 	if r.pods[key] == nil {
-		id := record.Applied.Secret.Identity
-		r.pods[key] = &pod{
-			PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: snapshot{failovers: record.Status.Failovers},
-		}
+		id := record.Identity()
+		seen := snapshot{failovers: r.Dir.Carrier(record).Status.Failovers}
+		r.pods[key] = &pod{PodRef: kube.PodRef{Namespace: id.Namespace, Name: id.Pod, UID: id.PodUID}, seen: seen}
 	}
 	return r.pods[key]
 }

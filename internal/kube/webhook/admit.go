@@ -106,6 +106,7 @@ func own(annotations map[string]string) map[string]string {
 // resolve writes the resolved annotations on the pod, and decides as the plugin will.
 func (a *Admitter) resolve(ctx context.Context, c *config.Config, pod *corev1.Pod) (isTunnelled bool, err error) {
 	id := identity.Identity{Namespace: pod.Namespace, Workload: cmp.Or(pod.Spec.ServiceAccountName, "default")}
+	id.Node = cmp.Or(pod.Spec.NodeName, "node") // Most pods are yet to be scheduled. The plugin checks the real name.
 	for _, owner := range pod.OwnerReferences {
 		id.Index = cmp.Or(id.Index, kubernetes.Index(pod.Name, pod.Annotations, owner.Kind, owner.Name))
 	}

@@ -4,6 +4,8 @@ package identity
 
 import (
 	"context"
+	"os"
+	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/pkg/cniargs"
@@ -21,6 +23,7 @@ type Identity struct {
 	Workload  string `json:"workload"`
 	Group     string `json:"group,omitempty"`
 	Index     string `json:"index,omitempty"`
+	Node      string `json:"node,omitempty"`
 	// Pod and PodUID are what a Kubernetes token is bound to.
 	Pod    string `json:"pod,omitempty"`
 	PodUID string `json:"podUID,omitempty"`
@@ -33,6 +36,7 @@ func (id Identity) Placeholders() placeholder.Values {
 		placeholder.Workload:  id.Workload,
 		placeholder.Group:     id.Group,
 		placeholder.Index:     id.Index,
+		placeholder.Node:      id.Node,
 	}
 }
 
@@ -69,7 +73,13 @@ type None struct{}
 
 // Identify takes the caller's word.
 func (None) Identify(_ context.Context, claim Claim) (Identity, error) {
-	return Identity{Namespace: "default", Workload: claim.ContainerID}, nil
+	return Identity{Namespace: "default", Workload: claim.ContainerID, Node: Hostname()}, nil
+}
+
+// Hostname is the node's name where no orchestrator gives one. It is in lower case, as the kubelet has it.
+func Hostname() string {
+	name, _ := os.Hostname() // Then {node} has no value.
+	return strings.ToLower(name)
 }
 
 // Probe has nobody to ask.

@@ -8,13 +8,18 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
+
+	"github.com/keybridge-cni/keybridge/internal/syspath"
 )
 
 // This file is for a FORWARD chain that stops what it does not know. Docker and ufw give it the policy DROP.
 // The rules of RHEL's iptables service and of Oracle Cloud's images end in a REJECT.
 
 // catchAll matches a listed rule that has no condition, and gives its target.
-var catchAll = regexp.MustCompile(`^-A \S+ (?:-m comment --comment (?:"(?:[^"\\]|\\.)*"|\S+) )?-[jg] (\S+)`)
+var catchAll = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^-A \S+ (?:-m comment --comment (?:"(?:[^"\\]|\\.)*"|\S+) )?-[jg] (\S+)`)
+})
 
 // StopsForwarding reports whether the FORWARD chain drops or rejects what none of its rules picks out. program is a build of iptables.
 func StopsForwarding(ctx context.Context, program string) bool {
@@ -28,7 +33,7 @@ func verdictOf(ctx context.Context, program, chain string) string {
 		if line == "-P FORWARD DROP" {
 			return "DROP"
 		}
-		match := catchAll.FindStringSubmatch(line)
+		match := catchAll().FindStringSubmatch(line)
 		if match == nil {
 			continue
 		}
@@ -57,7 +62,7 @@ func rulesOf(bridge string) []string {
 func call(ctx context.Context, program string, args ...string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	return exec.CommandContext(ctx, program, append([]string{"--wait"}, args...)...).CombinedOutput()
+	return exec.CommandContext(ctx, syspath.Find(program), append([]string{"--wait"}, args...)...).CombinedOutput()
 }
 
 func list(ctx context.Context, program, chain string) []string {
@@ -65,24 +70,24 @@ func list(ctx context.Context, program, chain string) []string {
 	return strings.Split(string(output), "\n")
 }
 
-func presentRules(ctx context.Context, bridge string) []string {
-	listed := list(ctx, "iptables", "FORWARD")
+func presentRules(ctx context.Context, program, bridge string) []string {
+	listed := list(ctx, program, "FORWARD")
 	return slices.DeleteFunc(rulesOf(bridge), func(rule string) bool { return !slices.Contains(listed, "-A "+rule) })
 }
 
-func missingRules(ctx context.Context, bridge string) []string {
-	present := presentRules(ctx, bridge)
+func missingRules(ctx context.Context, program, bridge string) []string {
+	present := presentRules(ctx, program, bridge)
 	missing := slices.DeleteFunc(rulesOf(bridge), func(rule string) bool { return slices.Contains(present, rule) })
-	if len(missing) == 0 || !StopsForwarding(ctx, "iptables") {
+	if len(missing) == 0 || !StopsForwarding(ctx, program) {
 		return nil
 	}
 	return missing
 }
 
-func changeRule(ctx context.Context, verb, rule string) error {
-	output, err := call(ctx, "iptables", strings.Fields(verb+" "+rule)...)
+func changeRule(ctx context.Context, program, verb, rule string) error {
+	output, err := call(ctx, program, strings.Fields(verb+" "+rule)...)
 	if err != nil {
-		return fmt.Errorf("iptables: %w: %s", err, bytes.TrimSpace(output))
+		return fmt.Errorf("%s: %w: %s", program, err, bytes.TrimSpace(output))
 	}
 	return nil
 }

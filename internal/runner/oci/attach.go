@@ -16,6 +16,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/runner"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -150,6 +151,9 @@ func (w *wrapper) attachment(c *container, s containerState, u underlay, shutsRe
 	tunnel := strictjson.Parse(w.policy().entry["tunnel"], "").Fields()
 	if shutsResolver {
 		tunnel["shutDockerResolver"] = []byte("true")
+	}
+	if tunnel["shareWhen"] == nil {
+		tunnel["shareWhen"], _ = json.Marshal(resolve.ShareOneFile)
 	}
 	more := map[string]any{"prevResult": &result, "defaults": defaults, "tunnel": tunnel}
 	if c.allow != nil {

@@ -15,6 +15,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
+	"github.com/keybridge-cni/keybridge/internal/syspath"
 )
 
 // This file is the runtime keybridge-auto, which keybridgectl setup makes an engine's default. The engine runs a script, which calls
@@ -198,7 +199,7 @@ func (w *wrapper) checkFormer() error {
 
 // findFormer returns the former runtime's command with the program's whole path.
 func findFormer(former []string) ([]string, error) {
-	path := lookPath(former[0])
+	path := syspath.Find(former[0])
 	if path == "" {
 		return nil, fmt.Errorf("the engine's former default runtime %q is not installed: install it again", former[0])
 	}

@@ -87,8 +87,9 @@ func (b *bundle) variables() (variables cniargs.Args) {
 // A variable may be the image's, and would take the annotation's place.
 func (c *container) trustAnnotations() {
 	c.allow = map[settings.Name]bool{}
+	byDefault := settings.DefaultAllow(false, false)
 	for _, setting := range settings.All() {
-		_, isDefault := c.config.Allow[setting.Name]
+		_, isDefault := byDefault[setting.Name]
 		_, isAnnotated := c.annotations[settings.AnnotationPrefix+string(setting.Name)]
 		_, isVariable := c.args.Get(setting.Arg)
 		if isDefault || isAnnotated && !isVariable {

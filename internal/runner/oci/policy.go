@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"maps"
 	"os"
-	"os/exec"
 	"path"
 	"path/filepath"
 	"slices"
@@ -24,6 +23,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
+	"github.com/keybridge-cni/keybridge/internal/syspath"
 )
 
 const (
@@ -103,7 +103,7 @@ func parsePolicy(data []byte) *policy {
 		}
 	}
 	for _, key := range []string{
-		"store", "allow", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
+		"store", "allow", "allowAlso", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
 	} {
 		if o.Has(key) {
 			p.entry[key] = o.Raw(key)
@@ -145,7 +145,7 @@ func (p *policy) findRuntime(id string) ([]string, error) {
 	}
 	self, _ := os.Stat("/proc/self/exe")
 	for _, name := range names {
-		path := lookPath(name)
+		path := syspath.Find(name)
 		found, err := os.Stat(path)
 		if err == nil && !os.SameFile(found, self) {
 			return []string{path}, nil
@@ -177,14 +177,4 @@ func (p *policy) attachmentsOf(id string) ([]state.Key, error) {
 	c, _ := p.config()
 	keys, err := state.Dir(c.StateDir).List(network)
 	return slices.DeleteFunc(keys, func(key state.Key) bool { return key.ContainerID != id }), err
-}
-
-// lookPath searches beyond PATH, which an engine may have emptied. It returns nothing for a program that is missing.
-func lookPath(name string) string {
-	for _, folder := range []string{"", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"} {
-		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
-			return path
-		}
-	}
-	return ""
 }

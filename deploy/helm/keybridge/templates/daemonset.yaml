@@ -97,7 +97,7 @@ spec:
           securityContext:
             readOnlyRootFilesystem: true
             {{- if .Values.agent.revive }}
-            # To open /dev/net/tun, and to start a process in a cgroup of the node's.
+            # To open /dev/net/tun, to start a process in a cgroup of the node's, and to make and remove hubs.
             privileged: true
             {{- else }}
             # To enter a pod's network namespace, set its tunnel, ping through it, and serve its status port.
@@ -107,7 +107,8 @@ spec:
             - {name: cni-bin, mountPath: /opt/cni/bin, readOnly: true}
             - {name: cni-conf, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: etc, mountPath: {{ $paths.config }}, readOnly: true}
-            - {name: state, mountPath: /run/keybridge}
+            # The hubs' namespaces are mounted there.
+            - {name: state, mountPath: /run/keybridge, mountPropagation: HostToContainer}
             - {name: cgroup, mountPath: /sys/fs/cgroup}
             # The agent looks up the tunnels' endpoints as the plugin does, and the cluster's resolver must not see them.
             - {name: resolv-conf, mountPath: /etc/resolv.conf, readOnly: true}

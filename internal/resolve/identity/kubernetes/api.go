@@ -10,9 +10,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
-	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
@@ -38,8 +36,7 @@ type Cluster struct {
 
 // New reads the orchestrator's configuration.
 func New(o *strictjson.Object) *Cluster {
-	hostname, _ := os.Hostname()
-	c := &Cluster{kubeconfig: o.Path("kubeconfig", DefaultKubeconfig), nodeName: o.String("nodeName", strings.ToLower(hostname))}
+	c := &Cluster{kubeconfig: o.Path("kubeconfig", DefaultKubeconfig), nodeName: o.String("nodeName", identity.Hostname())}
 	client := new(remote.Client)
 	c.connect = func() (*connection, error) { return connect(c.kubeconfig, client) }
 	return c

@@ -59,6 +59,7 @@ func (c *Cluster) Identify(ctx context.Context, claim identity.Claim) (_ identit
 	}
 	id := identity.Identity{
 		Namespace: p.Metadata.Namespace, Workload: p.Spec.ServiceAccountName, Pod: p.Metadata.Name, PodUID: p.Metadata.UID,
+		Node: p.Spec.NodeName,
 	}
 	for _, owner := range p.Metadata.OwnerReferences {
 		id.Index = cmp.Or(id.Index, Index(id.Pod, p.Metadata.Annotations, owner.Kind, owner.Name))

@@ -98,7 +98,7 @@ func (a *Agent) nodeID(ctx context.Context) (string, error) {
 // allocation is what is read of one.
 type allocation struct {
 	ID, Name, Namespace, NodeID, JobID, TaskGroup string
-	DesiredStatus, ClientStatus                   string
+	NodeName, DesiredStatus, ClientStatus         string
 	Job                                           struct{ Region, ParentID string }
 }
 
@@ -149,7 +149,7 @@ func (a *Agent) Identify(ctx context.Context, claim identity.Claim) (identity.Id
 }
 
 func (a *allocation) identity() identity.Identity {
-	id := identity.Identity{Namespace: a.Namespace, Workload: a.JobID, Group: a.TaskGroup}
+	id := identity.Identity{Namespace: a.Namespace, Workload: a.JobID, Group: a.TaskGroup, Node: a.NodeName}
 	if parent := a.Job.ParentID; parent != "" && strings.HasPrefix(a.JobID, parent+"/") {
 		id.Workload = parent
 	}
