@@ -20,10 +20,11 @@ type JSON = lab.JSON
 const vpn = "KEYBRIDGE_SECRET=vpn"
 
 var (
-	rounds  = flag.Int("rounds", 100, "rounds of each latency measure")
-	crowd   = flag.Int("crowd", 1000, "attachments on the crowded node")
-	idleFor = flag.Duration("idle", 15*time.Minute, "how long the idle agent is measured; a pass comes every 5 minutes on average")
-	only    = flag.String("run", "", "a regular expression for the sections to run")
+	rounds    = flag.Int("rounds", 100, "rounds of each latency measure")
+	crowd     = flag.Int("crowd", 1000, "attachments on the crowded node")
+	idleFor   = flag.Duration("idle", 15*time.Minute, "how long the idle agent is measured; a pass comes every 5 minutes on average")
+	takeovers = flag.Int("takeovers", 20, "how often a replica takes over, with conntrackd and without")
+	only      = flag.String("run", "", "a regular expression for the sections to run")
 )
 
 func main() {

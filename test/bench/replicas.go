@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +17,11 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
+const newConnection, lastWorkload = "a new connection", "the last workload"
+
+// betweenTakeovers keeps the bench below the rate at which the agent follows replicas that answer by turns.
+const betweenTakeovers = 4 * time.Second
+
 func replicas(p *lab.Program) {
 	takeover(p, false)
 	takeover(p, true)
@@ -23,6 +29,7 @@ func replicas(p *lab.Program) {
 }
 
 // takeover cuts the active replica off under 200 workloads, and then heals the split brain that this leaves.
+// It does so again and again, but counts the connections that survive only the first time.
 func takeover(p *lab.Program, withConntrackd bool) {
 	const count, late = 200, 10
 	scope := new(lab.Program)
@@ -37,7 +44,7 @@ func takeover(p *lab.Program, withConntrackd bool) {
 		r.StartConntrackd()
 	}
 	node.Eventually("one is active", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
-	first := map[bool]*lab.TicketGateway{true: r.A, false: r.B}[r.IsActive(r.A)]
+	first := activeOf(r)
 	startAgent(node.Lab)
 	network := node.Chain(keybridge(node.Lab, lab.Listed(first)))
 	attach := func(n int) (hosts []*lab.Host) {
@@ -58,19 +65,52 @@ func takeover(p *lab.Program, withConntrackd bool) {
 	listening = append(listening, node.Streams(newest...)...)
 	time.Sleep(time.Second)
 
-	r.Cut(first)
-	node.Eventually("the other has taken over", func() bool { return r.IsActive(r.Other(first)) })
+	var s samples
+	cut := func(active *lab.TicketGateway) {
+		r.Cut(active)
+		node.Eventually("the other has taken over", func() bool { return r.IsActive(r.Other(active)) })
+		took := untilAnswered(p, hosts, r.Source)
+		s.add("the median workload", took.quantile(newConnection, 0.5))
+		s.add(lastWorkload, took.quantile(newConnection, 1))
+	}
+	heal := func(cutOff *lab.TicketGateway) {
+		r.Connect(cutOff)
+		node.Eventually("the split brain has healed", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
+		s.add("the last, from the end of the split brain", untilAnswered(p, hosts, r.Source).quantile(newConnection, 1))
+	}
+
+	cut(first)
 	fmt.Printf("with conntrackd: %t\n", withConntrackd)
-	untilAnswered(p, hosts, r.Source).print("ms from the addresses' move (goal: 2000 at most)")
 	dead := lost(talking, true)
 	fmt.Printf("%d of %d connections survive whose workload speaks first\n", count-len(dead), count)
 	fmt.Printf("%d had the same source port as another, and %d of those are lost\n",
 		len(contenders(talking, talking)), len(contenders(dead, talking)))
 	fmt.Printf("%d of %d connections survive whose far side speaks first\n", count-len(lost(listening, false)), count)
+	heal(first)
 
-	r.Connect(first)
-	node.Eventually("the split brain has healed", func() bool { return r.IsActive(r.A) != r.IsActive(r.B) })
-	untilAnswered(p, hosts, r.Source).print("ms from the end of the split brain")
+	for range *takeovers - 1 {
+		time.Sleep(betweenTakeovers)
+		active := activeOf(r)
+		forgetLeases(p, r.Other(active))
+		cut(active)
+		heal(active)
+	}
+	s.print("ms from the addresses' move")
+	fmt.Println("the last workload of each takeover (goal: under 2000):", s.values[lastWorkload])
+}
+
+func activeOf(r *lab.Replicas) *lab.TicketGateway {
+	if r.IsActive(r.A) {
+		return r.A
+	}
+	return r.B
+}
+
+// forgetLeases restarts a standby without its database, so that it has as much to do as in its first takeover.
+func forgetLeases(p *lab.Program, g *lab.TicketGateway) {
+	g.Stop(os.Interrupt)
+	require.NoError(p, os.RemoveAll(g.Config["stateDir"].(string)))
+	g.Start()
 }
 
 // untilAnswered has all hosts open one connection after another, until each has had an answer.
@@ -97,9 +137,8 @@ func untilAnswered(p *lab.Program, hosts []*lab.Host, source string) *samples {
 	require.NotContains(p, took, -1.0, "a workload is left without its tunnel")
 	s := new(samples)
 	for _, ms := range took {
-		s.add("a new connection", ms)
+		s.add(newConnection, ms)
 	}
-	s.add("the last of them", slices.Max(took))
 	return s
 }
 
