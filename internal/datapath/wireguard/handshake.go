@@ -12,13 +12,13 @@ import (
 // TriggerHandshake makes the device call each peer. After a change a gateway does not know where
 // the tunnel is, so a workload that only listens would never hear from it again.
 func (l *Link) TriggerHandshake() error {
-	// Neither engine has a verb for it, but both send a packet when keepalives are turned on.
+	// Neither engine has a verb for it, but both send a packet when keepalives are turned on. They take a request's peers in order.
+	var config wgtypes.Config
 	for _, interval := range []func(spec.Peer) uint16{
 		func(spec.Peer) uint16 { return 0 },
 		func(spec.Peer) uint16 { return 1 },
 		func(peer spec.Peer) uint16 { return peer.Keepalive },
 	} {
-		var config wgtypes.Config
 		for _, peer := range l.Server().Peers {
 			change := wgtypes.PeerConfig{
 				PublicKey: key(peer.PublicKey), PersistentKeepaliveInterval: new(time.Duration(interval(peer)) * time.Second),
@@ -29,11 +29,8 @@ func (l *Link) TriggerHandshake() error {
 			}
 			config.Peers = append(config.Peers, change)
 		}
-		if err := l.changing().configure(config); err != nil {
-			return err
-		}
 	}
-	return nil
+	return l.changing().configure(config)
 }
 
 // ForceHandshake is [Link.TriggerHandshake] for a device that believes it has a session. A live peer
