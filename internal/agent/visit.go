@@ -101,6 +101,7 @@ func (v *visit) heal(ctx context.Context, cause health.Cause) error {
 
 // enrolAgain is the action of the enrol task. The gateway sends nothing to the tunnel before a handshake.
 func (v *visit) enrolAgain(ctx context.Context) error {
+	v.offer.SkipsRepair = true // After a takeover all other tunnels wait for this one, and the repair task sees to its namespace.
 	if err := v.followInPlace(ctx); err != nil {
 		return err
 	}

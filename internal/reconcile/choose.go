@@ -19,6 +19,8 @@ type Wanted struct {
 	Engine spec.Engine
 	// AllowsNarrower lets go of what the secret has given up. AcceptsCutOff applies a file that looks cut off.
 	AllowsNarrower, AcceptsCutOff bool
+	// SkipsRepair leaves the namespace unread if the running tunnel has that revision already.
+	SkipsRepair bool
 }
 
 // server returns the one that is selected.

@@ -17,7 +17,15 @@ func (a *Attachment) change(ctx context.Context, wanted Wanted) error {
 	if err != nil {
 		return err
 	}
+	if wanted.SkipsRepair && a.isRunning(next) {
+		return nil
+	}
 	return a.Commit(ctx, next, nil)
+}
+
+// isRunning reports whether the record has just that revision, and the device its keys.
+func (a *Attachment) isRunning(revision *state.Revision) bool {
+	return a.Record.Pending == nil && a.isApplied(revision) && a.begin().tunnel().HasKeys()
 }
 
 // Follow brings the tunnel in line with its secret, on the server that it is on if that is still there.
