@@ -44,10 +44,6 @@ func (o *outage) end() {
 func (c *controller) shakeHands(how func(*reconcile.Attachment) error) work {
 	a, t, p := c.agent, c.tunnel, c.tunnel.path
 	p.outage.handshakes++
-	// The first tunnel to miss data is the canary, which finds out for all whether another replica has taken over.
-	if p.gateway != nil && p.outage.handshakes == 1 && t.health.MissesData() {
-		p.gateway.ask.raise()
-	}
 	if p.outage.handshakes == 2 && (p.gateway != nil || t.health.Servers > 1) {
 		_ = c.prepareCures() // The handshake fails for the same reason.
 	}

@@ -68,6 +68,9 @@ func (c *controller) stepHealth(event health.Event, err error) (work, error) {
 		case health.Probe:
 			c.schedule(taskProbe, 0)
 			return nil, c.endWatch(action.Pause)
+		case health.AskGateway:
+			t.path.gateway.ask.raise() // The first tunnel to miss data finds out for all.
+			return nil, c.endWatch(action.Pause)
 		case health.Answered:
 			return c.answered(action.Pause)
 		case health.TriggerHandshake:

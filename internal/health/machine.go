@@ -13,6 +13,9 @@ const (
 	verdictAfter = 4 * time.Second
 	// A ticket's tunnel is checked after enrolAfter instead, since enrolling again does its connections no harm.
 	enrolAfter = 500 * time.Millisecond
+	// Its gateway is asked first, and gets gatewayPatience to answer. After a takeover the check could only fail, and
+	// those of a full node would take the processors from the enrolments.
+	gatewayPatience = 100 * time.Millisecond
 	// snapshotInterval is how often the engine of a tunnel in use is asked.
 	snapshotInterval = time.Minute
 	// A tunnel is idle once no packet has passed for idleAfter.
@@ -54,6 +57,8 @@ type Machine struct {
 	oneWay bool
 	// doubted is the time of the last [Machine.Doubt].
 	doubted time.Time
+	// asked is when the machine has last said [AskGateway].
+	asked time.Time
 
 	outage
 	probing
@@ -97,8 +102,8 @@ func (m *Machine) Verdict() Cause { return m.verdict }
 // IsCalm reports whether nothing speaks against the tunnel.
 func (m *Machine) IsCalm() bool { return m.stage == watching && m.verdict == 0 && !m.probeFailed }
 
-// MissesData reports whether data has gone unanswered in a flow that is not known to be one-way.
-func (m *Machine) MissesData() bool { return !m.waiting.IsZero() && !m.oneWay }
+// missesData reports whether data has gone unanswered in a flow that is not known to be one-way.
+func (m *Machine) missesData() bool { return !m.waiting.IsZero() && !m.oneWay }
 
 // Busy returns when a packet was last seen to pass.
 func (m *Machine) Busy() time.Time { return m.busy }
@@ -121,6 +126,10 @@ func (m *Machine) checkAfter() time.Duration {
 
 func (m *Machine) poll(now time.Time, poll Poll) Action {
 	suspicion := m.suspect(now, poll)
+	if m.Enrols && suspicion.isDue(now) && m.missesData() && m.asked.Before(m.firstSeen) {
+		m.asked = now
+		return Action{Verb: AskGateway, Pause: gatewayPatience}
+	}
 	isStale := m.lastAt.IsZero() || m.busy.After(m.lastAt) && now.Sub(m.lastAt) >= snapshotInterval
 	// Only the engine knows whether a handshake has been completed.
 	hasInitiation := slices.ContainsFunc(poll, func(t Timestamps) bool { return latest(t.Called, t.Asked).After(m.lastAt.Add(-slack)) })

@@ -47,6 +47,8 @@ const (
 	Idle
 	// AskEngine is followed by a [Snapshot].
 	AskEngine
+	// AskGateway finds out whether another replica has taken over a ticket's gateway. Otherwise it is Wait.
+	AskGateway
 	// TriggerHandshake has a tunnel without a session send, and ForceHandshake ends its sessions first.
 	// [Initiated] follows both.
 	TriggerHandshake
