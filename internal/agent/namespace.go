@@ -3,6 +3,7 @@ package agent
 import (
 	"errors"
 	"os"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
@@ -11,6 +12,9 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
+
+// pingInterval spaces out the questions to a worker. They cost more than the rest of a poll, and a ticket's tunnel has two polls a second.
+const pingInterval = 1500 * time.Millisecond
 
 var errFrozen = errors.New("the worker does not answer")
 
@@ -34,6 +38,8 @@ type kernelNamespace struct {
 	notifier    *netns.Notifier
 	inbox       *inbox
 	unsubscribe func()
+	// pinged is when the worker has last answered.
+	pinged time.Time
 }
 
 func openKernelNamespace(dir state.Dir, notifier *netns.Notifier, r *state.Record, in *inbox) (namespace, error) {
@@ -66,12 +72,13 @@ func (n *kernelNamespace) exists() bool {
 
 func (n *kernelNamespace) poll(t *spec.Tunnel) ([]firewall.Traffic, error) {
 	// A frozen worker keeps its link, so no notification would report it.
-	if t.Choices.Engine == spec.EngineUserspace {
+	if t.Choices.Engine == spec.EngineUserspace && time.Since(n.pinged) >= pingInterval {
 		w := worker.In(n.folder)
 		w.Timeout = reconcile.InspectTimeout
 		if err := w.Ping(); err != nil {
 			return nil, errFrozen
 		}
+		n.pinged = time.Now()
 	}
 	return n.killSwitch.Traffic(t.Endpoints())
 }
