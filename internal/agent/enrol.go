@@ -7,8 +7,8 @@ import (
 
 // This file is the enrol task. It brings a ticket's tunnel back to a gateway that has lost its lease or its session.
 
-// enrolmentPatience is how long after a takeover a tunnel may wait for its enrolment before it gets a liveness check all
-// the same. No handshake can succeed before the enrolment, and those of a full node would take the processors from it.
+// enrolmentPatience is how long the enrolments after a takeover may stall before a tunnel that waits for its own gets a liveness
+// check all the same. No handshake can succeed before the enrolment, and those of a full node would take the processors from it.
 const enrolmentPatience = 3 * time.Second
 
 // followTakeover matters most for an idle tunnel, which would not notice that the far side cannot reach it.
@@ -25,13 +25,18 @@ func (c *controller) awaitsEnrolment() bool {
 	if takenOver.IsZero() {
 		return false
 	}
-	if time.Since(takenOver) < enrolmentPatience {
+	if t.path.patienceLeft() > 0 {
 		return true
 	}
 	t.path.takenOver = time.Time{}
 	t.health.Doubt(takenOver)
 	t.needsSnapshot = true
 	return false
+}
+
+// patienceLeft counts from the takeover, or from when the last other tunnel has followed it.
+func (p *path) patienceLeft() time.Duration {
+	return enrolmentPatience - min(time.Since(p.takenOver), p.gateway.sinceFollowed())
 }
 
 // enrol is a sync that ends with a handshake. It waits for the gateway and the store first, so that neither can keep
@@ -55,6 +60,9 @@ func (c *controller) enrol() work {
 		return func() (work, error) {
 			// This enrolment also serves a takeover that was announced while it waited.
 			if err == nil && !p.takenOver.After(began) {
+				if !p.takenOver.IsZero() {
+					gateway.markFollowed()
+				}
 				p.takenOver = time.Time{}
 				c.cancel(taskEnrol)
 			}

@@ -33,6 +33,8 @@ type gatewayWatcher struct {
 	// answered is when the gateway has last answered. nextAnswer is closed when it does so again.
 	answered   time.Time
 	nextAnswer chan struct{}
+	// followed is when a tunnel has last enrolled because of a takeover.
+	followed time.Time
 }
 
 func (a *Agent) watchGateway(ctx context.Context, at wgconf.Endpoint) (w *gatewayWatcher, release func()) {
@@ -66,6 +68,18 @@ func (w *gatewayWatcher) publishAnswer() {
 	w.answered = time.Now()
 	close(w.nextAnswer)
 	w.nextAnswer = make(chan struct{})
+}
+
+func (w *gatewayWatcher) markFollowed() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.followed = time.Now()
+}
+
+func (w *gatewayWatcher) sinceFollowed() time.Duration {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return time.Since(w.followed)
 }
 
 func (a *Agent) followEpoch(ctx context.Context, at wgconf.Endpoint, w *gatewayWatcher) {

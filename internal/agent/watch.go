@@ -33,7 +33,7 @@ func (c *controller) watch(ctx context.Context) (work, error) {
 	case t.record.Pending != nil || t.record.Status.Revoked:
 		return nil, c.endWatch(pollPause)
 	case c.awaitsEnrolment():
-		return nil, c.endWatch(time.Until(t.path.takenOver.Add(enrolmentPatience)))
+		return nil, c.endWatch(t.path.patienceLeft())
 	case t.isIdle():
 		return nil, c.endWatch(time.Until(t.idleUntil))
 	}
