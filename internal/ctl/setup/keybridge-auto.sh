@@ -2,10 +2,10 @@
 # This is the OCI runtime keybridge-auto. keybridgectl setup has written it, and writes it again: do not edit it.
 # An engine starts a container only with the runtime that it was made with. So this file outlasts keybridgectl setup --undo
 # and keybridge itself. You can remove it once no container uses it, and the engine's configuration does not name it.
-# record: {{.JSON}}
+# record: {{record}}
 
 # A container without a keybridge annotation goes to the engine's former default runtime.
-former() { exec {{quoteAll .Former.Command}} "$@"; }
+former() { exec {{former}} "$@"; }
 
 verb='' log='' bundle=. previous=''
 for argument; do
@@ -23,12 +23,7 @@ done
 [ -n "$verb" ] || former "$@"
 # keybridge-runc leaves this file when it creates a plain container, whose id is the last argument.
 [ "$verb" != start ] || [ ! -f "${XDG_RUNTIME_DIR:-/run}/keybridge-auto/$previous" ] || former "$@"
-{{if .Program}}
-keybridge={{quote .Program}}
-if [ -x "$keybridge" ]{{if .Undone}} && { [ "$verb" = exec ] || [ "$verb" = delete ]; }{{end}}; then
-	exec "$keybridge" keybridge-auto {{quoteAll .Former.Command}} ';' "$@"
-fi
-{{end}}
+{{keybridge}}
 # From here on there is no keybridge to make a tunnel, so a container that asks for one must not start.
 state() {
 	for argument; do

@@ -4,9 +4,10 @@ import (
 	"bytes"
 	_ "embed"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
-	"text/template"
+	"strings"
 
 	"al.essio.dev/pkg/shellescape"
 )
@@ -48,15 +49,28 @@ func readScript(path string) *script {
 	return s
 }
 
-// JSON is for the template.
-func (s script) JSON() (string, error) {
-	data, err := json.Marshal(s)
-	return string(data), err
+// render does without text/template, which keeps the linker from dropping any unused method. That would add 4 MB to the agent.
+func (s script) render() ([]byte, error) {
+	record, err := json.Marshal(s)
+	former := shellescape.QuoteCommand(s.Former.Command)
+	blanks := strings.NewReplacer("{{record}}", string(record), "{{former}}", former, "{{keybridge}}", s.handOver(former))
+	return []byte(blanks.Replace(scriptTemplate)), err
 }
 
-func (s script) render() ([]byte, error) {
-	functions := template.FuncMap{"quote": shellescape.Quote, "quoteAll": shellescape.QuoteCommand}
-	var text bytes.Buffer
-	err := template.Must(template.New("").Funcs(functions).Parse(scriptTemplate)).Execute(&text, s)
-	return text.Bytes(), err
+// handOver returns the lines that pass a call on to keybridge-runc. former is quoted.
+func (s script) handOver(former string) string {
+	const lines = `
+keybridge=%s
+if [ -x "$keybridge" ]%s; then
+	exec "$keybridge" keybridge-auto %s ';' "$@"
+fi
+`
+	if s.Program == "" {
+		return ""
+	}
+	onlyRunning := ""
+	if s.Undone {
+		onlyRunning = ` && { [ "$verb" = exec ] || [ "$verb" = delete ]; }`
+	}
+	return fmt.Sprintf(lines, shellescape.Quote(s.Program), onlyRunning, former)
 }
