@@ -74,6 +74,21 @@ func TestIdleTunnelThatCannotEnrolIsNotCalledWell(t *testing.T) {
 	})
 }
 
+func TestTunnelsAreNotCheckedWhileTheyQueueForTheirEnrolment(t *testing.T) {
+	inWorld(t, 4, func(t *testing.T, w *world) {
+		idle := w.addIdle(60, "ticket")
+		w.add("canary", "ticket", true)
+		time.Sleep(20 * time.Second)
+		w.storeDelay.Store(int64(time.Second))
+		w.takeOver(mainAt)
+		time.Sleep(30 * time.Second)
+		for _, load := range idle {
+			assert.True(t, w.isReachable(load))
+		}
+		w.locked(func() { assert.NotContains(t, w.log.String(), "the tunnel is unanswered") })
+	})
+}
+
 func TestSlowStoreHoldsUpNoFailover(t *testing.T) {
 	const concurrency = 2
 	inWorld(t, concurrency, func(t *testing.T, w *world) {

@@ -47,6 +47,22 @@ func TestLossyPathIsNotLeft(t *testing.T) {
 	}
 }
 
+func TestTicketsGatewayIsAskedBeforeTheLivenessCheck(t *testing.T) {
+	w := settled(func(w *world) { w.sends, w.Enrols = true, true })
+	clear(w.counts)
+	w.run(time.Minute)
+	assert.Zero(t, w.counts[AskGateway])
+
+	w.dead = true
+	for w.counts[AskGateway] == 0 && len(w.verdicts) == 0 {
+		w.run(tick)
+	}
+	assert.Zero(t, w.counts[ForceHandshake])
+	w.run(time.Minute)
+	assert.Equal(t, 1, w.counts[AskGateway])
+	assert.NotEmpty(t, w.verdicts)
+}
+
 func TestIdleTunnelIsNotPolled(t *testing.T) {
 	w := settled(func(*world) {})
 	w.run(30 * time.Minute)
