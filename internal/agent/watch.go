@@ -35,7 +35,7 @@ func (c *controller) watch(ctx context.Context) (work, error) {
 	case t.record.Tunnel().Spec.IsMember():
 		return nil, c.endWatch(idlePause) // Its hub has the health machine.
 	case c.awaitsEnrolment():
-		return nil, c.endWatch(time.Until(t.path.takenOver.Add(enrolmentPatience)))
+		return nil, c.endWatch(t.path.patienceLeft())
 	case t.isIdle():
 		return nil, c.endWatch(time.Until(t.idleUntil))
 	}
@@ -69,6 +69,9 @@ func (c *controller) stepHealth(event health.Event, err error) (work, error) {
 			return nil, c.endWatch(action.Pause)
 		case health.Probe:
 			c.schedule(taskProbe, 0)
+			return nil, c.endWatch(action.Pause)
+		case health.AskGateway:
+			t.path.gateway.ask.raise() // The first tunnel to miss data finds out for all.
 			return nil, c.endWatch(action.Pause)
 		case health.Answered:
 			return c.answered(action.Pause)
