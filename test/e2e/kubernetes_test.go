@@ -390,6 +390,7 @@ func (d *deployed) vault(t *testing.T) {
 	run(t, l.Node, "cp", l.Path("vault-ca.pem"), "/etc/keybridge/")
 	policy := func(text string) {
 		d.project("keybridge", "config", map[string]string{"policy.json": text})
+		d.project("webhook", "config", map[string]string{"policy.json": text})
 		l.Eventually("the policy is pinned", func() bool {
 			return d.fileHas("/etc/keybridge/pinned.json", "vault")() == strings.Contains(text, "vault")
 		})

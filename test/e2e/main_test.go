@@ -107,6 +107,11 @@ func (c cli) try(args ...string) (string, error) {
 func (c cli) do(args ...string) string {
 	c.lab.Helper()
 	output, err := c.try(args...)
+	// A webhook on an emulated machine can miss the API server's deadline, and then nothing has been stored.
+	for tries := 5; err != nil && tries > 0 && strings.Contains(output, "failed calling webhook"); tries-- {
+		time.Sleep(2 * time.Second)
+		output, err = c.try(args...)
+	}
 	require.NoError(c.lab, err, "%s %v: %s", c.name, args, output)
 	return output
 }

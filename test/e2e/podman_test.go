@@ -161,9 +161,9 @@ func (e *engine) annotationsNeedNoAllow() {
 
 	e.setPolicy(JSON{"allow": JSON{"bypass": true}})
 	output, _ := e.try(e.words("run --rm TUNNEL"+bypass+" sh -c", callOut)...)
-	advice := regexp.MustCompile(`"allow": (\{.*?\})`).FindStringSubmatch(strings.ReplaceAll(output, `\"`, `"`))
+	advice := regexp.MustCompile(`"allowAlso": (\{.*?\})`).FindStringSubmatch(strings.ReplaceAll(output, `\"`, `"`))
 	require.NotNil(e.t, advice, output)
-	e.setPolicy(JSON{"allow": json.RawMessage(advice[1])})
+	e.setPolicy(JSON{"allow": JSON{"bypass": true}, "allowAlso": json.RawMessage(advice[1])})
 	assert.Equal(e.t, inClear, e.run("run --rm TUNNEL"+bypass+" sh -c", callOut))
 	e.setPolicy(nil)
 	e.lab.InClear()

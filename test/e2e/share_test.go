@@ -41,11 +41,14 @@ func (e *engine) containersShareAKey() {
 	l.Ctl(0, "check-unused") // It does not wait for the hub's last minute.
 	assert.Empty(t, l.Hubs())
 
-	// A hub would give this one a way out that its network has not.
+	// A hub would give this one a way out that its network has not. An old Docker gives even this network a default route.
 	e.run("network create --internal closed")
+	hasWayOut := strings.Contains(e.run("run --rm --network closed busybox ip route"), "default")
 	output, _ := e.try(e.words("run --rm --network closed "+oneFile+" busybox sh -c", callOut)...)
-	assert.NotContains(t, output, lab.Inside4+"\n")
-	assert.Empty(t, l.Hubs())
+	assert.Equal(t, hasWayOut, strings.HasSuffix(output, " "+lab.Inside4), output)
+	assert.Equal(t, hasWayOut, len(l.Hubs()) == 1)
+	assert.Zero(t, l.InClear())
+	l.Ctl(0, "check-unused")
 }
 
 func TestNomadJobSharesAKey(t *testing.T) {

@@ -310,7 +310,8 @@ func TestHundredAddsAgainstOneVault(t *testing.T) {
 	l := lab.New(t)
 	v := startVault(t, l)
 	v.put("secret/keybridge/default/vpn", l.Gateway.NewClient())
-	network := l.Network(v.store(), JSON{"timeout": "2m"}) // An emulated machine may have most of the CPU time.
+	// An emulated machine may have most of the CPU time. The one file serves all, since no packet is sent.
+	network := l.Network(v.store(), JSON{"timeout": "2m", "tunnel": JSON{"engine": lab.Engine, "refuseSharedKey": false}})
 	var workloads []*lab.Workload
 	for range 100 {
 		workloads = append(workloads, l.Workload(vpn))
