@@ -9,15 +9,17 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/settings"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 // started is as close as this process can come to the moment when the runtime made its list.
 var started = time.Now()
 
-// GC removes the network's attachments that the runtime does not list, and their leases.
+// GC removes the network's attachments that the runtime does not list, their leases, and hubs that nobody waits for.
 func GC(ctx context.Context, req Request) error {
 	if req.Config.Valid == nil {
 		return nil
@@ -36,6 +38,7 @@ func GC(ctx context.Context, req Request) error {
 			problems = append(problems, fmt.Errorf("%s: %w", key, err))
 		}
 	}
+	hub.Collect(ctx, req.newCall().Node, new(spec.Spec), "")
 	return errors.Join(append(problems, sweep(ctx, req))...)
 }
 

@@ -62,15 +62,15 @@ func (h *hub) dismiss(ctx context.Context, d Departure) error {
 	if err := h.Entry.SaveMembers(h.members); err != nil {
 		h.Log.Warn("the hub still lists the workload", "error", fault.Message(err))
 	}
-	if h.isIdle() {
+	if isIdle(h.Dir, h.members) {
 		return h.remove(ctx)
 	}
 	return h.release(ctx, member)
 }
 
 // isIdle reports whether no member is present, and none that has left is waited for.
-func (h *hub) isIdle() bool {
-	return len(h.members.All) == 0 || len(h.members.Present()) == 0 && !h.Dir.HasAgent()
+func isIdle(dir state.Dir, members state.Members) bool {
+	return len(members.All) == 0 || len(members.Present()) == 0 && !dir.HasAgent()
 }
 
 // release takes the link and the ports from a member that has left.

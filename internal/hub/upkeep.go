@@ -46,7 +46,7 @@ func (h *hub) keep(ctx context.Context) error {
 		// A state folder that is not in /run still has the records from before a reboot.
 		return isLost(h.Dir, m) || isGone && h.HasEnded(m.Key)
 	})
-	if h.isIdle() {
+	if isIdle(h.Dir, h.members) {
 		return h.remove(ctx)
 	}
 	if len(h.members.All) < listed {
@@ -99,7 +99,7 @@ func Collect(ctx context.Context, node reconcile.Node, wanted *spec.Spec, except
 			continue
 		}
 		isInTheWay := func(members state.Members) bool {
-			return len(members.All) == 0 || len(members.Present()) == 0 && holdsKeyOf(node.Dir, key, wanted)
+			return isIdle(node.Dir, members) || len(members.Present()) == 0 && holdsKeyOf(node.Dir, key, wanted)
 		}
 		if members, err := node.Dir.Members(key); err != nil || !isInTheWay(members) {
 			continue

@@ -15,8 +15,12 @@ func (d Dir) Find(names ...string) (found []Key, err error) {
 	if err != nil || len(names) == 0 {
 		return all, err
 	}
+	namesOf := map[Key][]string{}
+	for _, key := range all {
+		namesOf[key] = d.namesOf(key)
+	}
 	for _, name := range names {
-		keys, err := d.findOne(all, name)
+		keys, err := findOne(all, namesOf, name)
 		if err != nil {
 			return nil, err
 		}
@@ -25,8 +29,8 @@ func (d Dir) Find(names ...string) (found []Key, err error) {
 	return found, nil
 }
 
-func (d Dir) findOne(all []Key, name string) ([]Key, error) {
-	named := keep(all, func(key Key) bool { return d.isNamed(key, name) })
+func findOne(all []Key, namesOf map[Key][]string, name string) ([]Key, error) {
+	named := keep(all, func(key Key) bool { return name != "" && slices.Contains(namesOf[key], name) })
 	if len(named) > 0 {
 		return named, nil
 	}
@@ -46,17 +50,15 @@ func keep(keys []Key, wanted func(Key) bool) []Key {
 	return slices.DeleteFunc(slices.Clone(keys), func(key Key) bool { return !wanted(key) })
 }
 
-func (d Dir) isNamed(key Key, name string) bool {
-	if key.ContainerID == name || key.String() == name {
-		return true
-	}
+func (d Dir) namesOf(key Key) []string {
+	names := []string{key.ContainerID, key.String()}
 	r, _ := d.Load(key) // One that is damaged goes by its id.
-	if r == nil || name == "" {
-		return false
+	if r == nil {
+		return names
 	}
 	who := r.Identity()
 	workload := cmp.Or(who.Pod, who.Workload)
-	return name == r.Name || name == workload || name == who.Namespace+"/"+workload
+	return append(names, r.Name, workload, who.Namespace+"/"+workload)
 }
 
 // Describe names an attachment for people, as list does.

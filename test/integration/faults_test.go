@@ -125,7 +125,7 @@ func TestDelegateWaitsForTheKillSwitch(t *testing.T) {
 	}
 	assert.Nil(t, l.Node.Link("kb0"))
 	assert.NoFileExists(t, l.Path("begun"))
-	l.Network().Attach(vpn)
+	l.Network(sharedKeys).Attach(vpn)
 	assert.NotNil(t, l.Node.Link("kb0"))
 }
 

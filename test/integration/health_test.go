@@ -87,10 +87,11 @@ func withKeepalive(l *lab.Lab, g *lab.Gateway) *lab.Workload {
 // healthyWorkloads are quiet in each way that is no fault. Each has spare as a second server, if that is not nil.
 func healthyWorkloads(l *lab.Lab, spare *lab.Gateway) map[string]*lab.Workload {
 	const discard = 9
-	lossy := l.NewGateway()
+	// Each has a server of its own, so that its losses come at even intervals. Three in a row would be a fault.
+	lossy, lossyOneWay := l.NewGateway(), l.NewGateway()
 	all := map[string]*lab.Workload{}
 	l.Internet.Discard(discard)
-	for name, at := range map[string]*lab.Gateway{"idle": l.Gateway, "one-way": l.Gateway, "lossy": lossy, "lossy and one-way": lossy} {
+	for name, at := range map[string]*lab.Gateway{"idle": l.Gateway, "one-way": l.Gateway, "lossy": lossy, "lossy and one-way": lossyOneWay} {
 		w := attachTo(l, accountsAt(slices.DeleteFunc([]*lab.Gateway{at, spare}, func(g *lab.Gateway) bool { return g == nil })...))
 		w.SeenAs(lab.Inside4)
 		if all[name] = w; strings.Contains(name, "one-way") {
@@ -99,8 +100,10 @@ func healthyWorkloads(l *lab.Lab, spare *lab.Gateway) map[string]*lab.Workload {
 			w.Trickle(lab.Inside4, lab.Port)
 		}
 	}
-	l.Internet.DropForwarded(lab.To(lossy.Endpoint), lab.OneIn(5))
-	l.Internet.DropForwarded(lab.From(lossy.Endpoint), lab.OneIn(5))
+	for _, server := range []*lab.Gateway{lossy, lossyOneWay} {
+		l.Internet.DropForwarded(lab.To(server.Endpoint), lab.Transport(), lab.OneIn(5))
+		l.Internet.DropForwarded(lab.From(server.Endpoint), lab.OneIn(5))
+	}
 	return all
 }
 

@@ -79,6 +79,9 @@ func ToTCPPort(port uint16) []expr.Any {
 	return append(isTCP, field(expr.PayloadBaseTransportHeader, 2, binary.BigEndian.AppendUint16(nil, port))...)
 }
 
+// Transport matches WireGuard's data and keepalives, but not its handshakes.
+func Transport() []expr.Any { return field(expr.PayloadBaseTransportHeader, 8, []byte{4, 0, 0, 0}) }
+
 // Initiations counts the first messages of handshakes that reach this host over IPv4.
 func (h *Host) Initiations() *Arrivals {
 	port := field(expr.PayloadBaseTransportHeader, 2, binary.BigEndian.AppendUint16(nil, GatewayPort))
