@@ -57,10 +57,7 @@ func (c *realCluster) gateway() {
 	c.follows("kubernetes-gateway.md", "keybridge-gateway identity")
 	c.follows("kubernetes-gateway.md", "helm upgrade --install keybridge-gateway")
 
-	policy := lab.Encode(JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
-	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": policy}}))
-	// The kubelet updates a pod's volumes when the pod changes, and otherwise after a minute.
-	c.kubectl.await("annotate", "-n", system, "pods", "--all", "--overwrite", "policy=tickets")
+	c.setPolicy("tickets", JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
 	c.await("labeled", "label", "node", "node-2", "keybridge/gateway=true")
 	c.await("Entering MASTER STATE", "logs", "-n", system, "-l", gatewayPods, "-c", "keepalived", "--tail=-1")
 	c.kubectl.do("label", "node", nodeName, "keybridge/gateway=true")

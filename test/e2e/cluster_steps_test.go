@@ -84,6 +84,13 @@ func (c *realCluster) configure(key, value string) {
 	c.kubectl.do("rollout", "restart", "-n", system, "daemonset/keybridge")
 }
 
+// setPolicy replaces the policy without a restart. Each policy has another name.
+func (c *realCluster) setPolicy(name string, policy JSON) {
+	c.kubectl.do("patch", "-n", system, "configmap/keybridge", "-p", lab.Encode(JSON{"data": JSON{"policy.json": lab.Encode(policy)}}))
+	// The kubelet updates a pod's volumes when the pod changes, and otherwise after a minute.
+	c.kubectl.await("annotate", "-n", system, "pods", "--all", "--overwrite", "policy="+name)
+}
+
 const webAddress, crawlerAddress = "10.77.0.2", "10.77.0.3"
 
 // install gives the chart no value, and starts the example's Deployment.

@@ -133,8 +133,7 @@ func (d *deployed) membersKeepTheirOwnRights(t *testing.T, v *vault, client *lab
 
 // sharing rolls a Deployment whose replicas share their node's key, and has the agent's pod rebuild their hub.
 func (c *realCluster) sharing() {
-	c.follows("sharing.md", "helm upgrade")
-	c.kubectl.await("annotate", "-n", system, "pods", "--all", "--overwrite", "policy=share") // The kubelet then updates their volumes.
+	c.setPolicy("share", JSON{"allowAlso": JSON{"share": true}})
 	account := c.lab.Gateway.NewClient()
 	c.secretFor("default", "vpn-"+nodeName, account)
 	c.until("allowAlso", func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
