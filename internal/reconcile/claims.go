@@ -68,8 +68,11 @@ func (a *Attachment) refuseKey(server *spec.Server) error {
 		return fault.New(fault.TryAgain, "other workloads keep trying the secret's key: try again")
 	}
 	cure := "set share for both"
-	if holder.IsHub() {
+	switch {
+	case holder.IsHub():
 		cure = "set share, with the same secret and servers as its members"
+	case !netns.OwnsNode():
+		cure = "join it with keybridgectl exec " + a.Dir.Describe(holder) // There are no hubs without root.
 	}
 	return fault.New(fault.Denied,
 		"the secret's key is in use by %s, and a second tunnel would cut that one off: %s, or use a file with another key or server",

@@ -104,6 +104,7 @@ func (d *deployed) membersKeepTheirOwnRights(t *testing.T, v *vault, client *lab
 		s, err := d.sandboxOf(d.create(pod))
 		if err != nil {
 			require.ErrorContains(t, err, "permission denied")
+			return nil
 		}
 		return s
 	}
