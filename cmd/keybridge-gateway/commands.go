@@ -118,7 +118,8 @@ func (c *cli) list() *cobra.Command {
 			}
 			tickets := output.Table{{"TICKET", "PROFILE", "ISSUED", "LEASES", "NAME", "EXPIRES"}}
 			for _, t := range listing.Tickets {
-				tickets.Add(t.ID, t.Profile, timeOf(t.Issued), fmt.Sprint(t.Leases), t.Name, timeOf(t.Expires))
+				owner := config.Owner{Profile: t.Profile, Cluster: t.Cluster}
+				tickets.Add(t.ID, owner.String(), timeOf(t.Issued), fmt.Sprint(t.Leases), t.Name, timeOf(t.Expires))
 			}
 			leases := output.Table{{"ADDRESSES", "PROFILE", "TICKET", "NODE", "SILENT", "NAMESPACE", "WORKLOAD", "NODE NAME"}}
 			for _, l := range listing.Leases {

@@ -40,8 +40,8 @@ func main() {
 		},
 	}
 	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration")
-	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list and in the log")
-	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.backup(), c.down())
+	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list, explain and the log")
+	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.explain(), c.backup(), c.down())
 
 	cmd, err := root.ExecuteC()
 	switch {

@@ -15,26 +15,30 @@ import (
 func (c *cli) ticket() *cobra.Command {
 	var declared config.Ticket
 	cmd := &cobra.Command{
-		Use: "ticket [--declare NAME] PROFILE", Short: "Print a new ticket",
+		Use: "ticket [--declare NAME] {PROFILE | --cluster CLUSTER}", Short: "Print a new ticket",
 		Long: "Print a new ticket. It is a secret, and cannot be printed again: store it wherever a WireGuard file can be.\n\n" +
 			"With --declare, its hash goes into the configuration, where every replica finds it. That needs no running gateway.",
 		Example: "  keybridge-gateway ticket --declare billing-2027 --expires 2028-01-01 billing >vpn.conf\n" +
+			"  keybridge-gateway ticket --declare prod-2027 --cluster prod >node.conf\n" +
 			"  keybridge-gateway ticket billing >vpn.conf",
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&declared.Name, "declare", "", "add the ticket to the configuration, under this `name`")
 	expires := flags.String("expires", "", "the `day` or time at which a declared ticket ends")
 	identity := flags.String("identity", "", "a copy of the identity's `file`, in the place of identityFile")
+	cluster := flags.String("cluster", "", "print the ticket of this `cluster`'s nodes, for their nodeTicket")
 	declareStored := flags.Bool("declare-stored", false, "print none, and move the stored tickets into the configuration")
 	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
 		declares := flags.Changed("declare")
 		switch {
 		case *declareStored && (declares || len(args) > 0):
 			return errors.New("--declare-stored takes neither a name nor a profile")
-		case !*declareStored && len(args) != 1:
+		case !declares && (*expires != "" || *identity != "" || *cluster != ""):
+			return errors.New("--expires, --identity and --cluster need --declare")
+		case *cluster != "" && len(args) > 0:
+			return errors.New("a cluster's ticket serves every profile that admits its workloads: give no profile")
+		case !*declareStored && *cluster == "" && len(args) != 1:
 			return errors.New("give one profile")
-		case !declares && (*expires != "" || *identity != ""):
-			return errors.New("--expires and --identity need --declare")
 		}
 		declared.Expires, err = parseExpiry(*expires)
 		return err
@@ -48,7 +52,8 @@ func (c *cli) ticket() *cobra.Command {
 			return c.declareStored(loaded)
 		case flags.Changed("declare"):
 			loaded.IdentityFile = cmp.Or(*identity, loaded.IdentityFile)
-			return printSecret(gateway.Declare(c.config, loaded, args[0], declared))
+			owner := config.Owner{Profile: append(args, "")[0], Cluster: *cluster}
+			return printSecret(gateway.Declare(c.config, loaded, owner, declared))
 		}
 		return printSecret(gateway.RunCommand[string](loaded, "Ticket", args[0]))
 	}

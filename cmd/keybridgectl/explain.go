@@ -113,7 +113,7 @@ func (f explainFlags) dryRun(ctx context.Context, dir state.Dir, path string) (*
 		e.Delegate = network.Delegate.Call(p.Values, p.Args)
 	}
 	if p.Secret != nil {
-		e.Store = network.StoreType
+		e.Store = p.Lookup().StoreType
 		e.Passed = network.PassSecrets
 	}
 	return e, nil

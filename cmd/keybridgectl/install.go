@@ -56,6 +56,7 @@ func (c *cli) install() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&i.Plugin, "plugin", filepath.Join(filepath.Dir(self), config.PluginType), "the binary to install")
 	flags.StringVar(&i.Policy, "policy", "", "a file with the operator's part of pinned.json")
+	flags.StringVar(&i.NodeTickets, "node-tickets", "", "a folder with the cluster's tickets, which go to node-tickets in --config-dir")
 	flags.StringSliceVar(&i.ClusterCIDRs, "cluster-cidrs", nil,
 		"the ranges that go around every tunnel; by default the Services' ranges, from the ServiceCIDR API")
 	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil,

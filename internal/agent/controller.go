@@ -172,6 +172,9 @@ func (c *controller) handleEvents(e *events) {
 	if slices.Contains(e.takeovers, c.tunnel.path.gatewayAt) {
 		c.followTakeover()
 	}
+	if slices.Contains(e.revisions, c.tunnel.path.gatewayAt) {
+		c.scheduleSync()
+	}
 }
 
 // schedule has a job start after a pause, unless it is due earlier.

@@ -9,11 +9,12 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/resolve"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
 // This file is the watcher of a gateway. It finds out for all of the node's tunnels whether the gateway answers, and
-// whether another replica has taken over. It changes no lease.
+// whether another replica has taken over, or has applied another configuration. It changes no lease.
 
 const (
 	// epochInterval is the mean time between questions while no tunnel has a suspicion. shortestEpochPause is the least.
@@ -28,6 +29,8 @@ const (
 type gatewayWatcher struct {
 	// ask has the watcher ask the gateway soon.
 	ask signal
+	// takenOver ends the request that waits for a change, since that may be at a dead replica.
+	takenOver signal
 
 	mu sync.Mutex
 	// answered is when the gateway has last answered. nextAnswer is closed when it does so again.
@@ -39,8 +42,9 @@ type gatewayWatcher struct {
 
 func (a *Agent) watchGateway(ctx context.Context, at wgconf.Endpoint) (w *gatewayWatcher, release func()) {
 	return a.gatewayWatchers.acquire(ctx, at, func(ctx context.Context) *gatewayWatcher {
-		w := &gatewayWatcher{ask: newSignal(), nextAnswer: make(chan struct{})}
+		w := &gatewayWatcher{ask: newSignal(), takenOver: newSignal(), nextAnswer: make(chan struct{})}
 		go a.followEpoch(ctx, at, w)
+		go a.followRevision(ctx, at, w)
 		return w
 	})
 }
@@ -100,6 +104,7 @@ func (a *Agent) followEpoch(ctx context.Context, at wgconf.Endpoint, w *gatewayW
 		if epoch != known && takeovers.Allow() {
 			known = epoch
 			a.announceTakeover(at)
+			w.takenOver.raise()
 		}
 		pause := epochInterval/2 + rand.N(epochInterval)
 		if epoch != known {
@@ -139,12 +144,51 @@ func (a *Agent) awaitEpoch(ctx context.Context, at wgconf.Endpoint) (epoch strin
 func (a *Agent) askEpoch(ctx context.Context, at wgconf.Endpoint, answers chan<- string) {
 	ctx, cancel := context.WithTimeout(ctx, resolve.EnrolShare)
 	defer cancel()
-	epoch, err := a.gateways().Epoch(ctx, at)
+	version, err := a.gateways().Version(ctx, at, enrol.Version{})
 	if err != nil {
 		return
 	}
 	select {
-	case answers <- epoch:
+	case answers <- version.Epoch:
 	case <-ctx.Done():
+	}
+}
+
+// followRevision has the tunnels synced when the gateway's configuration changes. One request waits for that.
+func (a *Agent) followRevision(ctx context.Context, at wgconf.Endpoint, w *gatewayWatcher) {
+	var known enrol.Version
+	// A gateway that is too busy to let a request wait is asked once a second.
+	questions := rate.NewLimiter(rate.Every(time.Second), 2)
+	for questions.Wait(ctx) == nil {
+		version, err := a.awaitVersion(ctx, at, w, known)
+		switch {
+		case err != nil:
+			continue
+		case version.Revision == "":
+			sleep(ctx, epochInterval) // This gateway does not tell.
+		case known == enrol.Version{} || version == known:
+		case version.Epoch != known.Epoch:
+			w.ask.raise() // The enrolments that follow a takeover bring the new configuration too.
+		default:
+			a.announceRevision(at)
+		}
+		known = version
+	}
+}
+
+func (a *Agent) awaitVersion(ctx context.Context, at wgconf.Endpoint, w *gatewayWatcher, known enrol.Version) (enrol.Version, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go func() {
+		w.takenOver.await(ctx, enrol.LongestWait+resolve.EnrolShare)
+		cancel()
+	}()
+	return a.gateways().Version(ctx, at, known)
+}
+
+func (a *Agent) announceRevision(at wgconf.Endpoint) {
+	a.Log.Info("the gateway has another configuration, so its tunnels enrol again", "gateway", at.String())
+	for _, in := range a.allInboxes() {
+		in.post(func(e *events) { e.revisions = append(e.revisions, at) })
 	}
 }

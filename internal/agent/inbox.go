@@ -21,8 +21,8 @@ type events struct {
 	needsRepair, needsSync bool
 	// secret is what the store's watcher has last seen of the attachment's secret, or nil.
 	secret *store.Stamp
-	// takeovers names the gateways at which another replica answers.
-	takeovers []wgconf.Endpoint
+	// takeovers names the gateways at which another replica answers, and revisions those that have another configuration.
+	takeovers, revisions []wgconf.Endpoint
 	// resync, unless it is nil, waits for the outcome of a sync. It has room for that.
 	resync chan<- Outcome
 }

@@ -165,7 +165,7 @@ func (c *controller) endWatch(pause time.Duration) error {
 	c.ensureJobs()
 	// All idle tunnels are watched at the same moments, so that an idle agent wakes once for all of them.
 	beat := idlePause
-	if len(t.record.Tunnel().Spec.Zones) > 0 || t.record.Status.NoStatus != "" {
+	if t.record.Tunnel().Spec.HasForwarder() || t.record.Status.NoStatus != "" {
 		beat = pollPause
 	}
 	untilBeat := beat - time.Since(c.agent.started)%beat
@@ -198,7 +198,7 @@ func (c *controller) announce() error {
 func (c *controller) ensureJobs() {
 	t := c.tunnel
 	applied := t.record.Tunnel()
-	if len(applied.Spec.Zones) > 0 && forwarder.In(c.agent.Dir.Path(c.key)).Died() {
+	if applied.Spec.HasForwarder() && forwarder.In(c.agent.Dir.Path(c.key)).Died() {
 		c.ensure(taskRepair)
 	}
 	if t.status.port != applied.Spec.Status || t.record.Status.NoStatus != "" {

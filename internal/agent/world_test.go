@@ -296,11 +296,11 @@ func (w *world) reach(ctx context.Context, at string) error {
 	return nil
 }
 
-// Epoch implements [enrol.Client].
-func (w *world) Epoch(ctx context.Context, at wgconf.Endpoint) (epoch string, err error) {
+// Version implements [enrol.Client]. The world's gateways keep their configuration.
+func (w *world) Version(ctx context.Context, at wgconf.Endpoint, _ enrol.Version) (version enrol.Version, err error) {
 	err = w.reach(ctx, at.Host)
-	w.locked(func() { epoch = w.servers[at.Host].replicas[0].epoch })
-	return epoch, err
+	w.locked(func() { version.Epoch = w.servers[at.Host].replicas[0].epoch })
+	return version, err
 }
 
 // Send implements [enrol.Client].

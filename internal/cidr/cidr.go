@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"go4.org/netipx"
 
@@ -43,6 +44,7 @@ func ProtectionOf(lists ...[]spec.Server) (p spec.Protection) {
 		for i := range servers {
 			protects := servers[i].Protects
 			p.ProtectsDNS = p.ProtectsDNS || protects.ProtectsDNS
+			p.Names = mergeNames(p.Names, protects.Names)
 			for _, prefix := range protects.Protected {
 				distinct[prefix] = true
 			}
@@ -52,16 +54,43 @@ func ProtectionOf(lists ...[]spec.Server) (p spec.Protection) {
 	return p
 }
 
-// Either returns what a or b protects.
+// Either returns what a or b protects. A name that both have gets the addresses of a.
 func Either(a, b spec.Protection) spec.Protection {
-	return spec.Protection{Protected: Union(a.Protected, b.Protected), ProtectsDNS: a.ProtectsDNS || b.ProtectsDNS}
+	return spec.Protection{
+		Protected: Union(a.Protected, b.Protected), ProtectsDNS: a.ProtectsDNS || b.ProtectsDNS, Names: mergeNames(a.Names, b.Names),
+	}
 }
 
 // Without returns what p protects and except does not.
 func Without(p, except spec.Protection) spec.Protection {
-	rest := spec.Protection{ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS}
+	rest := spec.Protection{ProtectsDNS: p.ProtectsDNS && !except.ProtectsDNS, Names: namesWithout(p.Names, except.Names)}
 	if !slices.Equal(p.Protected, except.Protected) {
 		rest.Protected = Subtract(p.Protected, except.Protected)
 	}
 	return rest
+}
+
+func compareNames(a, b spec.Name) int { return strings.Compare(a.Domain, b.Domain) }
+
+func mergeNames(a, b []spec.Name) []spec.Name {
+	return slices.SortedFunc(slices.Values(slices.Concat(a, namesWithout(b, a))), compareNames)
+}
+
+func namesWithout(names, except []spec.Name) (rest []spec.Name) {
+	for _, name := range names {
+		if _, isThere := slices.BinarySearchFunc(except, name, compareNames); !isThere {
+			rest = append(rest, name)
+		}
+	}
+	return rest
+}
+
+// OfNames returns the addresses that stand for names.
+func OfNames(names []spec.Name) (prefixes []netip.Prefix) {
+	for _, name := range names {
+		for _, addr := range name.Addresses {
+			prefixes = append(prefixes, Single(addr))
+		}
+	}
+	return prefixes
 }

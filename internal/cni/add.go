@@ -109,7 +109,7 @@ func (a *adder) makeOffer() (offer reconcile.Offer, err error) {
 	c, w := a.config, a.workload
 	offer.Settings = w.Settings
 	if w.Secret != nil {
-		offer.Secret = state.Secret{Ref: *w.Secret, Lookup: c.Raw}.Of(w.Item)
+		offer.Secret = state.Secret{Ref: *w.Secret, Lookup: w.Lookup().Raw}.Of(w.Item)
 	}
 	if w.Proposal == nil {
 		return offer, nil

@@ -12,6 +12,7 @@ import (
 
 	"go.etcd.io/bbolt"
 
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 )
 
@@ -26,8 +27,10 @@ type Listing struct {
 
 // TicketInfo describes a ticket.
 type TicketInfo struct {
-	ID      string `json:"id"`
+	ID string `json:"id"`
+	// Profile is empty for a cluster's ticket.
 	Profile string `json:"profile"`
+	Cluster string `json:"cluster,omitempty"`
 	// Issued is zero for a declared ticket. Only a declared ticket has a Name, and may expire.
 	Issued  time.Time `json:"issued"`
 	Leases  int       `json:"leases"`
@@ -68,7 +71,7 @@ func (c Commands) Ticket(profile string, text *string) error {
 	}
 	g.publishAdmission()
 	g.log.Info("issued a ticket", "ticket", enrol.TicketID(token), "profile", profile)
-	*text, err = g.db.identity.ticketText(g.Config, token, profile)
+	*text, err = g.db.identity.ticketText(g.Config, token, config.Owner{Profile: profile})
 	return err
 }
 
@@ -118,7 +121,7 @@ func (c Commands) List(_ string, out *Listing) error {
 		})
 	}
 	for _, t := range c.g.tickets {
-		out.Tickets = append(out.Tickets, TicketInfo{t.id, t.Profile, t.Issued, counts[t.id], t.name, t.expires})
+		out.Tickets = append(out.Tickets, TicketInfo{t.id, t.Profile, t.cluster, t.Issued, counts[t.id], t.name, t.expires})
 	}
 	slices.SortFunc(out.Leases, func(a, b LeaseInfo) int { return slices.CompareFunc(a.Addresses, b.Addresses, netip.Addr.Compare) })
 	slices.SortFunc(out.Tickets, func(a, b TicketInfo) int { return cmp.Or(a.Issued.Compare(b.Issued), cmp.Compare(a.ID, b.ID)) })

@@ -28,6 +28,7 @@ const (
 	metaBucket    = "meta"
 	ticketsBucket = "tickets"
 	leasesBucket  = "leases"
+	namesBucket   = "names"
 	// identityKey is the one key of metaBucket.
 	identityKey = "identity"
 )
@@ -64,6 +65,8 @@ type storedLease struct {
 	Profile    string    `json:"profile,omitempty"`
 	TicketName string    `json:"ticketName,omitempty"`
 	Workload   workload1 `json:"workload,omitzero"`
+	// Cluster is set where the ticket is a cluster's.
+	Cluster string `json:"cluster,omitempty"`
 	// Counter is that of the last enrolment. An enrolment that changes nothing else is not written.
 	Counter enrol.Counter `json:"counter,omitempty"`
 }
@@ -73,6 +76,17 @@ type workload1 struct {
 	Name      string `json:"name,omitempty"`
 	ID        string `json:"id,omitempty"`
 	Node      string `json:"node,omitempty"`
+	Account   string `json:"account,omitempty"`
+}
+
+// name1 is stored under a destination's name, and has its last addresses.
+type name1 struct {
+	Addresses []netip.Addr `json:"addresses"`
+}
+
+// A value is what a bucket has under a key.
+type value interface {
+	identity1 | ticket1 | storedLease | name1
 }
 
 // errLocked marks a database that another process has open.
@@ -131,7 +145,7 @@ func randomKey() []byte {
 	return key
 }
 
-func load[T identity1 | ticket1 | storedLease](d *database, bucket string) (map[string]T, error) {
+func load[T value](d *database, bucket string) (map[string]T, error) {
 	all := map[string]T{}
 	return all, d.View(func(tx *bbolt.Tx) error {
 		b := tx.Bucket([]byte(bucket))
@@ -150,7 +164,7 @@ func load[T identity1 | ticket1 | storedLease](d *database, bucket string) (map[
 }
 
 // put returns once all values are on the disk.
-func put[T identity1 | ticket1 | storedLease](d *database, bucket string, values map[string]T) error {
+func put[T value](d *database, bucket string, values map[string]T) error {
 	return d.update(func(tx *bbolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists([]byte(bucket))
 		if err != nil {

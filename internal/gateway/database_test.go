@@ -60,7 +60,7 @@ func TestFormat1Opens(t *testing.T) {
 	assert.Equal(t, "FYMwckOoQoXKEQ2qSqr1achNp+/o3tVd16/zTLXAlKM=", enrol.Fingerprint(certificate.Leaf))
 	ticket := find(r.tickets, secret.NewValue("dG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG8="))
 	require.NotNil(t, ticket)
-	c, err := r.lease(ticket, enrol.Request{Lease: strings.Repeat("ab", 32), PublicKey: enrol.Key{2}}, netip.Addr{})
+	c, err := r.lease(ticket, "billing", enrol.Request{Lease: strings.Repeat("ab", 32), PublicKey: enrol.Key{2}}, netip.Addr{})
 	require.NoError(t, err)
 	require.NotNil(t, c.former)
 	l := c.now

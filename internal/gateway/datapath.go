@@ -54,6 +54,7 @@ func (g *Gateway) policy() firewall.GatewayPolicy {
 	for _, name := range slices.Sorted(maps.Keys(g.Profiles)) {
 		profile := g.Profiles[name].Profile
 		profile.Peers = peers[name]
+		profile.Targets = g.targets(g.Profiles[name])
 		p.Profiles = append(p.Profiles, profile)
 	}
 	return p

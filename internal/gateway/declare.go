@@ -11,17 +11,17 @@ import (
 // This file puts tickets into the configuration's file, where every replica finds them.
 
 // Declare adds a new ticket to the file at path, and returns its text. t gives its name and its expiry.
-func Declare(path string, c *config.Config, profile string, t config.Ticket) (string, error) {
+func Declare(path string, c *config.Config, owner config.Owner, t config.Ticket) (string, error) {
 	identity, err := identityOf(c)
 	if err != nil {
 		return "", err
 	}
 	token := newToken()
 	t.Hash = enrol.Hash(token)
-	if err := config.Declare(path, map[string][]config.Ticket{profile: {t}}); err != nil {
+	if err := config.Declare(path, map[config.Owner][]config.Ticket{owner: {t}}); err != nil {
 		return "", err
 	}
-	return identity.ticketText(c, token, profile)
+	return identity.ticketText(c, token, owner)
 }
 
 func identityOf(c *config.Config) (identity1, error) {
@@ -46,14 +46,15 @@ func DeclareStored(path string, c *config.Config) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	byProfile := map[string][]config.Ticket{}
+	byProfile := map[config.Owner][]config.Ticket{}
 	for id, t := range stored {
 		if err := c.CheckProfile(t.Profile); err != nil {
 			return 0, fmt.Errorf("the ticket %s cannot be declared, so revoke it first: %w", id, err)
 		}
 		var hash [sha256.Size]byte
 		copy(hash[:], t.Hash)
-		byProfile[t.Profile] = append(byProfile[t.Profile], config.Ticket{Name: id, Hash: hash})
+		owner := config.Owner{Profile: t.Profile}
+		byProfile[owner] = append(byProfile[owner], config.Ticket{Name: id, Hash: hash})
 	}
 	if err := config.Declare(path, byProfile); err != nil {
 		return 0, err

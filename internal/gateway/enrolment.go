@@ -6,18 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
-	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -38,10 +34,16 @@ var (
 	refusedStandby = &refusal{
 		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source now, and so does not serve it",
 	}
-	refusedProfile = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
-	refusedSource  = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from"}
+	refusedProfile       = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
+	refusedSource        = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the from of the profile or the cluster"}
+	refusedClusterTicket = &refusal{
+		"cluster-ticket", http.StatusForbidden, "this is a cluster's ticket, which is no job's secret: name profile:NAME in its place",
+	}
+	refusedProfileTicket = &refusal{
+		"profile-ticket", http.StatusForbidden, "this is a profile's ticket, and nodeTicket needs one from keybridge-gateway ticket --cluster",
+	}
 	refusedRequest = &refusal{
-		"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 1 KiB of JSON",
+		"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 2 KiB of JSON",
 	}
 	refusedOutdated = &refusal{"outdated", http.StatusConflict, enrol.OutdatedError{}.Error()}
 	refusedRate     = &refusal{"too-fast", http.StatusTooManyRequests, "this ticket enrols too often"}
@@ -69,16 +71,27 @@ type enrolment struct {
 	isDone bool
 }
 
+func enrolmentOf(req *http.Request) *enrolment {
+	caller, _ := netip.ParseAddrPort(req.RemoteAddr)
+	token := secret.NewValue(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "))
+	return &enrolment{token: token, from: caller.Addr().Unmap().WithZone("")}
+}
+
+func (g *Gateway) serveNode(w http.ResponseWriter, req *http.Request) {
+	switch req.Method + " " + req.URL.Path {
+	case http.MethodHead + " " + enrol.EpochPath:
+		g.serveVersion(w, req)
+	case http.MethodGet + " " + enrol.TicketPath:
+		g.serveTicketCheck(w, req)
+	default:
+		g.serveEnrolment(w, req)
+	}
+}
+
 // serveEnrolment reads no body before it has seen a valid ticket.
 func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
-	if req.Method == http.MethodHead && req.URL.Path == enrol.EpochPath {
-		w.Header().Set(enrol.EpochHeader, g.admission.Load().epoch)
-		return
-	}
-	caller, _ := netip.ParseAddrPort(req.RemoteAddr)
-	e := &enrolment{from: caller.Addr().Unmap().WithZone("")}
-	e.token = secret.NewValue(strings.TrimPrefix(req.Header.Get("Authorization"), "Bearer "))
-	t, err := g.admission.Load().authorise(e)
+	e := enrolmentOf(req)
+	t, err := g.admission.Load().checkTicket(e.token, e.from)
 	if err == nil {
 		e.Request, err = readRequest(req)
 	}
@@ -100,7 +113,7 @@ func (g *Gateway) serveEnrolment(w http.ResponseWriter, req *http.Request) {
 func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err error) {
 	log := g.log.With("from", e.from)
 	if t != nil {
-		log = log.With("ticket", t.id, "profile", t.Profile)
+		log = log.With("ticket", t.id, "profile", t.owner().String(), "ticketName", t.name)
 	}
 	r, isRefusal := errors.AsType[*refusal](err)
 	outdated, isOutdated := errors.AsType[enrol.OutdatedError](err)
@@ -135,38 +148,6 @@ func readRequest(req *http.Request) (enrol.Request, error) {
 		return request, refusedRequest
 	}
 	return request, nil
-}
-
-// An admission says who may enrol. It is replaced and never changed, so a caller without a ticket takes no lock.
-type admission struct {
-	tickets  map[string]*ticket
-	profiles map[string]config.Profile
-	epoch    string
-}
-
-// publishAdmission must be called after each change of the tickets, the profiles or the epoch.
-func (g *Gateway) publishAdmission() {
-	tickets := maps.Clone(g.tickets)
-	maps.DeleteFunc(tickets, func(id string, _ *ticket) bool { return g.suspended[id] })
-	g.admission.Store(&admission{tickets, g.Profiles, g.epoch})
-}
-
-// authorise checks an enrolment's ticket and source. It returns a known ticket even when it refuses, for the log.
-func (a *admission) authorise(e *enrolment) (*ticket, error) {
-	t := find(a.tickets, e.token)
-	if t == nil {
-		return nil, refusedTicket
-	}
-	p, known := a.profiles[t.Profile]
-	switch {
-	case t.hasExpired():
-		return t, refusedExpired
-	case !known:
-		return t, refusedProfile
-	case !p.Admits(e.from):
-		return t, refusedSource
-	}
-	return t, nil
 }
 
 // enrol waits for the lock, and then settles all enrolments that have come meanwhile, with one write to the disk.
@@ -210,41 +191,38 @@ func (g *Gateway) settle(batch []*enrolment) {
 		}
 		e.err = cmp.Or(e.err, err)
 		if e.err == nil {
-			e.grant = g.grant(e.now)
+			e.grant = g.grant(e)
 		}
 	}
 }
 
 func (g *Gateway) enter(e *enrolment) (change, error) {
 	// The ticket may have been revoked while the body was read.
-	t, err := g.admission.Load().authorise(e)
+	a := g.admission.Load()
+	t, err := a.checkTicket(e.token, e.from)
+	if err != nil {
+		return change{}, err
+	}
+	p, err := a.profileFor(t, e)
 	switch {
 	case err != nil:
 		return change{}, err
-	case g.unserved[t.Profile]:
+	case g.unserved[p.Name]:
 		return change{}, refusedStandby
 	case !t.limiter.Allow():
 		return change{}, refusedRate
 	case e.PublicKey == g.publicKey:
 		return change{}, refusedKey
 	}
-	return g.lease(t, e.Request, e.from)
+	return g.lease(t, p.Name, e.Request, e.from)
 }
 
-func (g *Gateway) grant(l *lease) *enrol.Grant {
-	p := g.Profiles[l.Profile]
-	grant := &enrol.Grant{
-		PublicKey: g.publicKey, DNS: g.DNS, AllowedIPs: slices.Clone(p.Destinations),
+func (g *Gateway) grant(e *enrolment) *enrol.Grant {
+	p := g.Profiles[e.now.Profile]
+	addresses := slices.DeleteFunc(g.Addresses(e.now.Slot), func(address netip.Prefix) bool { return !p.Carries(address.Addr()) })
+	return &enrol.Grant{
+		PublicKey: g.publicKey, Addresses: addresses, DNS: g.DNS, AllowedIPs: p.Routed, Names: p.Names,
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
-		BlocksOtherTraffic: p.BlocksOtherTraffic,
+		BlocksOtherTraffic: p.BlocksOtherTraffic, Profile: e.Profile,
 	}
-	if p.BlocksOtherTraffic {
-		grant.AllowedIPs = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
-	}
-	for _, server := range g.DNS {
-		grant.AllowedIPs = append(grant.AllowedIPs, cidr.Single(server))
-	}
-	grant.AllowedIPs = cidr.Union(grant.AllowedIPs)
-	grant.Addresses = slices.DeleteFunc(g.Addresses(l.Slot), func(address netip.Prefix) bool { return !p.Carries(address.Addr()) })
-	return grant
 }

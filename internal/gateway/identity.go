@@ -105,11 +105,11 @@ func (i identity1) certificate() (tls.Certificate, error) {
 func newToken() secret.Value { return secret.NewValue(enrol.Key(randomKey()).String()) }
 
 // ticketText returns the file of a ticket with this token.
-func (i identity1) ticketText(c *config.Config, token secret.Value, profile string) (string, error) {
+func (i identity1) ticketText(c *config.Config, token secret.Value, owner config.Owner) (string, error) {
 	certificate, err := i.certificate()
 	if err != nil {
 		return "", err
 	}
 	ticket := wgconf.Ticket{Endpoint: c.Endpoint, Fingerprint: enrol.Fingerprint(certificate.Leaf), Token: token}
-	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for the profile %s\n", enrol.TicketID(token), profile), nil
+	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for %s\n", enrol.TicketID(token), owner.Words()), nil
 }

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"context"
 	"crypto/tls"
 	"hash/maphash"
 	"log/slog"
@@ -18,6 +19,8 @@ import (
 // What a caller on the Internet can take of the gateway.
 const (
 	maxConnections = 4096
+	// maxWaitingNodes of those may wait for a change.
+	maxWaitingNodes = 3072
 	// A source is an IPv4 address or an IPv6 /64. Sources share sourceBuckets limits by a hash, so that many take no more memory than few.
 	sourceConnections, sourceRate, sourceBurst = 64, 200, 400
 	sourceBuckets                              = 4096
@@ -32,10 +35,13 @@ const (
 func (g *Gateway) enrolmentServer(listener net.Listener) (*http.Server, net.Listener, error) {
 	certificate, err := g.db.identity.certificate()
 	server := &http.Server{
-		Handler: http.HandlerFunc(g.serveEnrolment), ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, MaxHeaderBytes: maxHeader,
+		Handler: http.HandlerFunc(g.serveNode), ReadTimeout: requestTimeout, WriteTimeout: requestTimeout, MaxHeaderBytes: maxHeader,
 		DisableGeneralOptionsHandler: true, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 	}
 	server.SetKeepAlivesEnabled(false)
+	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, countedConnKey{}, conn.(*tls.Conn).NetConn())
+	}
 	limited := &sourceListener{Listener: netutil.LimitListener(listener, maxConnections), seed: maphash.MakeSeed()}
 	warn := rate.Sometimes{Interval: time.Second}
 	limited.onDrop = func(from netip.Addr) {
@@ -83,6 +89,11 @@ type countedConn struct {
 	net.Conn
 	release func()
 }
+
+type countedConnKey struct{}
+
+// stopCounting takes a request that waits out of its source's limit. Many nodes may be behind one address.
+func stopCounting(req *http.Request) { req.Context().Value(countedConnKey{}).(countedConn).release() }
 
 func (c countedConn) Close() error {
 	defer c.release()

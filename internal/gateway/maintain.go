@@ -85,5 +85,5 @@ func (g *Gateway) sweep() error {
 	for id := range g.suspended {
 		err = errors.Join(err, g.revoke(id))
 	}
-	return errors.Join(err, g.dropDeclared(), g.endMisfits())
+	return errors.Join(err, g.dropDeclared(), g.endMisfits(), g.saveNames())
 }

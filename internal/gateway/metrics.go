@@ -20,10 +20,11 @@ import (
 )
 
 type metrics struct {
-	registry          *prometheus.Registry
-	enrolments        *prometheus.CounterVec
-	dropped, restores prometheus.Counter
-	staleConfig       prometheus.Gauge
+	registry           *prometheus.Registry
+	enrolments         *prometheus.CounterVec
+	opened, unanswered *prometheus.CounterVec
+	dropped, restores  prometheus.Counter
+	staleConfig        prometheus.Gauge
 }
 
 func newMetrics(g *Gateway) *metrics {
@@ -34,6 +35,12 @@ func newMetrics(g *Gateway) *metrics {
 		registry: registry,
 		enrolments: with.NewCounterVec(prometheus.CounterOpts{Name: "keybridge_gateway_enrolments_total",
 			Help: "Requests, by what came of them."}, []string{"outcome"}),
+		opened: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "keybridge_gateway_connections_total", Help: "TCP connections that workloads have begun.",
+		}, []string{"profile", "destination"}),
+		unanswered: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "keybridge_gateway_unanswered_connections_total", Help: "Those that the destination has never accepted.",
+		}, []string{"profile", "destination"}),
 		dropped: with.NewCounter(prometheus.CounterOpts{
 			Name: "keybridge_gateway_dropped_connections_total", Help: "Connections past a source's limits.",
 		}),
@@ -61,6 +68,8 @@ var (
 	servingGauge = prometheus.NewDesc("keybridge_gateway_serving", "0 while the profile's source is elsewhere.", []string{"profile"}, nil)
 	expiryGauge  = prometheus.NewDesc("keybridge_gateway_ticket_expiry_timestamp_seconds", "When a declared ticket expires, if it does.",
 		[]string{"profile", "ticket"}, nil)
+	staleNameGauge  = prometheus.NewDesc("keybridge_gateway_name_stale", "1 while a destination's name does not resolve.", []string{"name"}, nil)
+	waitingGauge    = prometheus.NewDesc("keybridge_gateway_waiting_nodes", "Nodes that wait to hear of a change.", nil, nil)
 	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total",
 		"Connections that logConnections may have missed.", nil, nil)
 )
@@ -75,7 +84,7 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 	for _, t := range h.g.tickets {
 		tickets[t.Profile]++
 		if !t.expires.IsZero() {
-			out <- prometheus.MustNewConstMetric(expiryGauge, prometheus.GaugeValue, float64(t.expires.Unix()), t.Profile, t.name)
+			out <- prometheus.MustNewConstMetric(expiryGauge, prometheus.GaugeValue, float64(t.expires.Unix()), t.owner().String(), t.name)
 		}
 	}
 	for name := range h.g.Profiles {
@@ -87,7 +96,15 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 		}
 		out <- prometheus.MustNewConstMetric(servingGauge, prometheus.GaugeValue, serving, name)
 	}
+	for host, n := range h.g.names {
+		stale := 0.0
+		if n.problem != "" {
+			stale = 1
+		}
+		out <- prometheus.MustNewConstMetric(staleNameGauge, prometheus.GaugeValue, stale, host)
+	}
 	out <- prometheus.MustNewConstMetric(unloggedCounter, prometheus.CounterValue, float64(h.g.unlogged()))
+	out <- prometheus.MustNewConstMetric(waitingGauge, prometheus.GaugeValue, float64(h.g.waitingNodes.Load()))
 	out <- prometheus.MustNewConstMetric(freeGauge, prometheus.GaugeValue, float64(h.g.free()))
 }
 

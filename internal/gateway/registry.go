@@ -39,8 +39,9 @@ type lease struct {
 // holder says whose a lease is, for the log.
 func (l *lease) holder() slog.Attr {
 	w := l.Workload
+	identity := config.Identity{Cluster: l.Cluster, Namespace: w.Namespace, Workload: w.Account}
 	return slog.Group("", "profile", l.Profile, "ticket", l.Ticket, "ticketName", l.TicketName,
-		"namespace", w.Namespace, "workload", w.Name, "id", w.ID, "node", w.Node)
+		"namespace", w.Namespace, "workload", w.Name, "id", w.ID, "node", w.Node, "identity", identity.String())
 }
 
 func openRegistry(c *config.Config, wait time.Duration) (*registry, error) {
@@ -91,9 +92,9 @@ func (c change) isNone() bool { return c.now == c.former }
 func (c change) hasNewSlot() bool { return c.former == nil || c.former.Slot != c.now.Slot }
 
 // lease makes or updates a lease in memory. The caller must then call [registry.save].
-func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (change, error) {
+func (r *registry) lease(t *ticket, profile string, request enrol.Request, from netip.Addr) (change, error) {
 	// With the profile in the key, a lease cannot change its profile, and keeps its address under a new ticket.
-	sum := sha256.Sum256([]byte(t.Profile + " " + request.Lease))
+	sum := sha256.Sum256([]byte(profile + " " + request.Lease))
 	key := hex.EncodeToString(sum[:16])
 	former := r.leases[key]
 	if former != nil {
@@ -104,14 +105,15 @@ func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (cha
 	if holder := r.byKey[request.PublicKey]; holder != nil && holder != former {
 		return change{}, refusedKey
 	}
-	maxPeers := r.Profiles[t.Profile].MaxPeers
-	if former == nil && maxPeers > 0 && r.peers[t.Profile] >= maxPeers {
+	maxPeers := r.Profiles[profile].MaxPeers
+	if former == nil && maxPeers > 0 && r.peers[profile] >= maxPeers {
 		return change{}, refusedFull
 	}
 	if former == nil && r.free() <= 0 {
 		return change{}, refusedExhausted
 	}
-	l := &lease{key: key, storedLease: storedLease{Profile: t.Profile, TicketName: t.name, Workload: workload1(request.Workload)}}
+	l := &lease{key: key, storedLease: storedLease{Profile: profile, Cluster: t.cluster, TicketName: t.name}}
+	l.Workload = workload1(request.Workload)
 	l.lease1 = lease1{Ticket: t.id, PublicKey: request.PublicKey, From: from, Enrolled: time.Now().UTC()}
 	l.Counter = request.Counter
 	l.Slot = r.slotFor(former, request.Addresses, binary.BigEndian.Uint32(sum[16:]))
@@ -128,7 +130,7 @@ func (r *registry) lease(t *ticket, request enrol.Request, from netip.Addr) (cha
 }
 
 func (l *lease) isLike(other *lease) bool {
-	sameTicket := l.Ticket == other.Ticket && l.TicketName == other.TicketName
+	sameTicket := l.Ticket == other.Ticket && l.TicketName == other.TicketName && l.Cluster == other.Cluster
 	return sameTicket && l.PublicKey == other.PublicKey && l.Slot == other.Slot && l.From == other.From && l.Workload == other.Workload
 }
 
@@ -199,12 +201,16 @@ func (r *registry) misfit(l *lease) string {
 	switch {
 	case !hasProfile:
 		return "its profile is gone"
-	case t == nil || t.Profile != l.Profile:
+	case t == nil || t.cluster == "" && t.Profile != l.Profile:
 		return "its ticket is no longer declared"
 	case t.hasExpired():
 		return "its ticket has expired"
-	case !p.Admits(l.From):
+	case !p.From.Has(l.From):
 		return "its node is outside the profile's from"
+	case !r.Clusters[t.cluster].From.Has(l.From):
+		return "its node is outside the cluster's from"
+	case !p.Admits(t.identityOf(enrol.Workload(l.Workload))):
+		return "its profile no longer admits it"
 	case slices.ContainsFunc(l.Addresses, func(addr netip.Addr) bool { return !isInSubnets(addr) }):
 		return "its subnet is gone"
 	}

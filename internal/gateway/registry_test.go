@@ -21,7 +21,7 @@ func openSmall(t *testing.T) (*registry, func(n int, asked ...netip.Addr) (chang
 	t.Cleanup(func() { _ = r.db.Close() })
 	return r, func(n int, asked ...netip.Addr) (change, error) {
 		request := enrol.Request{Lease: fmt.Sprintf("%064x", n), PublicKey: enrol.Key{byte(n)}, Addresses: asked}
-		return r.lease(&ticket{ticket1: ticket1{Profile: "billing"}}, request, netip.Addr{})
+		return r.lease(&ticket{ticket1: ticket1{Profile: "billing"}}, "billing", request, netip.Addr{})
 	}
 }
 

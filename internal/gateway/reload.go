@@ -108,6 +108,7 @@ func (g *Gateway) reload(text []byte) error {
 		return errors.New("the endpoint's port, subnets, identityFile, stateDir, link, metrics and engine change only at a restart")
 	}
 	g.Config = c
+	g.version.Revision = newVersion()
 	return g.apply()
 }
 
@@ -116,6 +117,7 @@ func (g *Gateway) apply() error {
 	g.indexTickets()
 	g.publishAdmission()
 	g.findUnserved()
+	g.followNames()
 	err := errors.Join(g.dropDeclared(), g.endMisfits())
 	if err != nil && !errors.Is(err, errUnwritable) {
 		return err

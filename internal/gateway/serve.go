@@ -51,13 +51,15 @@ type Gateway struct {
 	seen []byte
 	// lastRead is when the newest read that has succeeded began.
 	lastRead time.Time
-	// unserved holds the profiles whose source is elsewhere. epoch changes with that.
+	// unserved holds the profiles whose source is elsewhere. The version's epoch changes with that.
 	unserved map[string]bool
-	epoch    string
+	version  enrol.Version
+	// names has the destinations that are names.
+	names map[string]*name
 	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set from a new lease until that is next done.
 	vacated      map[config.Slot]bool
 	hasNewcomers bool
-	// connections is nil until a profile logs them. skipped counts those that had no lease, or could not be decoded.
+	// connections is nil until a profile needs them. skipped counts those that had no lease, or could not be decoded.
 	connections *netlink.Conn
 	skipped     atomic.Uint32
 
@@ -69,13 +71,16 @@ type Gateway struct {
 	admission    atomic.Pointer[admission]
 	waiting      chan *enrolment
 	blockedReads atomic.Int32
+	waitingNodes atomic.Int32
+	lookUps      chan struct{}
 }
 
 // open leaves out the device, since the identity may still change.
 func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, err error) {
 	g = &Gateway{
-		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{}, epoch: newEpoch(),
-		waiting: make(chan *enrolment, maxConnections),
+		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{},
+		version: enrol.Version{Epoch: newVersion(), Revision: newVersion()},
+		waiting: make(chan *enrolment, maxConnections), lookUps: make(chan struct{}, maxLookUps),
 	}
 	g.registry, err = openRegistry(c, wait)
 	if err != nil {
@@ -84,7 +89,7 @@ func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, e
 	g.findUnserved()
 	g.publishAdmission()
 	g.table, err = firewall.OpenGateway(g.Link)
-	if err != nil {
+	if err := errors.Join(err, g.loadNames()); err != nil {
 		return nil, errors.Join(err, g.db.Close())
 	}
 	return g, nil
@@ -125,6 +130,10 @@ func (s Server) Run(ctx context.Context) error {
 	g.seen = text
 	g.metrics = newMetrics(g)
 	err = g.serve(ctx, engine, s.Reload)
+	// The next start may find its resolver down.
+	if err := g.locked(g.saveNames); err != nil {
+		s.Log.Warn("the names' last addresses are not stored", "error", err)
+	}
 	if err != nil || !s.DownAtExit {
 		return err
 	}

@@ -39,12 +39,12 @@ func (g *Gateway) findUnserved() bool {
 		return false
 	}
 	g.unserved = unserved
-	g.epoch = newEpoch()
+	g.version.Epoch = newVersion()
 	g.publishAdmission()
 	return true
 }
 
-func newEpoch() string { return rand.Text()[:13] }
+func newVersion() string { return rand.Text()[:13] }
 
 // followSources gives the link just the peers of the profiles that are served. The next poll reports a failure.
 func (g *Gateway) followSources() {

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
@@ -20,10 +21,18 @@ type ticket struct {
 	// name is empty for a stored ticket. expires is zero for a ticket that never expires.
 	name    string
 	expires time.Time
+	// cluster is set for a ticket that has no Profile.
+	cluster string
 	limiter *rate.Limiter
 }
 
 func (t *ticket) hasExpired() bool { return !t.expires.IsZero() && !time.Now().Before(t.expires) }
+
+func (t *ticket) owner() config.Owner { return config.Owner{Profile: t.Profile, Cluster: t.cluster} }
+
+func (t *ticket) identityOf(w enrol.Workload) config.Identity {
+	return config.Identity{Cluster: t.cluster, Namespace: w.Namespace, Workload: w.Account}
+}
 
 // indexTickets rebuilds the index after the stored or the declared tickets have changed. Each ticket keeps its rate limiter.
 func (r *registry) indexTickets() {
@@ -32,12 +41,11 @@ func (r *registry) indexTickets() {
 	for id, t := range r.stored {
 		r.tickets[id] = &ticket{ticket1: t, id: id}
 	}
-	for _, p := range r.Profiles {
-		for _, declared := range p.Tickets {
-			id := hex.EncodeToString(declared.Hash[:8])
-			r.tickets[id] = &ticket{
-				ticket1: ticket1{Hash: declared.Hash[:], Profile: p.Name}, id: id, name: declared.Name, expires: declared.Expires,
-			}
+	for owner, declared := range r.Tickets {
+		id := hex.EncodeToString(declared.Hash[:8])
+		r.tickets[id] = &ticket{
+			ticket1: ticket1{Hash: declared.Hash[:], Profile: owner.Profile}, cluster: owner.Cluster,
+			id: id, name: declared.Name, expires: declared.Expires,
 		}
 	}
 	for id, t := range r.tickets {

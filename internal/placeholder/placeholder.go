@@ -46,8 +46,13 @@ func In(template string) bool { return strings.Contains(template, "{") }
 // IsName reports whether text can serve as one segment of a path, in every store.
 func IsName(text string) bool { return len(text) <= MaxName && plainName().MatchString(text) }
 
+// ProfileOf returns the gateway's profile that stands in the place of a secret's name, as in profile:billing.
+// Of any other name it returns that name.
+func ProfileOf(name string) (_ string, isProfile bool) { return strings.CutPrefix(name, "profile:") }
+
 // CheckName checks a secret's name before expansion. The error does not repeat it.
 func CheckName(template string) error {
+	template, _ = ProfileOf(template)
 	sample, err := fill(template, ofIdentity)
 	if err == nil && !IsName(sample) {
 		return errors.New("a secret's name " + nameRule)
@@ -100,7 +105,8 @@ func (v Values) Expand(template string) (string, error) {
 // ExpandName expands a secret's name and checks the outcome.
 func (v Values) ExpandName(template string) (string, error) {
 	name, err := v.Expand(template)
-	if err == nil && !IsName(name) {
+	plain, _ := ProfileOf(name)
+	if err == nil && !IsName(plain) {
 		return "", fault.New(fault.Denied, "once expanded, the secret's name %q %s", template, nameRule)
 	}
 	return name, err

@@ -7,8 +7,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/forwarder"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
@@ -137,40 +139,43 @@ func (a *Attachment) replaceOutdatedDaemons(next *state.Revision) error {
 	return nil
 }
 
-// followZones gives the forwarder what a change asks of it. One that has merely died is no reason to refuse the change.
-func (a *Attachment) followZones(to *spec.Tunnel) error {
+// followForwarder gives the forwarder what a change asks of it. One that has merely died is no reason to refuse the change.
+func (a *Attachment) followForwarder(to *spec.Tunnel) error {
 	from := a.tx.tunnel()
 	switch {
 	case to == nil:
 		return nil
-	case from != nil && slices.Equal(from.Spec.Zones, to.Spec.Zones):
-		return a.setForwarderServers(to)
+	case from != nil && slices.Equal(from.Spec.Zones, to.Spec.Zones) && from.Spec.HasForwarder() == to.Spec.HasForwarder():
+		return a.setForwarderTable(to)
 	}
 	return a.runForwarder(to)
 }
 
 // runForwarder starts, replaces or stops the forwarder, as the tunnel needs.
 func (a *Attachment) runForwarder(t *spec.Tunnel) error {
-	if err := a.setForwarderServers(t); err != nil {
+	if err := a.setForwarderTable(t); err != nil {
 		return err
 	}
 	f := a.forwarder()
-	if f.Runs(t.Spec.Zones) {
+	if f.Runs(t.Spec) {
 		return nil
 	}
 	if a.NoRevive {
 		return needsDaemon("forwarder")
 	}
 	a.Changes.touch(datapath.PartForwarder)
-	return f.Replace(a.NS, t.Spec.Zones, a.Entry.Helpers)
+	return f.Replace(a.NS, t.Spec, a.Entry.Helpers)
 }
 
-func (a *Attachment) setForwarderServers(t *spec.Tunnel) error {
-	if len(t.Spec.Zones) == 0 {
+func (a *Attachment) setForwarderTable(t *spec.Tunnel) error {
+	if !t.Spec.HasForwarder() {
 		return nil
 	}
-	if err := a.forwarder().SetServers(t.Server().DNS); err != nil {
-		return fmt.Errorf("cannot give the forwarder its servers: %w", err)
+	// A standby gateway may give a name other addresses than the one in use.
+	names := cidr.Either(spec.Protection{Names: t.Server().Protects.Names}, spec.Protection{Names: t.Spec.Names}).Names
+	table := forwarder.Table{Names: names, KeepsResolver: !t.Spec.ProtectsDNS, Servers: t.Server().DNS}
+	if err := a.forwarder().SetTable(table); err != nil {
+		return fmt.Errorf("cannot give the forwarder its servers and names: %w", err)
 	}
 	return nil
 }

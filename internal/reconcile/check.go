@@ -24,7 +24,7 @@ func (a *Attachment) Check() error {
 }
 
 func (a *Attachment) lacksForwarder(t *spec.Tunnel) bool {
-	return len(t.Spec.Zones) > 0 && !a.forwarder().Runs(t.Spec.Zones)
+	return t.Spec.HasForwarder() && !a.forwarder().Runs(t.Spec)
 }
 
 // CheckKillSwitch is that part of [Attachment.Check]. During a change the kill switch need only be whole.

@@ -38,7 +38,7 @@ func (a *Attachment) advance(next *state.Revision, confirm func() error) error {
 	if err := a.replaceOutdatedDaemons(next); err != nil {
 		return err
 	}
-	if err := a.followZones(next.Tunnel); err != nil {
+	if err := a.followForwarder(next.Tunnel); err != nil {
 		return err
 	}
 	if err := a.apply(next.Tunnel); err != nil {

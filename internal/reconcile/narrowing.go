@@ -106,6 +106,12 @@ func describe(p spec.Protection) string {
 	if p.ProtectsDNS {
 		names = append(names, "DNS")
 	}
+	for _, name := range p.Names[:min(len(p.Names), shown)] {
+		names = append(names, strings.TrimSuffix(name.Domain, "."))
+	}
+	if more := len(p.Names) - shown; more > 0 {
+		names = append(names, fmt.Sprintf("and %d more names", more))
+	}
 	for _, prefix := range p.Protected[:min(len(p.Protected), shown)] {
 		names = append(names, prefix.String())
 	}

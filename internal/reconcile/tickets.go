@@ -61,6 +61,7 @@ func recall(p *spec.Proposal, from *spec.Tunnel) *spec.Proposal {
 		servers[i].Name = server.Name
 		servers[i].Ticket.Fingerprint = server.Ticket.Fingerprint
 		servers[i].Ticket.Token = server.Ticket.Token
+		servers[i].Ticket.Profile = server.Ticket.Profile
 		known = slices.Delete(known, j, j+1)
 	}
 	return withServers(p, servers)
@@ -104,7 +105,7 @@ func (a *Attachment) leaseAt(ctx context.Context, offer Offer, server *spec.Serv
 		who.Pod = "" // The lease outlasts the member whose identity the hub has.
 	}
 	name := cmp.Or(who.Pod, a.Record.Name, who.Workload)
-	return spec.Lease{ID: id, Namespace: who.Namespace, Name: name, ContainerID: a.Record.ContainerID}, err
+	return spec.Lease{ID: id, Namespace: who.Namespace, Account: who.Workload, Name: name, ContainerID: a.Record.ContainerID}, err
 }
 
 // grant enrols a ticket whose gateway is not the running tunnel's, so that there is nothing to undo.

@@ -50,6 +50,8 @@ type Lookup struct {
 	// PassSecrets names the fields that the delegate gets. [Lookup.Raw] lacks them, since only ADD and DEL run that.
 	PassSecrets []string
 	Gateways    Gateways
+	// NodeTicket is the path of the ticket for the workloads that name a profile, or empty. Only their Raw has it.
+	NodeTicket string
 	// Timeout is one deadline for all look-ups of a call.
 	Timeout time.Duration
 	// Raw is what [ParseLookup] needs to make this Lookup again.
@@ -60,6 +62,9 @@ type Lookup struct {
 func ParseLookup(raw json.RawMessage) (Lookup, error) {
 	o := strictjson.ParseStored(raw)
 	lookup := ReadLookup(o)
+	if lookup.NodeTicket != "" {
+		lookup = lookup.forProfiles()
+	}
 	return lookup, o.Err()
 }
 
@@ -95,9 +100,10 @@ func (l *Lookup) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
 // Orchestrated reports whether anybody but the caller vouches for workloads.
 func (l *Lookup) Orchestrated() bool { return l.OrchestratorType != "" && l.OrchestratorType != "none" }
 
-// ReadLookup reads the keys orchestrator, store, gateways, passSecrets and timeout.
+// ReadLookup reads the keys orchestrator, store, gateways, nodeTicket, passSecrets and timeout.
 func ReadLookup(o *strictjson.Object) Lookup {
 	l := Lookup{Orchestrator: identity.None{}, Timeout: defaultTimeout, Gateways: readGateways(o), PassSecrets: o.Strings("passSecrets")}
+	l.NodeTicket = o.Path("nodeTicket", "")
 	timeout, err := time.ParseDuration(o.String("timeout", defaultTimeout.String()))
 	if err != nil || timeout <= 0 || timeout > maxTimeout {
 		o.Invalid("timeout", `must be a duration with a unit, such as "10s", above zero and at most 10m`)

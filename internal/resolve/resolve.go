@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/settings"
@@ -199,6 +200,11 @@ func (w *Workload) Locate(id identity.Identity) error {
 	}
 	if err := w.policy.Allow.Check(w.layers, id.Placeholders()); err != nil {
 		return err
+	}
+	if _, isProfile := placeholder.ProfileOf(name); isProfile {
+		if err := w.useNodeTicket(); err != nil {
+			return err
+		}
 	}
 	w.Secret = &store.Ref{Identity: id, Name: name}
 	w.Location, err = w.policy.Store.Locate(*w.Secret)

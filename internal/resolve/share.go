@@ -47,6 +47,10 @@ func (w *Workload) HubName(stateDir string) string {
 	if p.StoreType == "nomad" {
 		parts = append(parts, w.Secret.Namespace)
 	}
+	// A gateway admits a hub by the identity that it enrols with, so no other may be its member.
+	if w.Item.Profile != "" || p.Orchestrated() && w.Proposal.Spec.HasTicket() {
+		parts = append(parts, w.Secret.Namespace, w.Secret.Workload, w.Item.Profile)
+	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q", parts, w.Values.Servers))
 	return fmt.Sprintf("hub-%x", sum[:12])
 }
@@ -59,7 +63,8 @@ func ProposeMember(hub *spec.Tunnel, member spec.Member, link string, values set
 	for _, peer := range at.Peers {
 		file.Peers = append(file.Peers, wgconf.Peer{Endpoint: wgconf.Endpoint{Host: peer.Host}, AllowedIPs: peer.AllowedIPs})
 	}
-	l, err := layOut("hub", file, settings.Values{Bypass: values.Bypass, DNS: values.DNS, Zones: values.Zones})
+	bypassed := bypassBeside(hub.Spec.Names, values)
+	l, err := layOut("hub", file, settings.Values{Bypass: bypassed, DNS: values.DNS, Zones: values.Zones})
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +78,7 @@ func ProposeMember(hub *spec.Tunnel, member spec.Member, link string, values set
 		}
 	}
 	server.Routed = cidr.Union(l.Routed, ofHub)
-	bypass := spec.Protection{Protected: l.narrowBypass(values.Bypass, at.DNS), ProtectsDNS: values.DNS == settings.DNSKeep}
+	bypass := spec.Protection{Protected: l.narrowBypass(bypassed, at.DNS), ProtectsDNS: values.DNS == settings.DNSKeep}
 	protection := cidr.Without(cidr.Without(hub.Spec.Protection, hub.Spec.Retained), bypass)
 	p := &spec.Proposal{
 		Spec: &spec.Spec{

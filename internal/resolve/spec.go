@@ -90,7 +90,7 @@ func (l *Lookup) readFiles(files []serverFile, item store.Item, values settings.
 		var parser wgconf.Parser
 		for i := 0; i < len(some) && allowedIPs.Load() <= maxAllowedIPs; i++ {
 			field, _ := item.Secret.Field(some[i].name)
-			some[i].parse([]byte(field.Reveal()), &parser, l.Gateways)
+			some[i].parse([]byte(field.Reveal()), &parser, l.Gateways, item.Profile)
 			for _, peer := range cmp.Or(some[i].config, new(wgconf.Config)).Peers {
 				allowedIPs.Add(int64(len(peer.AllowedIPs)))
 			}
@@ -124,9 +124,14 @@ func inParallel(files []serverFile, work func(some []serverFile)) {
 	_ = group.Wait()
 }
 
-func (f *serverFile) parse(text []byte, parser *wgconf.Parser, gateways Gateways) {
+// parse takes a profile only for the node's own ticket.
+func (f *serverFile) parse(text []byte, parser *wgconf.Parser, gateways Gateways, profile string) {
 	if wgconf.IsTicket(text) {
-		f.Server, f.err = gateways.server(f.name, text)
+		f.Server, f.err = gateways.server(f.name, text, profile)
+		return
+	}
+	if profile != "" {
+		f.err = fault.New(fault.Unusable, "nodeTicket is not a ticket: put there what keybridge-gateway ticket --cluster prints")
 		return
 	}
 	f.config, f.err = parser.Parse(text)

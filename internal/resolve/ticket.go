@@ -3,7 +3,10 @@ package resolve
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -11,8 +14,10 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
+	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -21,6 +26,9 @@ import (
 
 // leastKeyLifetime keeps a gateway from having the agent do nothing but replace keys.
 const leastKeyLifetime = 5
+
+// families is how many addresses a lease or a name has at most.
+const families = 2
 
 // Gateways lists the endpoints that tickets may name. Whoever writes a secret must not choose whom the node calls.
 type Gateways []wgconf.Endpoint
@@ -45,16 +53,19 @@ func (g Gateways) Check(ticket *wgconf.Ticket) error {
 		"the ticket names the gateway %s, which this network does not list: have the operator add it to gateways", ticket.Endpoint)
 }
 
-// server returns the server of a ticket that is not enrolled yet.
-func (g Gateways) server(name string, text []byte) (spec.Server, error) {
+// server returns the server of a ticket that is not enrolled yet. The node's own, which asks for a profile, need not be listed.
+func (g Gateways) server(name string, text []byte, profile string) (spec.Server, error) {
 	ticket, err := wgconf.ParseTicket(text)
 	if err != nil {
 		return spec.Server{}, fault.Each(fault.Unusable, "", err)
 	}
+	if profile == "" {
+		err = g.Check(ticket)
+	}
 	return spec.Server{
 		Name: name, Peers: []spec.Peer{{Host: ticket.Endpoint.Host, Port: ticket.Endpoint.Port}},
-		Ticket: spec.Ticket{ID: enrol.TicketID(ticket.Token), Fingerprint: ticket.Fingerprint, Token: ticket.Token},
-	}, g.Check(ticket)
+		Ticket: spec.Ticket{ID: enrol.TicketID(ticket.Token), Fingerprint: ticket.Fingerprint, Token: ticket.Token, Profile: profile},
+	}, err
 }
 
 // Enrol registers the server's key for a lease at the gateway. A server without a key gets a new one first.
@@ -75,7 +86,10 @@ func (c Completer) Enrol(ctx context.Context, server spec.Server, lease spec.Lea
 	if err != nil {
 		return server, err
 	}
-	l, err := c.layOutGrant(server.Name, asFile(grant, server.PrivateKey, endpoint))
+	if grant.Profile != ticket.Profile {
+		return server, fault.New(fault.Denied, "the gateway %s does not admit workloads by their identity: upgrade it", endpoint)
+	}
+	l, err := c.layOutGrant(server.Name, asFile(grant, server.PrivateKey, endpoint), grant.Names)
 	if err != nil {
 		return server, fault.Each(fault.Unusable, fmt.Sprintf("what the gateway %s grants is not usable: ", endpoint), err)
 	}
@@ -95,20 +109,38 @@ func giveNewKey(server *spec.Server) {
 	server.Ticket.KeyMade = time.Now().Unix()
 }
 
-func (c Completer) layOutGrant(name string, text []byte) (layout, error) {
+func (c Completer) layOutGrant(server string, text []byte, granted enrol.Names) (layout, error) {
 	file, err := wgconf.Parse(text)
 	if err != nil {
 		return layout{}, err
 	}
-	return layOut(name, file, c.Values)
+	var names []spec.Name
+	for _, host := range slices.Sorted(maps.Keys(granted)) {
+		if !enrol.IsHostName(host) || len(granted) > enrol.MaxNames || len(granted[host]) > families {
+			return layout{}, errors.New("its names are malformed, or over the limit")
+		}
+		names = append(names, spec.Name{Domain: host + ".", Addresses: granted[host]})
+	}
+	values := c.Values
+	values.Bypass = bypassBeside(names, values)
+	l, err := layOut(server, file, values)
+	l.Protects = cidr.Either(l.Protects, spec.Protection{Names: names})
+	return l, err
+}
+
+// bypassBeside keeps the addresses of names in the tunnel, since they lead nowhere else.
+func bypassBeside(names []spec.Name, values settings.Values) []netip.Prefix {
+	if len(names) == 0 || len(values.Bypass) == 0 {
+		return values.Bypass
+	}
+	return cidr.Subtract(values.Bypass, cidr.OfNames(names))
 }
 
 // requestFor returns the request for a lease, still without the public key.
 func requestFor(server spec.Server, lease spec.Lease) enrol.Request {
-	const families = 2
 	node, _ := os.Hostname() // The gateway has the node's address too.
-	workload := enrol.Workload{Namespace: lease.Namespace, Name: lease.Name, ID: lease.ContainerID, Node: node}
-	request := enrol.Request{Lease: lease.ID, Workload: workload.Bounded()}
+	workload := enrol.Workload{Namespace: lease.Namespace, Account: lease.Account, Name: lease.Name, ID: lease.ContainerID, Node: node}
+	request := enrol.Request{Lease: lease.ID, Profile: server.Ticket.Profile, Workload: workload.Bounded()}
 	for _, address := range server.Addresses[:min(len(server.Addresses), families)] {
 		request.Addresses = append(request.Addresses, address.Addr())
 	}

@@ -142,10 +142,24 @@ type Protection struct {
 	Protected []netip.Prefix `json:"protected,omitempty"`
 	// ProtectsDNS adds port 53 of every address.
 	ProtectsDNS bool `json:"protectsDNS,omitempty"`
+	// Names holds the destinations that a gateway knows by name, sorted. The forwarder answers for them.
+	Names []Name `json:"names,omitempty"`
 }
 
+// A Name is a host that is reached at addresses which stand for it. The gateway translates them to its real ones.
+type Name struct {
+	// Domain is in lower case, and ends in a dot.
+	Domain    string       `json:"domain"`
+	Addresses []netip.Addr `json:"addresses"`
+}
+
+// HasForwarder reports whether all of the workload's queries go to a forwarder. No workload runs in a hub.
+func (s *Spec) HasForwarder() bool { return len(s.Zones) > 0 || len(s.Names) > 0 && s.Hub == nil }
+
 // IsEmpty reports whether nothing is protected.
-func (p Protection) IsEmpty() bool { return len(p.Protected) == 0 && !p.ProtectsDNS }
+func (p Protection) IsEmpty() bool {
+	return len(p.Protected) == 0 && !p.ProtectsDNS && len(p.Names) == 0
+}
 
 // Server is what one WireGuard file or ticket says, under the workload's settings.
 type Server struct {
@@ -178,6 +192,8 @@ type Ticket struct {
 	// Fingerprint and Token are missing where the ticket comes from a record.
 	Fingerprint string       `json:"-"`
 	Token       secret.Value `json:"-"`
+	// Profile is what a node's ticket asks for. A profile's own ticket has none.
+	Profile string `json:"-"`
 	// KeyMade is in Unix seconds, and KeyLifetime in seconds.
 	KeyMade     int64 `json:"keyMade,omitempty"`
 	KeyLifetime int64 `json:"keyLifetime,omitempty"`
@@ -190,6 +206,8 @@ type Lease struct {
 	// ID is the same at each enrolment of one attachment.
 	ID                           string
 	Namespace, Name, ContainerID string
+	// Account is the workload as its orchestrator has confirmed it: a service account, or a Nomad job.
+	Account string
 }
 
 // CanEnrol reports whether the server is a ticket that has just been read from its secret.

@@ -44,6 +44,11 @@ paths:
 policy:
   store: {type: kubernetes}
 
+# A Secret in keybridge's namespace with what keybridge-gateway ticket --cluster prints, under any key. Pods can then name a
+# gateway's profile in the place of a secret. Further keys are the tickets of standby gateways. The chart does not make it.
+nodeTicket:
+  secretName: ""
+
 # For every object of the chart.
 commonLabels: {}
 

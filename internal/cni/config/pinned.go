@@ -31,6 +31,7 @@ var pinnedKeys = map[string][]string{
 	"allow":         nil,
 	"allowAlso":     {`{}`},
 	"gateways":      {`[]`},
+	"nodeTicket":    nil,
 	"requireSecret": {`false`},
 	"passSecrets":   {`[]`},
 	"masquerade":    {`false`},

@@ -90,8 +90,9 @@ func (c *checker) groupNetwork(j job, group *api.TaskGroup, block *api.NetworkRe
 	r := request{source: j.source, place: place, args: slices.DeleteFunc(args, isUnsound), partial: err != nil || secretIsOpen, id: &id}
 	for _, network := range networks {
 		p := c.mergeSettings(network, r)
-		// Where there are gateways the secret may be a ticket, which replicas can share.
-		if p != nil && p.Secret != nil && len(network.Config.Gateways) == 0 {
+		// Replicas can share a ticket.
+		mayBeTicket := len(network.Config.Gateways) > 0 || network.Config.NodeTicket != ""
+		if p != nil && p.Secret != nil && !mayBeTicket {
 			c.sharedKey(j, group, place, p)
 		}
 	}

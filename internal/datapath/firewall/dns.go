@@ -59,11 +59,7 @@ func (r *ruleset) redirectToForwarder(p Policy) {
 	c := r.chain("dns", nftables.ChainTypeNAT, nftables.ChainHookOutput, afterOtherRedirects)
 	c.add("an endpoint, or the forwarder's query for a zone", marked(datapath.Mark), accept)
 	c.add("the forwarder's query through the tunnel", marked(datapath.ForwardedMark), accept)
-	toForwarder := clause{
-		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)}, &expr.Redir{
-			RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED,
-		},
-	}
+	toForwarder := toForwarder()
 	if p.ShutsDockerResolver {
 		c.Priority = beforeOtherRedirects // Docker's own chain leads that address to its resolver's port.
 		for _, name := range transports {
@@ -77,6 +73,37 @@ func (r *ruleset) redirectToForwarder(p Policy) {
 			if set := r.resolvers[f]; set != nil {
 				c.add("to the forwarder, "+name, protocol(protocols[name]), f.toEndpoint(set), toForwarder)
 			}
+		}
+	}
+}
+
+func toForwarder() clause {
+	return clause{
+		&expr.Immediate{Register: 1, Data: be16(datapath.ForwarderPort)},
+		&expr.Redir{RegisterProtoMin: 1, Flags: unix.NF_NAT_RANGE_PROTO_SPECIFIED},
+	}
+}
+
+// tellResolver is for a workload that keeps its resolver. The redirect hides which one a query was meant for, and a
+// forwarder without privileges cannot ask conntrack. So each query gets that address as its source.
+func (r *ruleset) tellResolver(p Policy) {
+	if p.ProtectsDNS {
+		return
+	}
+	// Docker's resolver may ask from the node, and would then give a gateway's name its real address.
+	docker := r.chain("dns-docker", nftables.ChainTypeNAT, nftables.ChainHookOutput, beforeOtherRedirects)
+	docker.add("the forwarder's own query", marked(datapath.ForwardedMark), accept)
+	for _, name := range transports {
+		docker.add("in the place of Docker's resolver, "+name, to(spec.DockerZone.Resolver.Addr()), query(name), toForwarder())
+	}
+	c := r.chain("dns-source", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
+	for _, f := range families {
+		fromResolver := clause{
+			ct(expr.CtKeyDST), &expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(f.protocol), RegAddrMin: 1},
+		}
+		for _, name := range transports {
+			c.add(f.tag("the resolver that was meant, "+name), via("lo"), f.is(), protocol(protocols[name]),
+				ports(datapath.ForwarderPort, datapath.ForwarderPort), isRedirected(), fromResolver)
 		}
 	}
 }
@@ -105,19 +132,28 @@ func (r *ruleset) separateForwarder(p Policy) {
 	own := inZone(forwarderZone)
 	fromServer := equal(sourcePort(), be16(dnsPort)...)
 	out.add("the forwarder's queries through the tunnel", marked(datapath.ForwardedMark), own)
+	fromResolvers := from(p.Link)
+	if !p.ProtectsDNS {
+		fromResolvers = notFrom("lo")
+		for _, f := range families {
+			if set := r.endpoints[f]; set != nil {
+				back.add(f.tag("an endpoint may listen on port 53"), f.fromEndpoint(set), accept)
+			}
+		}
+	}
 	for _, name := range transports {
-		back.add("the answers from the tunnel, "+name, protocol(protocols[name]), fromServer, from(p.Link), own)
+		back.add("the answers from the tunnel, "+name, protocol(protocols[name]), fromServer, fromResolvers, own)
 	}
 	for _, f := range families {
 		// An error quotes the query after its own header of 8 bytes.
 		quotesQuery := equal(transport(8+f.headerSize+2, 2), be16(dnsPort)...)
-		back.add(f.tag("the refusals from the tunnel"), icmpTypes(f, f.unreachable, f.unreachable), quotesQuery, from(p.Link), own)
+		back.add(f.tag("the refusals from the tunnel"), icmpTypes(f, f.unreachable, f.unreachable), quotesQuery, fromResolvers, own)
 		if set := r.resolvers[f]; set != nil {
 			out.add(f.tag("the forwarder's queries for a zone"), marked(datapath.Mark), f.toEndpoint(set), own)
 			back.add(f.tag("the answers for a zone"), f.fromEndpoint(set), own)
 		}
 	}
-	if p.ShutsDockerResolver {
+	if p.ShutsDockerResolver || !p.ProtectsDNS {
 		out.add("the answers of Docker's resolver", fromAddress(spec.DockerZone.Resolver.Addr()), own)
 	}
 	out.add("the workload's queries stay in the default zone", query("udp"), inZone(0))

@@ -115,6 +115,12 @@ func icmpTypes(f family, first, last byte) clause {
 
 func state(bits uint32) clause { return masked(ct(expr.CtKeySTATE), u32(bits), expr.CmpOpNeq, u32(0)) }
 
+// isRedirected matches a connection whose destination has been translated.
+func isRedirected() clause {
+	const destinationNAT = 1 << 5 // IPS_DST_NAT
+	return masked(ct(expr.CtKeySTATUS), u32(destinationNAT), expr.CmpOpNeq, u32(0))
+}
+
 // hasBit matches a bit of the connection's mark, and setBit sets one.
 func hasBit(bit uint32) clause { return masked(ct(expr.CtKeyMARK), u32(bit), expr.CmpOpNeq, u32(0)) }
 

@@ -58,7 +58,9 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 		}
 	}
 	for _, c := range r.chains {
-		c.Policy = new(nftables.ChainPolicyAccept)
+		if c.Hooknum != nil {
+			c.Policy = new(nftables.ChainPolicyAccept)
+		}
 	}
 	r.queueChains(g.conn)
 	for _, s := range oldSets {
@@ -72,9 +74,9 @@ func (g *Gateway) Install(p GatewayPolicy) error {
 	return nil
 }
 
-// fill adds a set's elements, in batches that every socket takes.
+// fill adds a set's elements, in batches that every socket takes. Those of a map are twice as large.
 func (g *Gateway) fill(s set) error {
-	for elements := range slices.Chunk(s.elements, elementsPerMessage) {
+	for elements := range slices.Chunk(s.elements, elementsPerMessage/2) {
 		if err := errors.Join(g.conn.SetAddElements(s.Set, elements), g.conn.Flush()); err != nil {
 			return g.failed(err)
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // GatewayPolicy is all that a gateway's rules depend on.
@@ -26,11 +27,21 @@ type Profile struct {
 	// Sources has at most one address of each family. Without any, the peers are masqueraded. With
 	// any, a family that has none is not carried.
 	Sources      []netip.Addr
-	Destinations []netip.Prefix
+	Destinations []Destinations
+	Targets      Targets
 	Peers        []netip.Addr
 	// RequiresSource is set where the sources move between machines, and the peers with them.
 	RequiresSource bool
 }
+
+// Destinations are addresses at which the same ports are open. With zero Ports, all traffic is.
+type Destinations struct {
+	Prefixes []netip.Prefix
+	Ports    spec.PortRange
+}
+
+// gatewayChains are those to which each profile adds rules.
+type gatewayChains struct{ peers, names, forward, sources *chain }
 
 // Carries reports whether the profile's peers may send from an address of that family.
 func (p Profile) Carries(addr netip.Addr) bool {
@@ -60,7 +71,6 @@ func peersSet(table *nftables.Table, generation, profile string, f family, peers
 
 // gatewayRuleset names its sets after a generation, so that they can be filled beside those in use.
 func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *ruleset {
-	const dnatted = 1 << 5 // IPS_DST_NAT
 	r := &ruleset{table: table}
 	// This runs before any DNAT, and so sees the address that the peer has asked for.
 	peers := r.chain("peers", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
@@ -69,6 +79,10 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	// This runs before a general masquerade that the machine may have.
 	nat := r.chain("sources", nftables.ChainTypeNAT, nftables.ChainHookPostrouting,
 		nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
+
+	// This runs before the machine's own, so a name never leads to a port that it publishes for a container.
+	names := r.chain("names", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest-10))
+	names.add("not from a peer", notFrom(p.Link), accept)
 
 	// This runs after the replies have got their peers' addresses back.
 	marks := r.chain("marks", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
@@ -99,20 +113,20 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 		f := familyOf(closed.Addr())
 		peers.add(f.tag("other peers, and link-local addresses"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, closed.Masked()), drop)
 	}
+	forward.add("replies to peers", via(p.Link), state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
+	forward.add("new connections to peers", via(p.Link), drop)
+	forward.add("not from a peer", notFrom(p.Link), accept)
+	forward.add("to a name", isRedirected(), hasBit(translatedBit), accept)
 	for _, profile := range p.Profiles {
 		for _, own := range p.Addresses {
-			r.admitProfile(peers, nat, generation, profile, p.Link, own.Addr())
+			r.admitProfile(gatewayChains{peers, names, forward, nat}, generation, profile, p.Link, own.Addr())
 		}
 	}
 	peers.add("outside the profile's destinations", drop)
-
-	forward.add("replies to peers", via(p.Link), state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
-	forward.add("new connections to peers", via(p.Link), drop)
 	for _, name := range transports {
-		forward.add("a resolver in a container", from(p.Link), query(name), accept)
+		forward.add("a resolver in a container", query(name), accept)
 	}
-	forward.add("the gateway's own services in containers",
-		from(p.Link), masked(ct(expr.CtKeySTATUS), u32(dnatted), expr.CmpOpNeq, u32(0)), drop)
+	forward.add("the gateway's own services in containers", isRedirected(), drop)
 	return r
 }
 
@@ -137,23 +151,20 @@ func setMark(bit uint32) clause {
 }
 
 // admitProfile adds the set and the rules of one profile, in the family of own.
-func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, link string, own netip.Addr) {
+func (r *ruleset) admitProfile(c gatewayChains, generation string, p Profile, link string, own netip.Addr) {
 	f := familyOf(own)
 	members := peersSet(r.table, generation, p.Name, f, p.Peers)
 	r.addSet(members.Set, members.elements)
 	member := append(f.is(), in(members.Set, f.address(f.saddr))...)
 	if !p.Carries(own) {
 		// The rule that lets every peer reach DNS comes too late for this one.
-		early := &chain{Chain: peers.Chain}
+		early := &chain{Chain: c.peers.Chain}
 		early.add(f.tag(p.Name+" has no source"), member, drop)
-		peers.rules = slices.Insert(peers.rules, 0, early.rules...)
+		c.peers.rules = slices.Insert(c.peers.rules, 0, early.rules...)
 		return
 	}
-	if slices.Contains(p.Destinations, f.all()) {
-		peers.add(f.tag(p.Name), member, accept)
-	} else if destinations := r.intervals(p.Name+"-"+generation+"-destinations", f, p.Destinations); destinations != nil {
-		peers.add(f.tag(p.Name), member, in(destinations, f.address(f.daddr)), accept)
-	}
+	c.peers.add(f.tag(p.Name), member, jump(r.destinationsChain(generation, p, f)))
+	r.translateNames(c, generation, p, f, member)
 	translate := clause{&expr.Masq{}}
 	if source := p.SourceFor(own); source.IsValid() {
 		translate = clause{
@@ -162,5 +173,24 @@ func (r *ruleset) admitProfile(peers, nat *chain, generation string, p Profile, 
 			},
 		}
 	}
-	nat.add(f.tag(p.Name), from(link), member, translate)
+	c.sources.add(f.tag(p.Name), from(link), member, translate)
 }
+
+// destinationsChain accepts what goes to a profile's destinations in one family.
+func (r *ruleset) destinationsChain(generation string, p Profile, f family) *chain {
+	c := r.chain(p.Name+"-destinations"+f.suffix, "", nil, nil)
+	for i, group := range p.Destinations {
+		var matches clause
+		if group.Ports != (spec.PortRange{}) {
+			matches = append(protocol(protocols[group.Ports.Protocol]), ports(group.Ports.First, group.Ports.Last)...)
+		}
+		if slices.Contains(group.Prefixes, f.all()) {
+			c.add("every address", matches, accept)
+		} else if set := r.intervals(fmt.Sprint(p.Name, "-", generation, "-destinations", i, "-"), f, group.Prefixes); set != nil {
+			c.add("listed addresses", matches, f.is(), in(set, f.address(f.daddr)), accept)
+		}
+	}
+	return c
+}
+
+func jump(to *chain) clause { return clause{&expr.Verdict{Kind: expr.VerdictJump, Chain: to.Name}} }

@@ -20,8 +20,9 @@ type Policy struct {
 	DNS       []netip.Addr
 	Inbound   spec.Ports
 	Status    uint16
-	// Resolvers is those of the zones. With any, every query goes to the forwarder.
-	Resolvers []netip.AddrPort
+	// HasForwarder sends every query there. Resolvers is those of the zones.
+	HasForwarder bool
+	Resolvers    []netip.AddrPort
 	// ShutsDockerResolver leaves that to the forwarder.
 	ShutsDockerResolver bool
 	// Forwarded is the provider's port, which arrives at ForwardTo.
@@ -47,7 +48,7 @@ func PolicyOf(t *spec.Tunnel) Policy {
 		Resolvers: sorted(resolvers), Forwarded: t.Choices.Forwarded, ForwardTo: cmp.Or(t.Spec.Forward.Port, t.Choices.Forwarded.Public),
 		Link: t.Spec.Link, Protection: t.Spec.Protection, Endpoints: sorted(slices.Collect(maps.Values(t.Choices.Endpoints))),
 		Addresses: server.Addresses, DNS: server.DNS, Inbound: inbound, Status: t.Spec.Status,
-		ShutsDockerResolver: t.Spec.ShutsDockerResolver, Hub: t.Spec.Hub,
+		ShutsDockerResolver: t.Spec.ShutsDockerResolver, Hub: t.Spec.Hub, HasForwarder: t.Spec.HasForwarder(),
 	}
 }
 

@@ -79,8 +79,9 @@ func newRuleset(table *nftables.Table, owner string, p Policy) *ruleset {
 	r.egress(p)
 	r.ingress(p)
 	r.reset(p)
-	if len(p.Resolvers) > 0 {
+	if p.HasForwarder {
 		r.redirectToForwarder(p)
+		r.tellResolver(p)
 		r.shieldForwarder()
 		r.separateForwarder(p)
 	} else if len(p.DNS) > 0 {
@@ -104,7 +105,7 @@ func (r *ruleset) egress(p Policy) {
 	const reply = 1
 	stop := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counterName}, drop[0]}
 	c := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
-	if len(p.Resolvers) > 0 {
+	if p.HasForwarder {
 		r.dropUnredirected(c)
 	}
 	c.add("through the tunnel", via(p.Link), accept)

@@ -44,6 +44,8 @@ func (c *chain) add(why string, clauses ...clause) {
 func (r *ruleset) queueChains(conn *nftables.Conn) {
 	for _, c := range r.chains {
 		conn.AddChain(c.Chain)
+	}
+	for _, c := range r.chains {
 		for _, rule := range c.rules {
 			conn.AddRule(rule)
 		}

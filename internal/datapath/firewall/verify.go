@@ -38,7 +38,7 @@ func (r *ruleset) digest() string {
 	}
 	for _, s := range r.sets {
 		for _, e := range s.elements {
-			lines = append(lines, fmt.Sprintf("set %s %x %t", s.Name, e.Key, e.IntervalEnd))
+			lines = append(lines, fmt.Sprintf("set %s %x %t%x", s.Name, e.Key, e.IntervalEnd, e.Val))
 		}
 	}
 	slices.Sort(lines)

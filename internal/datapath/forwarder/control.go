@@ -1,14 +1,12 @@
 // Package forwarder is split DNS: a daemon to which the kill switch sends all of a workload's queries.
-// It asks a zone's resolver for the names in that zone, and the tunnel's servers for all others.
+// It answers for a gateway's names itself, and asks a zone's resolver for the names in that zone. All others go to
+// the tunnel's servers, or to the workload's own resolver where DNS is not protected.
 package forwarder
 
 import (
 	"errors"
-	"fmt"
-	"net/netip"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
@@ -16,13 +14,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
-const (
-	kind daemon.Kind = "forwarder"
-	// serversFile names the tunnel's servers. The daemon keeps it open, so it is rewritten in place, and
-	// always to one length.
-	serversFile = "forwarder.servers"
-	serversSize = 2048
-)
+const kind daemon.Kind = "forwarder"
 
 // Forwarder is the handle on one attachment's forwarder, running or not.
 type Forwarder struct {
@@ -39,40 +31,39 @@ func arguments(zones []spec.Zone) (args []string) {
 	return args
 }
 
-// Runs reports whether there is a forwarder for just these zones, or for none no forwarder.
-func (f Forwarder) Runs(zones []spec.Zone) bool {
-	if len(zones) == 0 {
+// Runs reports whether there is a forwarder for just the spec's zones, or no forwarder if the spec has none.
+func (f Forwarder) Runs(s *spec.Spec) bool {
+	if !s.HasForwarder() {
 		return f.Label() == ""
 	}
-	return f.Label() == datapath.Digest(arguments(zones))
+	return f.Label() == datapath.Digest(arguments(s.Zones))
 }
 
-// Replace stops the forwarder, and starts one for these zones if there are any. helpers may be nil.
-func (f Forwarder) Replace(ns *netns.NS, zones []spec.Zone, helpers *os.File) error {
+// Replace stops the forwarder, and starts one if the spec has one. helpers may be nil.
+func (f Forwarder) Replace(ns *netns.NS, s *spec.Spec, helpers *os.File) error {
 	err := f.Stop()
-	if err != nil || len(zones) == 0 {
+	if err != nil || !s.HasForwarder() {
 		return err
 	}
 	if err := ns.RaiseLoopback(); err != nil {
 		return err
 	}
-	servers, err := os.OpenFile(filepath.Join(f.Dir, serversFile), os.O_RDONLY|os.O_CREATE, 0o600)
+	table, err := os.OpenFile(filepath.Join(f.Dir, tableFile), os.O_RDONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	args := arguments(zones)
+	defer table.Close()
+	args := arguments(s.Zones)
 	return ns.DoAndDiscard(func() error {
-		return f.Start(daemon.Launch{NetNS: ns.Path, Label: datapath.Digest(args), Args: args, File: servers, Helpers: helpers})
+		return f.Start(daemon.Launch{NetNS: ns.Path, Label: datapath.Digest(args), Args: args, File: table, Helpers: helpers})
 	})
 }
 
-// SetServers tells the forwarder the tunnel's servers, from its next query on.
-func (f Forwarder) SetServers(servers []netip.Addr) error {
-	file, err := os.OpenFile(filepath.Join(f.Dir, serversFile), os.O_WRONLY|os.O_CREATE, 0o600)
+// SetTable counts from the forwarder's next query on.
+func (f Forwarder) SetTable(t Table) error {
+	file, err := os.OpenFile(filepath.Join(f.Dir, tableFile), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = fmt.Fprintf(file, "%-*s", serversSize, strings.Trim(fmt.Sprint(servers), "[]"))
-	return errors.Join(err, file.Close())
+	return errors.Join(t.writeTo(file), file.Close())
 }

@@ -3,10 +3,13 @@ package forwarder
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"os"
+	"strings"
+	"syscall"
 	"time"
 
 	"github.com/miekg/dns"
@@ -30,24 +33,34 @@ const (
 // starts forwarders calls it first.
 func RunIfAsked() { daemon.RunIfAsked(kind, setUp) }
 
+// onLoopback binds IPv4 sockets to that link. Otherwise they could not answer a query whose source is a resolver's address.
+var onLoopback = net.ListenConfig{Control: func(network, _ string, conn syscall.RawConn) (err error) {
+	if strings.HasSuffix(network, "6") {
+		return nil
+	}
+	controlErr := conn.Control(func(fd uintptr) { err = unix.BindToDevice(int(fd), "lo") })
+	return cmp.Or(controlErr, err)
+}}
+
 func setUp(_ string, args []string) (serve func(), err error) {
-	r, err := newRouter(args, os.NewFile(daemon.FileFd, serversFile))
+	r, err := newRouter(args, os.NewFile(daemon.FileFd, tableFile))
 	if err != nil {
 		return nil, err
 	}
 	var loops []func()
 	for _, addr := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()} {
 		at := netip.AddrPortFrom(addr, datapath.ForwarderPort)
-		datagrams, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(at))
+		datagrams, err := onLoopback.ListenPacket(context.Background(), "udp", at.String())
 		if addr.Is6() && (errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.EAFNOSUPPORT)) {
 			continue
 		}
-		streams, streamErr := net.Listen("tcp", at.String())
+		streams, streamErr := onLoopback.Listen(context.Background(), "tcp", at.String())
 		err = cmp.Or(err, streamErr)
 		if err != nil {
 			return nil, err
 		}
-		loops = append(loops, func() { r.serveUDP(datagrams) }, func() { r.serveTCP(netutil.LimitListener(streams, maxQueries)) })
+		loops = append(loops, func() { r.serveUDP(datagrams.(*net.UDPConn)) })
+		loops = append(loops, func() { r.serveTCP(netutil.LimitListener(streams, maxQueries)) })
 	}
 	return func() {
 		// A forwarder that has lost one of its sockets should be seen as dead.
@@ -70,7 +83,7 @@ func (r *router) serveUDP(conn *net.UDPConn) {
 		}
 		go func(query []byte) {
 			defer func() { <-room }()
-			if reply := r.answer(query, false); reply != nil {
+			if reply := r.answer(query, client.Addr(), false); reply != nil {
 				_, _ = conn.WriteToUDPAddrPort(reply, client)
 			}
 		}(bytes.Clone(buffer[:n]))
@@ -85,12 +98,13 @@ func (r *router) serveTCP(listener net.Listener) {
 		}
 		go func() {
 			defer client.Close()
+			source := client.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 			for conn := (&dns.Conn{Conn: client}); client.SetDeadline(time.Now().Add(idleTimeout)) == nil; {
 				query, err := conn.ReadMsgHeader(nil)
 				if err != nil {
 					return
 				}
-				reply := r.answer(query, true)
+				reply := r.answer(query, source, true)
 				if reply == nil || client.SetDeadline(time.Now().Add(idleTimeout)) != nil {
 					return
 				}

@@ -1,7 +1,6 @@
 package forwarder
 
 import (
-	"bytes"
 	"net/netip"
 	"os"
 	"strings"
@@ -17,11 +16,11 @@ type router struct {
 	// zones holds the resolvers of each domain.
 	zones            map[string][]netip.AddrPort
 	underlay, tunnel *way
-	serversFile      *os.File
+	table            tableReader
 }
 
-func newRouter(zones []string, serversFile *os.File) (r *router, err error) {
-	r = &router{zones: map[string][]netip.AddrPort{}, serversFile: serversFile}
+func newRouter(zones []string, table *os.File) (r *router, err error) {
+	r = &router{zones: map[string][]netip.AddrPort{}, table: tableReader{file: table}}
 	for _, zone := range zones {
 		domain, resolver, _ := strings.Cut(zone, "@")
 		r.zones[domain] = append(r.zones[domain], netip.MustParseAddrPort(resolver))
@@ -44,23 +43,13 @@ func (r *router) zoneOf(name string) []netip.AddrPort {
 	return nil
 }
 
-func (r *router) tunnelServers() (servers []netip.AddrPort) {
-	var text [serversSize]byte
-	n, _ := r.serversFile.ReadAt(text[:], 0) // Before it is written there are none.
-	for field := range bytes.FieldsSeq(bytes.TrimRight(text[:n], " ")) {
-		if addr, err := netip.ParseAddr(string(field)); err == nil {
-			servers = append(servers, netip.AddrPortFrom(addr, 53))
-		}
-	}
-	return servers
-}
-
-// answer returns nil for what is no query.
-func (r *router) answer(data []byte, overTCP bool) []byte {
-	const headerSize = 12
+// answer returns nil for what is no query. Where the workload keeps its resolver, the kill switch gives each query that
+// resolver's address as its source.
+func (r *router) answer(data []byte, source netip.Addr, overTCP bool) []byte {
+	const shortestMessage = 12
 	var query dns.Msg
 	err := query.Unpack(data)
-	if len(data) < headerSize || query.Response {
+	if len(data) < shortestMessage || query.Response {
 		return nil
 	}
 	var reply *dns.Msg
@@ -72,14 +61,10 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 	case query.Opcode != dns.OpcodeQuery || query.Question[0].Qtype == dns.TypeAXFR || query.Question[0].Qtype == dns.TypeIXFR:
 		code = dns.RcodeNotImplemented
 	default:
-		reply = r.route(&query, overTCP)
+		reply = r.route(&query, source, overTCP)
 	}
 	if reply == nil {
-		reply = new(dns.Msg).SetRcode(&query, code)
-		reply.RecursionAvailable = true
-		if query.IsEdns0() != nil {
-			reply.SetEdns0(udpSize, false)
-		}
+		reply = newReply(&query, code)
 	}
 	size := dns.MaxMsgSize
 	if !overTCP {
@@ -93,14 +78,50 @@ func (r *router) answer(data []byte, overTCP bool) []byte {
 }
 
 // route returns nil where nobody has answered.
-func (r *router) route(query *dns.Msg, overTCP bool) *dns.Msg {
+func (r *router) route(query *dns.Msg, source netip.Addr, overTCP bool) *dns.Msg {
+	table := r.table.read()
+	if table.names == nil {
+		return nil // A gateway's name would go to a resolver, and its traffic around the tunnel.
+	}
+	if addresses, isListed := table.names.addresses[dns.CanonicalName(query.Question[0].Name)]; isListed {
+		return answerWith(query, addresses)
+	}
+	if table.keepsResolver {
+		return r.tunnel.ask(bare(query), []netip.AddrPort{netip.AddrPortFrom(source, 53)}, overTCP)
+	}
 	if resolvers := r.zoneOf(query.Question[0].Name); resolvers != nil {
 		return r.underlay.ask(bare(query), resolvers, overTCP)
 	}
 	if reply := r.askDocker(query); reply != nil {
 		return reply
 	}
-	return r.tunnel.ask(bare(query), r.tunnelServers(), overTCP)
+	return r.tunnel.ask(bare(query), table.servers, overTCP)
+}
+
+// answerWith gives a name no other records than its addresses. One of type HTTPS could lead a client to the real ones.
+func answerWith(query *dns.Msg, addresses []netip.Addr) *dns.Msg {
+	const ttl = 60
+	question := query.Question[0]
+	header := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: ttl}
+	reply := newReply(query, dns.RcodeSuccess)
+	for _, addr := range addresses {
+		switch {
+		case question.Qtype == dns.TypeA && addr.Is4():
+			reply.Answer = append(reply.Answer, &dns.A{Hdr: header, A: addr.AsSlice()})
+		case question.Qtype == dns.TypeAAAA && addr.Is6():
+			reply.Answer = append(reply.Answer, &dns.AAAA{Hdr: header, AAAA: addr.AsSlice()})
+		}
+	}
+	return reply
+}
+
+func newReply(query *dns.Msg, code int) *dns.Msg {
+	reply := new(dns.Msg).SetRcode(query, code)
+	reply.RecursionAvailable = true
+	if query.IsEdns0() != nil {
+		reply.SetEdns0(udpSize, false)
+	}
+	return reply
 }
 
 // askDocker returns nil unless Docker's resolver knows the name as a neighbour's.

@@ -3,6 +3,8 @@ package forwarder
 import (
 	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/miekg/dns"
@@ -63,7 +65,7 @@ func TestWhatIsNoPlainQuery(t *testing.T) {
 		tt.change(query)
 		data, err := query.Pack()
 		require.NoError(t, err)
-		data = new(router).answer(data, false)
+		data = new(router).answer(data, netip.Addr{}, false)
 		if tt.code == silence {
 			assert.Nil(t, data, name)
 			continue
@@ -93,4 +95,23 @@ func TestWhichReplyAnswers(t *testing.T) {
 		tt.change(reply)
 		assert.Equal(t, tt.want, answers(reply, query), name)
 	}
+}
+
+func TestTableIsNeverReadHalfWritten(t *testing.T) {
+	file, err := os.Create(filepath.Join(t.TempDir(), tableFile))
+	require.NoError(t, err)
+	defer file.Close()
+	reader := tableReader{file: file}
+	assert.Nil(t, reader.read().names)
+
+	long := spec.Name{Domain: "a-long-name.example.", Addresses: []netip.Addr{netip.MustParseAddr("198.18.0.1")}}
+	require.NoError(t, Table{Names: []spec.Name{long}, KeepsResolver: true}.writeTo(file))
+	assert.True(t, reader.read().keepsResolver)
+	require.NoError(t, Table{Names: []spec.Name{{Domain: "b.example."}}}.writeTo(file))
+	_, err = file.WriteAt([]byte("c"), headerSize+int64(len(`[{"domain":"`))) // The next writer has come so far.
+	require.NoError(t, err)
+	assert.Equal(t, map[string][]netip.Addr{long.Domain: long.Addresses}, reader.read().names.addresses)
+
+	require.NoError(t, Table{Names: []spec.Name{{Domain: "c.example."}}}.writeTo(file))
+	assert.Equal(t, map[string][]netip.Addr{"c.example.": nil}, reader.read().names.addresses)
 }

@@ -133,7 +133,9 @@ func (r Routing) routes(f family, link int) (routes []route) {
 	} else {
 		add(tunnelTable, 0, f.all) // Nothing that a hub forwards may fall through to its uplink.
 	}
-	if len(server.DNS) > 0 || len(r.Spec.Zones) > 0 {
+	// Where DNS is not protected, a query is routed as if there were no forwarder.
+	forwardsIntoTunnel := r.Spec.HasForwarder() && r.Spec.ProtectsDNS
+	if len(server.DNS) > 0 || forwardsIntoTunnel {
 		add(dnsTable, 0, f.all)
 	}
 	if link != 0 {
@@ -142,7 +144,7 @@ func (r Routing) routes(f family, link int) (routes []route) {
 		}
 		add(tunnelTable, link, server.Routed...)
 		// A query gets the tunnel's source here, and its server, or the forwarder, in the firewall.
-		if slices.ContainsFunc(server.DNS, f.all.Contains) || len(r.Spec.Zones) > 0 {
+		if slices.ContainsFunc(server.DNS, f.all.Contains) || forwardsIntoTunnel {
 			add(dnsTable, link, f.all)
 		}
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 	"github.com/keybridge-cni/keybridge/pkg/wgconf"
@@ -26,8 +27,8 @@ import (
 
 // Limits of the configuration.
 const (
-	maxConfig, maxProfiles, maxProfileName, maxDNS, maxList = 1 << 20, 256, 63, 8, 4096
-	shortest, longest                                       = 5 * time.Second, 10 * 365 * 24 * time.Hour
+	maxConfig, maxProfiles, maxDNS, maxList = 1 << 20, 256, 8, 4096
+	shortest, longest                       = 5 * time.Second, 10 * 365 * 24 * time.Hour
 )
 
 // Config is the operator's file.
@@ -38,6 +39,12 @@ type Config struct {
 	DNS       []netip.Addr
 	LeaseTime time.Duration
 	Profiles  map[string]Profile
+	Clusters  map[string]Cluster
+	// NameSubnets has IPv4's and then IPv6's. Resolvers is empty where the machine's are asked for names.
+	NameSubnets []netip.Prefix
+	Resolvers   []netip.AddrPort
+	// pinned has the addresses that the operator has chosen for names.
+	pinned enrol.Names
 }
 
 // Fixed is the part that takes a restart to change.
@@ -53,21 +60,28 @@ type Fixed struct {
 
 // Profile is what a ticket's workloads get.
 type Profile struct {
-	// The embedded Profile lists no peers. They come from the leases.
+	// The embedded Profile lists no peers and no targets. They come from the leases and the resolver.
 	firewall.Profile
-	// From is empty where anybody may enrol, and MaxPeers zero where any number may.
-	From        []netip.Prefix
+	// Entries is the list of destinations as it is written. Excluded has the ranges that it takes out.
+	Entries  []Destination
+	Excluded []netip.Prefix
+	// ListsDestinations is false for a profile that may go everywhere.
+	ListsDestinations bool
+	// HostAt has the name that each address in Names stands for.
+	HostAt map[netip.Addr]string
+	// Routed and Names go into each lease.
+	Routed []netip.Prefix
+	Names  enrol.Names
+
+	Admit []Pattern
+	From  Nodes
+	// MaxPeers is zero where any number may enrol.
 	MaxPeers    int
 	KeyLifetime time.Duration
 	// BlocksOtherTraffic gives the workloads a full tunnel, whatever the destinations are.
 	BlocksOtherTraffic bool
 	LogsConnections    bool
 	Tickets            []Ticket
-}
-
-// Admits reports whether a node with that address may enrol.
-func (p Profile) Admits(node netip.Addr) bool {
-	return len(p.From) == 0 || slices.ContainsFunc(p.From, func(allowed netip.Prefix) bool { return allowed.Contains(node) })
 }
 
 // DefaultStateDir is the state folder of a configuration that names none.
@@ -108,7 +122,7 @@ func Parse(text []byte) (*Config, error) {
 			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")), IdentityFile: o.Path("identityFile", ""),
 		},
 		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute),
-		Profiles: map[string]Profile{},
+		Profiles: map[string]Profile{}, Clusters: readClusters(o),
 	}
 	var err error
 	c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", ""))
@@ -120,6 +134,7 @@ func Parse(text []byte) (*Config, error) {
 		o.Invalid("link", "must be an interface name of at most 15 letters, digits, '.', '_' and '-'")
 	}
 	c.readSubnets(o)
+	c.readNames(o)
 	requiresSource := readBool(o, "requireSource", c.IdentityFile != "")
 	profiles := o.Object("profiles")
 	n := len(profiles.Keys())
@@ -127,25 +142,35 @@ func Parse(text []byte) (*Config, error) {
 		o.Invalid("profiles", `must have 1 to %d, as in {"default": {}}`, maxProfiles)
 	} else {
 		for _, name := range profiles.Keys() {
-			if !placeholder.IsName(name) || len(name) > maxProfileName {
-				profiles.Invalid(name, "a profile's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'",
-					maxProfileName)
+			if !isShortName(name) {
+				profiles.Invalid(name, "a profile's name %s", nameRule)
 			}
 			c.Profiles[name] = c.readProfile(profiles.Object(name), name, requiresSource)
 		}
 	}
-	c.refuseTwins(profiles)
+	c.checkNames(o)
+	c.refuseTwins(o)
 	o.RefuseUnknown()
 	return c, o.Err()
+}
+
+// nameRule is for the names of profiles, clusters and tickets.
+const nameRule = "starts with a letter or digit, and has at most 63 of those, '.', '_' and '-'"
+
+func isShortName(name string) bool { return placeholder.IsName(name) && len(name) <= 63 }
+
+// FamilyIndex returns where an address's family stands in a pair of subnets.
+func FamilyIndex(addr netip.Addr) int {
+	if addr.Is6() {
+		return 1
+	}
+	return 0
 }
 
 func (c *Config) readSubnets(o *strictjson.Object) {
 	subnets := readList(o, "subnets", len(c.Subnets), cidr.Parse)
 	for _, subnet := range subnets {
-		i := 0
-		if subnet.Addr().Is6() {
-			i = 1
-		}
+		i := FamilyIndex(subnet.Addr())
 		hostBits := subnet.Addr().BitLen() - subnet.Bits()
 		if c.Subnets[i].IsValid() || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || hostBits < 2 {
 			o.Invalid("subnets",
@@ -160,21 +185,17 @@ func (c *Config) readSubnets(o *strictjson.Object) {
 
 func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource bool) Profile {
 	p := Profile{
-		Profile: firewall.Profile{
-			Name: name, Sources: readList(o, "source", 2, parseAddress),
-			Destinations: cidr.Union(readList(o, "destinations", maxList, cidr.Parse)),
-		},
-		From: readList(o, "from", maxList, cidr.Parse), MaxPeers: o.Int("maxPeers"),
+		Profile: firewall.Profile{Name: name, Sources: readList(o, "source", 2, parseAddress)},
+		Admit:   readList(o, "admit", maxPatterns, c.parsePattern),
+		From:    readList(o, "from", maxList, cidr.Parse), MaxPeers: o.Int("maxPeers"),
 		KeyLifetime: readDuration(o, "keyLifetime", 24*time.Hour),
 	}
 	p.RequiresSource = readBool(o, "requireSource", requiresSource)
 	p.BlocksOtherTraffic = o.OneOf("otherTraffic", "direct", "direct", "block") == "block"
 	p.LogsConnections = o.Bool("logConnections")
 	p.Tickets = readTickets(o.Object("tickets"))
-	o.RefuseEmpty("source", "destinations", "from", "otherTraffic")
-	if !o.Has("destinations") {
-		p.Destinations = []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
-	}
+	c.readDestinations(o, &p)
+	o.RefuseEmpty("source", "destinations", "from", "otherTraffic", "admit")
 	own := c.Addresses(OwnSlot)
 	carriesSome := slices.ContainsFunc(own, func(address netip.Prefix) bool { return p.Carries(address.Addr()) })
 	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {
@@ -196,7 +217,7 @@ func readBool(o *strictjson.Object, key string, fallback bool) bool {
 	return o.Bool(key)
 }
 
-func readList[T netip.Addr | netip.Prefix](o *strictjson.Object, key string, limit int, parse func(string) (T, error)) (list []T) {
+func readList[T comparable](o *strictjson.Object, key string, limit int, parse func(string) (T, error)) (list []T) {
 	items := o.Strings(key)
 	if len(items) > limit {
 		o.Invalid(key, "has %d items, and the limit is %d", len(items), limit)

@@ -15,7 +15,6 @@ import (
 	"github.com/tailscale/hujson"
 	"golang.org/x/sys/unix"
 
-	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
@@ -29,14 +28,60 @@ type Ticket struct {
 	Expires time.Time
 }
 
-var errTicketName = fmt.Errorf("a ticket's name starts with a letter or digit, and has at most %d of those, '.', '_' and '-'",
-	maxProfileName)
+var errTicketName = errors.New("a ticket's name " + nameRule)
 
-func isTicketName(name string) bool { return placeholder.IsName(name) && len(name) <= maxProfileName }
+// An Owner is the profile or the cluster that a ticket belongs to. Only one of the two is set.
+type Owner struct{ Profile, Cluster string }
+
+// String is a profile's name, or cluster:NAME.
+func (o Owner) String() string {
+	if o.Cluster != "" {
+		return "cluster:" + o.Cluster
+	}
+	return o.Profile
+}
+
+// Words names the owner in a sentence.
+func (o Owner) Words() string {
+	if o.Cluster != "" {
+		return "the cluster " + o.Cluster
+	}
+	return "the profile " + o.Profile
+}
+
+// place is where the owner stands in the file.
+func (o Owner) place(separator string) string {
+	if o.Cluster != "" {
+		return "clusters" + separator + o.Cluster
+	}
+	return "profiles" + separator + o.Profile
+}
+
+// Tickets yields the declared ones, in the order of their owners.
+func (c *Config) Tickets(yield func(Owner, Ticket) bool) {
+	var owners []Owner
+	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
+		owners = append(owners, Owner{Profile: name})
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Clusters)) {
+		owners = append(owners, Owner{Cluster: name})
+	}
+	for _, owner := range owners {
+		for _, t := range c.ticketsOf(owner) {
+			if !yield(owner, t) {
+				return
+			}
+		}
+	}
+}
+
+func (c *Config) ticketsOf(o Owner) []Ticket {
+	return slices.Concat(c.Profiles[o.Profile].Tickets, c.Clusters[o.Cluster].Tickets)
+}
 
 func readTickets(all *strictjson.Object) (tickets []Ticket) {
 	for _, name := range all.Keys() {
-		if !isTicketName(name) {
+		if !isShortName(name) {
 			all.Invalid(name, "%v", errTicketName)
 		}
 		o := all.Object(name)
@@ -71,16 +116,24 @@ func ParseExpiry(text string) (time.Time, error) {
 }
 
 // refuseTwins refuses a ticket that is declared twice, since removing one of its entries would not revoke it.
-func (c *Config) refuseTwins(profiles *strictjson.Object) {
+func (c *Config) refuseTwins(o *strictjson.Object) {
 	seen := map[[sha256.Size]byte]string{}
-	for _, profile := range slices.Sorted(maps.Keys(c.Profiles)) {
-		for _, t := range c.Profiles[profile].Tickets {
-			if first := seen[t.Hash]; first != "" && t.Hash != [sha256.Size]byte{} {
-				profiles.Invalid(profile, "the ticket %s has the sha256 of %s: keep one", t.Name, first)
-			}
-			seen[t.Hash] = profile + "'s " + t.Name
+	for owner, t := range c.Tickets {
+		if first := seen[t.Hash]; first != "" && t.Hash != [sha256.Size]byte{} {
+			o.Invalid(owner.place("."), "the ticket %s has the sha256 of %s: keep one", t.Name, first)
 		}
+		seen[t.Hash] = owner.String() + "'s " + t.Name
 	}
+}
+
+func (c *Config) checkOwner(o Owner) error {
+	if o.Cluster == "" {
+		return c.CheckProfile(o.Profile)
+	}
+	if _, isKnown := c.Clusters[o.Cluster]; !isKnown {
+		return c.noSuchCluster(o.Cluster)
+	}
+	return nil
 }
 
 // CheckProfile returns an error if no profile has that name.
@@ -91,8 +144,8 @@ func (c *Config) CheckProfile(name string) error {
 	return nil
 }
 
-// Declare adds tickets to a file's profiles, and leaves the rest of its text as it is. It skips those that are there.
-func Declare(path string, byProfile map[string][]Ticket) error {
+// Declare adds tickets to a file, and leaves the rest of its text as it is. It skips those that are there.
+func Declare(path string, byOwner map[Owner][]Ticket) error {
 	path, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return err
@@ -107,9 +160,9 @@ func Declare(path string, byProfile map[string][]Ticket) error {
 	if err != nil {
 		return err
 	}
-	for profile, tickets := range byProfile {
+	for owner, tickets := range byOwner {
 		for _, t := range tickets {
-			text, err = WithTicket(text, profile, t)
+			text, err = WithTicket(text, owner, t)
 			if err != nil {
 				return fmt.Errorf("%s: %w", path, err)
 			}
@@ -137,22 +190,22 @@ func replace(path string, text []byte) error {
 }
 
 // WithTicket returns the text of a valid file with one more ticket.
-func WithTicket(text []byte, profile string, t Ticket) ([]byte, error) {
+func WithTicket(text []byte, owner Owner, t Ticket) ([]byte, error) {
 	c, err := Parse(text)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.CheckProfile(profile); err != nil {
+	if err := c.checkOwner(owner); err != nil {
 		return nil, err
 	}
-	present := c.Profiles[profile].Tickets
+	present := c.ticketsOf(owner)
 	switch {
-	case !isTicketName(t.Name):
+	case !isShortName(t.Name):
 		return nil, errTicketName
 	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Hash == t.Hash }):
 		return text, nil
 	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Name == t.Name }):
-		return nil, fmt.Errorf("the profile %s has a ticket %s already: choose another name, or remove that entry", profile, t.Name)
+		return nil, fmt.Errorf("%s has a ticket %s already: choose another name, or remove that entry", owner.Words(), t.Name)
 	}
 	entry := fmt.Sprintf(`%q: { "sha256": "%x"`, t.Name, t.Hash)
 	if !t.Expires.IsZero() {
@@ -164,9 +217,9 @@ func WithTicket(text []byte, profile string, t Ticket) ([]byte, error) {
 		return nil, err
 	}
 	// Parse has made sure that these are objects, and that no key stands twice or is null.
-	object := document.Find("/profiles/" + profile + "/tickets")
+	object := document.Find("/" + owner.place("/") + "/tickets")
 	if object == nil {
-		object = document.Find("/profiles/" + profile)
+		object = document.Find("/" + owner.place("/"))
 		entry = `"tickets": { ` + entry + " }"
 	}
 	changed := insertFirst(text, object, entry)
@@ -186,14 +239,13 @@ func insertFirst(text []byte, object *hujson.Value, entry string) []byte {
 
 // Warnings lists what is valid, and likely not what is meant.
 func (c *Config) Warnings(now time.Time) (warnings []string) {
-	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
-		p := c.Profiles[name]
-		for _, t := range p.Tickets {
-			if !t.Expires.IsZero() && t.Expires.Before(now) {
-				warnings = append(warnings, fmt.Sprintf("profiles.%s: the ticket %s has expired: remove it", name, t.Name))
-			}
+	for owner, t := range c.Tickets {
+		if !t.Expires.IsZero() && t.Expires.Before(now) {
+			warnings = append(warnings, fmt.Sprintf("%s: the ticket %s has expired: remove it", owner.place("."), t.Name))
 		}
-		if c.IdentityFile != "" && len(p.Sources) == 0 {
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
+		if c.IdentityFile != "" && len(c.Profiles[name].Sources) == 0 {
 			warnings = append(warnings,
 				fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
 		}

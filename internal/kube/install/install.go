@@ -45,6 +45,8 @@ type Installer struct {
 	Plugin string
 	// Policy is a file with the operator's part of pinned.json. It may be empty.
 	Policy string
+	// NodeTickets is a folder with the cluster's tickets. It may be empty.
+	NodeTickets string
 	// ClusterCIDRs and ClusterDNS are what the operator has given for [Facts]. An empty one is discovered.
 	ClusterCIDRs, ClusterDNS []string
 	// Chain is false where pods get keybridge only through Multus.
@@ -77,6 +79,9 @@ func (i *Installer) Run(ctx context.Context) error {
 	i.askRuntime = rate.NewLimiter(rate.Every(time.Minute), 1)
 	if err := i.installPlugin(); err != nil {
 		return fmt.Errorf("cannot install the plugin: %w", err)
+	}
+	if i.NodeTickets != "" && !i.Remove {
+		go i.followTickets(ctx)
 	}
 	finishStartUp := sync.OnceFunc(func() { go i.finishStartUp(ctx) })
 	var last fault.Last

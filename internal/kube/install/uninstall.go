@@ -39,7 +39,7 @@ func (n Node) removeFiles(cachesChain bool) error {
 			"delete their pods, or drain the node", len(needed), strings.Join(needed, ", "))
 	}
 	for _, path := range []string{
-		filepath.Join(n.BinDir, config.PluginType), filepath.Join(n.ConfigDir, config.PinnedFile), n.kubeconfig(),
+		filepath.Join(n.BinDir, config.PluginType), filepath.Join(n.ConfigDir, config.PinnedFile), n.kubeconfig(), n.ticketFolder(),
 	} {
 		err = errors.Join(err, os.RemoveAll(path))
 	}

@@ -19,20 +19,21 @@ import (
 type Client interface {
 	// Send makes one request for a lease. [Enrol] gives it its counter.
 	Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant, error)
-	// Epoch asks which replica serves at an endpoint. It needs no ticket.
-	Epoch(ctx context.Context, endpoint wgconf.Endpoint) (string, error)
+	// Version asks which replica serves at an endpoint. It needs no ticket. Unless known is zero, it waits for another version.
+	Version(ctx context.Context, endpoint wgconf.Endpoint, known Version) (Version, error)
 }
 
 // HTTPS is the real [Client].
 type HTTPS struct{}
 
-// Epoch cannot check the gateway's key, which only a ticket names. It sends no secret, and a false answer can only
+// Version cannot check the gateway's key, which only a ticket names. It sends no secret, and a false answer can only
 // make tunnels enrol again.
-func (HTTPS) Epoch(ctx context.Context, endpoint wgconf.Endpoint) (string, error) {
+func (HTTPS) Version(ctx context.Context, endpoint wgconf.Endpoint, known Version) (Version, error) {
 	req, err := http.NewRequestWithContext(ctx, http.MethodHead, "https://"+endpoint.String()+EpochPath, nil)
 	if err != nil {
-		return "", err
+		return Version{}, err
 	}
+	known.Write(req.Header)
 	transport := &http.Transport{
 		TLSClientConfig:   &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true},
 		DisableKeepAlives: true, MaxResponseHeaderBytes: MaxRequest,
@@ -40,14 +41,23 @@ func (HTTPS) Epoch(ctx context.Context, endpoint wgconf.Endpoint) (string, error
 	context.AfterFunc(ctx, transport.CloseIdleConnections) // Go would otherwise go on dialling after the request has ended.
 	reply, err := transport.RoundTrip(req)
 	if err != nil {
-		return "", err
+		return Version{}, err
 	}
 	defer reply.Body.Close()
-	return reply.Header.Get(EpochHeader), nil
+	return ReadVersion(reply.Header), nil
 }
 
-// Send lets the token leave only once the gateway has proved its key.
-func (HTTPS) Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant, error) {
+// ReadVersion returns the one in a request's or a reply's headers.
+func ReadVersion(h http.Header) Version { return Version{h.Get(EpochHeader), h.Get(RevisionHeader)} }
+
+// Write puts the version into headers.
+func (v Version) Write(h http.Header) {
+	h.Set(EpochHeader, v.Epoch)
+	h.Set(RevisionHeader, v.Revision)
+}
+
+// call lets the token leave only once the gateway has proved its key. The caller must close the reply's body.
+func call(ctx context.Context, ticket wgconf.Ticket, method, path string, body []byte) (*http.Response, error) {
 	client := remote.NewClient(&tls.Config{
 		MinVersion: tls.VersionTLS13,
 		// The ticket names the key itself, so there is no chain or name to verify.
@@ -61,9 +71,7 @@ func (HTTPS) Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant,
 		},
 	})
 	client.CheckRedirect = func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-	server := fmt.Sprintf("the gateway %s", ticket.Endpoint)
-	body, _ := json.Marshal(r) // It is made of text.
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "https://"+ticket.Endpoint.String()+Path, bytes.NewReader(body))
+	req, err := http.NewRequestWithContext(ctx, method, "https://"+ticket.Endpoint.String()+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -71,7 +79,37 @@ func (HTTPS) Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant,
 	req.Close = true
 	reply, err := client.Do(req)
 	if err != nil {
-		return nil, remote.Failure(server, err)
+		return nil, remote.Failure(serverOf(ticket), err)
+	}
+	return reply, nil
+}
+
+func serverOf(ticket wgconf.Ticket) string { return fmt.Sprintf("the gateway %s", ticket.Endpoint) }
+
+func refusal(ticket wgconf.Ticket, status int, text []byte) error {
+	return remote.Refusal(serverOf(ticket), status, string(text), "ask its operator about the ticket "+TicketID(ticket.Token), ticket.Token)
+}
+
+// CheckTicket asks a gateway whether it takes a cluster's ticket from this node. It makes no lease.
+func CheckTicket(ctx context.Context, ticket wgconf.Ticket) error {
+	reply, err := call(ctx, ticket, http.MethodGet, TicketPath, nil)
+	if err != nil {
+		return err
+	}
+	defer reply.Body.Close()
+	text, _ := io.ReadAll(reply.Body) // The client has read it whole.
+	if reply.StatusCode != http.StatusOK {
+		return refusal(ticket, reply.StatusCode, text)
+	}
+	return nil
+}
+
+// Send asks for a lease.
+func (HTTPS) Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant, error) {
+	body, _ := json.Marshal(r) // It is made of text.
+	reply, err := call(ctx, ticket, http.MethodPost, Path, body)
+	if err != nil {
+		return nil, err
 	}
 	defer reply.Body.Close()
 	data, _ := io.ReadAll(reply.Body) // The client has read it whole.
@@ -80,12 +118,11 @@ func (HTTPS) Send(ctx context.Context, ticket wgconf.Ticket, r Request) (*Grant,
 		return nil, OutdatedError{Counter(next)}
 	}
 	if reply.StatusCode != http.StatusOK {
-		return nil, remote.Refusal(server, reply.StatusCode, string(data), "ask its operator about the ticket "+TicketID(ticket.Token),
-			ticket.Token)
+		return nil, refusal(ticket, reply.StatusCode, data)
 	}
 	grant := new(Grant)
 	if len(data) > wgconf.MaxSize || json.Unmarshal(data, grant) != nil {
-		return nil, fault.New(fault.Unusable, "%s sent a reply that cannot be read: see its log", server)
+		return nil, fault.New(fault.Unusable, "%s sent a reply that cannot be read: see its log", serverOf(ticket))
 	}
 	return grant, nil
 }

@@ -9,7 +9,13 @@
 //	HEAD https://<the ticket's endpoint>/v1/epoch
 //
 // The reply has the gateway's epoch in a header. That differs between replicas, and changes whenever one begins
-// to serve. The tunnels of an earlier epoch have no session there, and have to enrol again.
+// to serve. The tunnels of an earlier epoch have no session there, and have to enrol again. Another header has the
+// revision of its configuration. A request that has both headers waits until one of them changes, or for [LongestWait].
+//
+//	GET https://<the ticket's endpoint>/v1/ticket
+//	Authorization: Bearer <the ticket's token>
+//
+// The status says whether this node could enrol workloads with that ticket of a cluster's.
 package enrol
 
 import (
@@ -20,7 +26,10 @@ import (
 	"encoding/json"
 	"errors"
 	"net/netip"
+	"regexp"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
@@ -32,10 +41,18 @@ const (
 	EpochPath = "/v1/epoch"
 	// EpochHeader has the gateway's epoch.
 	EpochHeader = "Keybridge-Epoch"
+	// RevisionHeader changes whenever the gateway has applied another configuration.
+	RevisionHeader = "Keybridge-Revision"
+	// TicketPath checks a cluster's ticket.
+	TicketPath = "/v1/ticket"
+	// LongestWait is how long a gateway keeps a request that waits for a change.
+	LongestWait = 25 * time.Second
+	// MaxNames is the limit of one profile's destinations by name.
+	MaxNames = 1024
 	// CounterHeader has the counter of an [OutdatedError].
 	CounterHeader = "Keybridge-Counter"
 	// MaxRequest is the limit of a request's body.
-	MaxRequest = 1 << 10
+	MaxRequest = 2 << 10
 )
 
 // Key is a public WireGuard key. Its text is base64.
@@ -65,6 +82,8 @@ type Request struct {
 	// Addresses are those that the workload has, and would like to keep.
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Workload  Workload     `json:"workload,omitzero"`
+	// Profile goes with a cluster's ticket, and with no other.
+	Profile string `json:"profile,omitempty"`
 }
 
 // Workload says who enrols. It is the node's word, and any part may be empty.
@@ -73,10 +92,12 @@ type Workload struct {
 	Name      string `json:"name,omitempty"`
 	ID        string `json:"id,omitempty"`
 	Node      string `json:"node,omitempty"`
+	// Account is what the orchestrator has confirmed: a service account, or a Nomad job. Name may be a pod's.
+	Account string `json:"account,omitempty"`
 }
 
-// maxName is in bytes. With four of that length, a request is still within its limit.
-const maxName = 128
+// MaxPart is the limit of each part of a [Workload], in bytes. With all of that length, a request is still within its limit.
+const MaxPart = 128
 
 // Bounded returns the workload with '?' for each character that is not printable ASCII or that JSON would escape, and no part over
 // its limit.
@@ -88,9 +109,9 @@ func (w Workload) Bounded() Workload {
 			}
 			return r
 		}, text)
-		return text[:min(len(text), maxName)]
+		return text[:min(len(text), MaxPart)]
 	}
-	return Workload{bound(w.Namespace), bound(w.Name), bound(w.ID), bound(w.Node)}
+	return Workload{bound(w.Namespace), bound(w.Name), bound(w.ID), bound(w.Node), bound(w.Account)}
 }
 
 // ParseRequest reads a body. The error repeats none of it.
@@ -110,7 +131,7 @@ func ParseRequest(data []byte) (Request, error) {
 	return r, nil
 }
 
-var errRequest = errors.New("the request must be at most 1 KiB of JSON, with a lease of 32 bytes in hex and a publicKey in base64")
+var errRequest = errors.New("the request must be at most 2 KiB of JSON, with a lease of 32 bytes in hex and a publicKey in base64")
 
 // Grant is what a WireGuard file would say, less the private key and the endpoint.
 type Grant struct {
@@ -123,7 +144,23 @@ type Grant struct {
 	KeyLifetime uint32 `json:"keyLifetime"`
 	// BlocksOtherTraffic lets a node tell a change of otherTraffic from a destination that has left the profile.
 	BlocksOtherTraffic bool `json:"blocksOtherTraffic,omitempty"`
+	// Profile repeats that of the request.
+	Profile string `json:"profile,omitempty"`
+	Names   Names  `json:"names,omitempty"`
 }
+
+// Names maps each destination that is a host's name to the addresses that stand for it.
+type Names map[string][]netip.Addr
+
+var hostName = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^([a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9])?\.)+[a-z]([a-z0-9-]{0,61}[a-z0-9])?$`)
+})
+
+// IsHostName reports whether text can be a key of [Names]: two labels or more, in lower case and without a final dot.
+func IsHostName(text string) bool { return len(text) <= 253 && hostName().MatchString(text) }
+
+// A Version says which replica serves, and with which configuration. Neither part has an order.
+type Version struct{ Epoch, Revision string }
 
 // Hash is all that a gateway keeps of a token.
 func Hash(token secret.Value) [sha256.Size]byte { return sha256.Sum256([]byte(token.Reveal())) }

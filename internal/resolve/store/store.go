@@ -49,6 +49,8 @@ type Item struct {
 	Litter []string
 	// Warnings are for the operator's log.
 	Warnings []string
+	// Profile is set if the item is the node's ticket, and names what that is to ask for.
+	Profile string
 }
 
 // A Store fetches secrets. Making one has no side effect, and it is safe for concurrent use.

@@ -103,7 +103,8 @@ func parsePolicy(data []byte) *policy {
 		}
 	}
 	for _, key := range []string{
-		"store", "allow", "allowAlso", "defaults", "gateways", "requireSecret", "tunnel", "timeout", "stateDir", "logFile", "logLevel",
+		"store", "allow", "allowAlso", "defaults", "gateways", "nodeTicket", "requireSecret", "tunnel",
+		"timeout", "stateDir", "logFile", "logLevel",
 	} {
 		if o.Has(key) {
 			p.entry[key] = o.Raw(key)

@@ -25,7 +25,11 @@ data:
   ALLOW_NET_ADMIN: {{ join "," .Values.allowNetAdmin | quote }}
   # The operator's part of pinned.json on every node.
   policy.json: |
-    {{- toPrettyJson .Values.policy | nindent 4 }}
+    {{- $policy := deepCopy .Values.policy }}
+    {{- if (.Values.nodeTicket).secretName }}
+    {{- $_ := set $policy "nodeTicket" (printf "%s/node-tickets" (include "keybridge.paths" . | fromJson).config) }}
+    {{- end }}
+    {{- toPrettyJson $policy | nindent 4 }}
 {{- if .Values.resourceQuota.enabled }}
 ---
 # GKE admits pods of these classes only under a quota.

@@ -40,6 +40,9 @@ spec:
             - --policy=/config/policy.json
             - --config-dir={{ $paths.config }}
             - --token-account=keybridge-node
+            {{- if (.Values.nodeTicket).secretName }}
+            - --node-tickets=/node-tickets
+            {{- end }}
             - --cluster-cidrs=$(CLUSTER_CIDRS)
             - --cluster-dns=$(CLUSTER_DNS)
             - --chain=$(CHAIN)
@@ -64,6 +67,9 @@ spec:
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE]}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
+            {{- if (.Values.nodeTicket).secretName }}
+            - {name: node-tickets, mountPath: /node-tickets, readOnly: true}
+            {{- end }}
             - {name: cni-bin, mountPath: /opt/cni/bin}
             - {name: cni-conf, mountPath: /etc/cni/net.d}
             - {name: etc, mountPath: {{ $paths.config }} }
@@ -121,6 +127,11 @@ spec:
       volumes:
         - name: config
           configMap: {name: keybridge}
+        {{- with (.Values.nodeTicket).secretName }}
+        # Without it, only the pods that name a profile fail to start.
+        - name: node-tickets
+          secret: {secretName: {{ quote . }}, defaultMode: 0400, optional: true}
+        {{- end }}
         - name: cni-bin
           hostPath: {path: {{ $paths.cniBin }}, type: DirectoryOrCreate}
         - name: cni-conf

@@ -31,7 +31,7 @@ type Store struct {
 // New reads the store's configuration. A single file becomes the field with the given name.
 func New(o *strictjson.Object, field string, passed ...string) *Store {
 	if only := o.Path("file", ""); only != "" {
-		return &Store{dir: filepath.Dir(only), only: filepath.Base(only), field: field, passed: passed}
+		return Only(only, field, passed...)
 	}
 	return &Store{
 		dir:    o.Path("dir", "/etc/keybridge/secrets"),
@@ -39,6 +39,11 @@ func New(o *strictjson.Object, field string, passed ...string) *Store {
 		field:  field,
 		passed: passed,
 	}
+}
+
+// Only returns the store in which one file or folder serves for every secret.
+func Only(path, field string, passed ...string) *Store {
+	return &Store{dir: filepath.Dir(path), only: filepath.Base(path), field: field, passed: passed}
 }
 
 // Locate returns the path of the single-file form.
