@@ -269,6 +269,9 @@ func TestVaultsFaultIsNoRefusal(t *testing.T) {
 	w.AwaitSeenAs(lab.Inside4, client.Addr4)
 }
 
+// sharedKeys lets one file serve many workloads that send nothing.
+var sharedKeys = JSON{"tunnel": JSON{"engine": lab.Engine, "refuseSharedKey": false}}
+
 func TestVaultBehindACachingProxy(t *testing.T) {
 	l := lab.New(t)
 	v := startVault(t, l)
@@ -276,7 +279,7 @@ func TestVaultBehindACachingProxy(t *testing.T) {
 	startServer(t, l, "vault", "proxy", "-config", l.WriteFile("servers/proxy.hcl", fmt.Sprintf(
 		"vault {\naddress = \"https://127.0.0.1:8200\"\nca_cert = %q\n}\ncache {}\nlistener \"tcp\" {\naddress = \"127.0.0.1:8100\"\ntls_disable = true\n}\n", l.Path("vault-ca.pem"))))
 	l.Eventually("the proxy answers", func() bool { return strings.Contains(l.Node.Get("http://127.0.0.1:8100/v1/sys/health"), "initialized") })
-	network := l.Network(v.store(JSON{"address": "http://127.0.0.1:8100", "caFile": nil}))
+	network := l.Network(v.store(JSON{"address": "http://127.0.0.1:8100", "caFile": nil}), sharedKeys)
 	for range 3 {
 		var workloads []*lab.Workload
 		for range 10 {
@@ -310,8 +313,7 @@ func TestHundredAddsAgainstOneVault(t *testing.T) {
 	l := lab.New(t)
 	v := startVault(t, l)
 	v.put("secret/keybridge/default/vpn", l.Gateway.NewClient())
-	// An emulated machine may have most of the CPU time. The one file serves all, since no packet is sent.
-	network := l.Network(v.store(), JSON{"timeout": "2m", "tunnel": JSON{"engine": lab.Engine, "refuseSharedKey": false}})
+	network := l.Network(v.store(), sharedKeys, JSON{"timeout": "2m"}) // An emulated machine may have most of the CPU time.
 	var workloads []*lab.Workload
 	for range 100 {
 		workloads = append(workloads, l.Workload(vpn))
