@@ -52,7 +52,11 @@ func (c *cli) printExplanations(explanations []config.Explanation) error {
 	}
 	table := output.Table{{"PROFILE", "ADMITTED BY", "SOURCE", "VERDICT", "WHY"}}
 	for _, e := range explanations {
-		table.Add(e.Profile, e.Pattern, cmp.Or(output.Commas(e.SeenAs), "the gateway's own"), string(e.Verdict), e.Why)
+		source := cmp.Or(output.Commas(e.SeenAs), "the gateway's own")
+		if e.Via != "" {
+			source = "via " + e.Via
+		}
+		table.Add(e.Profile, e.Pattern, source, string(e.Verdict), e.Why)
 	}
 	return output.Tables(table)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/daemon"
+	"github.com/keybridge-cni/keybridge/internal/datapath/worker"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/gateway"
 )
@@ -26,6 +27,7 @@ type cli struct {
 }
 
 func main() {
+	worker.RunIfAsked()
 	c := new(cli)
 	root := &cobra.Command{
 		Use: "keybridge-gateway", Short: "A WireGuard server that hands out tickets", Version: buildversion.BuildVersion,

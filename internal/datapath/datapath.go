@@ -25,6 +25,10 @@ const (
 	ForwardedMark = Mark + 1
 	// GatewayMark is the bit without which a gateway routes nothing from its link.
 	GatewayMark = 0x40
+	// ExitBits of that mark say through which tunnel a gateway's packet is to leave, or are zero.
+	ExitBits = 0x3f
+	// ExitPrefix starts the names of a gateway's links to those tunnels.
+	ExitPrefix = "kbv"
 	// ForwarderPort is where the forwarder listens on loopback. RFC 4727 sets it aside for experiments.
 	ForwarderPort = 1021
 	// OwnerPrefix starts the label on each link and table that belongs to an attachment.

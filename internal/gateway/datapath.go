@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -17,6 +18,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
+	"github.com/keybridge-cni/keybridge/internal/gateway/via"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -42,6 +44,7 @@ func (g *Gateway) carries(l *lease) bool {
 func (g *Gateway) fence() routing.Fence {
 	return routing.Fence{
 		Link: g.Link, Subnets: slices.DeleteFunc(slices.Clone(g.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() }),
+		Exits: g.exitLinks(),
 	}
 }
 
@@ -55,6 +58,9 @@ func (g *Gateway) policy() firewall.GatewayPolicy {
 		profile := g.Profiles[name].Profile
 		profile.Peers = peers[name]
 		profile.Targets = g.targets(g.Profiles[name])
+		if secret := g.Profiles[name].Via; secret != "" {
+			profile.Exit = firewall.Exit{Link: via.LinkOf(g.Link, secret), Number: slices.Index(g.Exits, secret) + 1, DNS: g.exits[secret].DNS}
+		}
 		p.Profiles = append(p.Profiles, profile)
 	}
 	return p
@@ -174,14 +180,17 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 // without a holder may be another replica's, whose workload is yet to come.
 func (g *Gateway) forgetFlows() error {
 	isAlone := g.IdentityFile == ""
+	hubAddresses := spec.AddressesOf(spec.FirstMember) // The gateway is the only member of each of its hubs.
 	err := firewall.ForgetFlows(g.Subnets[:], func(c firewall.Connection) bool {
 		slot, isPeers := g.SlotOf(c.From.Addr())
 		l := g.bySlot[slot]
 		if !isPeers || l == nil || !g.carries(l) {
 			return isPeers && (isAlone || g.vacated[slot])
 		}
-		wanted := g.Profiles[l.Profile].SourceFor(c.From.Addr())
-		return g.vacated[slot] || !c.HasSourceNAT() || wanted.IsValid() && c.SeenAs.Addr() != wanted
+		p := g.Profiles[l.Profile]
+		wanted := p.SourceFor(c.From.Addr())
+		hasChangedWay := (p.Via != "") != slices.Contains(hubAddresses[:], c.SeenAs.Addr())
+		return g.vacated[slot] || hasChangedWay || !c.HasSourceNAT() || wanted.IsValid() && c.SeenAs.Addr() != wanted
 	})
 	if err == nil {
 		clear(g.vacated)
@@ -241,5 +250,6 @@ func (g *Gateway) removeDatapath() error {
 	if err == nil {
 		_, err = datapath.Apply(differences)
 	}
-	return errors.Join(err, g.table.Remove())
+	_, tunnelsErr := g.tunnels.Hold(context.Background(), nil)
+	return errors.Join(err, tunnelsErr, g.table.Remove())
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
@@ -32,7 +33,7 @@ var (
 	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
 	// A node takes this for error 11, and tries its next server without a wait.
 	refusedStandby = &refusal{
-		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source now, and so does not serve it",
+		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source or tunnel now, and so does not serve it",
 	}
 	refusedProfile       = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
 	refusedSource        = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the from of the profile or the cluster"}
@@ -219,9 +220,13 @@ func (g *Gateway) enter(e *enrolment) (change, error) {
 
 func (g *Gateway) grant(e *enrolment) *enrol.Grant {
 	p := g.Profiles[e.now.Profile]
-	addresses := slices.DeleteFunc(g.Addresses(e.now.Slot), func(address netip.Prefix) bool { return !p.Carries(address.Addr()) })
+	addresses := slices.DeleteFunc(g.Addresses(e.now.Slot), func(address netip.Prefix) bool { return !g.givesAddress(p, address) })
+	var servers []netip.Prefix
+	for _, server := range g.dnsOf(p) {
+		servers = append(servers, cidr.Single(server))
+	}
 	return &enrol.Grant{
-		PublicKey: g.publicKey, Addresses: addresses, DNS: g.DNS, AllowedIPs: p.Routed, Names: p.Names,
+		PublicKey: g.publicKey, Addresses: addresses, DNS: g.dnsOf(p), AllowedIPs: cidr.Union(p.Routed, servers), Names: p.Names,
 		Keepalive: uint16(min(25*time.Second, g.LeaseTime/4).Seconds()), KeyLifetime: uint32(p.KeyLifetime.Seconds()),
 		BlocksOtherTraffic: p.BlocksOtherTraffic, Profile: e.Profile,
 	}

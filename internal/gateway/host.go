@@ -87,7 +87,7 @@ func (g *Gateway) warnOfHost() {
 			own = append(own, addr)
 		}
 	}
-	masquerades := g.hasProfile(func(p config.Profile) bool { return len(p.Sources) == 0 })
+	masquerades := g.hasProfile(func(p config.Profile) bool { return len(p.Sources) == 0 && p.Via == "" })
 	for name, p := range g.Profiles {
 		for _, source := range p.Sources {
 			isLocal := firewall.IsLocal(source)

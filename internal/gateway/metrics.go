@@ -69,6 +69,7 @@ var (
 	expiryGauge  = prometheus.NewDesc("keybridge_gateway_ticket_expiry_timestamp_seconds", "When a declared ticket expires, if it does.",
 		[]string{"profile", "ticket"}, nil)
 	staleNameGauge  = prometheus.NewDesc("keybridge_gateway_name_stale", "1 while a destination's name does not resolve.", []string{"name"}, nil)
+	viaGauge        = prometheus.NewDesc("keybridge_gateway_via_up", "1 while a tunnel that this replica holds works.", []string{"via"}, nil)
 	waitingGauge    = prometheus.NewDesc("keybridge_gateway_waiting_nodes", "Nodes that wait to hear of a change.", nil, nil)
 	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total",
 		"Connections that logConnections may have missed.", nil, nil)
@@ -90,22 +91,25 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 	for name := range h.g.Profiles {
 		out <- prometheus.MustNewConstMetric(leasesGauge, prometheus.GaugeValue, float64(h.g.peers[name]), name)
 		out <- prometheus.MustNewConstMetric(ticketsGauge, prometheus.GaugeValue, float64(tickets[name]), name)
-		serving := 1.0
-		if h.g.unserved[name] {
-			serving = 0
-		}
-		out <- prometheus.MustNewConstMetric(servingGauge, prometheus.GaugeValue, serving, name)
+		out <- flag(servingGauge, !h.g.unserved[name], name)
 	}
 	for host, n := range h.g.names {
-		stale := 0.0
-		if n.problem != "" {
-			stale = 1
-		}
-		out <- prometheus.MustNewConstMetric(staleNameGauge, prometheus.GaugeValue, stale, host)
+		out <- flag(staleNameGauge, n.problem != "", host)
+	}
+	for secret, s := range h.g.exits {
+		out <- flag(viaGauge, s.Problem == nil, secret)
 	}
 	out <- prometheus.MustNewConstMetric(unloggedCounter, prometheus.CounterValue, float64(h.g.unlogged()))
 	out <- prometheus.MustNewConstMetric(waitingGauge, prometheus.GaugeValue, float64(h.g.waitingNodes.Load()))
 	out <- prometheus.MustNewConstMetric(freeGauge, prometheus.GaugeValue, float64(h.g.free()))
+}
+
+func flag(gauge *prometheus.Desc, isSet bool, label string) prometheus.Metric {
+	value := 0.0
+	if isSet {
+		value = 1
+	}
+	return prometheus.MustNewConstMetric(gauge, prometheus.GaugeValue, value, label)
 }
 
 func (g *Gateway) metricsServer() *http.Server {

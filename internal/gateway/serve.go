@@ -25,6 +25,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
+	"github.com/keybridge-cni/keybridge/internal/gateway/via"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -37,6 +38,7 @@ type Gateway struct {
 	mu sync.Mutex
 	*registry
 	device    *wireguard.Gateway
+	tunnels   *via.Tunnels
 	table     *firewall.Gateway
 	publicKey enrol.Key
 	// serving is false for a command that has found no gateway running.
@@ -56,6 +58,8 @@ type Gateway struct {
 	version  enrol.Version
 	// names has the destinations that are names.
 	names map[string]*name
+	// exits has the status of each tunnel that this replica holds, by its secret.
+	exits map[string]via.Status
 	// vacated holds the slots whose connections are to be forgotten. hasNewcomers is set from a new lease until that is next done.
 	vacated      map[config.Slot]bool
 	hasNewcomers bool
@@ -86,6 +90,7 @@ func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, e
 	if err != nil {
 		return nil, err
 	}
+	g.tunnels = &via.Tunnels{StateDir: c.StateDir, Link: c.Link, SecretsDir: c.SecretsDir, Engine: c.Engine, Log: log}
 	g.findUnserved()
 	g.publishAdmission()
 	g.table, err = firewall.OpenGateway(g.Link)
@@ -151,6 +156,9 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 	if err != nil {
 		return err
 	}
+	// The tunnels come first, so that a restart goes on carrying their profiles.
+	g.exits, _ = g.tunnels.Hold(ctx, g.wantedExits()) // keepExits reports what is wrong.
+	defer g.tunnels.Close()
 	err = g.locked(func() error { return errors.Join(g.watchConnections(ctx), g.apply()) })
 	if err != nil {
 		return err
@@ -163,6 +171,10 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 	}
 	group.Go(func() error {
 		g.maintain(ctx, changes)
+		return nil
+	})
+	group.Go(func() error {
+		g.keepExits(ctx)
 		return nil
 	})
 	go g.followFile(ctx, reload)

@@ -5,7 +5,6 @@ import (
 	"crypto/rand"
 	"maps"
 	"net/netip"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -15,24 +14,20 @@ import (
 
 // This file has a gateway serve a profile only while it has that profile's source. Something else moves the addresses.
 
-// findUnserved updates the unserved profiles, and reports whether they have changed. If addresses cannot be listed, none counts as present.
+// findUnserved updates the unserved profiles, and reports whether they have changed.
 func (g *Gateway) findUnserved() bool {
-	present := map[netip.Addr]bool{}
-	addresses, _ := netns.Own().Addresses(nil)
-	for _, address := range addresses {
-		addr, _ := netipx.FromStdIP(address.IP)
-		present[addr] = true
-	}
+	present := machineAddresses()
 	unserved := map[string]bool{}
 	for name, p := range g.Profiles {
-		if p.RequiresSource && slices.ContainsFunc(p.Sources, func(source netip.Addr) bool { return !present[source] }) {
+		lacksTunnel := g.serving && p.Via != "" && len(g.exits[p.Via].Families) == 0
+		if lacksTunnel || !g.HasAddressesOf(p, present) {
 			unserved[name] = true
 		}
 		switch {
 		case unserved[name] && !g.unserved[name]:
-			g.log.Info("standing by, since this machine lacks the profile's source", "profile", name)
+			g.log.Info("standing by, since this machine lacks the profile's source or tunnel", "profile", name)
 		case !unserved[name] && g.unserved[name]:
-			g.log.Info("serving a profile, since this machine has got its source", "profile", name)
+			g.log.Info("serving a profile, since this machine has got its source or tunnel", "profile", name)
 		}
 	}
 	if maps.Equal(unserved, g.unserved) {
@@ -42,6 +37,17 @@ func (g *Gateway) findUnserved() bool {
 	g.version.Epoch = newVersion()
 	g.publishAdmission()
 	return true
+}
+
+// machineAddresses is empty if they cannot be listed.
+func machineAddresses() map[netip.Addr]bool {
+	present := map[netip.Addr]bool{}
+	addresses, _ := netns.Own().Addresses(nil)
+	for _, address := range addresses {
+		addr, _ := netipx.FromStdIP(address.IP)
+		present[addr] = true
+	}
+	return present
 }
 
 func newVersion() string { return rand.Text()[:13] }

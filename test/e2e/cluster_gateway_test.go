@@ -21,6 +21,7 @@ const (
 	gatewayChart    = "/deploy/helm/keybridge-gateway"
 	gatewayEndpoint = "192.168.50.100"
 	gatewaySource   = "192.168.50.101"
+	partnerName     = "api.partner.example"
 	gatewayPods     = "app.kubernetes.io/name=keybridge-gateway"
 )
 
@@ -33,9 +34,12 @@ func (c *realCluster) addKeepalived() {
 	c.addImage("localhost/keepalived:test", root)
 }
 
-// follows runs a block of the manual in a folder that has the project's deploy.
-func (c *realCluster) follows(page, words string) {
-	script := `mkdir -p "$0"; cd "$0"; ln -sfn "$1/deploy" deploy; PATH=$1/bin:$2; ` + manual(c.t, page, words)
+// follows runs a block of the manual.
+func (c *realCluster) follows(page, words string) { c.inCheckout(manual(c.t, page, words)) }
+
+// inCheckout runs commands in a folder that has the project's deploy.
+func (c *realCluster) inCheckout(commands string) {
+	script := `mkdir -p "$0"; cd "$0"; ln -sfn "$1/deploy" deploy; PATH=$1/bin:$2; ` + commands
 	cli{c.lab, "sh", c.kubectl.env}.do("-ec", script, c.lab.Path("servers", "checkout"), lab.Root, os.Getenv("PATH"))
 }
 
@@ -43,42 +47,73 @@ func (c *realCluster) billingPods() []string {
 	return strings.Fields(c.await(`^(\S+\n){2}\S+$`, "get", "pods", "-l", "app=billing", "-o", "name"))
 }
 
-// gateway installs the chart, with the active replica on node-2, and rolls a Deployment whose replicas share a ticket.
-func (c *realCluster) gateway() {
+// installGateway installs the chart, with the active replica on node-2. The file gets two more profiles than the manual's.
+func (c *realCluster) installGateway() {
 	c.second = c.boot("2")
 	// The source is routed, as a public address is.
 	run(c.t, c.lab.Node, "iptables", "-t", "nat", "-I", "POSTROUTING", "-s", gatewaySource, "-j", "ACCEPT")
 	c.lab.Internet.Route(gatewaySource+"/32", lab.Node4)
+	c.upstream.Know(partnerName, lab.Inside4)
 	own := strings.NewReplacer("gw.example.net", gatewayEndpoint, "203.0.113.9", gatewayEndpoint, "203.0.113.10", gatewaySource,
-		"198.51.100.0/24", lab.Inside4+"/32", "registry.example.net/keepalived:2", "localhost/keepalived:test")
-	c.lab.WriteFile("servers/checkout/gateway.json", own.Replace(c.lab.Shipped("deploy/gateway/replicas.json")))
+		":443", ":7", "registry.example.net/keepalived:2", "localhost/keepalived:test",
+		`"profiles": {`, `"profiles": { "torrents": {"via": "provider", "admit": ["prod/default/default"]},
+			"team": {"source": ["`+gatewaySource+`"], "destinations": ["`+partnerName+`:7", "`+lab.Inside4+`/32"]},`)
+	c.lab.WriteFile("servers/checkout/gateway.json", own.Replace(c.lab.Shipped("deploy/gateway/cluster.json")))
 	values := own.Replace(c.lab.Shipped(manifests + "/examples/gateway-values.yaml"))
 	c.lab.WriteFile("servers/checkout/gateway-values.yaml", values+"tolerations: [{key: gateway, operator: Exists}]\n")
+	c.provider = c.lab.Gateway.NewClient()
+	c.secretFor(system, "provider", c.provider)
 	c.follows("kubernetes-gateway.md", "keybridge-gateway identity")
+	c.inCheckout("keybridge-gateway ticket --config gateway.json --identity gateway.identity --declare team-2027 team >team.conf")
 	c.follows("kubernetes-gateway.md", "helm upgrade --install keybridge-gateway")
-
-	c.setPolicy("tickets", JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
 	c.await("labeled", "label", "node", "node-2", "keybridge/gateway=true")
 	c.await("Entering MASTER STATE", "logs", "-n", system, "-l", gatewayPods, "-c", "keepalived", "--tail=-1")
 	c.kubectl.do("label", "node", nodeName, "keybridge/gateway=true")
 	c.rolledOut(system, "deployment/keybridge-gateway")
 	c.await("^1$", "get", "-n", system, "poddisruptionbudget/keybridge-gateway", "-o", "jsonpath={.status.disruptionsAllowed}")
+}
 
-	c.until(gatewayEndpoint, func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
-	c.follows("kubernetes-gateway.md", "create secret generic billing")
-	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/ticket.yaml")
+// giveNodesTheTicket overrules what earlier steps have changed by hand.
+func (c *realCluster) giveNodesTheTicket() {
+	c.inCheckout(strings.TrimSpace(manual(c.t, "kubernetes-gateway.md", "nodeTicket.secretName")) + " --force-conflicts --set webhook.replicas=1")
+	c.awaitKeybridge()
+	c.until("Token", func() string {
+		return c.onNode("grep -q node-tickets /etc/keybridge/pinned.json && grep -oi '^token' /etc/keybridge/node-tickets/*")
+	})
+	c.kubectl.await("annotate", "-n", system, "pods", "--all", "--overwrite", "policy=profiles") // The kubelet then updates their volumes.
+	c.await("created", "run", "admitted", "--dry-run=server", "--image=busybox", "--annotations=keybridge/secret=profile:billing")
+}
+
+// runWithProfile starts a pod under the service account default.
+func (c *realCluster) runWithProfile(name, profile string) {
+	c.kubectl.do("run", name, "--image=busybox", "--image-pull-policy=Never", "--annotations=keybridge/secret=profile:"+profile)
+}
+
+// profiles rolls a Deployment that the gateway admits by its service account, and starts a pod that leaves through the provider.
+func (c *realCluster) profiles() {
+	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/profile.yaml")
+	c.runWithProfile("stranger", "billing")
+	c.await(`add \\?"prod/default/default\\?" to the admit`, "events", "--for=pod/stranger")
+	c.kubectl.do("delete", "pod/stranger", "--wait=false")
+	c.runWithProfile("torrents", "torrents")
+	c.viaPods = []string{"pod/torrents"}
 	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
 	c.rolledOut("default", "deployment/billing")
 	c.kubectl.do("rollout", "restart", "deployment/billing")
 	c.rolledOut("default", "deployment/billing")
 	for _, pod := range c.billingPods() {
-		c.seenAs(pod, gatewaySource)
-		c.await("msg=connection .*"+strings.TrimPrefix(pod, "pod/"), "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1")
+		c.seenByPartner(pod)
+		line := "msg=connection .*name=" + partnerName + " .*" + strings.TrimPrefix(pod, "pod/") + " .*identity=prod/default/billing"
+		c.await(line, "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1")
 	}
-	// Each of the six pods has had a lease of its own. A sandbox that the kubelet has made twice adds one.
-	audit := c.await("outcome=new ", "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1")
-	assert.GreaterOrEqual(c.t, strings.Count(audit, "outcome=new "), 6)
+	c.await(`10\.96\.0\.1\b`, "exec", "deployment/billing", "--", "nslookup", "-type=a", "kubernetes.default.svc.cluster.local")
+	c.seenAs("torrents", c.provider.Addr4)
 	assert.NotContains(c.t, c.kubectl.do("events"), "TunnelKeyShared")
+}
+
+func (c *realCluster) seenByPartner(pod string) {
+	c.t.Helper()
+	c.await(gatewaySource+" "+lab.Inside4, "exec", pod, "--", "sh", "-c", "nc -w 3 "+partnerName+" 7 </dev/null")
 }
 
 // takeover cuts the power of the active replica's node. The other replica is on the pods' own.
@@ -91,7 +126,10 @@ func (c *realCluster) takeover() {
 	powerOff(c.second)
 	lost := time.Now()
 	for _, pod := range pods {
-		c.seenAs(pod, gatewaySource)
+		c.seenByPartner(pod)
+	}
+	for _, pod := range c.viaPods {
+		c.seenAs(pod, c.provider.Addr4)
 	}
 	c.t.Logf("all pods have got through %s after the loss of the gateway's node", time.Since(lost).Round(time.Second))
 	assert.Equal(c.t, pods, c.billingPods())
@@ -106,8 +144,8 @@ func (c *realCluster) takeover() {
 func (c *realCluster) removeGateway() {
 	const traces = "ip link; ip address; ip rule; nft list tables"
 	assert.Contains(c.t, c.onNode(traces), "kbgw0")
-	c.kubectl.do("delete", "deployment/billing", "--cascade=foreground")
+	c.kubectl.do(append([]string{"delete", "--cascade=foreground", "deployment/billing"}, c.viaPods...)...)
 	cli{c.lab, "helm", c.kubectl.env}.do("uninstall", "-n", system, "keybridge-gateway")
 	c.await("^$", "get", "pods", "-n", system, "-l", gatewayPods, "-o", "name")
-	assert.NotRegexp(c.t, "kbgw0|0x40|"+gatewaySource, c.onNode(traces))
+	assert.NotRegexp(c.t, "kbgw0|kbv|0x40|"+gatewaySource, c.onNode(traces))
 }

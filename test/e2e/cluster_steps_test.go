@@ -23,8 +23,8 @@ const providerDNS = "10.77.53.1"
 // TestRealCluster follows docs/kubernetes.md. Each step builds on those before it.
 func TestRealCluster(t *testing.T) {
 	c := newRealCluster(t, lab.New(t))
-	c.follow(c.install, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.sharing, c.gateway, c.takeover, c.removeGateway,
-		c.hubIsGone, c.reboot, c.uninstall, c.earlyPods)
+	c.follow(c.install, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.sharing,
+		c.installGateway, c.giveNodesTheTicket, c.profiles, c.takeover, c.removeGateway, c.hubIsGone, c.reboot, c.uninstall, c.earlyPods)
 }
 
 // follow boots the node, and takes steps.

@@ -40,6 +40,9 @@ type realCluster struct {
 	upstream        *lab.NameServer
 	// web is the account of the example's Deployment.
 	web *lab.Client
+	// provider is that of the gateway's profile torrents, and viaPods have that profile.
+	provider *lab.Client
+	viaPods  []string
 }
 
 const (

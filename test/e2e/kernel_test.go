@@ -69,6 +69,10 @@ var dependOnTheEngine = []string{
 	"TestTunnelGatewayRestarts",
 	"TestTunnelGatewayForwardsNothingWithoutItsTable",
 	"TestTunnelFollowsItsGatewayToAnotherReplica",
+	"TestTunnelKeepsItsConnectionsUnderANewNodeTicket",
+	"TestTunnelFollowsItsProfile",
+	"TestTunnelsLeaveThroughAProvider",
+	"TestTunnelsNeverLeaveTheirGatewayInClear",
 }
 
 // integrationTests is that package's test program, which make e2e has built.

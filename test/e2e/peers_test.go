@@ -38,8 +38,39 @@ func testClusterWithPolicies(t *testing.T) {
 	// go build names the program after its folder.
 	c.addPrograms("localhost/kube-network-policies:test", filepath.Join(lab.Root, ".build", "peers", "bin", "cmd"))
 	c.addPrograms("localhost/keybridge:released", released+"/bin/*")
-	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.gateway, c.networkPolicy, c.takeover, c.removeGateway,
-		c.reboot, c.uninstall, c.earlyPods)
+	c.follow(c.upgrade, c.services, c.newSecret, c.health, c.revival, c.badRollout,
+		c.installGateway, c.teamsTicket, c.networkPolicy, c.takeover, c.removeGateway, c.reboot, c.uninstall, c.earlyPods)
+}
+
+// teamsTicket starts a Deployment whose replicas have a profile's own ticket as their Secret.
+func (c *realCluster) teamsTicket() {
+	c.setPolicy("tickets", JSON{"gateways": []string{gatewayEndpoint + ":51820"}})
+	c.until(gatewayEndpoint, func() string { return c.onNode("cat /etc/keybridge/pinned.json") })
+	c.inCheckout("kubectl create secret generic billing --from-file=wireguard=team.conf")
+	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/ticket.yaml")
+	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
+	c.rolledOut("default", "deployment/billing")
+	for _, pod := range c.billingPods() {
+		c.seenAs(pod, gatewaySource)
+	}
+}
+
+func TestPeersThirtyPodsShareAProvider(t *testing.T) {
+	c := newRealCluster(t, lab.New(t))
+	c.follow(c.helmInstall, c.installGateway, c.giveNodesTheTicket, c.thirtyPods)
+}
+
+// thirtyPods judges by the provider, which gives its one peer's address only to what comes with that key.
+func (c *realCluster) thirtyPods() {
+	const count = 30
+	for i := range count {
+		node := lab.Encode(JSON{"spec": JSON{"nodeName": fmt.Sprint("node-", 1+i%2)}})
+		c.kubectl.do("run", fmt.Sprint("torrents-", i), "--image=busybox", "--image-pull-policy=Never",
+			"--annotations=keybridge/secret=profile:torrents", "--overrides="+node)
+	}
+	for i := range count {
+		c.seenAs(fmt.Sprint("torrents-", i), c.provider.Addr4)
+	}
 }
 
 // networkPolicy has the manual's example enforced, and in between one that allows only the partner.

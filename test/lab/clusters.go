@@ -47,3 +47,6 @@ func (h *Host) AddressOf(resolver Call, name, like string) string {
 	}
 	return fmt.Sprint("no address, and ", dns.RcodeToString[reply.Rcode])
 }
+
+// Uplink names the internet's link to the gateway.
+func (g *TicketGateway) Uplink() string { return g.name }

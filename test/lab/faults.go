@@ -68,6 +68,11 @@ func To(addr string) []expr.Any {
 	return field(expr.PayloadBaseNetworkHeader, 16, netip.MustParseAddr(addr).AsSlice())
 }
 
+// ComesBy matches the link on which a packet has arrived.
+func ComesBy(link string) []expr.Any {
+	return []expr.Any{&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, &expr.Cmp{Register: 1, Data: []byte(link + "\x00")}}
+}
+
 // FromPort matches a source port.
 func FromPort(port uint16) []expr.Any {
 	return field(expr.PayloadBaseTransportHeader, 0, binary.BigEndian.AppendUint16(nil, port))

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/miekg/dns"
 )
@@ -18,6 +19,7 @@ type NameServer struct {
 	silent bool
 	// addresses has the IPv4 addresses of some names.
 	addresses map[string]string
+	ttl       atomic.Uint32
 }
 
 // NameServer starts one at an address, over UDP and TCP.
@@ -60,7 +62,7 @@ func (n *NameServer) answer(w dns.ResponseWriter, query *dns.Msg, addr string) {
 	if known := n.addressOf(name); known != nil {
 		records = 0
 		if query.Question[0].Qtype == dns.TypeA {
-			reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: name, Rrtype: dns.TypeA, Class: dns.ClassINET}, A: known}}
+			reply.Answer = []dns.RR{&dns.A{Hdr: dns.RR_Header{Name: name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: n.ttl.Load()}, A: known}}
 		}
 	}
 	for range records {
@@ -82,6 +84,12 @@ func (n *NameServer) Know(domain, addr string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.addresses[dns.Fqdn(domain)] = addr
+}
+
+// KnowFor is [NameServer.Know], and gives all addresses a TTL in seconds.
+func (n *NameServer) KnowFor(domain, addr string, ttl uint32) {
+	n.ttl.Store(ttl)
+	n.Know(domain, addr)
 }
 
 func (n *NameServer) addressOf(name string) net.IP {

@@ -11,8 +11,8 @@ image:
 # The same, where other charts have it.
 imagePullSecrets: []
 
-# gateway.json, with at least endpoint, subnets and profiles. The chart sets identityFile, stateDir and metrics itself.
-# The replicas follow a change of profiles and tickets without a restart.
+# gateway.json, with at least endpoint, subnets and profiles. The chart sets identityFile, stateDir, secretsDir and metrics itself.
+# The replicas follow a change of profiles and tickets without a restart. A profile's via names a Secret in this namespace.
 config: {}
 
 # The Secret with what keybridge-gateway identity prints. The chart does not make it.

@@ -30,6 +30,7 @@ type Profile struct {
 	Destinations []Destinations
 	Targets      Targets
 	Peers        []netip.Addr
+	Exit         Exit
 	// RequiresSource is set where the sources move between machines, and the peers with them.
 	RequiresSource bool
 }
@@ -40,8 +41,17 @@ type Destinations struct {
 	Ports    spec.PortRange
 }
 
+// An Exit is a link to a provider's tunnel. It is zero for a profile that leaves by the machine's own routes.
+type Exit struct {
+	Link string
+	// Number goes into the packets' mark, by which a routing rule sends them there.
+	Number int
+	// DNS has the provider's servers.
+	DNS []netip.Addr
+}
+
 // gatewayChains are those to which each profile adds rules.
-type gatewayChains struct{ peers, names, forward, sources *chain }
+type gatewayChains struct{ peers, names, marks, input, forward, sources *chain }
 
 // Carries reports whether the profile's peers may send from an address of that family.
 func (p Profile) Carries(addr netip.Addr) bool {
@@ -86,10 +96,9 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 
 	// This runs after the replies have got their peers' addresses back.
 	marks := r.chain("marks", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
-	marks.add("what this table has let through may be routed", from(p.Link), setMark(datapath.GatewayMark))
 	for _, own := range p.Addresses {
 		f := familyOf(own.Addr())
-		marks.add(f.tag("and so may replies"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, own.Masked()), setMark(datapath.GatewayMark))
+		marks.add(f.tag("replies may be routed"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, own.Masked()), setMark(datapath.GatewayMark))
 		peers.add(f.tag("a peer's address from elsewhere"), notFrom(p.Link), notFrom("lo"), f.is(),
 			inPrefix(f.saddr, expr.CmpOpEq, own.Masked()), drop)
 	}
@@ -119,10 +128,13 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	forward.add("to a name", isRedirected(), hasBit(translatedBit), accept)
 	for _, profile := range p.Profiles {
 		for _, own := range p.Addresses {
-			r.admitProfile(gatewayChains{peers, names, forward, nat}, generation, profile, p.Link, own.Addr())
+			r.admitProfile(gatewayChains{peers, names, marks, input, forward, nat}, generation, profile, p.Link, own.Addr())
 		}
 	}
 	peers.add("outside the profile's destinations", drop)
+	if slices.ContainsFunc(p.Profiles, func(profile Profile) bool { return profile.Exit.Link != "" }) {
+		r.confineReplies(p, input, forward)
+	}
 	for _, name := range transports {
 		forward.add("a resolver in a container", query(name), accept)
 	}
@@ -142,10 +154,12 @@ func keepConnections(input *chain, profiles []Profile) {
 	}
 }
 
-func setMark(bit uint32) clause {
+func setMark(bit uint32) clause { return setMarkBits(bit, bit) }
+
+func setMarkBits(bits, value uint32) clause {
 	return clause{
 		meta(expr.MetaKeyMARK),
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: u32(^bit), Xor: u32(bit)},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: u32(^bits), Xor: u32(value)},
 		&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
 	}
 }
@@ -158,10 +172,14 @@ func (r *ruleset) admitProfile(c gatewayChains, generation string, p Profile, li
 	member := append(f.is(), in(members.Set, f.address(f.saddr))...)
 	if !p.Carries(own) {
 		// The rule that lets every peer reach DNS comes too late for this one.
-		early := &chain{Chain: c.peers.Chain}
-		early.add(f.tag(p.Name+" has no source"), member, drop)
-		c.peers.rules = slices.Insert(c.peers.rules, 0, early.rules...)
+		c.peers.addFirst(f.tag(p.Name+" has no source"), member, drop)
 		return
+	}
+	// One rule sets both, so a packet that meets the table while it is flushed cannot be routed without its exit.
+	mark := setMarkBits(datapath.GatewayMark|datapath.ExitBits, uint32(datapath.GatewayMark|p.Exit.Number))
+	c.marks.add(f.tag(p.Name+" may be routed"), from(link), member, mark)
+	if p.Exit.Link != "" {
+		confineToExit(c, p, f, append(from(link), member...))
 	}
 	c.peers.add(f.tag(p.Name), member, jump(r.destinationsChain(generation, p, f)))
 	r.translateNames(c, generation, p, f, member)
@@ -174,6 +192,32 @@ func (r *ruleset) admitProfile(c gatewayChains, generation string, p Profile, li
 		}
 	}
 	c.sources.add(f.tag(p.Name), from(link), member, translate)
+}
+
+// confineToExit is the kill switch of a profile that leaves through a provider. Its rules come before all that accept.
+func confineToExit(c gatewayChains, p Profile, f family, member clause) {
+	why := f.tag(p.Name + " leaves only through its tunnel")
+	c.forward.addFirst(why, member, notVia(p.Exit.Link), drop)
+	for _, name := range transports {
+		c.input.addFirst(why, member, query(name), drop)
+		for _, server := range p.Exit.DNS {
+			if familyOf(server) == f {
+				c.peers.add(f.tag(p.Name+", the provider's DNS"), member, to(server), query(name), accept)
+			}
+		}
+	}
+}
+
+// confineReplies keeps what comes out of a provider's tunnel, and this machine's errors about that, from the other networks.
+func (r *ruleset) confineReplies(p GatewayPolicy, input, forward *chain) {
+	fromExit := equal(meta(expr.MetaKeyIIFNAME), []byte(datapath.ExitPrefix)...)
+	notViaExit := negate(equal(meta(expr.MetaKeyOIFNAME), []byte(datapath.ExitPrefix)...))
+	input.addFirst("from a provider's tunnel", fromExit, drop)
+	forward.addFirst("from a provider's tunnel to anybody but a peer", fromExit, notVia(p.Link), drop)
+	egress := r.chain(egressChain, nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(lastPriority))
+	for _, own := range spec.AddressesOf(spec.FirstMember) {
+		egress.add(familyOf(own).tag("the gateway's address at its hubs"), fromAddress(own), notViaExit, drop)
+	}
 }
 
 // destinationsChain accepts what goes to a profile's destinations in one family.

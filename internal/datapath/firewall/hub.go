@@ -52,13 +52,11 @@ func (r *ruleset) forwardForMembers(p Policy) {
 	sources.add("a source that is not the member's own", fromMember(), hasNoRouteBack, drop)
 
 	known := state(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED)
-	const destinationNAT = 1 << 5
-	isDelivered := masked(ct(expr.CtKeySTATUS), u32(destinationNAT), expr.CmpOpNeq, u32(0))
 	forward := r.chain(forwardChain, nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
 	// An invalid packet gets no NAT, and would show the member's address to the server.
 	forward.add("from a member into the tunnel", fromMember(), via(p.Link), negate(isInvalid()), accept)
 	forward.add("replies to a member", from(p.Link), viaMember(), known, accept)
-	forward.add("a member's inbound ports", from(p.Link), viaMember(), isDelivered, accept)
+	forward.add("a member's inbound ports", from(p.Link), viaMember(), isRedirected(), accept)
 	forward.add("nothing else is forwarded", drop)
 
 	source := r.chain("translate", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)

@@ -40,6 +40,13 @@ func (c *chain) add(why string, clauses ...clause) {
 	})
 }
 
+// addFirst is add for a rule that goes before those that the chain has.
+func (c *chain) addFirst(why string, clauses ...clause) {
+	c.add(why, clauses...)
+	last := len(c.rules) - 1
+	c.rules = slices.Concat(c.rules[last:], c.rules[:last])
+}
+
 // queueChains adds the chains and their rules to the connection's next batch.
 func (r *ruleset) queueChains(conn *nftables.Conn) {
 	for _, c := range r.chains {

@@ -23,6 +23,7 @@ type Fence struct {
 	Link string
 	// Subnets is empty where there is to be none.
 	Subnets []netip.Prefix
+	Exits   []Exit
 }
 
 // A fence has so many priorities, from one that its link's name decides. All come before those that other VPNs use.
@@ -71,6 +72,7 @@ func (f Fence) Compare() (datapath.Differences, error) {
 		return r.Priority < f.firstPriority() || r.Priority >= f.firstPriority()+fenceRules
 	}
 	err := Routing{NS: ns}.eachFamily(func(i int, rules []*netlink.Rule) error {
+		differences = append(differences, f.compareExitRules(ns, families[i], rules)...)
 		present := slices.DeleteFunc(rules, isOfAnother)
 		differences = append(differences, compareRules(ns, present, f.rules(families[i]), name)...)
 		return nil

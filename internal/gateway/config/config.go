@@ -43,6 +43,9 @@ type Config struct {
 	// NameSubnets has IPv4's and then IPv6's. Resolvers is empty where the machine's are asked for names.
 	NameSubnets []netip.Prefix
 	Resolvers   []netip.AddrPort
+	// Exits has each secret that is a profile's via, once. ActiveAddress is on the replica that holds their tunnels.
+	Exits         []string
+	ActiveAddress netip.Addr
 	// pinned has the addresses that the operator has chosen for names.
 	pinned enrol.Names
 }
@@ -53,6 +56,7 @@ type Fixed struct {
 	// Subnets has IPv4's and then IPv6's. One of them may be zero.
 	Subnets                 [2]netip.Prefix
 	StateDir, Link, Metrics string
+	SecretsDir              string
 	// IdentityFile is empty for a gateway that is alone, and keeps its identity in StateDir.
 	IdentityFile string
 	Engine       spec.Engine
@@ -73,6 +77,8 @@ type Profile struct {
 	Routed []netip.Prefix
 	Names  enrol.Names
 
+	// Via names the secret through whose tunnel the profile leaves, or is empty.
+	Via   string
 	Admit []Pattern
 	From  Nodes
 	// MaxPeers is zero where any number may enrol.
@@ -120,6 +126,7 @@ func Parse(text []byte) (*Config, error) {
 		Fixed: Fixed{
 			StateDir: o.Path("stateDir", DefaultStateDir), Link: o.String("link", "kbgw0"), Metrics: o.String("metrics", "127.0.0.1:9764"),
 			Engine: spec.Engine(o.OneOf("engine", "auto", "auto", "kernel", "userspace")), IdentityFile: o.Path("identityFile", ""),
+			SecretsDir: o.Path("secretsDir", "/etc/keybridge/gateway-secrets"),
 		},
 		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute),
 		Profiles: map[string]Profile{}, Clusters: readClusters(o),
@@ -135,6 +142,7 @@ func Parse(text []byte) (*Config, error) {
 	}
 	c.readSubnets(o)
 	c.readNames(o)
+	c.readActiveAddress(o)
 	requiresSource := readBool(o, "requireSource", c.IdentityFile != "")
 	profiles := o.Object("profiles")
 	n := len(profiles.Keys())
@@ -194,8 +202,10 @@ func (c *Config) readProfile(o *strictjson.Object, name string, requiresSource b
 	p.BlocksOtherTraffic = o.OneOf("otherTraffic", "direct", "direct", "block") == "block"
 	p.LogsConnections = o.Bool("logConnections")
 	p.Tickets = readTickets(o.Object("tickets"))
+	p.Via = o.String("via", "")
 	c.readDestinations(o, &p)
-	o.RefuseEmpty("source", "destinations", "from", "otherTraffic", "admit")
+	c.checkVia(o, &p)
+	o.RefuseEmpty("source", "destinations", "from", "otherTraffic", "admit", "via")
 	own := c.Addresses(OwnSlot)
 	carriesSome := slices.ContainsFunc(own, func(address netip.Prefix) bool { return p.Carries(address.Addr()) })
 	if len(p.Sources) == 2 && p.Sources[0].Is4() == p.Sources[1].Is4() {

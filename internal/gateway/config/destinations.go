@@ -160,7 +160,7 @@ func (p Profile) groupByPorts() (groups []firewall.Destinations) {
 	return groups
 }
 
-// routedFor returns what the profile's workloads send into their tunnels. A new name changes none of their routes.
+// routedFor returns what the profile's workloads send into their tunnels, beside DNS. A new name changes none of their routes.
 func (c *Config) routedFor(p *Profile) []netip.Prefix {
 	if p.BlocksOtherTraffic {
 		return []netip.Prefix{spec.AllIPv4, spec.AllIPv6}
@@ -168,9 +168,6 @@ func (c *Config) routedFor(p *Profile) []netip.Prefix {
 	var routed []netip.Prefix
 	for _, group := range p.Destinations {
 		routed = append(routed, group.Prefixes...)
-	}
-	for _, server := range c.DNS {
-		routed = append(routed, cidr.Single(server))
 	}
 	if len(p.Names) > 0 {
 		routed = append(routed, c.nameSubnetsOf(p)...)

@@ -19,8 +19,9 @@ type Explanation struct {
 	Profile string `json:"profile"`
 	// Pattern is the entry of admit that matches.
 	Pattern string `json:"pattern"`
-	// SeenAs is empty for the gateway's own address.
+	// SeenAs and Via are empty for the gateway's own address.
 	SeenAs []netip.Addr `json:"source,omitempty"`
+	Via    string       `json:"via,omitempty"`
 	// Verdict is empty if no destination was asked about. Why names the entry that decides.
 	Verdict Verdict `json:"verdict,omitempty"`
 	Why     string  `json:"why,omitempty"`
@@ -57,7 +58,7 @@ func (c *Config) Explain(workload, destination string) ([]Explanation, error) {
 		if !isAdmitted {
 			continue
 		}
-		e := Explanation{Profile: name, Pattern: admitting.String(), SeenAs: p.Sources}
+		e := Explanation{Profile: name, Pattern: admitting.String(), SeenAs: p.Sources, Via: p.Via}
 		if destination != "" {
 			e.Verdict, e.Why = c.judge(p, target)
 		}
@@ -92,15 +93,16 @@ func (c *Config) judge(p Profile, target Destination) (_ Verdict, why string) {
 	addr := target.Prefix.Addr()
 	entry, isListed := p.EntryFor(target)
 	isRouted := p.BlocksOtherTraffic || p.Names[target.Host] != nil || cidr.Set(p.Routed).ContainsPrefix(target.Prefix)
+	isDNS := p.Via == "" && slices.Contains(c.DNS, addr)
 	why = cmp.Or(entry.Text, "no entry of destinations has it")
 	switch {
-	case !isRouted:
+	case !isRouted && !isDNS:
 		return Direct, why
 	case addr.IsLinkLocalUnicast() || slices.ContainsFunc(c.Subnets[:], target.Prefix.Overlaps):
 		return Blocked, "link-local addresses and other workloads are always closed"
 	case addr.IsValid() && (!p.Carries(addr) || !c.Subnets[FamilyIndex(addr)].IsValid()):
 		return Blocked, "the profile does not carry that address family"
-	case slices.Contains(c.DNS, addr) && target.Ports == spec.PortRange{Protocol: target.Ports.Protocol, First: 53, Last: 53}:
+	case isDNS && target.Ports == spec.PortRange{Protocol: target.Ports.Protocol, First: 53, Last: 53}:
 		return Allowed, "it is a server in dns"
 	case isListed && !entry.IsExcluded:
 		return Allowed, why

@@ -245,7 +245,7 @@ func (c *Config) Warnings(now time.Time) (warnings []string) {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
-		if c.IdentityFile != "" && len(c.Profiles[name].Sources) == 0 {
+		if p := c.Profiles[name]; c.IdentityFile != "" && len(p.Sources) == 0 && p.Via == "" {
 			warnings = append(warnings,
 				fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
 		}

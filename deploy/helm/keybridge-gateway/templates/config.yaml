@@ -1,5 +1,5 @@
 {{- $metrics := printf "%s:%d" (.Values.podMonitor.enabled | ternary "" "127.0.0.1") (int .Values.metricsPort) }}
-{{- $own := dict "identityFile" "/identity/identity" "stateDir" "/state" "metrics" $metrics }}
+{{- $own := dict "identityFile" "/identity/identity" "stateDir" "/state" "secretsDir" "/secrets" "metrics" $metrics }}
 apiVersion: v1
 kind: ConfigMap
 {{ include "keybridge-gateway.metadata" (list .) }}

@@ -3,6 +3,11 @@
 {{- range concat .Values.image.pullSecrets .Values.imagePullSecrets }}
 {{- $pullSecrets = append $pullSecrets (kindIs "map" . | ternary . (dict "name" .)) }}
 {{- end }}
+{{- $vias := list }}
+{{- range .Values.config.profiles }}{{ with .via }}{{ $vias = append $vias . | uniq }}{{ end }}{{ end }}
+{{- if and $vias (not .Values.privileged) }}
+{{- fail "a profile with via makes a network namespace: set privileged to true" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "keybridge-gateway.metadata" (list .) }}
@@ -60,6 +65,9 @@ spec:
             - {name: config, mountPath: /etc/keybridge, readOnly: true}
             - {name: identity, mountPath: /identity, readOnly: true}
             - {name: state, mountPath: /state}
+            {{- range $i, $name := $vias }}
+            - {name: via-{{ $i }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+            {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -89,6 +97,11 @@ spec:
         # It holds the identity too, which so never reaches the node's disk.
         - name: state
           emptyDir: {medium: Memory}
+        {{- range $i, $name := $vias }}
+        # Without it, only the profiles that leave through it are not served.
+        - name: via-{{ $i }}
+          secret: {secretName: {{ quote $name }}, defaultMode: 0400, optional: true}
+        {{- end }}
         - name: run
           emptyDir: {medium: Memory}
         {{- range .Values.extraVolumes }}
