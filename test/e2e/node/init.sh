@@ -1,6 +1,6 @@
 #!/bin/bash
 # The first process of the cluster's node, a virtual machine. See cluster_test.go.
-# The kernel's command line sets NODE to 1, or to 2 for a node that runs only pods of the host's network.
+# The kernel's command line sets NODE to 1, or to 2 for a tainted node, whose pods cannot reach those of the first.
 export PATH=/opt/bin:/usr/sbin:/usr/bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
@@ -41,10 +41,9 @@ supervise() {
 supervise containerd
 until ctr version >/dev/null 2>&1; do sleep 1; done
 kubelet=(kubelet --config /share/kubelet.yaml --kubeconfig /share/kubeconfig --node-ip "$address" --housekeeping-interval 60s)
-if [ "$NODE" = 1 ]; then
-	supervise "${kubelet[@]}"
-	supervise kube-proxy --kubeconfig /share/kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables --conntrack-max-per-core 0
-else
-	supervise "${kubelet[@]}" --register-with-taints gateway:NoSchedule
+if [ "$NODE" = 2 ]; then
+	kubelet+=(--register-with-taints gateway:NoSchedule)
 fi
+supervise "${kubelet[@]}"
+supervise kube-proxy --kubeconfig /share/kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables --conntrack-max-per-core 0
 while true; do wait; done
