@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath"
+	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -39,6 +40,10 @@ func (a *Agent) repair(ctx context.Context, key state.Key) (needsSync bool, err 
 	}
 	if err := attachment.EnterNamespaceOf(r); err != nil {
 		return false, err
+	}
+	// A hub's uplink is for the node task to make.
+	if key.IsHub() && hub.NeedsKeeping(a.Dir) {
+		a.nodeChanged.raise()
 	}
 	interrupted := r.Pending != nil
 	err = restore(context.WithoutCancel(ctx), attachment)

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -112,6 +113,7 @@ func TestTunnelOfAHubFailsClosedAndIsRebuilt(t *testing.T) {
 			}
 			// The agent also mends it while it watches.
 			w.Trickle(lab.Inside4, lab.Port)
+			time.Sleep(time.Second) // By then nothing that the first repair has set off is due.
 			fault(l)
 			l.Eventually("the hub is whole again", func() bool { return len(l.Hubs()) == 1 && len(reportOf(l, w).Flags) == 0 })
 			for _, w := range members {

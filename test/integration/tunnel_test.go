@@ -48,7 +48,7 @@ func TestTunnelAutoPrefersTheKernel(t *testing.T) {
 	w := l.Network(JSON{"tunnel": JSON{"name": "vpn0"}}).Attach(vpn)
 	assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
 
-	_, err := l.Network(JSON{"tunnel": JSON{"engine": "kernel"}}).Add(l.Workload(vpn))
+	_, err := l.Network(JSON{"tunnel": JSON{"engine": "kernel", "refuseSharedKey": false}}).Add(l.Workload(vpn))
 	if _, absent := netlink.GenlFamilyGet("wireguard"); absent != nil {
 		assert.Equal(t, "tuntap", w.Link("vpn0").Type())
 		lab.RequireCode(t, err, 7, "no WireGuard")
