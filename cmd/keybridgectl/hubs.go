@@ -24,7 +24,8 @@ func (c *cli) node() reconcile.Node { return (&agent.Syncer{Dir: c.dir(), Log: c
 
 func (c *cli) keepHubs(ctx context.Context) (outcomes []agent.Outcome) {
 	for _, kept := range hub.Keep(ctx, c.node()) {
-		outcomes = append(outcomes, agent.Outcome{Key: kept.Key, Changed: append([]string{}, kept.Changed...), Problem: fault.Message(kept.Err)})
+		changed := append([]string{}, kept.Changed...)
+		outcomes = append(outcomes, agent.Outcome{Key: kept.Key, Changed: changed, Problem: fault.Message(kept.Err)})
 	}
 	return outcomes
 }

@@ -122,7 +122,8 @@ func (a *Agent) tellMembers(hubKey state.Key, add func(*events)) {
 // followWithMembers has a hub's members repaired if its record gives them something else than the one before.
 func (c *controller) followWithMembers(r *state.Record) {
 	t, server := r.Tunnel(), r.Tunnel().Server()
-	given := fmt.Sprint(r.NetNS.ID, t.Spec.Protection, t.Spec.Retained, t.Choices.MTU, server.Addresses, server.Routed, server.DNS, server.Search)
+	given := fmt.Sprint(r.NetNS.ID, t.Spec.Protection, t.Spec.Retained, t.Choices.MTU,
+		server.Addresses, server.Routed, server.DNS, server.Search)
 	if given != c.tunnel.givenToMembers {
 		c.tunnel.givenToMembers = given
 		c.agent.tellMembers(c.key, func(e *events) { e.needsRepair = true })

@@ -59,7 +59,8 @@ func (g *Gateway) policy() firewall.GatewayPolicy {
 		profile.Peers = peers[name]
 		profile.Targets = g.targets(g.Profiles[name])
 		if secret := g.Profiles[name].Via; secret != "" {
-			profile.Exit = firewall.Exit{Link: via.LinkOf(g.Link, secret), Number: slices.Index(g.Exits, secret) + 1, DNS: g.exits[secret].DNS}
+			number := slices.Index(g.Exits, secret) + 1
+			profile.Exit = firewall.Exit{Link: via.LinkOf(g.Link, secret), Number: number, DNS: g.exits[secret].DNS}
 		}
 		p.Profiles = append(p.Profiles, profile)
 	}

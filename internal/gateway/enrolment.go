@@ -33,15 +33,18 @@ var (
 	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
 	// A node takes this for error 11, and tries its next server without a wait.
 	refusedStandby = &refusal{
-		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source or tunnel now, and so does not serve it",
+		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source or tunnel, so it does not serve it",
 	}
-	refusedProfile       = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
-	refusedSource        = &refusal{"wrong-source", http.StatusForbidden, "this node's address is outside the from of the profile or the cluster"}
+	refusedProfile = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
+	refusedSource  = &refusal{
+		"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from, or the cluster's",
+	}
 	refusedClusterTicket = &refusal{
 		"cluster-ticket", http.StatusForbidden, "this is a cluster's ticket, which is no job's secret: name profile:NAME in its place",
 	}
 	refusedProfileTicket = &refusal{
-		"profile-ticket", http.StatusForbidden, "this is a profile's ticket, and nodeTicket needs one from keybridge-gateway ticket --cluster",
+		"profile-ticket", http.StatusForbidden,
+		"this is a profile's ticket, and nodeTicket needs one from keybridge-gateway ticket --cluster",
 	}
 	refusedRequest = &refusal{
 		"malformed", http.StatusBadRequest, "the request must be POST " + enrol.Path + ", with at most 2 KiB of JSON",

@@ -68,8 +68,8 @@ var (
 	servingGauge = prometheus.NewDesc("keybridge_gateway_serving", "0 while the profile's source is elsewhere.", []string{"profile"}, nil)
 	expiryGauge  = prometheus.NewDesc("keybridge_gateway_ticket_expiry_timestamp_seconds", "When a declared ticket expires, if it does.",
 		[]string{"profile", "ticket"}, nil)
-	staleNameGauge  = prometheus.NewDesc("keybridge_gateway_name_stale", "1 while a destination's name does not resolve.", []string{"name"}, nil)
-	viaGauge        = prometheus.NewDesc("keybridge_gateway_via_up", "1 while a tunnel that this replica holds works.", []string{"via"}, nil)
+	staleNameGauge  = prometheus.NewDesc("keybridge_gateway_name_stale", "1 while a name does not resolve.", []string{"name"}, nil)
+	viaGauge        = prometheus.NewDesc("keybridge_gateway_via_up", "1 while a tunnel of this replica's works.", []string{"via"}, nil)
 	waitingGauge    = prometheus.NewDesc("keybridge_gateway_waiting_nodes", "Nodes that wait to hear of a change.", nil, nil)
 	unloggedCounter = prometheus.NewDesc("keybridge_gateway_unlogged_connections_total",
 		"Connections that logConnections may have missed.", nil, nil)

@@ -204,7 +204,8 @@ func (g *Gateway) reportName(host string, err error) {
 	case problem == "":
 		g.log.Info("a name resolves again", "name", host, "addresses", fmt.Sprint(n.addresses))
 	default:
-		g.log.Warn("a name does not resolve, and keeps its last addresses", "name", host, "why", problem, "addresses", fmt.Sprint(n.addresses))
+		g.log.Warn("a name does not resolve, and keeps its last addresses",
+			"name", host, "why", problem, "addresses", fmt.Sprint(n.addresses))
 	}
 	n.problem = problem
 }

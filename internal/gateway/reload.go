@@ -105,7 +105,8 @@ func (g *Gateway) reload(text []byte) error {
 		return err
 	}
 	if c.Fixed != g.Fixed {
-		return errors.New("the endpoint's port, subnets, identityFile, stateDir, secretsDir, link, metrics and engine change only at a restart")
+		return errors.New(
+			"the endpoint's port, subnets, identityFile, stateDir, secretsDir, link, metrics and engine change only at a restart")
 	}
 	g.Config = c
 	g.version.Revision = newVersion()

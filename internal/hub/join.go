@@ -97,7 +97,8 @@ func (h *hub) takePorts(member state.Membership) error {
 		if !h.HasEnded(other.Key) {
 			return fault.New(fault.Denied,
 				"%s shares this tunnel and has %s=%s already, and a port leads to one member only: "+
-					"leave %[2]s out here, choose other ports, or use another key", h.Dir.Describe(other.Key), setting, other.Settings[setting])
+					"leave %[2]s out here, choose other ports, or use another key",
+				h.Dir.Describe(other.Key), setting, other.Settings[setting])
 		}
 		h.members.All[h.members.Index(other.Key)].Left = time.Now()
 		h.forgetFlows(other)

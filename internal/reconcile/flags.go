@@ -42,7 +42,7 @@ var Flags = map[Flag]Advice{
 		"run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
 	},
 	FlagDead:    {"its tunnel's link or worker is gone", "run keybridgectl sync"},
-	FlagRevoked: {"its secret has been deleted, or as a member of a hub it may no longer read that", "restore it, and run keybridgectl sync"},
+	FlagRevoked: {"its secret has been deleted, or as a hub's member it may no longer read that", "restore it, and run keybridgectl sync"},
 	FlagUnanswered: {
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",

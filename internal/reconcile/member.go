@@ -38,8 +38,10 @@ func (a *Attachment) memberCondition(hubKey state.Key) Condition {
 
 // Flags of a hub's that its members show too, and those that leave its members without a tunnel.
 var (
-	passedFlags = []Flag{FlagDead, FlagRevoked, FlagUnanswered, FlagNotEnrolled, FlagMTUTooLarge, FlagNoMasquerade, FlagNoAgent, FlagKeyReused}
-	fatalFlags  = []Flag{FlagDamaged, FlagGone, FlagNoKillSwitch}
+	passedFlags = []Flag{
+		FlagDead, FlagRevoked, FlagUnanswered, FlagNotEnrolled, FlagMTUTooLarge, FlagNoMasquerade, FlagNoAgent, FlagKeyReused,
+	}
+	fatalFlags = []Flag{FlagDamaged, FlagGone, FlagNoKillSwitch}
 )
 
 // addHubs completes the members' reports from those of their hubs.

@@ -82,8 +82,9 @@ func ProposeMember(hub *spec.Tunnel, member spec.Member, link string, values set
 	protection := cidr.Without(cidr.Without(hub.Spec.Protection, hub.Spec.Retained), bypass)
 	p := &spec.Proposal{
 		Spec: &spec.Spec{
-			Link: link, Member: member, Servers: []spec.Server{server}, Protection: cidr.Either(protection, spec.Protection{Protected: ofHub}),
-			Inbound: values.Inbound, Forward: values.Forward, Status: uint16(values.Status),
+			Link: link, Member: member, Servers: []spec.Server{server},
+			Protection: cidr.Either(protection, spec.Protection{Protected: ofHub}),
+			Inbound:    values.Inbound, Forward: values.Forward, Status: uint16(values.Status),
 		},
 		Server: server.Name, Hosts: spec.Hosts{}, Zones: values.Zones, Waived: waivedBy(values), HubRetains: hub.Spec.Retained,
 	}

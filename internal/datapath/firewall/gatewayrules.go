@@ -91,7 +91,8 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 		nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource-10))
 
 	// This runs before the machine's own, so a name never leads to a port that it publishes for a container.
-	names := r.chain("names", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest-10))
+	names := r.chain("names", nftables.ChainTypeNAT, nftables.ChainHookPrerouting,
+		nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest-10))
 	names.add("not from a peer", notFrom(p.Link), accept)
 
 	// This runs after the replies have got their peers' addresses back.

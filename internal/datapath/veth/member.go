@@ -57,7 +57,8 @@ func (m Member) openHub() (*netns.NS, error) {
 	hub, err := netns.Open(m.HubPath)
 	if err != nil {
 		// This is not passed on, since callers would take it for the member's own namespace.
-		return nil, fmt.Errorf("the namespace of %s is gone or cannot be seen from here: run keybridgectl sync on the node", m.Spec.Member.Hub)
+		return nil, fmt.Errorf("the namespace of %s is gone or cannot be seen from here: run keybridgectl sync on the node",
+			m.Spec.Member.Hub)
 	}
 	return hub, nil
 }

@@ -66,7 +66,8 @@ func ParsePattern(text string) (Pattern, error) {
 
 // Matches leaves the cluster aside for an identity without one.
 func (p Pattern) Matches(i Identity) bool {
-	return (i.Cluster == "" || matchesPart(p.Cluster, i.Cluster)) && matchesPart(p.Namespace, i.Namespace) && matchesPart(p.Workload, i.Workload)
+	isInCluster := i.Cluster == "" || matchesPart(p.Cluster, i.Cluster)
+	return isInCluster && matchesPart(p.Namespace, i.Namespace) && matchesPart(p.Workload, i.Workload)
 }
 
 // matchesPart refuses a part that is unknown, or that may have been cut short on its way here.

@@ -28,7 +28,8 @@ func (c *Config) readNames(o *strictjson.Object) {
 	for _, subnet := range given {
 		isTwice := len(given) == 2 && given[0].Addr().Is4() == given[1].Addr().Is4()
 		if isTwice || !subnet.Addr().IsGlobalUnicast() || subnet.Bits() < 8 || subnet.Addr().BitLen()-subnet.Bits() < 8 {
-			o.Invalid("nameSubnets", "must be a range of at least 256 addresses, such as 100.80.0.0/16, and at most one for each address family")
+			o.Invalid("nameSubnets",
+				"must be a range of at least 256 addresses, such as 100.80.0.0/16, and at most one for each address family")
 			break
 		}
 		c.NameSubnets[FamilyIndex(subnet.Addr())] = subnet

@@ -34,9 +34,11 @@ func (c *Config) checkVia(o *strictjson.Object, p *Profile) {
 	case len(p.Sources) > 0:
 		o.Invalid("via", "stands in the place of source, since the world sees the provider's address: keep one of the two")
 	case len(p.Names) > 0:
-		o.Invalid("via", "cannot have destinations by name, which the gateway would look up in clear: list CIDRs, or leave destinations out")
+		o.Invalid("via",
+			"cannot have destinations by name, which the gateway would look up in clear: list CIDRs, or leave destinations out")
 	case p.RequiresSource && !c.ActiveAddress.IsValid():
-		o.Invalid("via", "needs to know which replica is active: write an IP address in endpoint, or set activeAddress to the one that moves")
+		o.Invalid("via",
+			"needs to know which replica is active: write an IP address in endpoint, or set activeAddress to the one that moves")
 	}
 	if !slices.Contains(c.Exits, p.Via) {
 		c.Exits = append(c.Exits, p.Via)

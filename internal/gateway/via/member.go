@@ -113,10 +113,9 @@ func (m member) connect(hubTunnel *spec.Tunnel, place spec.Member) error {
 		return err
 	}
 	tunnel := &spec.Tunnel{Spec: p.Spec, Choices: spec.Choices{Server: p.Server, MTU: hubTunnel.Choices.MTU}}
-	link := veth.Member{
-		Link:    &wireguard.Link{NS: netns.Own(), Tunnel: tunnel, Owner: "keybridge " + m.key.IfName, Worker: worker.In(m.node.Dir.Path(m.key))},
-		HubPath: m.node.Dir.HubNamespace(place.Hub),
-	}
+	owner := "keybridge " + m.key.IfName
+	ownEnd := &wireguard.Link{NS: netns.Own(), Tunnel: tunnel, Owner: owner, Worker: worker.In(m.node.Dir.Path(m.key))}
+	link := veth.Member{Link: ownEnd, HubPath: m.node.Dir.HubNamespace(place.Hub)}
 	if !link.IsUp() {
 		if err := link.Create(); err != nil {
 			return err

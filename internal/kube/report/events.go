@@ -22,7 +22,8 @@ func (s snapshot) problem() kube.Event {
 	case s.Revoked:
 		return kube.Event{
 			Warning: true, Reason: "TunnelCut",
-			Message: "The tunnel's secret has been deleted, or the pod may no longer read it. Its traffic is stopped until the secret is back.",
+			Message: "The tunnel's secret has been deleted, or the pod may no longer read it. " +
+				"Its traffic is stopped until the secret is back.",
 		}
 	case s.Dead:
 		return kube.Event{
