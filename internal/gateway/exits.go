@@ -59,9 +59,9 @@ func (g *Gateway) wantedExits() (secrets []string) {
 func (g *Gateway) reportExits(statuses map[string]via.Status, last map[string]string) {
 	for secret, s := range statuses {
 		problem := fault.Message(s.Problem)
-		switch {
-		case problem == last[secret]:
-		case problem == "":
+		switch problem {
+		case last[secret]:
+		case "":
 			g.log.Info("a tunnel works again", "via", secret)
 		default:
 			g.log.Warn("a tunnel is down, so its profiles' traffic is dropped", "via", secret, "why", problem)

@@ -199,9 +199,9 @@ func (g *Gateway) reportName(host string, err error) {
 	if err != nil {
 		problem = err.Error()
 	}
-	switch {
-	case problem == n.problem:
-	case problem == "":
+	switch problem {
+	case n.problem:
+	case "":
 		g.log.Info("a name resolves again", "name", host, "addresses", fmt.Sprint(n.addresses))
 	default:
 		g.log.Warn("a name does not resolve, and keeps its last addresses",

@@ -86,8 +86,11 @@ func lacksUplink(dir state.Dir, key state.Key) bool {
 		return false
 	}
 	ns, err := r.NetNS.Open()
+	if err != nil {
+		return true
+	}
 	defer ns.Close()
-	return err != nil || !veth.UplinkOf(key.ContainerID).IsUp(ns, r.Masquerade)
+	return !veth.UplinkOf(key.ContainerID).IsUp(ns, r.Masquerade)
 }
 
 // Collect removes the hubs whose time is over. With a spec, it also removes those without members that hold one of

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/http"
 	"regexp"
-	"strings"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -95,7 +94,7 @@ func enrolmentsWithNames(l *lab.Lab) {
 		}
 		metrics := g.Get("http://127.0.0.1:9764/metrics")
 		require.Len(l, regexp.MustCompile(`name_stale.* 0\n`).FindAllString(metrics, -1), layout.names)
-		require.False(l, strings.Contains(g.Log(), "msg=restored"))
+		require.NotContains(l, g.Log(), "msg=restored")
 		enrolments = append(enrolments, func() { enrol(l.Node) })
 	}
 	for range *rounds {

@@ -44,7 +44,7 @@ func TestTunnelIsAdmittedByItsIdentity(t *testing.T) {
 	lab.RequireCode(t, err, 100, `add "prod/default/stranger" to the admit of the profile "billing"`)
 	for _, profile := range []string{"open", "absent"} {
 		_, otherErr := network.Add(workloadNamed(l, "stranger", "KEYBRIDGE_SECRET=profile:"+profile))
-		assert.EqualError(t, otherErr, strings.ReplaceAll(err.Error(), "billing", profile), "it learns nothing of which profiles exist")
+		require.EqualError(t, otherErr, strings.ReplaceAll(err.Error(), "billing", profile), "it learns nothing of which profiles exist")
 	}
 	_, err = l.Network().Add(l.Workload(asBilling))
 	lab.RequireCode(t, err, 100, "this network has no nodeTicket")
