@@ -241,3 +241,26 @@ func TestNomadJobIsAdmittedByItsName(t *testing.T) {
 	w.AwaitSeenAs(addressOf(w, "api", lab.Inside4), g.Source4)
 	assert.Zero(t, l.InClear())
 }
+
+// Docker's resolver asks from the node, and so would give the container the partner's real address.
+func TestDockerContainerReachesAName(t *testing.T) {
+	e := startDocker(t)
+	l := e.lab
+	startZone(t, l, "api 60 A "+lab.Inside4)
+	g := l.NewTicketGateway(withResolver)
+	g.Config["profiles"] = JSON{"billing": JSON{
+		"source": []string{g.Source4}, "admit": []string{"prod/*/*"}, "destinations": []string{"api.example.com:7"},
+	}}
+	policy := l.NodeTicket(g.ClusterTicket("prod-2027"))
+	policy["environment"] = true
+	e.setPolicy(policy)
+	g.Start()
+	e.run("network create shop")
+	e.run("run -d --name plain --network shop busybox nc -ll -p 80 -e echo neighbour")
+	e.run("run -d --name billing --network shop RUNTIME --env KEYBRIDGE_SECRET=profile:billing --env KEYBRIDGE_DNS=keep busybox sleep 600")
+	assert.Equal(t, g.Source4+" "+lab.Inside4, e.run("exec billing sh -c", "nc -w 5 api.example.com 7 </dev/null"))
+	assert.Equal(t, "neighbour", e.run("exec billing sh -c", "nc -w 5 plain 80 </dev/null"))
+	assert.Contains(t, e.run("exec billing nslookup -type=txt other.example.net"), `"127.0.0.1"`)
+	assert.NotContains(t, e.node.Log(), "api.example.com.\t")
+	e.run("rm -f billing plain")
+}

@@ -266,7 +266,7 @@ func TestGatewayFacesTheInternet(t *testing.T) {
 	}
 	for body, want := range map[string]int{
 		withKey(key.PublicKey()): http.StatusConflict, withKey(grant.PublicKey): http.StatusConflict, victim: http.StatusConflict,
-		withKey(enrol.Key{}): http.StatusBadRequest, "{}": http.StatusBadRequest, victim + strings.Repeat(" ", 1024): http.StatusBadRequest,
+		withKey(enrol.Key{}): http.StatusBadRequest, "{}": http.StatusBadRequest, victim + strings.Repeat(" ", enrol.MaxRequest): http.StatusBadRequest,
 	} {
 		status, _ := g.Request(l.Node, other, body)
 		assert.Equal(t, want, status, body)

@@ -1,6 +1,8 @@
 package integration
 
 import (
+	"fmt"
+	"net/http"
 	"os"
 	"strings"
 	"testing"
@@ -8,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -49,9 +52,14 @@ func TestTunnelIsAdmittedByItsIdentity(t *testing.T) {
 	_, err = l.Network().Add(l.Workload(asBilling))
 	lab.RequireCode(t, err, 100, "this network has no nodeTicket")
 
+	assert.Regexp(t, `billing +prod/default/api-\* .* allowed +0.0.0.0/0`, g.Ctl(0, "explain", "prod/default/api-1", lab.Inside4+":443"))
+	assert.Contains(t, g.Ctl(1, "explain", "prod/default/stranger"), `add "prod/default/stranger" to the admit`)
+	assert.Contains(t, g.Ctl(1, "explain", "prod/default/api-1", "169.254.169.254:80"), "always closed")
+
 	billing["admit"] = []string{"prod/default/api-*"}
 	g.WriteConfig()
-	l.Eventually("the lease has ended", func() bool { return strings.Contains(g.Log(), "its profile no longer admits it") })
+	l.Eventually("the lease has ended", func() bool { return len(g.List().Leases) == 1 })
+	assert.Contains(t, g.Log(), "its profile no longer admits it")
 	l.RequireUnreached(exporter.Host, lab.Call{Addr: lab.Inside4})
 	assert.Equal(t, g.Source4, api.SeenAs(lab.Inside4))
 	assert.Zero(t, l.InClear())
@@ -72,6 +80,15 @@ func TestTicketsServeOnlyTheirPurpose(t *testing.T) {
 	network.MustAdd(workloadNamed(l, "api-2", vpn))
 	_, err = network.Add(workloadNamed(l, "copied", vpn))
 	lab.RequireCode(t, err, 100, `add "*/default/copied"`)
+
+	for ticket, want := range map[string]int{string(clusters): http.StatusOK, own: http.StatusForbidden} {
+		req, _ := http.NewRequest(http.MethodGet, fmt.Sprint("https://", g.Config["endpoint"], enrol.TicketPath), nil)
+		req.Header.Set("Authorization", "Bearer "+lab.TokenOf(t, ticket))
+		reply, err := l.Node.HTTP().Do(req)
+		require.NoError(t, err)
+		require.NoError(t, reply.Body.Close())
+		assert.Equal(t, want, reply.StatusCode, "the check of a node's ticket")
+	}
 
 	_, err = l.Network(l.NodeTicket(own)).Add(workloadNamed(l, "api-3", asBilling))
 	lab.RequireCode(t, err, 100, "this is a profile's ticket")

@@ -222,7 +222,7 @@ func TestGatewayKeepsNamesAsText(t *testing.T) {
 	body, _ := lab.Enrolment(1, JSON{"workload": JSON{"name": "a\nmsg=forged \x1b[2J", "node": strings.Repeat("n", 700)}})
 	status, _ := g.Request(l.Node, lab.TokenOf(t, g.Ticket("open")), body)
 	require.Equal(t, http.StatusOK, status)
-	assert.Regexp(t, `workload="a\?msg=forged \?\[2J" id="" node=n{128}\n`, g.Log())
+	assert.Regexp(t, `workload="a\?msg=forged \?\[2J" id="" node=n{128} identity=`, g.Log())
 	assert.Contains(t, g.Ctl(0, "list"), "a?msg=forged ?[2J")
 }
 

@@ -137,3 +137,18 @@ func TestPatternRefusesWhatIsUnknownOrCutShort(t *testing.T) {
 		assert.False(t, everybody.Matches(Identity{"prod", "billing", workload}), workload)
 	}
 }
+
+func TestViaRefusesWhatWouldLeaveInClear(t *testing.T) {
+	for billing, want := range map[string]string{
+		`"via": "vpn", "source": ["203.0.113.10"]`:    "keep one of the two",
+		`"via": "vpn", "destinations": ["a.example"]`: "would look up in clear",
+		`"via": "../vpn"`:                     "must be a secret's name",
+		`"via": ""`:                           "profiles.billing.via",
+		`"via": "vpn", "requireSource": true`: "set activeAddress",
+	} {
+		_, err := parseWith("", billing)
+		require.ErrorContains(t, err, want, billing)
+	}
+	_, err := parseWith(`"activeAddress": "203.0.113.9",`, `"via": "vpn", "requireSource": true`)
+	assert.NoError(t, err)
+}
