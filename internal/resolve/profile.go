@@ -8,8 +8,10 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/placeholder"
+	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store"
 	"github.com/keybridge-cni/keybridge/internal/resolve/store/file"
+	"github.com/keybridge-cni/keybridge/pkg/wgconf"
 )
 
 // This file is for a workload that names a gateway's profile and has no secret. The node enrols it with its own ticket.
@@ -42,6 +44,25 @@ func (w *Workload) useNodeTicket() error {
 
 // Lookup returns what finds the workload's secret, once that is located.
 func (w *Workload) Lookup() *Lookup { return &w.policy.Lookup }
+
+// ProbeNodeTicket asks the gateway of each of the node's tickets whether it takes that. It makes no lease.
+func (l Lookup) ProbeNodeTicket(ctx context.Context) error {
+	own := l.forProfiles()
+	item, err := own.Store.Fetch(ctx, store.Ref{})
+	if err != nil {
+		return err
+	}
+	files, _, err := findFiles(item, l.Field, nil)
+	for _, f := range files {
+		text, _ := item.Secret.Field(f.name)
+		ticket, problem := wgconf.ParseTicket([]byte(text.Reveal()))
+		if problem == nil {
+			problem = enrol.CheckTicket(ctx, *ticket)
+		}
+		err = errors.Join(err, problem)
+	}
+	return err
+}
 
 // nodeTickets is the store of the node's ticket, or of its folder of them.
 type nodeTickets struct{ *file.Store }

@@ -1,8 +1,6 @@
 package integration
 
 import (
-	"fmt"
-	"net/http"
 	"os"
 	"strings"
 	"testing"
@@ -10,7 +8,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
@@ -81,17 +78,11 @@ func TestTicketsServeOnlyTheirPurpose(t *testing.T) {
 	_, err = network.Add(workloadNamed(l, "copied", vpn))
 	lab.RequireCode(t, err, 100, `add "*/default/copied"`)
 
-	for ticket, want := range map[string]int{string(clusters): http.StatusOK, own: http.StatusForbidden} {
-		req, _ := http.NewRequest(http.MethodGet, fmt.Sprint("https://", g.Config["endpoint"], enrol.TicketPath), nil)
-		req.Header.Set("Authorization", "Bearer "+lab.TokenOf(t, ticket))
-		reply, err := l.Node.HTTP().Do(req)
-		require.NoError(t, err)
-		require.NoError(t, reply.Body.Close())
-		assert.Equal(t, want, reply.StatusCode, "the check of a node's ticket")
-	}
-
+	doctor := func() string { return l.Ctl(lab.AnyCode, "doctor", l.WriteFile("lab.conflist", string(network.Bytes))) }
+	assert.Regexp(t, `ok .*accepts the node's ticket`, doctor())
 	_, err = l.Network(l.NodeTicket(own)).Add(workloadNamed(l, "api-3", asBilling))
 	lab.RequireCode(t, err, 100, "this is a profile's ticket")
+	assert.Regexp(t, `FAIL .*this is a profile's ticket`, doctor())
 	_, err = l.Network(l.NodeTicket(l.Gateway.NewClient().File())).Add(workloadNamed(l, "api-3", asBilling))
 	require.ErrorContains(t, err, "nodeTicket is not a ticket")
 }

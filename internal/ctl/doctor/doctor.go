@@ -206,6 +206,9 @@ func (d *doctor) servers(ctx context.Context, n *conflist.Network) {
 	for _, gateway := range c.Gateways {
 		d.check("gateway", gateway.String()+" accepts connections", reachGateway(ctx, gateway))
 	}
+	if c.NodeTicket != "" {
+		d.check("gateway", "it accepts the node's ticket", c.ProbeNodeTicket(ctx))
+	}
 	// A network on which no workload can have a secret needs no store.
 	_, jobMay := c.Allow[settings.Secret]
 	runtimeMay := n.Plugins[n.Index].Network.Capabilities[settings.ObjectKey]
