@@ -109,6 +109,7 @@ func TestSchemasKnowEveryKey(t *testing.T) {
 	gateway := read(l.Shipped(gatewayChart + "/values.schema.json")).Properties["config"]
 	gateway.Properties["stateDir"] = nil // The chart sets these.
 	gateway.Properties["metrics"] = nil
+	gateway.Properties["secretsDir"] = nil
 	profile := read(string(gateway.Properties["profiles"].AdditionalProperties))
 	for text, s := range map[string]*schema{`{?}`: gateway, `{"profiles":{"a":{?}}}`: profile} {
 		_, err := gatewayconfig.Load(l.WriteFile("gateway.json", strings.Replace(text, "?", `"unheard-of-key":1`, 1)))

@@ -263,4 +263,5 @@ func TestDockerContainerReachesAName(t *testing.T) {
 	assert.Contains(t, e.run("exec billing nslookup -type=txt other.example.net"), `"127.0.0.1"`)
 	assert.NotContains(t, e.node.Log(), "api.example.com.\t")
 	e.run("rm -f billing plain")
+	e.requireClean()
 }

@@ -119,7 +119,7 @@ func (d *deployed) membersKeepTheirOwnRights(t *testing.T, v *vault, client *lab
 
 	// The hub has been made under the identity that now loses its right.
 	setGuests("")
-	assert.Nil(t, member("late", "stranger"), "it has joined a hub whose secret it may not read")
+	assert.Nil(t, member("latecomer", "stranger"), "it has joined a hub whose secret it may not read")
 	client.Rekey()
 	v.put("secret/keybridge/team/default/vpn", client)
 	assert.Regexp(t, `(?s)private key.*cut the tunnel`, d.sync())
