@@ -67,10 +67,16 @@ func (c *realCluster) installGateway() {
 	c.inCheckout("keybridge-gateway ticket --config gateway.json --identity gateway.identity --declare team-2027 team >team.conf")
 	c.follows("kubernetes-gateway.md", "helm upgrade --install keybridge-gateway")
 	c.await("labeled", "label", "node", "node-2", "keybridge/gateway=true")
-	c.await("Entering MASTER STATE", "logs", "-n", system, "-l", gatewayPods, "-c", "keepalived", "--tail=-1")
+	c.awaitReplicasLog("keepalived", "Entering MASTER STATE")
 	c.kubectl.do("label", "node", nodeName, "keybridge/gateway=true")
 	c.rolledOut(system, "deployment/keybridge-gateway")
 	c.await("^1$", "get", "-n", system, "poddisruptionbudget/keybridge-gateway", "-o", "jsonpath={.status.disruptionsAllowed}")
+}
+
+// awaitReplicasLog passes over a pod that has no log. The kubelet refuses one that comes before it has seen its node's new label.
+func (c *realCluster) awaitReplicasLog(container, pattern string) {
+	c.t.Helper()
+	c.await(pattern, "logs", "-n", system, "-l", gatewayPods, "-c", container, "--tail=-1", "--ignore-errors")
 }
 
 // giveNodesTheTicket overrules what earlier steps have changed by hand.
@@ -104,7 +110,7 @@ func (c *realCluster) profiles() {
 	for _, pod := range c.billingPods() {
 		c.seenByPartner(pod)
 		line := "msg=connection .*name=" + partnerName + " .*" + strings.TrimPrefix(pod, "pod/") + " .*identity=prod/default/billing"
-		c.await(line, "logs", "-n", system, "-l", gatewayPods, "-c", "gateway", "--tail=-1")
+		c.awaitReplicasLog("gateway", line)
 	}
 	c.await(`10\.96\.0\.1\b`, "exec", "deployment/billing", "--", "nslookup", "-type=a", "kubernetes.default.svc.cluster.local")
 	c.seenAs("torrents", c.provider.Addr4)

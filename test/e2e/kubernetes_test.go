@@ -422,7 +422,8 @@ func (d *deployed) vault(t *testing.T) {
 func (d *deployed) outages(t *testing.T) {
 	l := d.lab
 	running := d.start(d.create(newPod("team", "running", "keybridge/secret", "vpn")), false)
-	late := d.create(newPod("team", "late", "keybridge/secret", "vpn"))
+	d.putSecret("late", l.Gateway.NewClient())
+	late := d.create(newPod("team", "late", "keybridge/secret", "late"))
 	// As after a reboot, before the main CNI is back.
 	require.NoError(t, os.Rename(l.Path("net.d", "10-main.conflist"), l.Path("main.conflist")))
 	l.Eventually("the installer has noticed", func() bool { return strings.Contains(l.Node.Get("http://127.0.0.1:9763/readyz"), "Unavailable") })

@@ -67,6 +67,10 @@ func (c *realCluster) thirtyPods() {
 		node := lab.Encode(JSON{"spec": JSON{"nodeName": fmt.Sprint("node-", 1+i%2)}})
 		c.kubectl.do("run", fmt.Sprint("torrents-", i), "--image=busybox", "--image-pull-policy=Never",
 			"--annotations=keybridge/secret=profile:torrents", "--overrides="+node)
+		// An emulated node that gets them all at once misses every deadline.
+		if i > 0 {
+			c.kubectl.do("wait", "--for=condition=Ready", "--timeout="+patience.String(), fmt.Sprint("pod/torrents-", i-1))
+		}
 	}
 	for i := range count {
 		c.seenAs(fmt.Sprint("torrents-", i), c.provider.Addr4)
