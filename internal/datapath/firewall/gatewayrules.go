@@ -177,7 +177,10 @@ func (r *ruleset) admitProfile(c gatewayChains, generation string, p Profile, li
 		return
 	}
 	// One rule sets both, so a packet that meets the table while it is flushed cannot be routed without its exit.
-	mark := setMarkBits(datapath.GatewayMark|datapath.ExitBits, uint32(datapath.GatewayMark|p.Exit.Number))
+	mark := setMark(datapath.GatewayMark)
+	if p.Exit.Link != "" {
+		mark = setMarkBits(datapath.GatewayMark|datapath.ExitBits, uint32(datapath.GatewayMark|p.Exit.Number))
+	}
 	c.marks.add(f.tag(p.Name+" may be routed"), from(link), member, mark)
 	if p.Exit.Link != "" {
 		confineToExit(c, p, f, append(from(link), member...))
