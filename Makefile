@@ -15,6 +15,10 @@ COMMANDS := keybridgectl keybridge-runc keybridge-gateway
 # podman looks for hooks only here, whatever the prefix.
 HOOK     := /usr/share/containers/oci/hooks.d/keybridge.json
 
+# A chart can read only its own folder.
+MONITORING  := deploy/prometheus/alerts.yaml deploy/grafana/keybridge.json
+CHART_FILES := deploy/helm/keybridge/files deploy/helm/keybridge-gateway/files
+
 BIN   := bin
 BUILD := $(CURDIR)/.build
 NFPM  := $(BUILD)/nfpm
@@ -149,15 +153,17 @@ lint:
 	go vet -tags e2e,vm,peers ./...
 	@# The cache holds absolute paths, so another checkout's would hide this one's nolint comments.
 	GOLANGCI_LINT_CACHE=$(BUILD)/lint PATH="$(BUILD)/e2e/bin:$$PATH" golangci-lint run --build-tags e2e,vm,peers ./...
-	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool check rules deploy/prometheus/alerts.yaml
+	PATH="$(BUILD)/e2e/debian/usr/bin:$$PATH" promtool test rules deploy/prometheus/alerts_test.yaml
+	for copy in $(CHART_FILES); do for file in $(MONITORING); do cmp $$file $$copy/$${file##*/} || exit; done; done
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge
 	PATH="$(BUILD)/e2e/bin:$$PATH" helm lint --quiet --kube-version 1.30.0 deploy/helm/keybridge-gateway \
 		-f deploy/kubernetes/examples/gateway-values.yaml --set-json "config=$$(cat deploy/gateway/replicas.json)"
 	mkdir -p $(BUILD)/manifests && scripts/render-manifests.sh $(BUILD)/manifests
 	diff -r -x kustomization.yaml $(BUILD)/manifests deploy/kubernetes/base
 
-## manifests: render the kustomize base from the Helm chart
+## manifests: render the kustomize base from the Helm chart, and give the charts their copies of the alerts and the dashboard
 manifests:
+	for copy in $(CHART_FILES); do install -D -m 644 -t $$copy $(MONITORING); done
 	scripts/render-manifests.sh deploy/kubernetes/base
 
 ## install: onto this node, or below DESTDIR
@@ -170,6 +176,7 @@ install: node
 	install -D -m 644 -t "$(DESTDIR)/etc/containers/containers.conf.d" deploy/podman/50-keybridge.conf
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/apparmor/keybridgectl
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/monitoring" $(MONITORING) deploy/prometheus/prometheus.yaml
 	ln -sfn ../../bin/keybridge-runc "$(DESTDIR)$(PREFIX)/share/keybridge/annotation-needs-the-runtime-keybridge-runc"
 	sed 's|/usr/share/|$(PREFIX)/share/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"

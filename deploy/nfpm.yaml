@@ -21,6 +21,9 @@ contents:
   - {src: deploy/podman/web.container, dst: /usr/share/keybridge/examples/web.container, file_info: {mode: 0644}}
   - {src: deploy/compose/*, dst: /usr/share/keybridge/examples/, file_info: {mode: 0644}}
   - {src: deploy/apparmor/keybridgectl, dst: /usr/share/keybridge/examples/keybridgectl, file_info: {mode: 0644}}
+  - {src: deploy/prometheus/alerts.yaml, dst: /usr/share/keybridge/monitoring/alerts.yaml, file_info: {mode: 0644}}
+  - {src: deploy/prometheus/prometheus.yaml, dst: /usr/share/keybridge/monitoring/prometheus.yaml, file_info: {mode: 0644}}
+  - {src: deploy/grafana/keybridge.json, dst: /usr/share/keybridge/monitoring/keybridge.json, file_info: {mode: 0644}}
   - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}
 
 scripts:

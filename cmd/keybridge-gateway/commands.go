@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -40,33 +41,10 @@ func printSecret(text string, err error) error {
 	return err
 }
 
-func (c *cli) identity() *cobra.Command {
-	return &cobra.Command{
-		Use: "identity", Short: "Print the gateway's identity, which its replicas share", Args: cobra.NoArgs,
-		Long: "Print the identity in the gateway's stateDir, or a new one if there is none. " +
-			"It is a secret, and all tickets are void without it.",
-		Example: "  keybridge-gateway identity >gateway.identity",
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			loaded, err := config.Load(c.config)
-			if errors.Is(err, fs.ErrNotExist) && !cmd.Flags().Changed("config") {
-				loaded, err = &config.Config{Fixed: config.Fixed{StateDir: config.DefaultStateDir}}, nil
-			}
-			if err != nil {
-				return err
-			}
-			text, isNew, err := gateway.Identity(loaded)
-			if isNew {
-				fmt.Fprintf(os.Stderr, "keybridge-gateway: this is a new identity, since %s has none\n", loaded.StateDir)
-			}
-			return printSecret(text, err)
-		},
-	}
-}
-
 func (c *cli) validate() *cobra.Command {
 	return &cobra.Command{
 		Use: "validate", Short: "Check the configuration, and its identity where that is at hand", Args: cobra.NoArgs,
-		Example: "  keybridge-gateway validate --config gateway.json",
+		Example: "  keybridge-gateway validate --config gateway.json\n  keybridge-gateway validate --config values.yaml",
 		RunE: func(*cobra.Command, []string) error {
 			loaded, err := config.Load(c.config)
 			if err != nil {
@@ -76,11 +54,10 @@ func (c *cli) validate() *cobra.Command {
 				fmt.Println("warning:", warning)
 			}
 			if loaded.IdentityFile != "" {
-				err = gateway.CheckIdentity(loaded.IdentityFile)
+				err = gateway.CheckIdentity(loaded)
 			}
-			if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {
-				fmt.Println("warning: identityFile cannot be read here, and is not checked")
-			} else if err != nil {
+			// Away from the gateway there is no identity to check.
+			if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) {
 				return err
 			}
 			fmt.Println("valid")
@@ -127,8 +104,20 @@ func (c *cli) list() *cobra.Command {
 				w := l.Workload
 				leases.Add(output.Commas(l.Addresses), l.Profile, l.Ticket, l.From.String(), silent.String(), w.Namespace, w.Name, w.Node)
 			}
+			defer explainListing(listing)
 			return output.Tables(tickets, leases)
 		},
+	}
+}
+
+// explainListing says why a listing may not show the leases that are in use.
+func explainListing(listing gateway.Listing) {
+	if !listing.IsRunning {
+		fmt.Fprintln(os.Stderr, "\nThe gateway is not running here. These are the leases that it had when it stopped.")
+	}
+	if len(listing.Standby) > 0 {
+		fmt.Fprintf(os.Stderr, "\nThis replica stands by for %s. Run list on the active replica to see the leases that are in use.\n",
+			strings.Join(listing.Standby, ", "))
 	}
 }
 
@@ -185,7 +174,7 @@ func ticketID(name string) (string, error) {
 
 func (c *cli) down() *cobra.Command {
 	return &cobra.Command{
-		Use: "down", Short: "Remove the link, the routing rules and the table that a stopped gateway has left", Args: cobra.NoArgs,
+		Use: "down", Short: "Undo all that a stopped gateway has changed on its machine", Args: cobra.NoArgs,
 		Example: "  systemctl stop keybridge-gateway && keybridge-gateway down",
 		RunE:    func(*cobra.Command, []string) error { _, err := call[string](c, "Down", ""); return err },
 	}

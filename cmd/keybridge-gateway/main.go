@@ -41,7 +41,7 @@ func main() {
 			return daemon.ForbidDumps()
 		},
 	}
-	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration")
+	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration, or the values of its chart in YAML")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list, explain and the log")
 	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.explain(), c.backup(), c.down())
 
@@ -76,6 +76,6 @@ func (c *cli) serve() *cobra.Command {
 			return server.Run(ctx)
 		},
 	}
-	cmd.Flags().BoolVar(&downAtExit, "down-at-exit", false, "after SIGTERM, remove the link, the routing rules and the table, as down does")
+	cmd.Flags().BoolVar(&downAtExit, "down-at-exit", false, "after SIGTERM, undo all changes to the machine, as down does")
 	return cmd
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -17,7 +16,7 @@ func (c *cli) ticket() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "ticket [--declare NAME] {PROFILE | --cluster CLUSTER}", Short: "Print a new ticket",
 		Long: "Print a new ticket. It is a secret, and cannot be printed again: store it wherever a WireGuard file can be.\n\n" +
-			"With --declare, its hash goes into the configuration, where every replica finds it. That needs no running gateway.",
+			"With --declare, its hash goes into the configuration, where every replica finds it. That needs neither a gateway nor its identity.",
 		Example: "  keybridge-gateway ticket --declare billing-2027 --expires 2028-01-01 billing >vpn.conf\n" +
 			"  keybridge-gateway ticket --declare prod-2027 --cluster prod >node.conf\n" +
 			"  keybridge-gateway ticket billing >vpn.conf",
@@ -25,7 +24,7 @@ func (c *cli) ticket() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&declared.Name, "declare", "", "add the ticket to the configuration, under this `name`")
 	expires := flags.String("expires", "", "the `day` or time at which a declared ticket ends")
-	identity := flags.String("identity", "", "a copy of the identity's `file`, in the place of identityFile")
+	identity := flags.String("identity", "", "a copy of the identity's `file`, for a configuration without a fingerprint")
 	cluster := flags.String("cluster", "", "print the ticket of this `cluster`'s nodes, for their nodeTicket")
 	declareStored := flags.Bool("declare-stored", false, "print none, and move the stored tickets into the configuration")
 	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
@@ -51,9 +50,8 @@ func (c *cli) ticket() *cobra.Command {
 		case *declareStored:
 			return c.declareStored(loaded)
 		case flags.Changed("declare"):
-			loaded.IdentityFile = cmp.Or(*identity, loaded.IdentityFile)
 			owner := config.Owner{Profile: append(args, "")[0], Cluster: *cluster}
-			return printSecret(gateway.Declare(c.config, loaded, owner, declared))
+			return printSecret(gateway.Declare(c.config, loaded, *identity, owner, declared))
 		}
 		return printSecret(gateway.RunCommand[string](loaded, "Ticket", args[0]))
 	}

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -38,6 +40,10 @@ type controller struct {
 	isGone bool
 	// tunnel is nil while the attachment has none that could be watched.
 	tunnel *tunnel
+	// lastPath and lastAddresses outlast the tunnel of a hub whose namespace is made anew.
+	lastPath      spec.Path
+	lastAddresses []netip.Prefix
+	disruption    disruption
 
 	// isSuspect is set when the next sync must do all its work, even if the secret has not changed.
 	isSuspect bool
@@ -162,6 +168,9 @@ func (c *controller) handleEvents(e *events) {
 	if e.hubChanged {
 		c.followHub()
 	}
+	if e.isDisrupted {
+		c.disrupt(e.disruption)
+	}
 	if e.packetPassed {
 		c.tunnel.isWoken = true
 		c.schedule(taskWatch, 0)
@@ -232,6 +241,8 @@ func (c *controller) firstStep(ctx context.Context, t task) (work, error) {
 		return c.keepPort(), nil
 	case taskPortHook:
 		return c.runPortHook(), nil
+	case taskConnections:
+		return c.checkConnections(), nil
 	default:
 		return c.serveStatus(), nil
 	}

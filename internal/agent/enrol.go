@@ -66,6 +66,9 @@ func (c *controller) enrol() work {
 				p.takenOver = time.Time{}
 				c.cancel(taskEnrol)
 			}
+			if err == nil {
+				c.disrupt(disruption{}) // The replica may know none of the tunnel's connections.
+			}
 			t.needsSnapshot = true // The handshake may be lost.
 			c.schedule(taskWatch, shortestEpochPause)
 			return nil, err

@@ -164,8 +164,6 @@ func (a *Agent) followRevision(ctx context.Context, at wgconf.Endpoint, w *gatew
 		switch {
 		case err != nil:
 			continue
-		case version.Revision == "":
-			sleep(ctx, epochInterval) // This gateway does not tell.
 		case known == enrol.Version{} || version == known:
 		case version.Epoch != known.Epoch:
 			w.ask.raise() // The enrolments that follow a takeover bring the new configuration too.

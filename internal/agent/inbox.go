@@ -23,6 +23,9 @@ type events struct {
 	secret *store.Stamp
 	// takeovers names the gateways at which another replica answers, and revisions those that have another configuration.
 	takeovers, revisions []wgconf.Endpoint
+	// isDisrupted is for a member, whose hub has had that disruption.
+	isDisrupted bool
+	disruption  disruption
 	// resync, unless it is nil, waits for the outcome of a sync. It has room for that.
 	resync chan<- Outcome
 }

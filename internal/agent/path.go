@@ -60,6 +60,7 @@ func (c *controller) enterPath(ctx context.Context, r *state.Record) {
 	c.leavePath()
 	c.tunnel.path = p
 	c.tunnel.health.Reset()
+	c.followPath(r.Tunnel())
 }
 
 func (c *controller) leavePath() {

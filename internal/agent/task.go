@@ -26,6 +26,7 @@ const (
 	taskPort
 	taskPortHook
 	taskStatus
+	taskConnections
 	// These belong to the node, and not to a controller.
 	taskScan
 	taskNode
@@ -33,7 +34,7 @@ const (
 
 // String returns the task's name in the log and the metrics.
 func (t task) String() string {
-	return [...]string{"watch", "repair", "sync", "enrol", "probe", "mtu", "port", "tell", "status", "scan", "node"}[t]
+	return [...]string{"watch", "repair", "sync", "enrol", "probe", "mtu", "port", "tell", "status", "connections", "scan", "node"}[t]
 }
 
 func (t task) belongsToPath() bool { return t >= taskEnrol }

@@ -25,8 +25,10 @@ const (
 	ForwardedMark = Mark + 1
 	// GatewayMark is the bit without which a gateway routes nothing from its link.
 	GatewayMark = 0x40
-	// ExitBits of that mark say through which tunnel a gateway's packet is to leave, or are zero.
-	ExitBits = 0x3f
+	// RouteBits of that mark say by which tunnel or which of the machine's rules a gateway's packet is to leave, or are zero.
+	RouteBits = 0x3f
+	// GatewayLabel starts the alias of a gateway's link.
+	GatewayLabel = "keybridge gateway "
 	// ExitPrefix starts the names of a gateway's links to those tunnels.
 	ExitPrefix = "kbv"
 	// ForwarderPort is where the forwarder listens on loopback. RFC 4727 sets it aside for experiments.
@@ -58,6 +60,7 @@ const (
 	PartAddresses    Part = "addresses"
 	PartRoutes       Part = "routes"
 	PartRules        Part = "rules"
+	PartForwarding   Part = "forwarding"
 	PartForwarder    Part = "forwarder"
 	PartSocket       Part = "socket"
 	PartKey          Part = "private key"

@@ -26,9 +26,15 @@ var protocolNames = map[uint8]string{
 	unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_ICMPV6: "icmp",
 }
 
+func protocolName(number uint8) string { return cmp.Or(protocolNames[number], fmt.Sprint(number)) }
+
+// countsConnections is true of a profile that may have a partner, who can drop its address.
+func countsConnections(p config.Profile) bool { return p.ListsDestinations || len(p.Sources) > 0 }
+
 // watchConnections subscribes only once a profile needs it, since the kernel then reports every connection on the machine.
 func (g *Gateway) watchConnections(ctx context.Context) error {
-	if g.connections != nil || !g.hasProfile(func(p config.Profile) bool { return p.LogsConnections || p.ListsDestinations }) {
+	isNeeded := g.logsConnections() || g.hasProfile(countsConnections)
+	if g.connections != nil || !isNeeded {
 		return nil
 	}
 	// The library's own listener shows neither an event's sender nor the events that the kernel has dropped.
@@ -73,7 +79,7 @@ func (g *Gateway) noteConnection(m netlink.Message) {
 		}
 		return
 	}
-	protocol := cmp.Or(protocolNames[out.Proto.Protocol], fmt.Sprint(out.Proto.Protocol))
+	protocol := protocolName(out.Proto.Protocol)
 	target := targetOf(p, destinationOf(out), protocol)
 	g.countConnection(p, target, isNew)
 	if !isNew || !p.LogsConnections {
@@ -116,7 +122,7 @@ func targetOf(p config.Profile, to netip.AddrPort, protocol string) config.Desti
 // countConnection takes one that is new, or one that has ended without an answer. Only TCP says whether an answer was due.
 func (g *Gateway) countConnection(p config.Profile, target config.Destination, isNew bool) {
 	entry, isListed := p.EntryFor(target)
-	if !isListed || !p.ListsDestinations || target.Ports.Protocol != "tcp" {
+	if !isListed || !countsConnections(p) || target.Ports.Protocol != "tcp" {
 		return
 	}
 	// Both series begin together, so that an alert sees the first failure as an increase.
@@ -130,7 +136,7 @@ func (g *Gateway) countConnection(p config.Profile, target config.Destination, i
 
 // unlogged counts the connections that may be missing from the log. That includes all on the machine that came too fast to be read.
 func (g *Gateway) unlogged() uint32 {
-	if g.connections == nil || !g.hasProfile(func(p config.Profile) bool { return p.LogsConnections }) {
+	if g.connections == nil || !g.logsConnections() {
 		return 0
 	}
 	var counts [unix.SK_MEMINFO_VARS]uint32

@@ -23,6 +23,10 @@ type Commands struct{ g *Gateway }
 type Listing struct {
 	Tickets []TicketInfo `json:"tickets"`
 	Leases  []LeaseInfo  `json:"leases"`
+	// IsRunning is false if the listing comes from the database of a stopped gateway.
+	IsRunning bool `json:"running"`
+	// Standby has the profiles that another replica serves, if any does.
+	Standby []string `json:"standby"`
 }
 
 // TicketInfo describes a ticket.
@@ -71,8 +75,8 @@ func (c Commands) Ticket(profile string, text *string) error {
 	}
 	g.publishAdmission()
 	g.log.Info("issued a ticket", "ticket", enrol.TicketID(token), "profile", profile)
-	*text, err = g.db.identity.ticketText(g.Config, token, config.Owner{Profile: profile})
-	return err
+	*text = ticketText(g.Endpoint, g.db.identity.fingerprint(), token, config.Owner{Profile: profile})
+	return nil
 }
 
 // Identity gives the text of the identity in the database. It takes no argument.
@@ -112,7 +116,8 @@ func (c Commands) List(_ string, out *Listing) error {
 	c.g.mu.Lock()
 	defer c.g.mu.Unlock()
 	counts := map[string]int{}
-	*out = Listing{[]TicketInfo{}, []LeaseInfo{}}
+	*out = Listing{[]TicketInfo{}, []LeaseInfo{}, c.g.serving, []string{}}
+	out.Standby = append(out.Standby, slices.Sorted(maps.Keys(c.g.unserved))...)
 	for _, l := range c.g.leases {
 		counts[l.Ticket]++
 		out.Leases = append(out.Leases, LeaseInfo{
@@ -160,7 +165,7 @@ func (g *Gateway) revoke(id string) error {
 	return err
 }
 
-// Down removes the link, the routing rules and the table that a gateway has left. It takes no argument.
+// Down undoes all that a gateway has changed on its machine. It takes no argument.
 func (c Commands) Down(_ string, _ *string) error {
 	if c.g.serving {
 		return errors.New("the gateway is running, and would restore them: stop it first")

@@ -55,9 +55,7 @@ func TestFormat1Opens(t *testing.T) {
 	require.NoError(t, err)
 	defer r.db.Close()
 
-	certificate, err := r.db.identity.certificate()
-	require.NoError(t, err)
-	assert.Equal(t, "FYMwckOoQoXKEQ2qSqr1achNp+/o3tVd16/zTLXAlKM=", enrol.Fingerprint(certificate.Leaf))
+	assert.Equal(t, "FYMwckOoQoXKEQ2qSqr1achNp+/o3tVd16/zTLXAlKM=", r.db.identity.fingerprint())
 	ticket := find(r.tickets, secret.NewValue("dG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG9rZW4tdG8="))
 	require.NotNil(t, ticket)
 	c, err := r.lease(ticket, "billing", enrol.Request{Lease: strings.Repeat("ab", 32), PublicKey: enrol.Key{2}}, netip.Addr{})

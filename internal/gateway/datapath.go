@@ -30,7 +30,7 @@ import (
 func (g *Gateway) describeDevice(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)
 	g.publicKey = enrol.Key(key.PublicKey())
-	g.device = wireguard.NewGateway(g.Link, "keybridge gateway "+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
+	g.device = wireguard.NewGateway(g.Link, datapath.GatewayLabel+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
 		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port,
 		Addresses: g.Addresses(config.OwnSlot),
 	})
@@ -41,11 +41,41 @@ func (g *Gateway) carries(l *lease) bool {
 	return !g.suspended[l.Ticket] && !g.unserved[l.Profile] && g.misfit(l) == ""
 }
 
-func (g *Gateway) fence() routing.Fence {
-	return routing.Fence{
+// findFence looks at the machine's links and routing rules, and reports whether the table has to change with them.
+func (g *Gateway) findFence() (hasChanged bool, err error) {
+	f := routing.Fence{
 		Link: g.Link, Subnets: slices.DeleteFunc(slices.Clone(g.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() }),
 		Exits: g.exitLinks(),
 	}
+	f.Guarded, err = f.GuardedLinks()
+	if err != nil {
+		return false, err
+	}
+	sourceRules, err := routing.ListSourceRules()
+	if err != nil {
+		return false, err
+	}
+	marks := map[string]int{}
+	for _, name := range slices.Sorted(maps.Keys(g.Profiles)) {
+		p := g.Profiles[name]
+		rules := sourceRules.For(p.Sources)
+		switch {
+		case p.Via != "":
+			marks[name] = slices.Index(g.Exits, p.Via) + 1
+		case len(rules) > 0:
+			if !slices.ContainsFunc(f.Sources, rules.Equal) {
+				f.Sources = append(f.Sources, rules)
+			}
+			marks[name] = f.SourceMark(slices.IndexFunc(f.Sources, rules.Equal))
+		}
+	}
+	if len(f.Exits)+len(f.Sources) > datapath.RouteBits {
+		return false, fmt.Errorf("the profiles leave by more than %d different tunnels and routing tables, which is the limit", datapath.RouteBits)
+	}
+	hasChanged = !maps.Equal(marks, g.routeMarks) || !slices.EqualFunc(f.Guarded[:], g.fence.Guarded[:], slices.Equal)
+	g.fence = f
+	g.routeMarks = marks
+	return hasChanged, nil
 }
 
 func (g *Gateway) policy() firewall.GatewayPolicy {
@@ -53,14 +83,14 @@ func (g *Gateway) policy() firewall.GatewayPolicy {
 	for _, l := range g.pick(g.carries) {
 		peers[l.Profile] = append(peers[l.Profile], g.Addrs(l.Slot)...)
 	}
-	p := firewall.GatewayPolicy{Link: g.Link, Addresses: g.Addresses(config.OwnSlot), DNS: g.DNS}
+	p := firewall.GatewayPolicy{Link: g.Link, Addresses: g.Addresses(config.OwnSlot), DNS: g.DNS, Guarded: g.fence.Guarded, Port: g.Port}
 	for _, name := range slices.Sorted(maps.Keys(g.Profiles)) {
 		profile := g.Profiles[name].Profile
 		profile.Peers = peers[name]
 		profile.Targets = g.targets(g.Profiles[name])
+		profile.RouteMark = g.routeMarks[name]
 		if secret := g.Profiles[name].Via; secret != "" {
-			number := slices.Index(g.Exits, secret) + 1
-			profile.Exit = firewall.Exit{Link: via.LinkOf(g.Link, secret), Number: number, DNS: g.exits[secret].DNS}
+			profile.Exit = firewall.Exit{Link: via.LinkOf(g.Link, secret), DNS: g.exits[secret].DNS}
 		}
 		p.Profiles = append(p.Profiles, profile)
 	}
@@ -124,10 +154,15 @@ func (g *Gateway) admit(changes []change) error {
 // restore brings back whatever is missing, and returns what that was. Unless thorough is set, it takes
 // the peers to be right while the link and the rules are.
 func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
-	thorough = thorough || g.broken != nil
 	defer func() { g.broken = err }()
-	const partTable, partForwarding datapath.Part = "table", "forwarding"
+	hasChanged, err := g.findFence()
+	if err != nil {
+		return nil, err
+	}
+	thorough = thorough || hasChanged || g.broken != nil
+	const partTable datapath.Part = "table"
 	if !g.table.HasRules() || thorough && !g.table.Has(g.policy()) {
+		g.noteBlocked() // The new table starts without them.
 		if err := g.table.Install(g.policy()); err != nil {
 			return nil, err
 		}
@@ -138,20 +173,10 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	if err != nil {
 		return parts, err
 	}
-	differences, err := g.fence().Compare()
-	if err == nil {
-		some, err = datapath.Apply(differences)
-		parts = append(parts, some...)
-	}
+	some, err = datapath.Converge(g.fence.Compare)
+	parts = append(parts, some...)
 	if err != nil {
-		return parts, err
-	}
-	turnedOn, err := enableForwarding(g.Subnets)
-	if err != nil {
-		return parts, err
-	}
-	if turnedOn {
-		parts = append(parts, partForwarding)
+		return parts, fmt.Errorf("cannot set the routing rules and IP forwarding: %w", err)
 	}
 	if !thorough && len(parts) == 0 {
 		return nil, nil
@@ -247,10 +272,6 @@ func (g *Gateway) removeDatapath() error {
 	if err := g.device.Remove(); err != nil {
 		return err
 	}
-	differences, err := routing.Fence{Link: g.Link}.Compare()
-	if err == nil {
-		_, err = datapath.Apply(differences)
-	}
 	_, tunnelsErr := g.tunnels.Hold(context.Background(), nil)
-	return errors.Join(err, tunnelsErr, g.table.Remove())
+	return errors.Join(tunnelsErr, routing.RemoveFence(g.Link), g.table.Remove(), g.refuseGaps())
 }

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 
@@ -11,8 +12,9 @@ import (
 // This file puts tickets into the configuration's file, where every replica finds them.
 
 // Declare adds a new ticket to the file at path, and returns its text. t gives its name and its expiry.
-func Declare(path string, c *config.Config, owner config.Owner, t config.Ticket) (string, error) {
-	identity, err := identityOf(c)
+// identityCopy names a file with the identity, and may be empty.
+func Declare(path string, c *config.Config, identityCopy string, owner config.Owner, t config.Ticket) (string, error) {
+	fingerprint, err := fingerprintOf(c, identityCopy)
 	if err != nil {
 		return "", err
 	}
@@ -21,22 +23,31 @@ func Declare(path string, c *config.Config, owner config.Owner, t config.Ticket)
 	if err := config.Declare(path, map[config.Owner][]config.Ticket{owner: {t}}); err != nil {
 		return "", err
 	}
-	return identity.ticketText(c, token, owner)
+	return ticketText(c.Endpoint, fingerprint, token, owner), nil
 }
 
-func identityOf(c *config.Config) (identity1, error) {
-	if c.IdentityFile != "" {
-		i, err := readIdentity(c.IdentityFile)
+// fingerprintOf needs no private key if the configuration has the fingerprint.
+func fingerprintOf(c *config.Config, identityCopy string) (string, error) {
+	path := cmp.Or(identityCopy, c.IdentityFile)
+	switch {
+	case c.Fingerprint != "" && identityCopy == "":
+		return c.Fingerprint, nil
+	case path != "":
+		i, err := readIdentity(path)
 		if err != nil {
-			return i, fmt.Errorf("%w; name a copy with --identity", err)
+			return "", fmt.Errorf("%w; or add the Fingerprint of any of the gateway's tickets to the configuration, as fingerprint", err)
 		}
-		return i, nil
+		return i.fingerprint(), c.CheckFingerprint(i.fingerprint(), path)
 	}
 	text, err := RunCommand[string](c, "Identity", "")
 	if err != nil {
-		return identity1{}, err
+		return "", err
 	}
-	return parseIdentity([]byte(text))
+	i, err := parseIdentity([]byte(text))
+	if err != nil {
+		return "", err
+	}
+	return i.fingerprint(), nil
 }
 
 // DeclareStored adds the state folder's tickets to the file at path, each under its id, and counts them. A gateway

@@ -14,7 +14,9 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/cidr"
 	"github.com/keybridge-cni/keybridge/internal/fault"
+	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/resolve/enrol"
+	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
 	"github.com/keybridge-cni/keybridge/pkg/secret"
 )
 
@@ -31,9 +33,8 @@ func (r *refusal) Error() string { return r.text }
 var (
 	refusedTicket  = &refusal{"unknown-ticket", http.StatusForbidden, "the ticket is unknown, or has been revoked"}
 	refusedExpired = &refusal{"expired", http.StatusForbidden, "the ticket has expired"}
-	// A node takes this for error 11, and tries its next server without a wait.
 	refusedStandby = &refusal{
-		"standby", http.StatusInternalServerError, "this gateway does not have the profile's source or tunnel, so it does not serve it",
+		"standby", http.StatusServiceUnavailable, "this gateway does not have the profile's source or tunnel, so it does not serve it",
 	}
 	refusedProfile = &refusal{"no-profile", http.StatusForbidden, "the ticket's profile is no longer in the gateway's configuration"}
 	refusedSource  = &refusal{
@@ -130,6 +131,9 @@ func (g *Gateway) refuse(w http.ResponseWriter, e *enrolment, t *ticket, err err
 	case !isRefusal:
 		r = refusedDatapath
 	}
+	if r == refusedStandby {
+		w.Header().Set(remote.NoRetryHeader, "true") // The node then tries its next server without a wait.
+	}
 	g.metrics.enrolments.WithLabelValues(r.outcome).Inc()
 	log.Warn("refused", "outcome", r.outcome, "why", fault.Message(err))
 	http.Error(w, r.text, r.status)
@@ -224,8 +228,9 @@ func (g *Gateway) enter(e *enrolment) (change, error) {
 func (g *Gateway) grant(e *enrolment) *enrol.Grant {
 	p := g.Profiles[e.now.Profile]
 	addresses := slices.DeleteFunc(g.Addresses(e.now.Slot), func(address netip.Prefix) bool { return !g.givesAddress(p, address) })
+	// The gateway's refusals come from its own addresses, so the tunnel must take those too.
 	var servers []netip.Prefix
-	for _, server := range g.dnsOf(p) {
+	for _, server := range slices.Concat(g.dnsOf(p), g.Addrs(config.OwnSlot)) {
 		servers = append(servers, cidr.Single(server))
 	}
 	return &enrol.Grant{

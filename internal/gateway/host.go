@@ -9,71 +9,60 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 )
 
 // This file holds what the gateway needs of its machine.
 
-// enableForwarding turns IP forwarding on for each family that has a subnet.
-func enableForwarding(subnets [2]netip.Prefix) (changed bool, err error) {
-	for i, path := range []string{"/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"} {
-		if !subnets[i].IsValid() || !sysctlIs(path, "0") {
-			continue
-		}
-		if subnets[i].Addr().Is6() {
-			err = errors.Join(err, keepAdvertisements())
-		}
-		changed = true
-		err = errors.Join(err, os.WriteFile(path, []byte("1"), 0))
-	}
-	if err != nil {
-		return changed, fmt.Errorf("cannot turn IP forwarding on: set net.ipv4.ip_forward and net.ipv6.conf.all.forwarding to 1: %w", err)
-	}
-	return changed, nil
-}
-
-// keepAdvertisements keeps the machine's default route: a router ignores advertisements unless accept_ra is 2.
-func keepAdvertisements() (err error) {
-	links, _ := filepath.Glob("/proc/sys/net/ipv6/conf/*/accept_ra")
-	for _, link := range links {
-		if sysctlIs(link, "1") {
-			err = errors.Join(err, os.WriteFile(link, []byte("2"), 0))
-		}
-	}
-	return err
-}
-
-func sysctlIs(path, value string) bool {
-	text, _ := os.ReadFile(path)
-	return string(text) == value+"\n"
-}
-
 func (g *Gateway) hasProfile(matches func(config.Profile) bool) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), matches)
 }
 
+const (
+	liberalSysctl = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
+	// liberalFile has the id of the boot in which the gateway has turned that on.
+	liberalFile = "conntrack-liberal"
+)
+
 // acceptGaps has conntrack take the packets of a connection that has gone on through another replica meanwhile.
 // They are outside the window that it knows.
 func (g *Gateway) acceptGaps() error {
-	const path = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
 	hasReplicas := g.hasProfile(func(p config.Profile) bool { return p.RequiresSource })
-	// The table has loaded conntrack.
-	if !hasReplicas || !sysctlIs(path, "0") {
+	value, _ := os.ReadFile(liberalSysctl) // The table has loaded conntrack.
+	if !hasReplicas || string(value) != "0\n" {
 		return nil
 	}
-	if err := os.WriteFile(path, []byte("1"), 0); err != nil {
+	if err := os.WriteFile(liberalSysctl, []byte("1"), 0); err != nil {
 		return fmt.Errorf("cannot set net.netfilter.nf_conntrack_tcp_be_liberal to 1: %w", err)
 	}
+	boot, _ := netns.BootID()
+	_ = os.WriteFile(filepath.Join(g.StateDir, liberalFile), []byte(boot), 0o600) // With a full disk, down leaves the sysctl on.
 	return nil
 }
 
-// warnOfHost says where the machine will not do what the configuration expects.
+// refuseGaps undoes [Gateway.acceptGaps].
+func (g *Gateway) refuseGaps() error {
+	path := filepath.Join(g.StateDir, liberalFile)
+	changedIn, _ := os.ReadFile(path)
+	boot, err := netns.BootID()
+	if err != nil || string(changedIn) != boot {
+		return err
+	}
+	return errors.Join(os.WriteFile(liberalSysctl, []byte("0"), 0), os.Remove(path))
+}
+
+// warnOfHost logs the configuration's warnings, and says where the machine will not do what that expects.
 func (g *Gateway) warnOfHost() {
+	for _, warning := range g.Warnings(time.Now()) {
+		g.log.Warn(warning)
+	}
 	for _, c := range firewall.DroppingChains() {
 		g.log.Warn("a forward chain drops what it does not know, as Docker's and ufw's do: "+
 			"accept what comes in and goes out by the link there",

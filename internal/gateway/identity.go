@@ -55,28 +55,47 @@ func readIdentity(path string) (identity1, error) {
 	return i, nil
 }
 
-// CheckIdentity says what is wrong with an identity's file.
-func CheckIdentity(path string) error {
-	_, err := readIdentity(path)
-	return err
+// CheckIdentity says what is wrong with the identity's file, or that the identity is not the configuration's.
+func CheckIdentity(c *config.Config) error {
+	i, err := readIdentity(c.IdentityFile)
+	if err != nil {
+		return err
+	}
+	return c.CheckFingerprint(i.fingerprint(), c.IdentityFile)
 }
 
-// Identity returns the text of the identity in the state folder, or of a new identity if the folder has none.
-func Identity(c *config.Config) (text string, isNew bool, err error) {
-	_, err = os.Stat(filepath.Join(c.StateDir, databaseFile))
+// StoredIdentity returns the text of the identity in the state folder, or an empty string if the folder has none.
+func StoredIdentity(c *config.Config) (string, error) {
+	_, err := os.Stat(filepath.Join(c.StateDir, databaseFile))
 	if errors.Is(err, fs.ErrNotExist) {
-		return newIdentity().text(), true, nil
+		return "", nil
 	}
-	text, err = RunCommand[string](c, "Identity", "")
-	return text, false, err
+	return RunCommand[string](c, "Identity", "")
+}
+
+// NewIdentity returns the text of a new one, and its fingerprint. It refuses to make one for a configuration that has another.
+func NewIdentity(c *config.Config) (text, fingerprint string, _ error) {
+	hasIdentity := c.Fingerprint != ""
+	for range c.Tickets {
+		hasIdentity = true
+	}
+	if hasIdentity {
+		return "", "", errors.New("this gateway has an identity already, and a new one would make all of its tickets void: " +
+			"run this on a replica to get a copy, or remove the fingerprint and the tickets from the configuration to start anew")
+	}
+	i := newIdentity()
+	return i.text(), i.fingerprint(), nil
 }
 
 // adoptIdentity copies the identity from identityFile into the database, unless that would void stored tickets.
 func (r *registry) adoptIdentity() error {
 	if r.IdentityFile == "" {
-		return nil
+		return r.CheckFingerprint(r.db.identity.fingerprint(), r.StateDir)
 	}
 	i, err := readIdentity(r.IdentityFile)
+	if err == nil {
+		err = r.CheckFingerprint(i.fingerprint(), r.IdentityFile)
+	}
 	if err != nil || bytes.Equal(i.TLSSeed, r.db.identity.TLSSeed) && bytes.Equal(i.WireGuardKey, r.db.identity.WireGuardKey) {
 		return err
 	}
@@ -88,6 +107,12 @@ func (r *registry) adoptIdentity() error {
 	return put(r.db, metaBucket, map[string]identity1{identityKey: i})
 }
 
+// fingerprint is the public part of the identity, by which a ticket names its gateway.
+func (i identity1) fingerprint() string {
+	publicKey, _ := x509.MarshalPKIXPublicKey(ed25519.NewKeyFromSeed(i.TLSSeed).Public()) // It knows this type of key.
+	return enrol.Fingerprint(&x509.Certificate{RawSubjectPublicKeyInfo: publicKey})
+}
+
 // certificate returns a self-signed certificate. Only its key matters: tickets hold the key's fingerprint.
 func (i identity1) certificate() (tls.Certificate, error) {
 	key := ed25519.NewKeyFromSeed(i.TLSSeed)
@@ -95,21 +120,13 @@ func (i identity1) certificate() (tls.Certificate, error) {
 		SerialNumber: big.NewInt(1), NotBefore: time.Unix(0, 0), NotAfter: time.Date(9999, 12, 31, 23, 59, 59, 0, time.UTC),
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	if err != nil {
-		return tls.Certificate{}, err
-	}
-	leaf, err := x509.ParseCertificate(der)
-	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}, err
+	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
 }
 
 func newToken() secret.Value { return secret.NewValue(enrol.Key(randomKey()).String()) }
 
 // ticketText returns the file of a ticket with this token.
-func (i identity1) ticketText(c *config.Config, token secret.Value, owner config.Owner) (string, error) {
-	certificate, err := i.certificate()
-	if err != nil {
-		return "", err
-	}
-	ticket := wgconf.Ticket{Endpoint: c.Endpoint, Fingerprint: enrol.Fingerprint(certificate.Leaf), Token: token}
-	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for %s\n", enrol.TicketID(token), owner.Words()), nil
+func ticketText(endpoint wgconf.Endpoint, fingerprint string, token secret.Value, owner config.Owner) string {
+	ticket := wgconf.Ticket{Endpoint: endpoint, Fingerprint: fingerprint, Token: token}
+	return ticket.Text().Reveal() + fmt.Sprintf("# keybridge ticket %s, for %s\n", enrol.TicketID(token), owner.Words())
 }

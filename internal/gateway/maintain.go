@@ -51,6 +51,8 @@ func (g *Gateway) repair(thorough bool) error {
 }
 
 func (g *Gateway) tick() error {
+	g.noteBlocked()
+	g.noteLogging()
 	expiryErr := g.endExpired()
 	g.sinceSweep += tick
 	if g.sinceSweep >= min(longestSweep, g.LeaseTime/4) {

@@ -1,22 +1,11 @@
 package gateway
 
 import (
-	"errors"
-	"fmt"
-	"io"
-	"maps"
-	"net/http"
-	"slices"
-	"strings"
-	"time"
+	"cmp"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-
-	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 type metrics struct {
@@ -25,6 +14,7 @@ type metrics struct {
 	opened, unanswered *prometheus.CounterVec
 	dropped, restores  prometheus.Counter
 	staleConfig        prometheus.Gauge
+	needsRestart       prometheus.Gauge
 }
 
 func newMetrics(g *Gateway) *metrics {
@@ -50,6 +40,9 @@ func newMetrics(g *Gateway) *metrics {
 		staleConfig: with.NewGauge(prometheus.GaugeOpts{
 			Name: "keybridge_gateway_reload_failed", Help: "1 while the file is one that cannot be applied.",
 		}),
+		needsRestart: with.NewGauge(prometheus.GaugeOpts{
+			Name: "keybridge_gateway_restart_needed", Help: "1 while the file has a change that takes a restart.",
+		}),
 	}
 	// An alert sees no increase in a series that begins at 1.
 	for _, r := range []*refusal{refusedFull, refusedExhausted, refusedDisk, refusedDatapath} {
@@ -62,6 +55,13 @@ func newMetrics(g *Gateway) *metrics {
 type holdings struct{ g *Gateway }
 
 var (
+	infoGauge = prometheus.NewDesc("keybridge_gateway_info", "1, with what all replicas of the endpoint must have alike.",
+		[]string{"gateway", "fingerprint", "config_hash"}, nil)
+	ticketLeasesGauge   = prometheus.NewDesc("keybridge_gateway_ticket_leases", "Leases of a ticket.", []string{"profile", "ticket"}, nil)
+	identityLeasesGauge = prometheus.NewDesc("keybridge_gateway_identity_leases", "Leases in use, by who holds them.",
+		[]string{"profile", "source", "identity"}, nil)
+	blockedCounter = prometheus.NewDesc("keybridge_gateway_blocked_connections_total", "Connections that the profile forbids.",
+		[]string{"profile"}, nil)
 	leasesGauge  = prometheus.NewDesc("keybridge_gateway_leases", "Leases.", []string{"profile"}, nil)
 	ticketsGauge = prometheus.NewDesc("keybridge_gateway_tickets", "Tickets that have not been revoked.", []string{"profile"}, nil)
 	freeGauge    = prometheus.NewDesc("keybridge_gateway_free_addresses", "Leases that the subnets still have room for.", nil, nil)
@@ -88,7 +88,10 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(expiryGauge, prometheus.GaugeValue, float64(t.expires.Unix()), t.owner().String(), t.name)
 		}
 	}
+	h.collectLeases(out)
+	out <- prometheus.MustNewConstMetric(infoGauge, prometheus.GaugeValue, 1, h.g.Endpoint.String(), h.g.db.identity.fingerprint(), h.g.Hash)
 	for name := range h.g.Profiles {
+		out <- prometheus.MustNewConstMetric(blockedCounter, prometheus.CounterValue, float64(h.g.blocked.counts[name]), name)
 		out <- prometheus.MustNewConstMetric(leasesGauge, prometheus.GaugeValue, float64(h.g.peers[name]), name)
 		out <- prometheus.MustNewConstMetric(ticketsGauge, prometheus.GaugeValue, float64(tickets[name]), name)
 		out <- flag(servingGauge, !h.g.unserved[name], name)
@@ -104,38 +107,29 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 	out <- prometheus.MustNewConstMetric(freeGauge, prometheus.GaugeValue, float64(h.g.free()))
 }
 
+func (h holdings) collectLeases(out chan<- prometheus.Metric) {
+	type holder struct{ profile, identity string }
+	byTicket, byHolder := map[string]int{}, map[holder]int{}
+	for _, l := range h.g.leases {
+		byTicket[l.Ticket]++
+		if !h.g.unserved[l.Profile] {
+			byHolder[holder{l.Profile, l.identity().String()}]++
+		}
+	}
+	for id, t := range h.g.tickets {
+		out <- prometheus.MustNewConstMetric(ticketLeasesGauge, prometheus.GaugeValue, float64(byTicket[id]),
+			t.owner().String(), cmp.Or(t.name, id))
+	}
+	for who, count := range byHolder {
+		source := h.g.Profiles[who.profile].SourceText()
+		out <- prometheus.MustNewConstMetric(identityLeasesGauge, prometheus.GaugeValue, float64(count), who.profile, source, who.identity)
+	}
+}
+
 func flag(gauge *prometheus.Desc, isSet bool, label string) prometheus.Metric {
 	value := 0.0
 	if isSet {
 		value = 1
 	}
 	return prometheus.MustNewConstMetric(gauge, prometheus.GaugeValue, value, label)
-}
-
-func (g *Gateway) metricsServer() *http.Server {
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(g.metrics.registry, promhttp.HandlerOpts{MaxRequestsInFlight: 4}))
-	mux.Handle("GET /healthz", g.check(g.checkHealth))
-	mux.Handle("GET /readyz", g.check(g.checkReadiness))
-	return &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
-}
-
-func (g *Gateway) check(problem func() error) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
-		if err := g.locked(problem); err != nil {
-			http.Error(w, fault.Message(err), http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = io.WriteString(w, "ok\n")
-	}
-}
-
-// checkHealth is for whatever moves the addresses, and so succeeds on a standby too.
-func (g *Gateway) checkHealth() error { return errors.Join(g.broken, state.Dir(g.StateDir).Writable()) }
-
-func (g *Gateway) checkReadiness() error {
-	if len(g.unserved) > 0 {
-		return fmt.Errorf("standing by: this machine lacks the source of %s", strings.Join(slices.Sorted(maps.Keys(g.unserved)), ", "))
-	}
-	return g.checkHealth()
 }

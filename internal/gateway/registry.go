@@ -36,12 +36,15 @@ type lease struct {
 	received int64
 }
 
+func (l *lease) identity() config.Identity {
+	return config.Identity{Cluster: l.Cluster, Namespace: l.Workload.Namespace, Workload: l.Workload.Account}
+}
+
 // holder says whose a lease is, for the log.
 func (l *lease) holder() slog.Attr {
 	w := l.Workload
-	identity := config.Identity{Cluster: l.Cluster, Namespace: w.Namespace, Workload: w.Account}
 	return slog.Group("", "profile", l.Profile, "ticket", l.Ticket, "ticketName", l.TicketName,
-		"namespace", w.Namespace, "workload", w.Name, "id", w.ID, "node", w.Node, "identity", identity.String())
+		"namespace", w.Namespace, "workload", w.Name, "id", w.ID, "node", w.Node, "identity", l.identity().String())
 }
 
 func openRegistry(c *config.Config, wait time.Duration) (*registry, error) {

@@ -99,15 +99,20 @@ func (g *Gateway) applyRead(read fileRead) {
 	g.log.Info("reloaded", "profiles", len(g.Profiles), "tickets", len(g.tickets))
 }
 
+// reload applies all of a file but what takes a restart, so that nothing which the file takes away has to wait for that.
 func (g *Gateway) reload(text []byte) error {
-	c, err := config.Parse(text)
+	c, err := config.DocumentOf(g.path, text).Parse()
 	if err != nil {
 		return err
 	}
-	if c.Fixed != g.Fixed {
-		return errors.New(
-			"the endpoint's port, subnets, identityFile, stateDir, secretsDir, link, metrics and engine change only at a restart")
+	hasOtherIdentity := c.Fingerprint != "" && c.Fingerprint != g.db.identity.fingerprint()
+	g.metrics.needsRestart.Set(0)
+	if c.Fixed != g.Fixed || hasOtherIdentity {
+		g.metrics.needsRestart.Set(1)
+		g.log.Warn("restart the gateway: the endpoint's port, subnets, the identity, stateDir, secretsDir, link, metrics and engine " +
+			"change only then. The rest of the file applies now")
 	}
+	c.Fixed = g.Fixed
 	g.Config = c
 	g.version.Revision = newVersion()
 	return g.apply()

@@ -15,14 +15,17 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
+	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 	"github.com/keybridge-cni/keybridge/internal/gateway/via"
@@ -41,6 +44,9 @@ type Gateway struct {
 	tunnels   *via.Tunnels
 	table     *firewall.Gateway
 	publicKey enrol.Key
+	// fence and routeMarks follow the machine. The marks go by the profile.
+	fence      routing.Fence
+	routeMarks map[string]int
 	// serving is false for a command that has found no gateway running.
 	serving bool
 	// suspended holds the revoked tickets whose removal could not be stored yet.
@@ -66,6 +72,10 @@ type Gateway struct {
 	// connections is nil until a profile needs them. skipped counts those that had no lease, or could not be decoded.
 	connections *netlink.Conn
 	skipped     atomic.Uint32
+	// lastUnlogged is how many had been missed at the time lastLogging.
+	lastUnlogged uint32
+	lastLogging  time.Time
+	blocked      blockLog
 
 	// sinceSweep adds up the ticks since the last sweep. The tickets that expired before lastTick have been dealt with.
 	sinceSweep time.Duration
@@ -84,6 +94,7 @@ func open(c *config.Config, log *slog.Logger, wait time.Duration) (g *Gateway, e
 	g = &Gateway{
 		log: log, suspended: map[string]bool{}, vacated: map[config.Slot]bool{},
 		version: enrol.Version{Epoch: newVersion(), Revision: newVersion()},
+		blocked: blockLog{counts: map[string]int{}, limiters: map[string]*rate.Limiter{}},
 		waiting: make(chan *enrolment, maxConnections), lookUps: make(chan struct{}, maxLookUps),
 	}
 	g.registry, err = openRegistry(c, wait)
@@ -142,7 +153,8 @@ func (s Server) Run(ctx context.Context) error {
 	if err != nil || !s.DownAtExit {
 		return err
 	}
-	g.mu.Lock() // It stays locked, so that no late enrolment restores anything.
+	g.mu.Lock()                                           // It stays locked, so that no late enrolment restores anything.
+	_ = os.Remove(filepath.Join(g.StateDir, loggingFile)) // No link will carry connections that are not logged.
 	return g.removeDatapath()
 }
 
@@ -163,6 +175,8 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 	if err != nil {
 		return err
 	}
+	g.logGapSinceLastRun()
+	g.noteLogging()
 	g.log.Info("serving", "endpoint", g.Endpoint.String(), "engine", engine, "link", g.Link, "tickets", len(g.tickets), "leases",
 		len(g.leases))
 	for listener, serve := range servers {

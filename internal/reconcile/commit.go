@@ -127,6 +127,7 @@ func (a *Attachment) promote(next *state.Revision) error {
 	}
 	*r = promoted
 	a.remarkNarrowing(tx.tunnel(), next.Tunnel)
+	a.abandonAddresses(tx.tunnel(), next.Tunnel)
 	a.releaseKeys()
 	a.tx = &transaction{base: r.Applied, installed: tx.installed, digest: tx.digest}
 	a.tx.hold(next.Tunnel)
@@ -160,6 +161,20 @@ func (a *Attachment) remarkNarrowing(from, to *spec.Tunnel) {
 	retained := cidr.Without(to.Spec.Retained, from.Spec.Retained)
 	if !retained.IsEmpty() {
 		a.Changes.Remark("keeps %s blocked", describe(retained))
+	}
+}
+
+// abandonAddresses ends the connections from the addresses that a change has taken away. Their programs would wait for minutes.
+func (a *Attachment) abandonAddresses(from, to *spec.Tunnel) {
+	if from == nil || to == nil || to.Spec.Hub != nil {
+		return
+	}
+	gone := slices.DeleteFunc(slices.Clone(from.Server().Addresses), to.Server().HasAddress)
+	if len(gone) == 0 {
+		return
+	}
+	if err := a.Datapath.AbandonAddresses(gone); err != nil {
+		a.Log.Warn(fault.Message(err))
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
 	"github.com/keybridge-cni/keybridge/internal/datapath/probe"
 	"github.com/keybridge-cni/keybridge/internal/datapath/routing"
+	"github.com/keybridge-cni/keybridge/internal/datapath/sockets"
 	"github.com/keybridge-cni/keybridge/internal/datapath/veth"
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
 	"github.com/keybridge-cni/keybridge/internal/spec"
@@ -39,6 +40,11 @@ type Datapath interface {
 	ProbeTCP(ctx context.Context, link string, to netip.AddrPort) bool
 	// ProbeHandshake shakes hands with a server beside the tunnel until ctx ends, and returns the round trip.
 	ProbeHandshake(ctx context.Context, to netip.AddrPort, keys probe.Keys) (time.Duration, error)
+
+	// These are the functions of package sockets. The last two may run beside each other.
+	AbandonAddresses(addresses []netip.Prefix) error
+	AbortStuckCalls(ctx context.Context, addresses []netip.Prefix) error
+	ProbeConnections(ctx context.Context, t *spec.Tunnel, abortsSilent bool) (aborted int, err error)
 	Close()
 }
 
@@ -71,6 +77,7 @@ func (l linux) Link(t *spec.Tunnel) Link {
 	link := &wireguard.Link{NS: a.NS, Tunnel: t, Owner: a.Record.Owner(), Worker: a.worker(), Seen: &a.seen}
 	if a.Entry != nil {
 		link.Helpers = a.Entry.Helpers
+		link.Index = &a.Record.Status.LinkIndex
 	}
 	if t != nil && t.Spec.IsMember() {
 		return veth.Member{Link: link, HubPath: a.Dir.HubNamespace(t.Spec.Member.Hub)}
@@ -112,6 +119,18 @@ func (l linux) ProbeHandshake(ctx context.Context, to netip.AddrPort, keys probe
 		return 0, err
 	}
 	return probe.Handshake(ctx, l.a.NS, to, keys)
+}
+
+func (l linux) AbandonAddresses(addresses []netip.Prefix) error {
+	return sockets.Abandon(l.a.NS, addresses)
+}
+
+func (l linux) AbortStuckCalls(ctx context.Context, addresses []netip.Prefix) error {
+	return sockets.AbortStuckCalls(ctx, l.a.NS, addresses)
+}
+
+func (l linux) ProbeConnections(ctx context.Context, t *spec.Tunnel, abortsSilent bool) (aborted int, err error) {
+	return sockets.Tunnel{NS: l.a.NS, Link: t.Spec.Link, Addresses: t.Server().Addresses}.Probe(ctx, abortsSilent)
 }
 
 func (l linux) Close() {

@@ -3,6 +3,7 @@ package spec
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 )
 
 // Engine is an implementation of WireGuard.
@@ -68,6 +69,11 @@ type Path struct{ link, server, hops string }
 func (t *Tunnel) Path() Path {
 	server := t.Server()
 	return Path{t.Spec.Link, server.Name, fmt.Sprint(server.Addresses, t.Endpoints(), server.Gateway)}
+}
+
+// HasAddress reports whether the tunnel has that address at this server, with whatever prefix length.
+func (s *Server) HasAddress(address netip.Prefix) bool {
+	return slices.ContainsFunc(s.Addresses, func(own netip.Prefix) bool { return own.Addr() == address.Addr() })
 }
 
 // HasKeys is false for a tunnel that comes from a record. A member has them while it is admitted.

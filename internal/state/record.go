@@ -183,6 +183,8 @@ type Digests struct {
 type Status struct {
 	// Revoked is set while the secret is gone from its store, or a member may not read it.
 	Revoked bool `json:"cut,omitempty"`
+	// LinkIndex is the index of the tunnel's link. A new link gets the same, since sockets may be bound to it.
+	LinkIndex int `json:"linkIndex,omitempty"`
 	// Rotations counts the changes of a private or preshared key.
 	Rotations int `json:"rotations,omitempty"`
 	// Failovers counts the changes to the next server or address.

@@ -66,15 +66,19 @@ func TestChartsRefuseBadValues(t *testing.T) {
 		"webhook.defaults.secrets=vpn":          "'secrets' not allowed",
 		"agent.resources.limits.memory=1GB":     "/agent/resources/limits/memory",
 	})
+	ticket, hash := "config.profiles.billing.tickets.", strings.Repeat("ab", 32)
 	refuses(withGateway(l), map[string]string{
-		"config.profiles.billing.source={banana}":      "/config/profiles/billing/source/0",
-		"config.profiles.billing.destination={a}":      "'destination' not allowed",
-		"config.profiles.billing.tickets.a.sha256=abc": "/tickets/a/sha256",
-		"config.endpoint=gw.example.net":               "/config/endpoint",
-		"config.profiles.billing.destinations=null":    "/config/profiles/billing/destinations",
-		"config.profiles.billing.from=null":            "/config/profiles/billing/from",
-		"keepalived.image=":                            "/keepalived/image",
-		"replica=3":                                    "'replica' not allowed",
+		"config.profiles.billing.source={banana}":                           "/config/profiles/billing/source/0",
+		"config.profiles.billing.destination={a}":                           "'destination' not allowed",
+		"config.profiles.billing.tickets.a.sha256=abc":                      "/tickets/a/sha256",
+		"config.endpoint=gw.example.net":                                    "/config/endpoint",
+		"config.profiles.billing.destinations=null":                         "/config/profiles/billing/destinations",
+		"config.profiles.billing.from=null":                                 "/config/profiles/billing/from",
+		"config.profiles.billing.source={203.0.113.10,203.0.113.11}":        "one address for each family",
+		ticket + "a.sha256=" + hash + "," + ticket + "b.sha256=" + hash:     "keep one",
+		ticket + "a.sha256=" + hash + "," + ticket + "a.expires=2028-13-01": "a day that does not exist",
+		"keepalived.image=":                                                 "/keepalived/image",
+		"replica=3":                                                         "'replica' not allowed",
 	})
 }
 

@@ -74,7 +74,7 @@ func TestKeepalivedConfigurations(t *testing.T) {
 		},
 		"chart": func(l *lab.Lab) string {
 			rendered := cli{l, "helm", nil}.do(append([]string{"template", "--kube-version", "1.30.0", "--show-only", "templates/config.yaml"},
-				withGateway(l, "--set", "keepalived.addresses={203.0.113.9/32,"+source6+"/128,203.0.113.10/32}",
+				withGateway(l, "--set", "config.profiles.billing.source={"+source6+",203.0.113.10}",
 					"--set", "keepalived.check=/usr/bin/curl -fsS -o /dev/null")...)...)
 			var configMap struct{ Data map[string]string }
 			require.NoError(l, yaml.Unmarshal([]byte(rendered), &configMap))
@@ -108,7 +108,7 @@ func TestGatewayFromNothing(t *testing.T) {
 	l := lab.New(t)
 	script := strings.ReplaceAll(manual(t, "gateway.md", "--declare billing-2027"), "/usr/share/keybridge-gateway", lab.Root+"/deploy/gateway")
 	require.NoError(t, os.MkdirAll(l.Path("servers"), 0o700))
-	said := run(t, l.Node, "env", "-C", l.Path("servers"), "PATH="+lab.Bin+":/usr/bin", "sh", "-ec", script+"stat -c %a gateway.identity billing.conf")
+	said := run(t, l.Node, "env", "-C", l.Path("servers"), "HOME="+l.Path("servers"), "PATH="+lab.Bin+":/usr/bin", "sh", "-ec", script+"stat -c %a gateway.identity billing.conf")
 	assert.Contains(t, said, "valid\n600\n600\n")
 	assert.Contains(t, l.Ctl(0, "validate", l.Path("servers", "gateway.json"), l.Path("servers", "billing.conf")), "valid")
 }

@@ -183,3 +183,13 @@ func anchorsOf(page string) (anchors []string) {
 	}
 	return anchors
 }
+
+func TestManualHasTheCureOfEveryAlert(t *testing.T) {
+	rules := textOf(t, "deploy/prometheus/alerts.yaml")
+	alerts := captures(`alert: (\w+)`, rules)
+	assert.Equal(t, alerts, captures(`(?m)^### (Keybridge\w+)`, textOf(t, "docs/alerts.md")))
+	assert.Equal(t, alerts, captures(`alertname: (\w+)`, textOf(t, "deploy/prometheus/alerts_test.yaml")))
+	for _, alert := range alerts {
+		assert.Contains(t, rules, "/docs/alerts.md#"+strings.ToLower(alert)+"\n")
+	}
+}

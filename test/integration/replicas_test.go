@@ -164,6 +164,7 @@ func TestTunnelGatewayTranslatesOnlyItsPeers(t *testing.T) {
 	g, stranger := r.A, r.B
 	r.MoveTo(g)
 	l.Store("vpn", r.Declare("billing"))
+	g.Sysctl("ipv4/ip_forward", "1")
 	g.Start()
 	w := l.Network(lab.Listed(g)).Attach(vpn)
 	stranger.Route(lab.Inside4+"/32", g.Own4)
@@ -194,7 +195,11 @@ func TestTunnelGatewayForwardsNothingWithoutItsTable(t *testing.T) {
 	// The link must go on carrying while nothing restores the table.
 	release := g.HoldTable()
 	for _, addr := range addrs {
-		w.RequireBlocked(lab.Call{Network: "udp", Addr: addr}, l.Internet, func() { requirePing(t, w.Host, "10.78.0.1") })
+		before := g.Received("kbgw0")
+		w.RequireBlocked(lab.Call{Network: "udp", Addr: addr}, l.Internet, func() {
+			l.Eventually("the link has carried it", func() bool { return g.Received("kbgw0") > before })
+			g.SeenAs(addr)
+		})
 	}
 	release()
 	w.AwaitSeenAs(lab.Inside4, g.Source4)

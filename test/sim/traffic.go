@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"net/netip"
 	"slices"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/wireguard"
+	"github.com/keybridge-cni/keybridge/internal/spec"
 )
 
 // These are WireGuard's sizes and times, and the pause after which the kill switch takes a handshake for the first of a run.
@@ -80,3 +82,12 @@ func (ns *Namespace) record(publicKey wgtypes.Key, answers, withData bool) {
 	}
 	ns.traffic[endpoint] = traffic
 }
+
+// AbandonAddresses does nothing, since no program has a socket here.
+func (*Namespace) AbandonAddresses([]netip.Prefix) error { return nil }
+
+// AbortStuckCalls finds none.
+func (*Namespace) AbortStuckCalls(context.Context, []netip.Prefix) error { return nil }
+
+// ProbeConnections finds none either.
+func (*Namespace) ProbeConnections(context.Context, *spec.Tunnel, bool) (int, error) { return 0, nil }

@@ -34,8 +34,9 @@ keepalived:
   enabled: false
   # Any image that has keepalived 2 on its PATH, and the program of check.
   image: ""
-  # The nodes' link, and the addresses for it: the endpoint's and each source, as 203.0.113.10/32 or 2001:db8::10/128.
+  # The nodes' link. It gets each profile's source, and the endpoint's address if config has that.
   interface: eth0
+  # For an endpoint that is a name or is behind NAT: the address at which it reaches the node, as 203.0.113.9/32.
   addresses: []
   # No other group on the LAN may have this number.
   virtualRouterID: 78
@@ -78,3 +79,14 @@ podMonitor:
   scrapeTimeout: ""
   relabelings: []
   metricRelabelings: []
+
+# Installs the alert rules for gateways. Enable it in one release of this chart. It needs the Prometheus operator, and podMonitor or another scrape.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# Installs the dashboard as a ConfigMap, with the label by which Grafana's sidecar finds it. One chart is enough for that.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"

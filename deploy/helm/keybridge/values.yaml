@@ -132,5 +132,16 @@ podMonitor:
   relabelings: []
   metricRelabelings: []
 
+# Installs the alert rules for nodes. It needs the Prometheus operator, and podMonitor or another scrape.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# Installs the dashboard as a ConfigMap, with the label by which Grafana's sidecar finds it. One chart is enough for that.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
 # For manifests that are rendered and applied without Helm.
 createNamespace: false

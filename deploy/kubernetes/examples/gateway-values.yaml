@@ -6,5 +6,4 @@ keepalived:
   image: registry.example.net/keepalived:2
   interface: eth0
   addresses:
-    - 203.0.113.9/32   # the endpoint
-    - 203.0.113.10/32  # the profile's source
+    - 203.0.113.9/32  # The endpoint's. The chart adds each profile's source.

@@ -113,6 +113,8 @@ func (c *checker) file(path string) {
 		c.report(Error, path, "", err)
 	case filepath.Base(path) == filepath.Base(oci.PolicyFile):
 		c.report(Error, path, "", oci.CheckPolicy(data))
+	case gateway.DocumentOf(path, data).IsValues:
+		c.gateway(path, data)
 	case isJSON || ext == ".conflist" || ext == ".json":
 		c.json(path, data)
 	case ext == ".hcl" || ext == ".nomad" || regexp.MustCompile(`(?m)^\s*job\s+"[^"]*"\s*\{`).Match(data):
@@ -161,7 +163,7 @@ func (c *checker) json(path string, data []byte) {
 }
 
 func (c *checker) gateway(path string, text []byte) {
-	parsed, err := gateway.Parse(text)
+	parsed, err := gateway.DocumentOf(path, text).Parse()
 	c.report(Error, path, "", err)
 	if err == nil {
 		c.warnEach(path, "", parsed.Warnings(time.Now()))

@@ -19,6 +19,10 @@ type GatewayPolicy struct {
 	Addresses []netip.Prefix
 	DNS       []netip.Addr
 	Profiles  []Profile
+	// Guarded has the links that forward only for the gateway: first IPv4's, then IPv6's.
+	Guarded [2][]string
+	// Port is where nodes enrol.
+	Port uint16
 }
 
 // Profile is what some peers may reach, and how the world sees them.
@@ -31,6 +35,8 @@ type Profile struct {
 	Targets      Targets
 	Peers        []netip.Addr
 	Exit         Exit
+	// RouteMark goes into the packets' mark, by which a routing rule finds them. It is zero where they need none.
+	RouteMark int
 	// RequiresSource is set where the sources move between machines, and the peers with them.
 	RequiresSource bool
 }
@@ -44,8 +50,6 @@ type Destinations struct {
 // An Exit is a link to a provider's tunnel. It is zero for a profile that leaves by the machine's own routes.
 type Exit struct {
 	Link string
-	// Number goes into the packets' mark, by which a routing rule sends them there.
-	Number int
 	// DNS has the provider's servers.
 	DNS []netip.Addr
 }
@@ -94,6 +98,7 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 	names := r.chain("names", nftables.ChainTypeNAT, nftables.ChainHookPrerouting,
 		nftables.ChainPriorityRef(*nftables.ChainPriorityNATDest-10))
 	names.add("not from a peer", notFrom(p.Link), accept)
+	block := jump(r.blockChain(generation, p))
 
 	// This runs after the replies have got their peers' addresses back.
 	marks := r.chain("marks", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityFilter)
@@ -103,7 +108,8 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 		peers.add(f.tag("a peer's address from elsewhere"), notFrom(p.Link), notFrom("lo"), f.is(),
 			inPrefix(f.saddr, expr.CmpOpEq, own.Masked()), drop)
 	}
-	keepConnections(input, p.Profiles)
+	keepConnections(input, p)
+	guardLinks(forward, p)
 
 	for _, c := range []*chain{peers, input} {
 		c.add("not from a peer", notFrom(p.Link), accept)
@@ -118,10 +124,10 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 			c.add(f.tag("pings, which find a path's MTU"), to(own.Addr()), icmpTypes(f, f.echo, f.echo), accept)
 		}
 	}
-	input.add("the gateway's own services", drop)
+	input.add("the gateway's own services", block)
 	for _, closed := range append(slices.Clone(p.Addresses), netip.MustParsePrefix("169.254.0.0/16"), netip.MustParsePrefix("fe80::/10")) {
 		f := familyOf(closed.Addr())
-		peers.add(f.tag("other peers, and link-local addresses"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, closed.Masked()), drop)
+		peers.add(f.tag("other peers, and link-local addresses"), f.is(), inPrefix(f.daddr, expr.CmpOpEq, closed.Masked()), block)
 	}
 	forward.add("replies to peers", via(p.Link), state(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
 	forward.add("new connections to peers", via(p.Link), drop)
@@ -132,25 +138,38 @@ func gatewayRuleset(table *nftables.Table, generation string, p GatewayPolicy) *
 			r.admitProfile(gatewayChains{peers, names, marks, input, forward, nat}, generation, profile, p.Link, own.Addr())
 		}
 	}
-	peers.add("outside the profile's destinations", drop)
+	peers.add("outside the profile's destinations", block)
 	if slices.ContainsFunc(p.Profiles, func(profile Profile) bool { return profile.Exit.Link != "" }) {
 		r.confineReplies(p, input, forward)
 	}
 	for _, name := range transports {
 		forward.add("a resolver in a container", query(name), accept)
 	}
-	forward.add("the gateway's own services in containers", isRedirected(), drop)
+	forward.add("the gateway's own services in containers", isRedirected(), block)
 	return r
 }
 
 // keepConnections is for those that another replica has carried. This machine would reset one whose far side speaks before its peer has.
-func keepConnections(input *chain, profiles []Profile) {
-	for _, p := range profiles {
+// A node's waiting request is to be reset, since the node then asks this replica.
+func keepConnections(input *chain, policy GatewayPolicy) {
+	notEnrolment := negate(equal(transport(2, 2), be16(policy.Port)...))
+	for _, p := range policy.Profiles {
 		for _, source := range p.Sources {
 			if p.RequiresSource {
-				input.add(p.Name+"'s connections from before a failover", to(source), tcpFlags(syn, 0),
+				input.add(p.Name+"'s connections from before a failover", to(source), tcpFlags(syn, 0), notEnrolment,
 					state(expr.CtStateBitNEW|expr.CtStateBitINVALID), drop)
 			}
+		}
+	}
+}
+
+// guardLinks keeps the machine from routing between its own networks, where it would not without the gateway.
+func guardLinks(forward *chain, p GatewayPolicy) {
+	isUnmarked := masked(meta(expr.MetaKeyMARK), u32(datapath.GatewayMark), expr.CmpOpEq, u32(0))
+	for i, f := range families {
+		for _, link := range p.Guarded[i] {
+			// With br_netfilter, this chain also sees what a bridge passes from one of its ports to another.
+			forward.add(f.tag("forwarding is on only for the gateway"), f.is(), from(link), notVia(link), isUnmarked, drop)
 		}
 	}
 }
@@ -178,8 +197,9 @@ func (r *ruleset) admitProfile(c gatewayChains, generation string, p Profile, li
 	}
 	// One rule sets both, so a packet that meets the table while it is flushed cannot be routed without its exit.
 	mark := setMark(datapath.GatewayMark)
-	if p.Exit.Link != "" {
-		mark = setMarkBits(datapath.GatewayMark|datapath.ExitBits, uint32(datapath.GatewayMark|p.Exit.Number))
+	if p.RouteMark != 0 {
+		mark = setMarkBits(datapath.GatewayMark|datapath.RouteBits, uint32(datapath.GatewayMark|p.RouteMark))
+		c.marks.add(f.tag(p.Name+"'s replies, for the reverse path filter"), f.is(), in(members.Set, f.address(f.daddr)), mark)
 	}
 	c.marks.add(f.tag(p.Name+" may be routed"), from(link), member, mark)
 	if p.Exit.Link != "" {

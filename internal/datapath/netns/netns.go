@@ -43,7 +43,8 @@ type NS struct {
 	handle  ns.NetNS
 }
 
-var bootID = sync.OnceValues(func() (string, error) {
+// BootID returns a text that is new at each boot.
+var BootID = sync.OnceValues(func() (string, error) {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(id)), err
 })
@@ -89,7 +90,7 @@ func (n *NS) identify() (err error) {
 	if err != nil {
 		return err
 	}
-	n.ID.Boot, err = bootID()
+	n.ID.Boot, err = BootID()
 	if err != nil {
 		return err
 	}

@@ -58,7 +58,7 @@ func (r Ref) Open() (*NS, error) {
 	if !errors.Is(err, ErrGone) {
 		return n, err
 	}
-	boot, _ := bootID()
+	boot, _ := BootID()
 	// A mount that has not reached this process leaves the bare file that it was made on.
 	var fs unix.Statfs_t
 	bare := unix.Statfs(r.Path, &fs) == nil && fs.Type != unix.NSFS_MAGIC

@@ -1,11 +1,7 @@
 package routing
 
 import (
-	"fmt"
 	"hash/crc32"
-	"net/netip"
-	"os"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -29,14 +25,14 @@ func (e Exit) Compare() (differences datapath.Differences, _ error) {
 		return nil, err
 	}
 	// The main table leads elsewhere, so a strict filter would drop every reply.
-	filter := "/proc/sys/net/ipv4/conf/" + string(e) + "/rp_filter"
-	if value, _ := os.ReadFile(filter); string(value) != "2\n" {
-		differences.Add(datapath.PartLinkSettings, func() error { return os.WriteFile(filter, []byte("2"), 0) })
+	filter := conf4 + string(e) + "/rp_filter"
+	if sysctl(filter) != "2" {
+		differences.Add(datapath.PartLinkSettings, func() error { return setSysctl(filter, "2") })
 	}
 	addresses, err := ns.Addresses(link)
 	for _, address := range addresses {
 		addr, _ := netipx.FromStdIP(address.IP)
-		f := families[slices.IndexFunc(families[:], func(f family) bool { return f.all.Contains(addr) })]
+		f := familyOf(addr)
 		present, _ := ns.Netlink.RouteListFiltered(f.number, &netlink.Route{Table: e.table()}, netlink.RT_FILTER_TABLE)
 		if len(present) == 0 {
 			wanted := route{e.table(), f.all, link.Attrs().Index, f.hub}
@@ -51,7 +47,7 @@ func (f Fence) exitPriority() int { return f.firstPriority() + fenceRules*fences
 
 // exitRules send what has come from the gateway's link to the exit that its mark names, from 1 on.
 func (f Fence) exitRules(of family) []*netlink.Rule {
-	if !slices.ContainsFunc(f.Subnets, func(subnet netip.Prefix) bool { return of.all.Overlaps(subnet) }) {
+	if !f.carries(of) {
 		return nil
 	}
 	list := ruleList{family: of}
@@ -61,7 +57,7 @@ func (f Fence) exitRules(of family) []*netlink.Rule {
 		nowhere.Type = nl.FR_ACT_BLACKHOLE
 		for _, rule := range []*netlink.Rule{toExit, nowhere} {
 			rule.Mark = uint32(i + 1)
-			rule.Mask = new(uint32(datapath.ExitBits))
+			rule.Mask = new(uint32(datapath.RouteBits))
 		}
 	}
 	// Without the gateway's table, this machine would refuse a late reply from a provider's tunnel, and do so in clear.
@@ -73,11 +69,4 @@ func (f Fence) exitRules(of family) []*netlink.Rule {
 		}
 	}
 	return list.rules
-}
-
-func (f Fence) compareExitRules(ns *netns.NS, of family, all []*netlink.Rule) datapath.Differences {
-	present := slices.DeleteFunc(slices.Clone(all), func(r *netlink.Rule) bool {
-		return r.Priority < f.exitPriority() || r.Priority >= f.exitPriority()+fenceRules
-	})
-	return compareRules(ns, present, f.exitRules(of), func(r *netlink.Rule) string { return fmt.Sprint(r.Priority, r.Mark, r.Table) })
 }

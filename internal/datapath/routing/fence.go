@@ -1,10 +1,10 @@
 package routing
 
 import (
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -24,7 +24,13 @@ type Fence struct {
 	// Subnets is empty where there is to be none.
 	Subnets []netip.Prefix
 	Exits   []Exit
+	// Sources has the machine's rules for the profiles' sources. Profiles with the same rules share an item.
+	Sources []SourceRules
+	// Guarded is what [Fence.GuardedLinks] has returned.
+	Guarded [2][]string
 }
+
+func (f Fence) carries(of family) bool { return slices.ContainsFunc(f.Subnets, of.all.Overlaps) }
 
 // A fence has so many priorities, from one that its link's name decides. All come before those that other VPNs use.
 const fenceRules, firstFence, fences = 4, 200, 200
@@ -63,34 +69,47 @@ func (f Fence) rules(of family) []*netlink.Rule {
 	return list.rules
 }
 
-// Compare compares the rules in this process's namespace, and the sysctls of the link.
+// Compare compares the rules, the XFRM policies and the sysctls in this process's namespace.
 func (f Fence) Compare() (datapath.Differences, error) {
-	differences := f.compareSysctls()
-	ns := netns.Own()
-	name := func(r *netlink.Rule) string { return fmt.Sprint(r.Priority, r.Dst, r.IifName) }
-	isOfAnother := func(r *netlink.Rule) bool {
-		return r.Priority < f.firstPriority() || r.Priority >= f.firstPriority()+fenceRules
+	differences, err := f.compareInputPolicies()
+	if err != nil {
+		return nil, err
 	}
-	err := Routing{NS: ns}.eachFamily(func(i int, rules []*netlink.Rule) error {
-		differences = append(differences, f.compareExitRules(ns, families[i], rules)...)
-		present := slices.DeleteFunc(rules, isOfAnother)
-		differences = append(differences, compareRules(ns, present, f.rules(families[i]), name)...)
+	ns := netns.Own()
+	err = Routing{NS: ns}.eachFamily(func(i int, rules []*netlink.Rule) error {
+		of := families[i]
+		present := slices.DeleteFunc(rules, func(r *netlink.Rule) bool { return !f.owns(r) })
+		wanted := slices.Concat(f.rules(of), f.exitRules(of), f.sourceRules(of), guardRules(of, f.Guarded[i]))
+		differences = append(differences, compareRules(ns, present, wanted, fenceIdentity)...)
 		return nil
 	})
-	return differences, err
+	if f.carries(families[0]) {
+		// This turns the link's reverse path filter on, in its loose mode, and has it go by the mark.
+		turnOn(&differences, datapath.PartLinkSettings, conf4+f.Link+"/src_valid_mark")
+		turnOn(&differences, datapath.PartLinkSettings, conf4+f.Link+"/rp_filter")
+	}
+	return slices.Concat(differences, f.compareSourceLinks(), f.compareForwarding()), err
 }
 
-// compareSysctls turns the reverse path filter on, in its loose mode, and has it go by the mark.
-func (f Fence) compareSysctls() (differences datapath.Differences) {
-	if !slices.ContainsFunc(f.Subnets, families[0].all.Overlaps) {
-		return nil
+// owns tells this gateway's rules from those of another on the same machine. All of them keep the guards.
+func (f Fence) owns(r *netlink.Rule) bool {
+	isAt := func(first int) bool { return r.Priority >= first && r.Priority < first+fenceRules }
+	isGuard := r.Priority == guardPriority && r.Mark == 0
+	return isAt(f.firstPriority()) || isAt(f.exitPriority()) || r.IifName == f.Link || isGuard
+}
+
+func fenceIdentity(r *netlink.Rule) string {
+	return fmt.Sprint(r.Priority, r.Src, r.Dst, r.IifName, r.Mark, r.Tos, r.IPProto, r.Sport, r.Dport, max(r.Table, 0), r.SuppressPrefixlen)
+}
+
+// RemoveFence undoes all that the fence of a link has changed. The link must be gone.
+func RemoveFence(link string) error {
+	if err := restoreSysctls(); err != nil {
+		return err
 	}
-	for _, setting := range [][2]string{{"src_valid_mark", "1"}, {"rp_filter", "2"}} {
-		path := "/proc/sys/net/ipv4/conf/" + f.Link + "/" + setting[0]
-		value, _ := os.ReadFile(path) // Writing it says what is wrong.
-		if len(value) == 0 || value[0] == '0' {
-			differences.Add(datapath.PartLinkSettings, func() error { return os.WriteFile(path, []byte(setting[1]), 0) })
-		}
-	}
-	return differences
+	f := Fence{Link: link}
+	var listErr error
+	f.Guarded, listErr = f.GuardedLinks() // Another gateway may still need them.
+	_, err := datapath.Converge(f.Compare)
+	return errors.Join(listErr, err)
 }

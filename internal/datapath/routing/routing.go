@@ -41,6 +41,13 @@ var families = [2]family{
 	{netlink.FAMILY_V6, spec.AllIPv6, netip.MustParseAddr("fe80::1")},
 }
 
+func familyOf(addr netip.Addr) family {
+	if addr.Is4() {
+		return families[0]
+	}
+	return families[1]
+}
+
 // Routing is the routes and rules of one tunnel.
 type Routing struct {
 	NS *netns.NS

@@ -92,7 +92,7 @@ func (m Member) Create() error {
 	if err := errors.Join(m.Remove(), near.remove()); err != nil {
 		return err
 	}
-	if err := makePair(end{m.NS, m.Spec.Link}, near, datapath.MemberMAC, m.Server().MTU); err != nil {
+	if err := makePair(end{m.NS, m.Spec.Link}, near, datapath.MemberMAC, m.Server().MTU, m.FormerIndex()); err != nil {
 		return fmt.Errorf("cannot make the tunnel's link %s: %w", m.Spec.Link, err)
 	}
 	// The label comes last, so a link that a killed call has left half made does not count.

@@ -22,12 +22,13 @@ type end struct {
 	name string
 }
 
-// makePair leaves both ends down.
-func makePair(near, far end, mac net.HardwareAddr, mtu int) error {
+// makePair leaves both ends down. index is the near one's, or zero for any.
+func makePair(near, far end, mac net.HardwareAddr, mtu, index int) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = near.name
 	attrs.HardwareAddr = mac
 	attrs.MTU = mtu
+	attrs.Index = index
 	pair := netlink.NewVeth(attrs)
 	pair.PeerName = far.name
 	pair.PeerHardwareAddr = mac

@@ -64,7 +64,7 @@ func (u Uplink) Create(hub *netns.NS) (addresses []netip.Prefix, err error) {
 	if err := u.Remove(); err != nil {
 		return nil, err
 	}
-	if err := makePair(u.onNode(), end{hub, UplinkName}, uplinkMAC, uplinkMTU); err != nil {
+	if err := makePair(u.onNode(), end{hub, UplinkName}, uplinkMAC, uplinkMTU, 0); err != nil {
 		return nil, err
 	}
 	outer, outerErr := netlink.LinkByName(string(u))

@@ -65,6 +65,7 @@ func (kernel) linkType() string { return "wireguard" }
 func (k kernel) create(uint16) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = k.Spec.Link
+	attrs.Index = k.FormerIndex()
 	return k.NS.Netlink.LinkAdd(&netlink.Wireguard{LinkAttrs: attrs})
 }
 
@@ -129,6 +130,9 @@ func (l *Link) openTUN() (fd int, err error) {
 	fd, err = unix.Open(tunPath, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return 0, fmt.Errorf("%s: %w", tunPath, err)
+	}
+	if index := l.FormerIndex(); index != 0 {
+		_ = unix.IoctlSetPointerInt(fd, unix.TUNSETIFINDEX, index) // With another index, the link still carries.
 	}
 	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_TUN_EXCL)
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {

@@ -30,6 +30,28 @@ type Link struct {
 	Helpers *os.File
 	// Seen is shared by the links of one call. It may be nil.
 	Seen *Sighting
+	// Index, unless it is nil, is set to that of the link whenever this is found. A link that is made anew gets it back.
+	Index *int
+}
+
+// lookUp returns nil if the link is missing.
+func (l *Link) lookUp() (netlink.Link, error) {
+	link, err := l.NS.Link(l.Spec.Link)
+	if link != nil && l.Index != nil {
+		*l.Index = link.Attrs().Index
+	}
+	return link, err
+}
+
+// FormerIndex returns the index that a new link is to have, or zero for any.
+func (l *Link) FormerIndex() int {
+	if l.Index == nil || *l.Index == 0 {
+		return 0
+	}
+	if _, err := l.NS.Netlink.LinkByIndex(*l.Index); err == nil {
+		return 0 // Another link has it by now.
+	}
+	return *l.Index
 }
 
 // A Sighting is the device as the engine has last shown it. It is forgotten when the device is changed.
@@ -60,7 +82,7 @@ func (l *Link) Device() (*wgtypes.Device, error) {
 // LiveDevice asks the engine in any case, as is needed for the counters.
 func (l *Link) LiveDevice() (*wgtypes.Device, error) {
 	l.see(nil)
-	link, err := l.NS.Link(l.Spec.Link)
+	link, err := l.lookUp()
 	if err != nil {
 		return nil, err
 	}
@@ -144,9 +166,9 @@ func Find(links []netlink.Link) netlink.Link {
 }
 
 func (l *Link) netlink() (netlink.Link, error) {
-	link, err := l.NS.Netlink.LinkByName(l.Spec.Link)
-	if err != nil {
-		return nil, fmt.Errorf("the tunnel's link %s has gone: %w", l.Spec.Link, err)
+	link, err := l.lookUp()
+	if link == nil {
+		return nil, errors.Join(fmt.Errorf("the tunnel's link %s has gone", l.Spec.Link), err)
 	}
 	return link, nil
 }

@@ -35,11 +35,13 @@ const (
 type Config struct {
 	Fixed
 	// Endpoint goes into tickets. Its port is the one that the gateway listens on.
-	Endpoint  wgconf.Endpoint
-	DNS       []netip.Addr
-	LeaseTime time.Duration
-	Profiles  map[string]Profile
-	Clusters  map[string]Cluster
+	Endpoint wgconf.Endpoint
+	// Fingerprint is that of the identity, if the file has it. Hash is equal for files that mean the same to a replica.
+	Fingerprint, Hash string
+	DNS               []netip.Addr
+	LeaseTime         time.Duration
+	Profiles          map[string]Profile
+	Clusters          map[string]Cluster
 	// NameSubnets has IPv4's and then IPv6's. Resolvers is empty where the machine's are asked for names.
 	NameSubnets []netip.Prefix
 	Resolvers   []netip.AddrPort
@@ -90,16 +92,27 @@ type Profile struct {
 	Tickets            []Ticket
 }
 
+// SourceText says from where the world sees the profile's workloads.
+func (p Profile) SourceText() string {
+	switch {
+	case p.Via != "":
+		return "via " + p.Via
+	case len(p.Sources) == 0:
+		return "the gateway's own"
+	}
+	return strings.Trim(fmt.Sprint(p.Sources), "[]")
+}
+
 // DefaultStateDir is the state folder of a configuration that names none.
 const DefaultStateDir = "/var/lib/keybridge-gateway"
 
-// Load is [Read] and [Parse].
+// Load reads and parses a [Document].
 func Load(path string) (*Config, error) {
 	text, err := Read(path)
 	if err != nil {
 		return nil, err
 	}
-	c, err := Parse(text)
+	c, err := DocumentOf(path, text).Parse()
 	return c, fault.Each(fault.BadConfig, path+": ", err)
 }
 
@@ -129,7 +142,7 @@ func Parse(text []byte) (*Config, error) {
 			SecretsDir: o.Path("secretsDir", "/etc/keybridge/gateway-secrets"),
 		},
 		DNS: readList(o, "dns", maxDNS, parseAddress), LeaseTime: readDuration(o, "leaseTime", 10*time.Minute),
-		Profiles: map[string]Profile{}, Clusters: readClusters(o),
+		Profiles: map[string]Profile{}, Clusters: readClusters(o), Fingerprint: readFingerprint(o), Hash: hashOf(text),
 	}
 	var err error
 	c.Endpoint, err = wgconf.ParseEndpoint(o.String("endpoint", ""))

@@ -6,14 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
+	"strings"
 	"time"
-
-	"github.com/google/renameio/v2"
-	"github.com/tailscale/hujson"
-	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/internal/spelling"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
@@ -50,12 +45,14 @@ func (o Owner) Words() string {
 }
 
 // place is where the owner stands in the file.
-func (o Owner) place(separator string) string {
+func (o Owner) place() []string {
 	if o.Cluster != "" {
-		return "clusters" + separator + o.Cluster
+		return []string{"clusters", o.Cluster}
 	}
-	return "profiles" + separator + o.Profile
+	return []string{"profiles", o.Profile}
 }
+
+func (o Owner) dottedPlace() string { return strings.Join(o.place(), ".") }
 
 // Tickets yields the declared ones, in the order of their owners.
 func (c *Config) Tickets(yield func(Owner, Ticket) bool) {
@@ -120,7 +117,7 @@ func (c *Config) refuseTwins(o *strictjson.Object) {
 	seen := map[[sha256.Size]byte]string{}
 	for owner, t := range c.Tickets {
 		if first := seen[t.Hash]; first != "" && t.Hash != [sha256.Size]byte{} {
-			o.Invalid(owner.place("."), "the ticket %s has the sha256 of %s: keep one", t.Name, first)
+			o.Invalid(owner.dottedPlace(), "the ticket %s has the sha256 of %s: keep one", t.Name, first)
 		}
 		seen[t.Hash] = owner.String() + "'s " + t.Name
 	}
@@ -146,52 +143,22 @@ func (c *Config) CheckProfile(name string) error {
 
 // Declare adds tickets to a file, and leaves the rest of its text as it is. It skips those that are there.
 func Declare(path string, byOwner map[Owner][]Ticket) error {
-	path, err := filepath.EvalSymlinks(path)
-	if err != nil {
-		return err
-	}
-	folder, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	_ = unix.Flock(int(folder.Fd()), unix.LOCK_EX) // It only orders two commands, and a network file system may refuse it.
-	text, err := Read(path)
-	if err != nil {
-		return err
-	}
-	for owner, tickets := range byOwner {
-		for _, t := range tickets {
-			text, err = WithTicket(text, owner, t)
-			if err != nil {
-				return fmt.Errorf("%s: %w", path, err)
+	return edit(path, func(d Document) (_ Document, err error) {
+		for owner, tickets := range byOwner {
+			for _, t := range tickets {
+				d.Text, err = d.WithTicket(owner, t)
+				if err != nil {
+					return d, err
+				}
 			}
 		}
-	}
-	return replace(path, text)
+		return d, nil
+	})
 }
 
-// replace keeps the file's owner and mode.
-func replace(path string, text []byte) error {
-	var was unix.Stat_t
-	if err := unix.Stat(path, &was); err != nil {
-		return &os.PathError{Op: "stat", Path: path, Err: err}
-	}
-	f, err := renameio.NewPendingFile(path, renameio.WithExistingPermissions(), renameio.WithTempDir(filepath.Dir(path)))
-	if err != nil {
-		return fmt.Errorf("cannot write beside %s: name the file's original, as in a checkout: %w", path, err)
-	}
-	defer func() { _ = f.Cleanup() }()
-	_ = f.Chown(int(was.Uid), int(was.Gid)) // Only root can, and anybody else owns it already or becomes its owner as with an editor.
-	if _, err := f.Write(text); err != nil {
-		return err
-	}
-	return f.CloseAtomicallyReplace()
-}
-
-// WithTicket returns the text of a valid file with one more ticket.
-func WithTicket(text []byte, owner Owner, t Ticket) ([]byte, error) {
-	c, err := Parse(text)
+// WithTicket returns the text of a valid document with one more ticket.
+func (d Document) WithTicket(owner Owner, t Ticket) ([]byte, error) {
+	c, err := d.Parse()
 	if err != nil {
 		return nil, err
 	}
@@ -203,7 +170,7 @@ func WithTicket(text []byte, owner Owner, t Ticket) ([]byte, error) {
 	case !isShortName(t.Name):
 		return nil, errTicketName
 	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Hash == t.Hash }):
-		return text, nil
+		return d.Text, nil
 	case slices.ContainsFunc(present, func(other Ticket) bool { return other.Name == t.Name }):
 		return nil, fmt.Errorf("%s has a ticket %s already: choose another name, or remove that entry", owner.Words(), t.Name)
 	}
@@ -212,43 +179,13 @@ func WithTicket(text []byte, owner Owner, t Ticket) ([]byte, error) {
 		entry += fmt.Sprintf(`, "expires": %q`, t.Expires.Format(time.RFC3339))
 	}
 	entry += " }"
-	document, err := hujson.Parse(text)
-	if err != nil {
-		return nil, err
+	changed, isFound := d.with(append(owner.place(), "tickets"), entry)
+	if !isFound {
+		changed, isFound = d.with(owner.place(), `"tickets": { `+entry+" }")
 	}
-	// Parse has made sure that these are objects, and that no key stands twice or is null.
-	object := document.Find("/" + owner.place("/") + "/tickets")
-	if object == nil {
-		object = document.Find("/" + owner.place("/"))
-		entry = `"tickets": { ` + entry + " }"
+	if !isFound {
+		return nil, fmt.Errorf("%s is written as an alias, so a ticket cannot be added to it alone: write it out", owner.Words())
 	}
-	changed := insertFirst(text, object, entry)
-	_, err = Parse(changed) // It may have grown over the limit.
-	return changed, err
-}
-
-// insertFirst gives the entry the line break and the indent of the object's first member.
-func insertFirst(text []byte, object *hujson.Value, entry string) []byte {
-	inside := object.StartOffset + len("{")
-	members := object.Value.(*hujson.Object).Members
-	if len(members) == 0 {
-		return slices.Concat(text[:inside], []byte(" "+entry+" "), text[inside:])
-	}
-	return slices.Concat(text[:inside], members[0].Name.BeforeExtra, []byte(entry+","), text[inside:])
-}
-
-// Warnings lists what is valid, and likely not what is meant.
-func (c *Config) Warnings(now time.Time) (warnings []string) {
-	for owner, t := range c.Tickets {
-		if !t.Expires.IsZero() && t.Expires.Before(now) {
-			warnings = append(warnings, fmt.Sprintf("%s: the ticket %s has expired: remove it", owner.place("."), t.Name))
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(c.Profiles)) {
-		if p := c.Profiles[name]; c.IdentityFile != "" && len(p.Sources) == 0 && p.Via == "" {
-			warnings = append(warnings,
-				fmt.Sprintf("profiles.%s: without a source, the address that the world sees changes with the replica", name))
-		}
-	}
-	return warnings
+	_, err = changed.Parse() // It may have grown over the limit.
+	return changed.Text, err
 }

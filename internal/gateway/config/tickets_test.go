@@ -24,13 +24,13 @@ func TestWithTicketKeepsTheRestOfTheText(t *testing.T) {
 		"{\"b\": {\r\n\t\"maxPeers\": 1\r\n}}": "{\"b\": {\r\n\t\"tickets\": { " + entry + " },\r\n\t\"maxPeers\": 1\r\n}}",
 		`{"b": {"tickets": {` + old + `}}}`:    `{"b": {"tickets": {` + entry + `,` + old + `}}}`,
 	} {
-		text, err := WithTicket(withProfiles(before), Owner{Profile: "b"}, ticket)
+		text, err := Document{Text: withProfiles(before)}.WithTicket(Owner{Profile: "b"}, ticket)
 		require.NoError(t, err)
 		assert.Equal(t, string(withProfiles(after)), string(text))
-		again, err := WithTicket(text, Owner{Profile: "b"}, ticket)
+		again, err := Document{Text: text}.WithTicket(Owner{Profile: "b"}, ticket)
 		require.NoError(t, err)
 		assert.Equal(t, text, again)
-		_, err = WithTicket(text, Owner{Profile: "b"}, Ticket{Name: "new", Hash: [32]byte{2}})
+		_, err = Document{Text: text}.WithTicket(Owner{Profile: "b"}, Ticket{Name: "new", Hash: [32]byte{2}})
 		require.ErrorContains(t, err, "has a ticket new already")
 	}
 }
@@ -77,7 +77,7 @@ func FuzzConfig(f *testing.F) {
 			return
 		}
 		added := Ticket{Name: "added-by-the-test", Hash: [32]byte{1, 2, 3}}
-		changed, err := WithTicket(text, Owner{Profile: "billing"}, added)
+		changed, err := Document{Text: text}.WithTicket(Owner{Profile: "billing"}, added)
 		if err != nil {
 			return
 		}

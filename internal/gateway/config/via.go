@@ -43,8 +43,8 @@ func (c *Config) checkVia(o *strictjson.Object, p *Profile) {
 	if !slices.Contains(c.Exits, p.Via) {
 		c.Exits = append(c.Exits, p.Via)
 	}
-	if len(c.Exits) > datapath.ExitBits {
-		o.Invalid("via", "is one of more than %d different ones, which is the limit", datapath.ExitBits)
+	if len(c.Exits) > datapath.RouteBits {
+		o.Invalid("via", "is one of more than %d different ones, which is the limit", datapath.RouteBits)
 	}
 }
 

@@ -7,8 +7,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/resolve/remote"
@@ -34,8 +36,11 @@ func (HTTPS) Version(ctx context.Context, endpoint wgconf.Endpoint, known Versio
 		return Version{}, err
 	}
 	known.Write(req.Header)
+	// A request that waits at a dead replica ends with the next keepalive, which the replica that has taken over resets.
+	dialer := net.Dialer{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 2 * time.Second, Interval: time.Second, Count: 5}}
 	transport := &http.Transport{
 		TLSClientConfig:   &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true},
+		DialContext:       dialer.DialContext,
 		DisableKeepAlives: true, MaxResponseHeaderBytes: MaxRequest,
 	}
 	context.AfterFunc(ctx, transport.CloseIdleConnections) // Go would otherwise go on dialling after the request has ended.

@@ -20,6 +20,8 @@ import (
 const (
 	// MaxReply is above the largest secret however it is escaped, and a Nomad allocation with its job.
 	MaxReply = 16 << 20
+	// NoRetryHeader is on a reply that would be the same if the request were repeated at once.
+	NoRetryHeader = "Keybridge-No-Retry"
 
 	firstPause = 50 * time.Millisecond
 	maxPause   = 2 * time.Second
@@ -68,7 +70,7 @@ func (t transport) withRetries(req *http.Request) (reply *http.Response, err err
 	finished := retry(req.Context(), func() (bool, time.Duration) {
 		reply, err = t.once(req) //nolint:bodyclose // It has been read whole.
 		switch {
-		case err == nil && !transient(req, reply.StatusCode):
+		case err == nil && !transient(req, reply):
 			return false, 0
 		case err == nil:
 			err = describe(reply.StatusCode)
@@ -116,14 +118,14 @@ func noAnswer(cause error) error {
 	return fault.New(fault.TryAgain, "no answer in time (%w): check that it runs, or raise timeout", cause)
 }
 
-func transient(req *http.Request, status int) bool {
-	switch status {
+func transient(req *http.Request, reply *http.Response) bool {
+	switch reply.StatusCode {
 	case http.StatusPreconditionFailed, http.StatusTooManyRequests,
 		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
-		return true
+		return reply.Header.Get(NoRetryHeader) == ""
 	}
 	// Nomad says so while it has no leader. For a login it may be a refusal, which is never repeated.
-	return status == http.StatusInternalServerError && req.Method == http.MethodGet
+	return reply.StatusCode == http.StatusInternalServerError && req.Method == http.MethodGet
 }
 
 func describe(status int) error {

@@ -1,3 +1,4 @@
+{{- include "keybridge-gateway.check" . }}
 {{- $metrics := printf "%s:%d" (.Values.podMonitor.enabled | ternary "" "127.0.0.1") (int .Values.metricsPort) }}
 {{- $own := dict "identityFile" "/identity/identity" "stateDir" "/state" "secretsDir" "/secrets" "metrics" $metrics }}
 apiVersion: v1

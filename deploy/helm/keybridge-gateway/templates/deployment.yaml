@@ -23,7 +23,8 @@ spec:
     metadata:
       labels: {{ include "keybridge-gateway.labels" (list . .Values.podLabels) }}
       {{- /* These take a restart. A running replica follows all else. */}}
-      {{- $fixed := list (pick .Values.config "subnets" "link" "engine") .Values.podMonitor.enabled (include "keybridge-gateway.keepalived" .) }}
+      {{- $fixed := list (pick .Values.config "subnets" "link" "engine" "fingerprint") .Values.podMonitor.enabled }}
+      {{- if .Values.keepalived.enabled }}{{ $fixed = append $fixed (include "keybridge-gateway.keepalived" .) }}{{ end }}
       annotations: {{ merge (dict "checksum/config" (toJson $fixed | sha256sum | trunc 12)) .Values.podAnnotations | toJson }}
     spec:
       hostNetwork: true
