@@ -107,12 +107,14 @@ e2e-stores:
 e2e-lab:
 	$(E2E) -skip '^Test(RealHost|RealCluster|KernelEngine|RealHostWithoutRoot)$$|Nomad|Vault'
 e2e-cgroups:
-	@scripts/timed.sh $@ scripts/in-cgroup.sh go test -count=1 -tags e2e -run Cgroup ./test/integration
+	@scripts/timed.sh $@ scripts/in-cgroup.sh go test -count=1 -tags e2e -run 'Cgroup|QBittorrent' ./test/integration
 
 ## peers: the tests on programs that take minutes to build from source, among them the last release's; needs what e2e does
 peers: build tools dist $(LAST)/keybridge.deb
 	scripts/build-peers.sh
 	go test -count=1 -tags peers -run Upgrade ./test/integration
+	go test -c -tags peers -o $(BUILD)/peers.test ./test/integration
+	scripts/run-in-vm.sh env KEYBRIDGE_BUILT=1 KEYBRIDGE_TEST_ENGINE=kernel $(BUILD)/peers.test -test.parallel=1 -test.run=QBittorrent
 	scripts/in-cgroup.sh go test -count=1 -timeout 90m -tags e2e,peers -run 'Peers|Upgrade|HostSharesOneKey' ./test/e2e
 
 # The last release's source. The stamp has its commit in its name, so a new RELEASE replaces the folder.
@@ -166,8 +168,9 @@ manifests:
 	for copy in $(CHART_FILES); do install -D -m 644 -t $$copy $(MONITORING); done
 	scripts/render-manifests.sh deploy/kubernetes/base
 
-## install: onto this node, or below DESTDIR
-install: node
+## install: what make build has built, onto this node or below DESTDIR. It builds nothing, since sudo's PATH may lack Go.
+install:
+	@[ -x $(BIN)/keybridge ] || { echo "nothing is built: run make build first, without sudo"; exit 1; }
 	install -D -m 755 $(BIN)/keybridge "$(DESTDIR)$(CNI_BIN_DIR)/keybridge"
 	install -D -m 755 -t "$(DESTDIR)$(PREFIX)/bin" $(addprefix $(BIN)/,$(COMMANDS))
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/systemd/system" deploy/systemd/*.service
@@ -177,6 +180,9 @@ install: node
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/systemd/examples/* deploy/compose/* deploy/podman/web.container
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/examples" deploy/apparmor/keybridgectl
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge/monitoring" $(MONITORING) deploy/prometheus/prometheus.yaml
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/keybridge-gateway" deploy/gateway/*
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/keybridge" README.md CHANGELOG.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/keybridge/docs" docs/*.md
 	ln -sfn ../../bin/keybridge-runc "$(DESTDIR)$(PREFIX)/share/keybridge/annotation-needs-the-runtime-keybridge-runc"
 	sed 's|/usr/share/|$(PREFIX)/share/|' deploy/podman/keybridge-hook.json | install -D -m 644 /dev/stdin "$(DESTDIR)$(HOOK)"
 	install -d -m 700 "$(DESTDIR)/etc/keybridge/secrets"
@@ -186,7 +192,7 @@ uninstall:
 	[ -n "$(DESTDIR)" ] || [ ! -x "$(PREFIX)/bin/keybridgectl" ] || "$(PREFIX)/bin/keybridgectl" check-unused
 	rm -f "$(DESTDIR)$(HOOK)" "$(DESTDIR)$(PREFIX)/lib/systemd/user/keybridge-agent.service"
 	rm -f "$(DESTDIR)$(CNI_BIN_DIR)/keybridge" $(addprefix "$(DESTDIR)$(PREFIX)"/,$(COMMANDS:%=bin/%) $(patsubst deploy/systemd/%,lib/systemd/system/%,$(wildcard deploy/systemd/*.service)))
-	rm -rf "$(DESTDIR)$(PREFIX)/share/keybridge" "$(DESTDIR)/etc/containers/containers.conf.d/50-keybridge.conf"
+	rm -rf $(addprefix "$(DESTDIR)$(PREFIX)"/share/,keybridge keybridge-gateway doc/keybridge) "$(DESTDIR)/etc/containers/containers.conf.d/50-keybridge.conf"
 
 ## image: the container image, as dist/keybridge-image.tar; needs podman or docker, but no registry
 image: build
@@ -200,7 +206,8 @@ dist: $(NFPM)
 	set -e; for arch in amd64 arm64; do \
 		GOARCH=$$arch $(MAKE) node BIN=$(BUILD)/package VERSION=$(VERSION); \
 		tar -czf dist/keybridge-$(VERSION)-linux-$$arch.tar.gz --owner=0 --group=0 \
-			README.md CHANGELOG.md CONTRIBUTING.md docs conflist deploy -C $(BUILD)/package keybridge $(COMMANDS); \
+			--transform 's|^|keybridge/|;s|^keybridge/.build/package/|keybridge/bin/|' \
+			Makefile README.md CHANGELOG.md CONTRIBUTING.md docs conflist deploy $(addprefix .build/package/,keybridge $(COMMANDS)); \
 		for format in deb rpm; do for file in deploy/nfpm*.yaml; do ARCH=$$arch VERSION=$(VERSION) $(NFPM) package -f $$file -p $$format -t dist/; done; done; \
 	done
 	cd dist && sha256sum *.deb *.rpm *.tar.gz >SHA256SUMS

@@ -12,6 +12,9 @@ contents:
   - {src: deploy/prometheus/alerts.yaml, dst: /usr/share/keybridge-gateway/monitoring/alerts.yaml, file_info: {mode: 0644}}
   - {src: deploy/prometheus/prometheus.yaml, dst: /usr/share/keybridge-gateway/monitoring/prometheus.yaml, file_info: {mode: 0644}}
   - {src: deploy/grafana/keybridge.json, dst: /usr/share/keybridge-gateway/monitoring/keybridge.json, file_info: {mode: 0644}}
+  - {src: README.md, dst: /usr/share/doc/keybridge-gateway/README.md, file_info: {mode: 0644}}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/keybridge-gateway/CHANGELOG.md, file_info: {mode: 0644}}
+  - {src: docs/*.md, dst: /usr/share/doc/keybridge-gateway/docs/, file_info: {mode: 0644}}
 scripts:
   postinstall: deploy/packages/gateway-postinstall.sh
   preremove: deploy/packages/gateway-preremove.sh

@@ -24,6 +24,9 @@ contents:
   - {src: deploy/prometheus/alerts.yaml, dst: /usr/share/keybridge/monitoring/alerts.yaml, file_info: {mode: 0644}}
   - {src: deploy/prometheus/prometheus.yaml, dst: /usr/share/keybridge/monitoring/prometheus.yaml, file_info: {mode: 0644}}
   - {src: deploy/grafana/keybridge.json, dst: /usr/share/keybridge/monitoring/keybridge.json, file_info: {mode: 0644}}
+  - {src: README.md, dst: /usr/share/doc/keybridge/README.md, file_info: {mode: 0644}}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/keybridge/CHANGELOG.md, file_info: {mode: 0644}}
+  - {src: docs/*.md, dst: /usr/share/doc/keybridge/docs/, file_info: {mode: 0644}}
   - {type: dir, dst: /etc/keybridge/secrets, file_info: {mode: 0700}}
 
 scripts:

@@ -15,6 +15,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve/identity/kubernetes"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/runner"
+	"github.com/keybridge-cni/keybridge/internal/runner/oci"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
@@ -25,7 +26,7 @@ func (c *cli) newAgent(s *agent.Syncer, interval time.Duration) *agent.Agent {
 			if podServer() != "" {
 				return nil // The node's programs are out of reach.
 			}
-			return runner.RunPortHook(ctx, c.dir(), key)
+			return errors.Join(runner.RunPortHook(ctx, c.dir(), key), oci.RunPortHooks(ctx, c.dir(), key))
 		},
 	}
 }

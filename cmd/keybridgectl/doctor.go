@@ -1,13 +1,15 @@
 package main
 
 import (
-	"cmp"
-	"os"
+	"errors"
+	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/ctl/doctor"
 	"github.com/keybridge-cni/keybridge/internal/ctl/output"
+	"github.com/keybridge-cni/keybridge/internal/rootless"
 )
 
 func (c *cli) doctor() *cobra.Command {
@@ -18,8 +20,14 @@ func (c *cli) doctor() *cobra.Command {
 			"By default the networks are those in $NETCONFPATH, /etc/cni/net.d and /opt/cni/config.",
 		Example: "  keybridgectl doctor\n  keybridgectl doctor keybridge.conflist --cni-path /usr/lib/cni",
 	}
-	cniPath := cmd.Flags().String("cni-path", cmp.Or(os.Getenv("CNI_PATH"), "/opt/cni/bin"), "the runtime's folders of plugins")
+	cniPath := cmd.Flags().String("cni-path", strings.Join(conflist.PluginFolders(), ":"), "the runtime's folders of plugins")
 	cmd.RunE = func(cmd *cobra.Command, paths []string) error {
+		if c.hidesRootsTunnels() {
+			return errRootsTunnels
+		}
+		if rootless.IsOutside() && podServer() == "" {
+			return errors.New("doctor checks the machine for root's tunnels: put sudo before the command")
+		}
 		return c.printChecks(doctor.Run(cmd.Context(), paths, *cniPath, c.dir()))
 	}
 	return cmd

@@ -35,9 +35,15 @@ STATE is one of these, and all but the first three are findings:
 	}
 	wide := cmd.Flags().Bool("wide", false, "show every column")
 	cmd.RunE = func(_ *cobra.Command, names []string) error {
+		hidesRoots := c.hidesRootsTunnels()
 		reports, err := c.inspect(names...)
-		if err != nil {
+		switch {
+		case hidesRoots && len(reports) == 0:
+			return errRootsTunnels
+		case err != nil:
 			return err
+		case hidesRoots && len(names) == 0:
+			defer warn(errRootsTunnels.Error())
 		}
 		flagged := slices.ContainsFunc(reports, func(r *reconcile.Report) bool { return len(r.Flags) > 0 })
 		if isTerminal() && !*wide {
@@ -58,7 +64,7 @@ const aboutWorkloads = "A WORKLOAD is a name as list shows it, or the start of a
 // inspect reports on the workloads with these names, or on all for none.
 func (c *cli) inspect(names ...string) ([]*reconcile.Report, error) {
 	c.preferOwnState()
-	keys, err := c.dir().Find(names...)
+	keys, err := c.find(names...)
 	if err != nil {
 		return nil, err
 	}

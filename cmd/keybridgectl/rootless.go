@@ -40,6 +40,13 @@ func (c *cli) preferOwnState() {
 	}
 }
 
+var errRootsTunnels = errors.New("root has tunnels on this machine, which only root can see: put sudo before the command")
+
+// hidesRootsTunnels must be asked before [cli.preferOwnState].
+func (c *cli) hidesRootsTunnels() bool {
+	return rootless.IsOutside() && c.stateDir == config.DefaultStateDir && state.RootHasTunnels()
+}
+
 // mustEnter reports whether the attachments are this user's, and so out of this process's reach.
 func (c *cli) mustEnter() bool {
 	return rootless.IsOutside() && unix.Access(string(c.dir()), unix.W_OK) == nil

@@ -89,12 +89,20 @@ func (c *cli) runsProgram(cmd *cobra.Command, subject string, program *runner.Pr
 	// The program keeps its core dumps.
 	cmd.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	cmd.Flags().StringVarP(&program.User, "user", "u", "", "run as this `user`[:group], and not as the one who called sudo")
+	errNoDash := fmt.Errorf("put -- between the %s and the command, as in: %s %s -- curl -sS example.net",
+		subject, "keybridgectl "+cmd.Name(), strings.ToUpper(subject))
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
-			return fmt.Errorf("give the %s, then -- and the command", subject)
+			return errNoDash
 		}
 		return nil
 	}
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if slices.Contains(os.Args, "--") {
+			return err
+		}
+		return fmt.Errorf("%w: %w", err, errNoDash) // The flag is likely the program's.
+	})
 	cmd.RunE = func(_ *cobra.Command, args []string) error {
 		program.Argv = args[1:]
 		code, err := do(args[0])
@@ -109,7 +117,7 @@ func (c *cli) run() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "run SECRET [flags] -- COMMAND...", Short: "Run one program behind a tunnel",
 		Long: "Run one program behind a tunnel, and remove everything when it ends. Without root, that needs pasta.\n\n" +
-			"SECRET is a path if it has a / or ends in .conf, and otherwise a name in the store.\n" + aboutExitCodes,
+			"SECRET is a path if it has a / or ends in .conf, - for the standard input, and otherwise a name in the store.\n" + aboutExitCodes,
 		Example: "  keybridgectl run provider.conf -- curl https://example.net\n" +
 			"  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}
@@ -153,7 +161,7 @@ func (c *cli) exec() *cobra.Command {
 // findTunnel returns the one attachment of a workload that has a tunnel.
 func (c *cli) findTunnel(name string) (state.Key, error) {
 	c.preferOwnState()
-	keys, err := c.dir().Find(name)
+	keys, err := c.find(name)
 	if err != nil {
 		return state.Key{}, err
 	}

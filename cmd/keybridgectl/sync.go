@@ -63,7 +63,7 @@ func (c *cli) sync() *cobra.Command {
 	force := cmd.Flags().Bool("force", false, "apply a secret's file even if it looks cut off or is still open for writing")
 	allowNarrower := cmd.Flags().Bool("allow-narrower", false,
 		"let running workloads reach in clear the destinations that their secrets have given up")
-	next := cmd.Flags().Bool("next", false, "take the workload's tunnel to its next server, even if this one answers")
+	next := cmd.Flags().Bool("next", false, "take the workload's tunnel to the next server that answers, even if this one does")
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, names []string) error {
 		if *next && len(names) == 0 {
 			return errors.New("--next needs a workload")
@@ -78,7 +78,7 @@ func (c *cli) sync() *cobra.Command {
 		if len(names) == 0 {
 			collected = c.collect(cmd.Context())
 		}
-		keys, err := c.dir().Find(names...)
+		keys, err := c.find(names...)
 		if err != nil {
 			return err
 		}
@@ -93,7 +93,7 @@ func (c *cli) sync() *cobra.Command {
 		rows := output.Table{{"ATTACHMENT", "CHANGED", "NOTE"}}
 		failed := cmd.Context().Err() != nil
 		for _, o := range outcomes {
-			rows.Add(o.String(), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
+			rows.Add(c.dir().Label(o.Key), cmp.Or(strings.Join(o.Changed, ", "), "nothing"), o.Problem+o.Skipped)
 			failed = failed || o.Problem != ""
 		}
 		return c.print(outcomes, failed, rows)

@@ -4,3 +4,4 @@ services:
     annotations: !reset {}
     environment:
       KEYBRIDGE_SECRET: vpn
+      KEYBRIDGE_WAIT: 10s

@@ -11,6 +11,8 @@ services:
     runtime: keybridge
     annotations:
       keybridge/secret: vpn
+      # With this line, docker compose up fails if the server does not answer, and says why.
+      keybridge/wait: 10s
     # The ports move from gluetun's service to this one.
     ports: ["${PORT:-8080}:8080"]
     restart: always

@@ -8,6 +8,8 @@ x-tunnelled: &tunnelled
   runtime: keybridge
   annotations:
     keybridge/secret: vpn
+    # With this line, docker compose up fails if the server does not answer, and says why.
+    keybridge/wait: 10s
 
 services:
   one:

@@ -112,7 +112,7 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
 // begin prepares all that the controllers share.
 func (a *Agent) begin() (err error) {
 	a.started = time.Now()
-	a.failures = &failures{log: a.Log, byJob: map[jobID]error{}}
+	a.failures = &failures{dir: a.Dir, log: a.Log, byJob: map[jobID]error{}}
 	a.metrics = newMetrics(a.Dir, a.failures)
 	a.failures.count = a.metrics.failures
 	a.Fetched = a.metrics.fetched
@@ -200,7 +200,7 @@ func (a *Agent) observe(key state.Key) {
 
 func (a *Agent) logChanges(key state.Key, changed []string) {
 	if len(changed) > 0 {
-		a.Log.Info("changed", "attachment", key.String(), "parts", changed)
+		a.Log.Info("changed", "attachment", a.Dir.Label(key), "parts", changed)
 	}
 }
 

@@ -202,7 +202,7 @@ func (c *controller) answered(pause time.Duration) (work, error) {
 	t := c.tunnel
 	t.path.outage.end()
 	if t.wasUnanswered {
-		c.agent.Log.Info("the tunnel answers again", "attachment", c.key.String(), "server", t.record.Tunnel().Choices.Server)
+		c.agent.Log.Info("the tunnel answers again", "attachment", c.agent.Dir.Label(c.key), "server", t.record.Tunnel().Choices.Server)
 	}
 	t.wasUnanswered = false
 	c.agent.observe(c.key)

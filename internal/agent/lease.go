@@ -20,6 +20,8 @@ type lease struct {
 	// ends is when it lapses, or zero if it has. why then says what the gateway has said.
 	ends time.Time
 	why  error
+	// failures counts the requests since the last one that was granted.
+	failures int
 	// due is when the gateway is to be asked next.
 	due     time.Time
 	retries backoff.ExponentialBackOff
@@ -33,8 +35,10 @@ func newLease(held spec.Mapping, ends time.Time) *lease {
 
 // step takes the outcome of a request that left at asked.
 func (l *lease) step(asked, now time.Time, granted probe.Lease, err error) {
+	l.failures++
 	switch {
 	case err == nil:
+		l.failures = 0
 		l.held = granted.Mapping
 		l.ends = asked.Add(granted.Lifetime)
 		l.why = nil

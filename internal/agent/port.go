@@ -40,7 +40,10 @@ func (c *controller) keepPort() work {
 			if l.port().Public != 0 {
 				c.schedulePortHook()
 			}
-			return nil, err
+			if err != nil {
+				return nil, err
+			}
+			return c.searchPort(), nil
 		}
 	}
 }

@@ -128,7 +128,7 @@ func (s *Syncer) Node() reconcile.Node {
 
 func (s *Syncer) attachment(key state.Key) *reconcile.Attachment {
 	node := s.Node()
-	node.Log = s.Log.With("attachment", key.String())
+	node.Log = s.Log.With("attachment", s.Dir.Label(key))
 	return &reconcile.Attachment{Node: node}
 }
 

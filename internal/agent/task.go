@@ -57,6 +57,7 @@ type jobID struct {
 // failures has the last error of each job that is being retried, for the log, the metrics and /healthz.
 type failures struct {
 	log   *slog.Logger
+	dir   state.Dir
 	count *prometheus.CounterVec
 
 	mu    sync.Mutex
@@ -78,7 +79,7 @@ func (f *failures) record(id jobID, err error) {
 	}
 	f.count.WithLabelValues(id.task.String()).Inc()
 	if fault.Message(err) != fault.Message(before) {
-		f.log.Warn(fault.Message(err), "attachment", id.key.String(), "task", id.task.String())
+		f.log.Warn(fault.Message(err), "attachment", f.dir.Label(id.key), "task", id.task.String())
 	}
 }
 

@@ -21,12 +21,13 @@ var errUnwatched = errors.New("the tunnel is not watched")
 // A tunnel is what a controller keeps for as long as its attachment has a tunnel in one namespace.
 type tunnel struct {
 	// record lacks what only a change needs, since a full node has a thousand of them.
-	record    *state.Record
-	isChained bool
-	namespace namespace
-	path      *path
-	secret    subscription
-	status    statusPort
+	record     *state.Record
+	isChained  bool
+	namespace  namespace
+	path       *path
+	secret     subscription
+	status     statusPort
+	portSearch portSearch
 	// givenToMembers stands for all that a hub's members take from its record.
 	givenToMembers string
 

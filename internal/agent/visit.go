@@ -132,5 +132,6 @@ func (v *visit) failOver(ctx context.Context) error {
 	if v.Record.Status.Revoked {
 		return followErr
 	}
-	return errors.Join(followErr, v.FailOver(ctx, v.offer, v.Path(), "keybridgectl sync --next has asked for it"))
+	inTurn := reconcile.Criteria{IsInTurn: true}
+	return errors.Join(followErr, v.FailOverAmong(ctx, v.offer, inTurn, "keybridgectl sync --next has asked for it"))
 }

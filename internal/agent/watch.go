@@ -188,7 +188,7 @@ func (c *controller) announce() error {
 		t.wasUnanswered = true
 		c.agent.nodeChanged.raise() // iptables-legacy sends no notification.
 		server := t.record.Tunnel().Choices.Server
-		c.agent.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", c.key.String(), "server", server)
+		c.agent.Log.Warn("the tunnel is unanswered: "+verdict.String(), "attachment", c.agent.Dir.Label(c.key), "server", server)
 	}
 	c.agent.observe(c.key)
 	return nil

@@ -198,6 +198,9 @@ func (g *Gateway) restore(thorough bool) (parts []datapath.Part, err error) {
 	if len(parts) > 0 {
 		err = errors.Join(err, g.forgetFlows())
 	}
+	if hasChanged {
+		return nil, err // It has followed a new link or rule of the machine's, and nothing was damaged.
+	}
 	return parts, err
 }
 

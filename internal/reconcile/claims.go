@@ -64,6 +64,10 @@ func (a *Attachment) recordClaim(server *spec.Server) error {
 // refuseKey is the error for a secret whose key is in use on each of its servers.
 func (a *Attachment) refuseKey(server *spec.Server) error {
 	holder, isHeld := a.holderOf(server)
+	if a.isRoots(server) {
+		return fault.New(fault.Denied, "the secret's key is in use by a workload of root's, and a second tunnel would cut that one off: "+
+			"use its tunnel with sudo keybridgectl exec, which sudo keybridgectl list has the names for, or use a file with another key")
+	}
 	if !isHeld {
 		return fault.New(fault.TryAgain, "other workloads keep trying the secret's key: try again")
 	}
@@ -91,7 +95,12 @@ func (a *Attachment) holderOf(server *spec.Server) (_ state.Key, isHeld bool) {
 
 func (a *Attachment) isHeld(server *spec.Server) bool {
 	_, isHeld := a.holderOf(server)
-	return isHeld
+	return isHeld || a.isRoots(server)
+}
+
+// isRoots is for an ordinary user's attachment, whose state folder has none of root's claims.
+func (a *Attachment) isRoots(server *spec.Server) bool {
+	return !netns.OwnsNode() && a.Dir != state.RootDir && state.RootHolds(server.KeyClaim())
 }
 
 // HasEnded reports whether an attachment's namespace is gone for good. That of a hub is made anew.

@@ -47,8 +47,38 @@ func (a *Attachment) FailOver(ctx context.Context, offer Offer, leaves spec.Path
 	return a.switchTo(ctx, next.Wanted, next.tried, why)
 }
 
+// FailOverAmong takes a tunnel that may well work to another server, which has answered a handshake probe. why says what for.
+func (a *Attachment) FailOverAmong(ctx context.Context, offer Offer, criteria Criteria, why string) error {
+	// A server ignores a handshake that follows another of the same key within 20 ms.
+	const mostRounds, afterProbe = 4, 50 * time.Millisecond
+	p := a.newPicker(a.usable(offer), a.begin().tunnel(), a.Record.Status.Tried)
+	p.Criteria = criteria
+	for round := 0; round < mostRounds && round*serversPerRound < len(p.spec.Servers); round++ {
+		if found := p.search(ctx, round); found != nil {
+			defer found.Release()
+			time.Sleep(afterProbe)
+			return a.switchToCandidate(context.WithoutCancel(ctx), found, why, false)
+		}
+	}
+	return fmt.Errorf("%w, or none that answers", ErrNoOtherServer)
+}
+
 // FailOverTo takes the tunnel to a candidate that has not been released. silence is how long its own server has failed.
 func (a *Attachment) FailOverTo(ctx context.Context, to *Candidate, cause health.Cause, silence time.Duration) error {
+	failed := "has been silent"
+	switch cause {
+	case health.ProbeFails:
+		failed = "has failed the probe"
+	case health.Rejected:
+		failed = "has sent no authentic answer"
+	}
+	roundTrip := max(to.RoundTrip.Round(time.Millisecond), time.Millisecond)
+	why := fmt.Sprintf("%s %s for %s, and %s has answered in %s",
+		describeServer(a.begin().tunnel()), failed, silence.Round(100*time.Millisecond), to.server().Name, roundTrip)
+	return a.switchToCandidate(ctx, to, why, cause == health.ProbeFails)
+}
+
+func (a *Attachment) switchToCandidate(ctx context.Context, to *Candidate, why string, leavesBlackhole bool) error {
 	from := a.begin().tunnel()
 	server := to.server()
 	// Where keys may be shared, an ADD that finds no free server takes one that is in use, whoever has locked its claim.
@@ -59,16 +89,6 @@ func (a *Attachment) FailOverTo(ctx context.Context, to *Candidate, cause health
 	if server.Name == from.Choices.Server {
 		tried = lastOf(append(slices.Clone(a.Record.Status.Tried), addressesOf(from)...), maxTried)
 	}
-	failed := "has been silent"
-	switch cause {
-	case health.ProbeFails:
-		failed = "has failed the probe"
-	case health.Rejected:
-		failed = "has sent no authentic answer"
-	}
-	roundTrip := max(to.RoundTrip.Round(time.Millisecond), time.Millisecond)
-	why := fmt.Sprintf("%s %s for %s, and %s has answered in %s",
-		describeServer(from), failed, silence.Round(100*time.Millisecond), server.Name, roundTrip)
 	if err := a.switchTo(ctx, to.Wanted, tried, why); err != nil {
 		return err
 	}
@@ -82,7 +102,7 @@ func (a *Attachment) FailOverTo(ctx context.Context, to *Candidate, cause health
 		s.Blackholed = slices.DeleteFunc(slices.Clone(s.Blackholed), func(name string) bool {
 			return name == server.Name || name == from.Choices.Server
 		})
-		if cause == health.ProbeFails && server.Name != from.Choices.Server {
+		if leavesBlackhole && server.Name != from.Choices.Server {
 			s.Blackholed = lastOf(append(s.Blackholed, from.Choices.Server), maxBlackholed)
 		}
 	})

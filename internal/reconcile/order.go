@@ -1,12 +1,12 @@
 package reconcile
 
 import (
+	"cmp"
 	"iter"
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/spec"
 )
@@ -25,7 +25,18 @@ type ranking struct {
 	blackholed []string
 	// isShared reports whether another workload has a public key.
 	isShared func(publicKey string) bool
+	Criteria
 }
+
+// Criteria narrow down a search for another server.
+type Criteria struct {
+	// Accepts is nil where any server will do.
+	Accepts func(server string) bool
+	// IsInTurn has order=listed go on from the present server, where it would start again with the preferred ones.
+	IsInTurn bool
+}
+
+func (c Criteria) accepts(server string) bool { return c.Accepts == nil || c.Accepts(server) }
 
 // A rank goes before the setting order: a server is tried only after all those of a lower rank.
 type rank int
@@ -48,12 +59,18 @@ func (r ranking) rankOf(server spec.Server) rank {
 }
 
 // inOrder returns the servers beside the present one that can get their keys, as the setting order wants them.
-// That is by name, from the present one on, also for order=fastest, which only handshake probes can apply.
+// That is by preference and name, from the present one on. It is so for order=fastest too, which only handshake probes can apply.
 func (r ranking) inOrder() []spec.Server {
 	all := r.spec.Servers
-	i, _ := slices.BinarySearchFunc(all, r.present, func(server spec.Server, name string) int { return strings.Compare(server.Name, name) })
+	if r.spec.Order == spec.OrderListed {
+		all = slices.SortedStableFunc(slices.Values(all), spec.ByPreference)
+	}
+	present := cmp.Or(r.spec.Server(r.present), &spec.Server{Name: r.present})
+	i, _ := slices.BinarySearchFunc(all, *present, func(a, b spec.Server) int {
+		return cmp.Or(spec.ByPreference(a, b), cmp.Compare(a.Name, b.Name))
+	})
 	servers := slices.DeleteFunc(slices.Concat(all[i:], all[:i]), func(server spec.Server) bool {
-		return server.Name == r.present || !server.HasKey() && !server.CanEnrol()
+		return server.Name == r.present || !server.HasKey() && !server.CanEnrol() || !r.accepts(server.Name)
 	})
 	if r.spec.Order == spec.OrderRandom {
 		rand.Shuffle(len(servers), reflect.Swapper(servers))
@@ -79,14 +96,19 @@ func (r ranking) servers() iter.Seq[spec.Server] {
 // round returns the servers that get a handshake probe in the round with that number, by their rank.
 // The present one comes first if its name may have other addresses.
 func (r ranking) round(number int) (ranks [rankCount][]spec.Server) {
-	if present := r.spec.Server(r.present); present != nil && present.HasKey() && needsResolver(*present) {
+	present := r.spec.Server(r.present)
+	if present != nil && present.HasKey() && needsResolver(*present) && r.accepts(r.present) {
 		ranks[rankOwnKey] = append(ranks[rankOwnKey], *present)
 	}
 	share := window
 	if r.spec.Order == spec.OrderFastest {
 		share = spread
 	}
-	for _, server := range share(r.inOrder(), number) {
+	servers := r.inOrder()
+	if !r.IsInTurn {
+		slices.SortStableFunc(servers, spec.ByPreference)
+	}
+	for _, server := range share(servers, number) {
 		rank := r.rankOf(server)
 		ranks[rank] = append(ranks[rank], server)
 	}

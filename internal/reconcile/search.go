@@ -36,11 +36,19 @@ type Candidate struct {
 // round counts the searches before it in this outage. It does not need the attachment's lock.
 func (a *Attachment) Search(ctx context.Context, offer Offer, round int) *Candidate {
 	p := a.newPicker(a.usable(offer), a.begin().tunnel(), a.Record.Status.Tried)
-	p.blackholed = a.Record.Status.Blackholed
+	return p.search(ctx, round)
+}
+
+func (p *picker) search(ctx context.Context, round int) *Candidate {
+	p.blackholed = p.Record.Status.Blackholed
 	for i, servers := range p.round(round) {
 		pace := firstToAnswer
-		if p.spec.Order == spec.OrderFastest && rank(i) != rankBlackholed {
+		switch {
+		case rank(i) == rankBlackholed:
+		case p.spec.Order == spec.OrderFastest:
 			pace = shortestRoundTrip
+		case p.spec.Order == spec.OrderListed && !p.IsInTurn:
+			pace = mostPreferred
 		}
 		if best := race(ctx, pace, servers, p.probeServer, p.canApply); best != nil {
 			return best
@@ -152,14 +160,23 @@ func keyOf(text string) [32]byte {
 }
 
 // A pace says how long each try of a race runs before the next starts, and for how long after the first answer a better one counts.
-type pace struct{ headStart, grace time.Duration }
+type pace struct {
+	headStart, grace time.Duration
+	// isBetter is nil where the first answer wins.
+	isBetter func(c, than *Candidate) bool
+}
 
 var (
 	// With a head start, the order decides among servers that answer, and few others hear of the search.
 	firstToAnswer = pace{headStart: 20 * time.Millisecond}
 	// The grace is for a probe that has had to wait for its look-up. It also keeps the tunnel's own handshake from
 	// following the probe so closely that the server would ignore it.
-	shortestRoundTrip = pace{grace: 150 * time.Millisecond}
+	shortestRoundTrip = pace{grace: 150 * time.Millisecond, isBetter: func(c, than *Candidate) bool { return c.RoundTrip < than.RoundTrip }}
+	// The grace is for a preferred server that is far away.
+	mostPreferred = pace{
+		headStart: firstToAnswer.headStart, grace: 400 * time.Millisecond,
+		isBetter: func(c, than *Candidate) bool { return c.server().Preference < than.server().Preference },
+	}
 )
 
 // race tries the targets side by side, and returns the best candidate that is accepted. It returns nil if there is none, or if
@@ -192,7 +209,7 @@ func race[T any](
 			case best == nil && accept(c):
 				best = c
 				time.AfterFunc(pace.grace, stop)
-			case best != nil && pace.grace > 0 && c.RoundTrip < best.RoundTrip && accept(c):
+			case best != nil && pace.isBetter != nil && pace.isBetter(c, best) && accept(c):
 				best.Release()
 				best = c
 			default:

@@ -28,11 +28,17 @@ func findFiles(item store.Item, field string, patterns []string) (files []server
 		if err := item.Unread[name]; err != nil {
 			return nil, nil, err
 		}
-		files = append(files, serverFile{name: name, isSelected: patterns == nil || matches(patterns, name)})
+		files = append(files, serverFile{name: name, isSelected: isSelected(patterns, name), preference: max(firstMatch(patterns, name), 0)})
 	}
 	if !slices.ContainsFunc(files, func(f serverFile) bool { return f.isSelected }) {
 		return nil, nil, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern",
 			sample(slices.Concat(names, spare)))
+	}
+	for _, pattern := range patterns {
+		fits := func(name string) bool { return matches(strings.TrimPrefix(pattern, "!"), name) }
+		if !slices.ContainsFunc(names, fits) && !slices.ContainsFunc(spare, fits) {
+			warnings = append(warnings, fmt.Sprintf("the pattern %q of servers matches none of the secret's, which are %s", pattern, sample(names)))
+		}
 	}
 	if len(spare) > 0 && patterns == nil {
 		warnings = append(warnings,
@@ -53,7 +59,7 @@ func serverNames(item store.Item, field string, patterns []string) (names, spare
 		role := store.RoleOf(name)
 		switch {
 		case role == store.Other:
-		case role == store.Server || !hasServer || matches(patterns, name):
+		case role == store.Server || !hasServer || firstMatch(patterns, name) >= 0:
 			names = append(names, name)
 		default:
 			spare = append(spare, name)
@@ -62,20 +68,35 @@ func serverNames(item store.Item, field string, patterns []string) (names, spare
 	return names, spare
 }
 
+func isExclusion(pattern string) bool { return strings.HasPrefix(pattern, "!") }
+
+// isSelected lets an exclusion win, wherever it stands. Without other patterns, all that is not excluded is selected.
+func isSelected(patterns []string, name string) bool {
+	includesAll := true
+	for _, pattern := range patterns {
+		if isExclusion(pattern) && matches(pattern[1:], name) {
+			return false
+		}
+		includesAll = includesAll && isExclusion(pattern)
+	}
+	return includesAll || firstMatch(patterns, name) >= 0
+}
+
+// firstMatch returns the index of the first pattern that includes a name, or -1.
+func firstMatch(patterns []string, name string) int {
+	return slices.IndexFunc(patterns, func(pattern string) bool { return !isExclusion(pattern) && matches(pattern, name) })
+}
+
 // matches reports whether a pattern fits a name, that name without its suffix, or one of its folders.
-func matches(patterns []string, name string) bool {
+func matches(pattern, name string) bool {
 	forms := []string{store.Stem(name)}
 	for form := strings.ToLower(name); form != "." && form != "/"; form = path.Dir(form) {
 		forms = append(forms, form)
 	}
-	for _, pattern := range patterns {
-		for _, form := range forms {
-			if matched, _ := path.Match(pattern, form); matched {
-				return true
-			}
-		}
-	}
-	return false
+	return slices.ContainsFunc(forms, func(form string) bool {
+		isMatch, _ := path.Match(pattern, form) // The setting's parser has checked it.
+		return isMatch
+	})
 }
 
 func isShowable(name string) bool { return len(name) <= 255 && !strings.ContainsAny(name, "=\n") }
@@ -106,6 +127,10 @@ func missingField(item store.Item, field, key string) error {
 		if len(name) > 40 {
 			names[i] = "(a long name)"
 		}
+	}
+	if len(names) == 0 {
+		return fault.New(fault.Missing, "the secret has no WireGuard file and no field %q: add one. "+
+			"In a folder, files count only down to %d levels", field, store.MaxDepth)
 	}
 	return fault.New(fault.Missing, "there is no field %q, only %q: add it, or correct %s", field, names, key)
 }

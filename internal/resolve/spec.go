@@ -53,7 +53,7 @@ func (l *Lookup) Propose(link string, item store.Item, values settings.Values) (
 			"the AllowedIPs of its files protect %d separate ranges, and the limit is %d: list wider ranges, or remove files",
 			count, maxProtected)
 	}
-	p.Server = p.Spec.Servers[0].Name
+	p.Server = slices.MinFunc(p.Spec.Servers, spec.ByPreference).Name
 	numberPresharedKeys(p.Spec.Servers)
 
 	warnings = append(warningsOf(files), warnings...)
@@ -70,10 +70,11 @@ func waivedBy(values settings.Values) spec.Protection {
 	return spec.Protection{Protected: values.Bypass, ProtectsDNS: values.DNS == settings.DNSKeep}
 }
 
-// A serverFile is one field of a secret. [findFiles] sets its name and isSelected, and reading it sets the rest.
+// A serverFile is one field of a secret. [findFiles] sets its first three fields, and reading it sets the rest.
 type serverFile struct {
 	name       string
 	isSelected bool
+	preference int
 	layout
 	// config is nil for a ticket, and for a file that cannot be parsed.
 	config *wgconf.Config
@@ -165,6 +166,9 @@ func addServers(p *spec.Proposal, files []serverFile) error {
 		case f.err != nil:
 			p.Unusable[f.name] = fault.New(fault.CodeOf(f.err), "%q: %w", f.name, fault.List(f.err)[0])
 		case f.isSelected:
+			if p.Spec.Order == spec.OrderListed {
+				f.Preference = f.preference
+			}
 			p.Spec.Servers = append(p.Spec.Servers, f.Server)
 		default:
 			p.Unselected = append(p.Unselected, f.Server)

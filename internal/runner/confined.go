@@ -56,7 +56,7 @@ func join(ctx context.Context, dir state.Dir, key state.Key, given types.DNS) (*
 	}
 	r := a.Record
 	if r == nil || r.Phase != state.Ready || r.Tunnel() == nil {
-		return nil, fault.New(fault.Unknown, "%s has no tunnel: keybridgectl list shows the workloads that have one", key)
+		return nil, fault.New(fault.Unknown, "%s has no tunnel: keybridgectl list shows the workloads that have one", dir.Label(key))
 	}
 	if err := a.Enter(r.NetNS.Open()); err != nil {
 		return nil, err

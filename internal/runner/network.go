@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -15,7 +13,6 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
 	"github.com/keybridge-cni/keybridge/internal/cni/conflist"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/placeholder"
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/rootless"
 	"github.com/keybridge-cni/keybridge/internal/settings"
@@ -28,11 +25,8 @@ import (
 type object = map[string]any
 
 // planNetwork fills in the plan's network, and returns the arguments of its ADD.
-func (n *Namespace) planNetwork(dir state.Dir, o Options) (cniargs.Args, error) {
-	name, store, err := locate(o.Secret)
-	if err != nil {
-		return nil, err
-	}
+func (n *Namespace) planNetwork(dir state.Dir, o Options) (_ cniargs.Args, err error) {
+	store := n.storeOf(o.source)
 	var list object
 	switch {
 	case o.Network == "":
@@ -43,26 +37,7 @@ func (n *Namespace) planNetwork(dir state.Dir, o Options) (cniargs.Args, error) 
 		list, err = named(store, o)
 	}
 	n.Conflist, _ = json.Marshal(list) // It is made of what was read as JSON, and of text.
-	return append(cniargs.Args{{Key: "KEYBRIDGE_SECRET", Value: name}}, o.Args...), err
-}
-
-// locate returns a secret's name, and for a path the store that is just that file or folder.
-func locate(secret string) (name string, store object, err error) {
-	if !strings.Contains(secret, "/") && !strings.HasSuffix(secret, ".conf") {
-		return secret, nil, nil
-	}
-	path, err := filepath.Abs(secret)
-	if err == nil {
-		path, err = filepath.EvalSymlinks(path)
-	}
-	if err != nil {
-		return "", nil, fault.New(fault.Missing, "cannot open the secret: %w", err)
-	}
-	name = strings.TrimSuffix(filepath.Base(secret), ".conf")
-	if !placeholder.IsName(name) {
-		name = "file"
-	}
-	return name, object{"type": "file", "file": path}, nil
+	return append(cniargs.Args{{Key: "KEYBRIDGE_SECRET", Value: o.source.name}}, o.Args...), err
 }
 
 func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, error) {
@@ -81,11 +56,9 @@ func (n *Namespace) builtIn(dir state.Dir, store object, o Options) (object, err
 	for _, setting := range settings.All() {
 		allow[string(setting.Name)] = true
 	}
-	text, _ := o.Args.Get("KEYBRIDGE_WAIT")
-	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
 	maps.Copy(plugin, object{
 		"type": config.PluginType, "requireSecret": true, "allow": allow,
-		"stateDir": dir, "timeout": max(wait, 10*time.Second).String(), "tunnel": object{"shareWhen": resolve.ShareHeldKey},
+		"stateDir": dir, "timeout": max(o.wait(), 10*time.Second).String(), "tunnel": object{"shareWhen": resolve.ShareHeldKey},
 	})
 	// The plugin refuses null.
 	if store != nil {

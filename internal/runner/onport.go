@@ -23,8 +23,9 @@ import (
 
 const (
 	// portFile has the port with which the command has last succeeded.
-	portFile    = "port"
-	hookTimeout = time.Minute
+	portFile = "port"
+	// HookTimeout is how long the command may take.
+	HookTimeout = time.Minute
 )
 
 // OnPort is a shell command that gives a program its forwarded port.
@@ -86,21 +87,26 @@ func (n *Namespace) runHookIfDue(ctx context.Context, dir state.Dir, who account
 		return err
 	}
 	number, _ := reconcile.PublicPort(dir, r, time.Now())
+	return TellPortOnce(n.file(portFile), number, func(port string) error { return n.runHook(ctx, dir, who, port) })
+}
+
+// TellPortOnce calls tell with a port that is not zero, unless the file at path says that it has succeeded with that one.
+func TellPortOnce(path string, number uint16, tell func(port string) error) error {
 	port := strconv.Itoa(int(number))
-	last, _ := os.ReadFile(n.file(portFile))
+	last, _ := os.ReadFile(path)
 	if number == 0 || string(last) == port {
 		return nil
 	}
 	// A command that fails may have done a part of its work.
-	_ = os.Remove(n.file(portFile))
-	if err := n.runHook(ctx, dir, who, port); err != nil {
-		return fmt.Errorf("the command of --on-port has failed for the port %s, and is tried again: %w", port, err)
+	_ = os.Remove(path)
+	if err := tell(port); err != nil {
+		return fmt.Errorf("the command of on-port has failed for the port %s, and is tried again: %w", port, err)
 	}
-	return os.WriteFile(n.file(portFile), []byte(port), 0o600)
+	return os.WriteFile(path, []byte(port), 0o600)
 }
 
 func (n *Namespace) runHook(ctx context.Context, dir state.Dir, who account, port string) error {
-	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
+	ctx, cancel := context.WithTimeout(ctx, HookTimeout)
 	defer cancel()
 	c, err := join(ctx, dir, n.Key(), types.DNS{})
 	if err != nil {
@@ -117,7 +123,7 @@ func (n *Namespace) runHook(ctx context.Context, dir state.Dir, who account, por
 	code, err := c.run()
 	switch {
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return fmt.Errorf("it has taken over %s", hookTimeout)
+		return fmt.Errorf("it has taken over %s", HookTimeout)
 	case err == nil && code != 0:
 		return fmt.Errorf("its exit code is %d", code)
 	}

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -24,7 +26,11 @@ import (
 
 // This file is the network of an ordinary user's run. pasta makes the interface, and relays its packets to this machine's sockets.
 
-const pastaTimeout = 30 * time.Second
+const (
+	pastaTimeout = 30 * time.Second
+	// These are the namespace's own address and pasta's, which never leave the namespace.
+	pastaAddress, pastaGateway = "169.254.58.2", "169.254.58.1"
+)
 
 // A pasta is one that runs, with the namespace that it serves.
 type pasta struct {
@@ -44,8 +50,23 @@ func checkRootless() error {
 	return FindPlugins(config.PluginType)
 }
 
+// checkUnprivileged refuses the ports on which only root may listen.
+func checkUnprivileged(ports []Port) error {
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_unprivileged_port_start") // Without it, pasta reports them.
+	first, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+	for _, port := range ports {
+		if number := int(port.onNode().Port()); number < first {
+			return fmt.Errorf("the port %d is below %d, and so takes root: put sudo before the command, or publish a higher one", number, first)
+		}
+	}
+	return nil
+}
+
 // chainedOnPasta returns the keys that the plugin's entry has in the place of a delegate.
 func (n *Namespace) chainedOnPasta() (object, error) {
+	if err := checkUnprivileged(n.Publish); err != nil {
+		return nil, err
+	}
 	// podman has its namespaces in this folder, so pasta's AppArmor profile lets it open them there. Debian 12's allows no other.
 	n.PastaNetNS = n.file("netns")
 	if folder, err := rootless.RuntimeDir(); err == nil {
@@ -97,6 +118,9 @@ func (n *Namespace) startPasta(ctx context.Context) error {
 	for isEmpty(pidFile) {
 		select {
 		case <-ended:
+			if !hasUplink4() && !hasUplink6() {
+				return errNoUplink
+			}
 			return fmt.Errorf("pasta has failed: %s", bytes.TrimSpace(said.Bytes()))
 		case <-ctx.Done():
 			return fmt.Errorf("pasta has not started: %w", ctx.Err())
@@ -116,6 +140,10 @@ func (n *Namespace) pastaArgs(pidFile string) []string {
 	args := []string{
 		"--foreground", "--quiet", "--config-net", "--netns", n.PastaNetNS, "--pid", pidFile, "--ns-ifname", Key(n.Name).IfName,
 		"--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--tcp-ns", "none", "--udp-ns", "none",
+	}
+	// pasta would give the namespace this machine's own address, which the program could then not call.
+	if hasUplink4() {
+		args = append(args, "--address", pastaAddress, "--netmask", "30", "--gateway", pastaGateway)
 	}
 	for _, protocol := range []string{"tcp", "udp"} {
 		var published []string

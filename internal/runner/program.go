@@ -73,6 +73,10 @@ func Run(dir state.Dir, o Options, p Program) (code int, err error) {
 	if err != nil {
 		return code, err
 	}
+	o.source, err = findSource(o.Secret)
+	if err != nil {
+		return ExitFailed, err
+	}
 	ctx, signals, stop := catchSignals()
 	defer stop()
 	n, err := create(ctx, dir, "run-"+strings.ToLower(rand.Text()[:8]), o, true)

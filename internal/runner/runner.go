@@ -3,6 +3,7 @@
 //	<stateDir>/.runs/            locked briefly to add or remove a namespace, to find abandoned ones, or to restore the node's rules
 //	<stateDir>/.runs/<name>/     locked while a command works on the namespace, or a program runs in it
 //	    plan.json                all that it takes to remove the namespace; written before anything is made
+//	    piped.conf               a secret that has come through a pipe
 //	    port                     the port with which the command of --on-port has last succeeded
 package runner
 
@@ -15,6 +16,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
@@ -37,7 +39,7 @@ const (
 
 // Options is what a namespace is to get.
 type Options struct {
-	// Secret is a name in the store, or a path.
+	// Secret is a name in the store, a path, or - for the standard input.
 	Secret string
 	// Args holds the other settings.
 	Args    cniargs.Args
@@ -47,6 +49,15 @@ type Options struct {
 	Gateways []string
 	// OnPort may be nil.
 	OnPort *OnPort
+
+	// source is where Secret has been found.
+	source source
+}
+
+func (o Options) wait() time.Duration {
+	text, _ := o.Args.Get("KEYBRIDGE_WAIT")
+	wait, _ := time.ParseDuration(text) // The plugin reports one that is wrong.
+	return wait
 }
 
 // A plan is stored, so later releases must read its fields.
@@ -167,9 +178,12 @@ func create(ctx context.Context, dir state.Dir, name string, o Options, ownsProc
 	_, _ = Collect(ctx, dir) // What stays is for sync to report.
 	n := &Namespace{Name: name, folder: filepath.Join(runsIn(dir), name)}
 	n.plan = plan{Publish: o.Publish, OnPort: o.OnPort, OwnsProcesses: ownsProcesses, IsRootless: rootless.Applies()}
+	if n.IsRootless {
+		awaitUplink(ctx, o.wait())
+	}
 	args, err := n.reserve(dir, o)
 	if err == nil {
-		err = n.attach(ctx, args)
+		err = o.source.explain(n.attach(ctx, args))
 	}
 	if err != nil && n.lock != nil {
 		return nil, errors.Join(err, n.remove(ctx))
@@ -207,7 +221,7 @@ func (n *Namespace) reserve(dir state.Dir, o Options) (cniargs.Args, error) {
 	if err != nil {
 		return nil, err
 	}
-	return args, n.save()
+	return args, errors.Join(n.save(), n.keepPiped(o.source))
 }
 
 func (n *Namespace) attachment(args cniargs.Args) (Attachment, error) {
@@ -298,6 +312,10 @@ func open(dir state.Dir, name string, how int) (*Namespace, error) {
 func Up(ctx context.Context, dir state.Dir, name string, o Options) (path string, warnings []string, err error) {
 	if o.OnPort != nil {
 		o.OnPort = &OnPort{o.OnPort.Command, callingUser()}
+	}
+	o.source, err = findSource(o.Secret)
+	if err != nil {
+		return "", nil, err
 	}
 	n, err := create(ctx, dir, name, o, false)
 	if err != nil {

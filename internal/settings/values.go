@@ -144,8 +144,8 @@ func parsePattern(text string) (string, error) {
 	const longest = 255
 	pattern := strings.TrimSuffix(strings.ToLower(text), "/")
 	_, err := path.Match(pattern, "")
-	if err != nil || pattern == "" || len(pattern) > longest {
-		return "", fmt.Errorf("must be a server's name or a pattern, such as se-* or ch/*, of at most %d characters", longest)
+	if err != nil || pattern == "" || pattern == "!" || len(pattern) > longest {
+		return "", fmt.Errorf("must be a server's name or a pattern, such as se-*, ch/* or !at-*, of at most %d characters", longest)
 	}
 	return pattern, nil
 }
@@ -155,10 +155,10 @@ func parseOrder(text string) (spec.Order, error) {
 	switch order {
 	case "name":
 		return spec.OrderName, nil
-	case spec.OrderRandom, spec.OrderFastest:
+	case spec.OrderListed, spec.OrderRandom, spec.OrderFastest:
 		return order, nil
 	}
-	return "", errors.New("must be name, random or fastest")
+	return "", errors.New("must be name, listed, random or fastest")
 }
 
 func parseAddressAndPort(text string) (netip.AddrPort, error) {

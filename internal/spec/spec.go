@@ -85,9 +85,13 @@ type Order string
 // The orders.
 const (
 	OrderName    Order = ""
+	OrderListed  Order = "listed"
 	OrderRandom  Order = "random"
 	OrderFastest Order = "fastest"
 )
+
+// ByPreference compares two servers, and puts the preferred one first.
+func ByPreference(a, b Server) int { return a.Preference - b.Preference }
 
 // ServerCount returns how many servers the workload may use.
 func (s *Spec) ServerCount() int { return len(s.Servers) + s.Omitted }
@@ -168,6 +172,8 @@ type Server struct {
 	PrivateKey secret.Value `json:"-"`
 	PublicKey  string       `json:"publicKey"`
 	ListenPort uint16       `json:"listenPort,omitempty"`
+	// Preference is the place in the setting servers of the first pattern that matches. It is zero unless the order is listed.
+	Preference int `json:"preference,omitempty"`
 	// MTU is zero unless the job, the operator or the file gave one.
 	MTU       int            `json:"mtu,omitempty"`
 	Addresses []netip.Prefix `json:"addresses"`

@@ -76,3 +76,15 @@ func (d Dir) Describe(key Key) string {
 	}
 	return key.ContainerID
 }
+
+// Label names an attachment in a log or a report. It gives the workload's name in the place of an id that a runtime has made up.
+func (d Dir) Label(key Key) string {
+	const shortestMadeUpID = 32
+	if len(key.ContainerID) < shortestMadeUpID || key.IsHub() {
+		return key.String()
+	}
+	if name := d.Describe(key); name != key.ContainerID {
+		return name
+	}
+	return key.String()
+}

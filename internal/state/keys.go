@@ -54,6 +54,7 @@ func (e *Entry) ClaimKey(claim spec.KeyClaim) error {
 			return unwritable(err)
 		}
 	}
+	e.dir.showClaims()
 	return nil
 }
 

@@ -6,10 +6,12 @@ package strictjson
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -46,10 +48,7 @@ func ParseStored(data []byte) *Object {
 func (o *Object) Beside(data []byte, place string) *Object {
 	o = &Object{place: place, problems: o.problems, isStored: o.isStored}
 	if err := json.Unmarshal(data, &o.fields); err != nil {
-		what := "is not a JSON object"
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			what = fmt.Sprintf("is not valid JSON at byte %d; JSON has no comments or trailing commas", syntax.Offset)
-		}
+		what := cmp.Or(CheckSyntax(data), errors.New("is not a JSON object"))
 		o.Report(fault.New(fault.Undecodable, "%s %s", strings.TrimSpace("the configuration "+place), what))
 		return o
 	}
@@ -152,8 +151,15 @@ func decode[T any](o *Object, key, want string, fallback T) T {
 // Bool reads a boolean that defaults to false.
 func (o *Object) Bool(key string) bool { return decode(o, key, "true or false, without quotes", false) }
 
-// Int reads a whole number that defaults to zero.
-func (o *Object) Int(key string) int { return decode(o, key, "a whole number, without quotes", 0) }
+// Int reads a whole number that defaults to zero. It may be written as 50.0, as some generators do.
+func (o *Object) Int(key string) int {
+	number := decode(o, key, "a whole number, without quotes", 0.0)
+	if number != math.Trunc(number) || math.Abs(number) > math.MaxUint32 {
+		o.Report(fault.New(fault.Undecodable, "%s: must be a whole number, up to %d", o.Place(key), math.MaxUint32))
+		return 0
+	}
+	return int(number)
+}
 
 // Strings reads a list of strings.
 func (o *Object) Strings(key string) []string {

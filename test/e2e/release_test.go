@@ -72,6 +72,9 @@ func TestInstallFromTheDebianPackage(t *testing.T) {
 	dpkg("-i", packaged(t, "keybridge_*_amd64.deb"))
 	mainJob(t, l, root, "/usr/bin/keybridgectl")
 	requireAgentEnabled(t, root)
+	for _, file := range []string{"doc/keybridge/docs/installation.md", "keybridge/monitoring/alerts.yaml", "keybridge/monitoring/keybridge.json"} {
+		assert.FileExists(t, root+"/usr/share/"+file)
+	}
 	require.NoError(t, os.Remove(root+agentLink))
 	dpkg("-i", packaged(t, "keybridge_*_amd64.deb"))
 	_, err := os.Lstat(root + agentLink)
@@ -88,6 +91,7 @@ func TestInstallTheGateway(t *testing.T) {
 	root := l.Path("servers", "root")
 	run(t, l.Node, "sh", "-ec", `mkdir -p "$0/var/lib/dpkg"; dpkg --root "$0" --force-script-chrootless --log /dev/null -i "$1"`, root, packaged(t, "keybridge-gateway_*_amd64.deb"))
 	assert.Contains(t, run(t, l.Node, "rpm", "-qlp", packaged(t, "keybridge-gateway-*.x86_64.rpm")), "/usr/bin/keybridge-gateway\n")
+	assert.FileExists(t, root+"/usr/share/keybridge-gateway/monitoring/alerts.yaml")
 	unit, err := os.ReadFile(root + "/usr/lib/systemd/system/keybridge-gateway.service")
 	require.NoError(t, err)
 	capabilities := regexp.MustCompile(`CapabilityBoundingSet=(.*)`).FindStringSubmatch(string(unit))[1]
@@ -113,7 +117,8 @@ func TestInstallFromAClone(t *testing.T) {
 	l := lab.New(t)
 	root, clone := l.Path("servers", "root"), l.Path("servers", "clone")
 	run(t, l.Node, "git", "clone", "-q", "file://"+lab.Root, clone)
-	run(t, l.Node, "make", "-C", clone, "install", "DESTDIR="+root)
+	run(t, l.Node, "make", "-C", clone, "node")
+	run(t, l.Node, "env", "PATH=/usr/sbin:/usr/bin", "make", "-C", clone, "install", "DESTDIR="+root) // As under sudo, which lacks Go.
 	require.NoError(t, os.RemoveAll(clone+"/bin"))
 	mainJob(t, l, root, "/usr/local/bin/keybridgectl")
 	run(t, l.Node, "make", "-C", clone, "uninstall", "DESTDIR="+root)
@@ -124,9 +129,9 @@ func TestTarballs(t *testing.T) {
 	l := lab.New(t)
 	assert.Len(t, regexp.MustCompile(": OK").FindAllString(run(t, l.Node, "env", "-C", lab.Root+"/dist", "sha256sum", "-c", "SHA256SUMS"), -1), 10)
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
-		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"), "--wildcards", "keybridge*")
+		run(t, l.Node, "tar", "-C", l.Dir, "-xf", packaged(t, "keybridge-v*-linux-"+arch+".tar.gz"))
 		for _, name := range []string{"keybridge", "keybridgectl", "keybridge-runc", "keybridge-gateway"} {
-			binary, err := elf.Open(l.Path(name))
+			binary, err := elf.Open(l.Path("keybridge", "bin", name))
 			require.NoError(t, err)
 			assert.Equal(t, machine, binary.Machine)
 			assert.Nil(t, binary.Section(".interp"), "it must be static")

@@ -58,7 +58,7 @@ func TestWorkerOfAnotherReleaseIsReplacedOnlyBySync(t *testing.T) {
 	network := l.Network()
 	w := network.Attach(vpn)
 	outdateWorker(l, w)
-	link := w.Link("wg0").Attrs().Index
+	link, workers := w.Link("wg0").Attrs().Index, l.Workers()
 
 	require.NoError(t, network.Check(w))
 	l.Ctl(lab.AnyCode, "list")
@@ -67,13 +67,14 @@ func TestWorkerOfAnotherReleaseIsReplacedOnlyBySync(t *testing.T) {
 	restore := takeStoreDown(l)
 	l.Ctl(1, "sync")
 	restore()
-	require.Equal(t, link, w.Link("wg0").Attrs().Index)
+	require.Equal(t, workers, l.Workers())
 
 	conn, _, err := w.Dial(lab.Call{Addr: lab.Inside4})
 	require.NoError(t, err)
 	defer conn.Close()
 	assert.Contains(t, l.Ctl(0, "sync"), "link")
-	assert.NotEqual(t, link, w.Link("wg0").Attrs().Index)
+	assert.NotEqual(t, workers, l.Workers())
+	assert.Equal(t, link, w.Link("wg0").Attrs().Index)
 	lab.RequireEcho(t, conn, 1<<16)
 	assert.Contains(t, l.Ctl(0, "sync"), "nothing")
 	require.NoError(t, network.Check(w))

@@ -85,8 +85,9 @@ func TestTunnelsShareATicket(t *testing.T) {
 	}
 	metrics := g.Get("http://127.0.0.1:9764/metrics")
 	assert.Contains(t, metrics, `keybridge_gateway_leases{profile="billing"} 3`)
-	for _, name := range regexp.MustCompile(`keybridge_gateway_\w+`).FindAllString(l.Shipped("deploy/prometheus/alerts.yaml"), -1) {
-		if !strings.Contains(name, "expiry") {
+	for _, name := range captures(`[ (](keybridge_gateway_\w+)`, l.Shipped("deploy/prometheus/alerts.yaml")) {
+		// These have a series only for what this gateway lacks: a ticket that expires, a name, a provider, a connection.
+		if !regexp.MustCompile(`expiry|name_stale|via_up|(gateway|unanswered)_connections`).MatchString(name) {
 			assert.Contains(t, metrics, "\n"+name, "an alert uses it")
 		}
 	}

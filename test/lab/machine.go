@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 )
 
@@ -45,3 +46,10 @@ func (h *Host) Settings() []string {
 
 // Received returns how many packets have come in by a link.
 func (h *Host) Received(link string) uint64 { return h.Link(link).Attrs().Statistics.RxPackets }
+
+// DropReturns is for a test that destroys a namespace. A server's late datagram to it would come back by the node's
+// default route, and count as a packet in clear.
+func (l *Lab) DropReturns() {
+	leavesByUplink := []expr.Any{&expr.Meta{Key: expr.MetaKeyOIFNAME, Register: 1}, &expr.Cmp{Register: 1, Data: []byte("uplink\x00")}}
+	l.Node.DropForwarded(ComesBy("uplink"), leavesByUplink)
+}

@@ -19,6 +19,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/resolve"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spec"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
@@ -26,7 +27,7 @@ const (
 	// PluginType is keybridge's "type" in a conflist.
 	PluginType = "keybridge"
 	// DefaultStateDir is emptied by a reboot, as namespaces are.
-	DefaultStateDir = "/run/keybridge"
+	DefaultStateDir = string(state.RootDir)
 	// MaxSize leaves room for a pod's 256 KiB of annotations, however they are escaped.
 	MaxSize = 2 << 20
 	// AnnotationsCapability is the capability under which a runtime sends a pod's annotations.

@@ -45,7 +45,7 @@ func TestRefusals(t *testing.T) {
 		code fault.Code
 		want string
 	}{
-		{`"x":s3cret`, 6, "not valid JSON at byte"},
+		{`"x":s3cret`, 6, "not valid JSON in line 1"},
 		{`"requireSecret":"s3cret"`, 6, "requireSecret: must be true or false"},
 		{`"store":"s3cret"`, 6, "store: must be an object"},
 		{`"prevResult":{"ips":[null]}`, 6, "prevResult"},

@@ -3,6 +3,7 @@ package conflist
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -62,11 +63,7 @@ func asList(data []byte) ([]byte, error) {
 	}
 	var top map[string]json.RawMessage
 	if err := json.Unmarshal(data, &top); err != nil {
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			line := 1 + bytes.Count(data[:syntax.Offset], []byte("\n"))
-			return nil, fmt.Errorf("line %d: not valid JSON, which has no comments or trailing commas: %w", line, err)
-		}
-		return nil, errors.New("the file is not a JSON object")
+		return nil, fmt.Errorf("the file %w", cmp.Or(strictjson.CheckSyntax(data), errors.New("is not a JSON object")))
 	}
 	isNetwork := top["plugins"] != nil || top["type"] != nil
 	if isNetwork && !bytes.HasPrefix(top["name"], []byte(`"`)) {

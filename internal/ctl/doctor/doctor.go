@@ -238,11 +238,26 @@ func (d *doctor) plugins(ctx context.Context, n *conflist.Network) (names []stri
 	for _, name := range names {
 		problems = append(problems, d.tryPlugin(ctx, name, versions[name]))
 	}
-	d.check("plugins", strings.Join(names, ", "), errors.Join(problems...))
+	d.check("plugins", strings.Join(names, ", ")+d.otherFolders(names), errors.Join(problems...))
 	if call != nil {
 		d.delegate(ctx, call)
 	}
 	return names
+}
+
+// otherFolders names those that have one of the plugins, and in which a runtime does not look unless it is told to.
+func (d *doctor) otherFolders(names []string) string {
+	var folders []string
+	for _, name := range names {
+		path, err := invoke.FindInPath(name, d.cniPath)
+		if folder := filepath.Dir(path); err == nil && folder != "/opt/cni/bin" && !slices.Contains(folders, folder) {
+			folders = append(folders, folder)
+		}
+	}
+	if folders == nil || inPod() {
+		return ""
+	}
+	return "; a runtime must look for them in " + strings.Join(folders, " and ")
 }
 
 // tryPlugin takes the version that the plugin must speak, or none.
@@ -285,7 +300,7 @@ func (d *doctor) attachments(dir state.Dir) {
 	problems := []error{err}
 	for _, r := range reports {
 		for _, flag := range r.Flags {
-			problems = append(problems, fmt.Errorf("%s: %s", r.Key, describe(r, flag)))
+			problems = append(problems, fmt.Errorf("%s: %s", dir.Label(r.Key), describe(r, flag)))
 		}
 	}
 	d.check("attachments", fmt.Sprintf("%d in %s", len(reports), dir), errors.Join(problems...))

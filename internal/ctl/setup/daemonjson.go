@@ -3,13 +3,14 @@ package setup
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"regexp"
 
 	"github.com/tailscale/hujson"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/keybridge-cni/keybridge/internal/strictjson"
 )
 
 // A daemonJSON is Docker's configuration file, and the changes that it is to get. All other keys keep their values and their order.
@@ -40,13 +41,10 @@ func readDaemonJSON(path string) (f daemonJSON, err error) {
 	if len(bytes.TrimSpace(f.text)) == 0 {
 		f.text = []byte("{}")
 	}
-	err = json.Unmarshal(f.text, &f)
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		line := 1 + bytes.Count(f.text[:syntax.Offset], []byte("\n"))
-		return f, fmt.Errorf("%s is not valid JSON in line %d, so Docker would not start again: "+
-			"correct it, and run setup again", path, line)
+	if err := strictjson.CheckSyntax(f.text); err != nil {
+		return f, fmt.Errorf("%s %w, and run setup again. As it is, Docker would not start", path, err)
 	}
-	if err != nil {
+	if json.Unmarshal(f.text, &f) != nil {
 		return f, fmt.Errorf("%s is not an object, or its runtimes or default-runtime have the wrong form: "+
 			"correct it, and run setup again", path)
 	}

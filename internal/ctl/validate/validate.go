@@ -4,6 +4,7 @@ package validate
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -108,10 +109,11 @@ func (c *checker) file(path string) {
 	// CNI and WireGuard both name files .conf, but only JSON can start with a brace.
 	isJSON := bytes.HasPrefix(bytes.TrimLeft(data, " \t\r\n\x00\xef\xbb\xbf\xff\xfe"), []byte("{"))
 	ext := filepath.Ext(path)
+	gluetunErr := oci.CheckGluetunVariables(string(data))
 	switch {
-	case err != nil:
-		c.report(Error, path, "", err)
-	case filepath.Base(path) == filepath.Base(oci.PolicyFile):
+	case err != nil || gluetunErr != nil:
+		c.report(Error, path, "", cmp.Or(err, gluetunErr))
+	case strings.Contains(filepath.Base(path), filepath.Base(oci.PolicyFile)):
 		c.report(Error, path, "", oci.CheckPolicy(data))
 	case gateway.DocumentOf(path, data).IsValues:
 		c.gateway(path, data)
@@ -152,6 +154,8 @@ func (c *checker) json(path string, data []byte) {
 	top := strictjson.Parse(text, "")
 	isNetwork := slices.ContainsFunc([]string{"plugins", "type", "name", "cniVersion"}, top.Has)
 	switch {
+	case top.Has("runtime") || top.Has("environment"):
+		c.report(Error, path, "", oci.CheckPolicy(data))
 	case isNetwork || top.Err() != nil:
 		c.network(path, data)
 	case top.Has("profiles") || top.Has("endpoint") || top.Has("subnets"):

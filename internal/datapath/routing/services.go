@@ -21,8 +21,11 @@ func (f Fence) compareInputPolicies() (differences datapath.Differences, _ error
 		return p.Priority != f.firstPriority() || p.Mark == nil || p.Mark.Mask != datapath.GatewayMark
 	})
 	for _, subnet := range f.Subnets {
+		// The library would list an IPv6 address that ends in twelve zero bytes as one of IPv4. The kernel ignores the last bit.
+		source := netipx.PrefixIPNet(subnet)
+		source.IP = subnet.Addr().Next().AsSlice()
 		wanted := &netlink.XfrmPolicy{
-			Dir: netlink.XFRM_DIR_IN, Src: netipx.PrefixIPNet(subnet), Dst: netipx.PrefixIPNet(familyOf(subnet.Addr()).all),
+			Dir: netlink.XFRM_DIR_IN, Src: source, Dst: netipx.PrefixIPNet(familyOf(subnet.Addr()).all),
 			Mark: &netlink.XfrmMark{Mask: datapath.GatewayMark}, Action: netlink.XFRM_POLICY_BLOCK, Priority: f.firstPriority(),
 		}
 		i := slices.IndexFunc(present, func(p netlink.XfrmPolicy) bool { return p.Src.String() == wanted.Src.String() })

@@ -44,7 +44,7 @@ func TestConfig(t *testing.T) {
 		"maxPeers: must be 1 or more":         {"50", "0"},
 		"keyLifetime: must be a duration":     {`"maxPeers": 50`, `"keyLifetime": "1d"`},
 		"a profile's name":                    {"billing", "bill ing"},
-		"no comments or trailing commas":      {"] }\n  }", "] },\n  }"},
+		"line 8: remove the comma":            {"] }\n  }", "] },\n  }"},
 	} {
 		_, err := edited(t, change...)
 		require.ErrorContains(t, err, says)

@@ -17,7 +17,9 @@ import (
 
 // Limits of one secret, but for a folder of the file store.
 const (
-	MaxSize   = 1 << 20
+	MaxSize = 1 << 20
+	// MaxDepth is how many levels of folders a secret may have. It also ends a loop of links.
+	MaxDepth  = 8
 	MaxFields = 256
 )
 

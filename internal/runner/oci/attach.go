@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"go4.org/netipx"
@@ -66,9 +67,10 @@ func (w *wrapper) protect(ctx context.Context, b *bundle, s containerState) erro
 	}
 	u, noInterface := findUnderlay(ns)
 	own := (state.Key{Network: network, ContainerID: holder.ID, IfName: u.name}).Owner()
+	getTunnel := func() error { return w.attach(ctx, c, holder, u) }
 	switch {
 	case owner != "" && owner != own:
-		return c.checkShared(owner)
+		getTunnel = func() error { return c.checkShared(owner) }
 	case c.values.Secret == "":
 		return errNoSecret
 	case owner == "" && isInUse(ns, holder):
@@ -76,7 +78,13 @@ func (w *wrapper) protect(ctx context.Context, b *bundle, s containerState) erro
 	case noInterface != nil:
 		return noInterface
 	}
-	return w.attach(ctx, c, holder, u)
+	if err := CheckGluetunVariables(strings.Join(c.spec.Process.Env, "\n")); err != nil {
+		printToStderrOf(s.Pid, "keybridge: warning: "+err.Error())
+	}
+	if c.onPort == "" {
+		return getTunnel()
+	}
+	return w.withPortHook(c, cmp.Or(owner, own), s, getTunnel)
 }
 
 func (c *container) errJoinsPlain() error {

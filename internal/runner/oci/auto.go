@@ -15,6 +15,7 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/settings"
 	"github.com/keybridge-cni/keybridge/internal/spelling"
+	"github.com/keybridge-cni/keybridge/internal/state"
 	"github.com/keybridge-cni/keybridge/internal/syspath"
 )
 
@@ -82,7 +83,8 @@ func (w *wrapper) isPlain() bool {
 		_ = os.Remove(w.plainMark())
 		// A pod's infra container asks for nothing, and yet holds the tunnel.
 		keys, _ := w.policy().attachmentsOf(w.id())
-		return len(keys) == 0
+		c, _ := w.policy().config()
+		return len(keys) == 0 && len(hookFoldersOf(state.Dir(c.StateDir), w.id())) == 0
 	}
 	return true
 }

@@ -1,8 +1,10 @@
 package oci
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 
 	"github.com/keybridge-cni/keybridge/internal/cni/config"
@@ -24,6 +26,8 @@ type container struct {
 	// hasOwnSecret is false where the operator's default stands in.
 	hasOwnSecret bool
 	values       settings.Values
+	// onPort is the command that is to get the forwarded port, or empty.
+	onPort string
 }
 
 func (w *wrapper) readContainer(dir string) (*container, error) {
@@ -49,6 +53,7 @@ func (w *wrapper) container(b *bundle) (*container, error) {
 	if w.policy().environment {
 		c.args = variables
 	}
+	c.takeOnPort()
 	if _, err := cniargs.Encode(c.args); err != nil {
 		return nil, err
 	}
@@ -63,6 +68,9 @@ func (w *wrapper) container(b *bundle) (*container, error) {
 	}
 	c.values = merged.Values
 	c.hasOwnSecret = merged.Settings.FromJob(settings.Secret)
+	if c.onPort != "" && c.values.Secret != "" && !c.values.Forward.Wanted {
+		return nil, fmt.Errorf("%s needs a forwarded port: add the annotation keybridge/forward=natpmp", onPortAnnotation)
+	}
 	_, isNamed := variables.Get(secretVariable)
 	if c.values.Secret == "" && !w.policy().environment && isNamed {
 		return nil, fmt.Errorf(`KEYBRIDGE_ variables count only with "environment": true in %s: `+
@@ -70,6 +78,14 @@ func (w *wrapper) container(b *bundle) (*container, error) {
 			policyPath())
 	}
 	return c, nil
+}
+
+// takeOnPort keeps that setting from the plugin, since it is the runtime's own.
+func (c *container) takeOnPort() {
+	variable, _ := c.args.Get(onPortVariable)
+	c.onPort = strings.TrimSpace(cmp.Or(variable, c.annotations[onPortAnnotation]))
+	c.args = slices.DeleteFunc(slices.Clone(c.args), func(pair cniargs.Pair) bool { return pair.Key == onPortVariable })
+	delete(c.annotations, onPortAnnotation)
 }
 
 // variables returns those of the container's that are meant for keybridge.

@@ -47,6 +47,12 @@ func (r Running) IsPodmans() bool { return r.bundle.isPodmans() }
 // HasTunnel reports whether it has a tunnel, or has joined one.
 func (r Running) HasTunnel() bool { return hasTunnel(containerState{Pid: r.Pid}.netns()) }
 
+// TunnelOwner returns the label of the attachment whose tunnel it is in, or nothing.
+func (r Running) TunnelOwner() string {
+	owner, _ := tunnelOwner(containerState{Pid: r.Pid}.netns()) // It may have ended.
+	return owner
+}
+
 // CheckNetAdmin is for one in a tunnel. It finds what another runtime has let through, or an earlier runtime.json.
 func (r Running) CheckNetAdmin() error { return readPolicy().checkNetAdmin(r.bundle) }
 

@@ -198,5 +198,5 @@ func (w *wrapper) detach(id string) error {
 			err = attachment.Del(context.Background())
 		}
 	}
-	return err
+	return errors.Join(err, removePortHooks(state.Dir(c.StateDir), id))
 }

@@ -22,6 +22,8 @@ const suffix = ".conf"
 // Store reads <dir>/<path>.conf as one field, or the folder <dir>/<path>/ as a field per file that is asked for.
 type Store struct {
 	dir, path, field string
+	// given is the path of only as it was configured. It may lead through links, and dir and only then say where to.
+	given string
 	// only, if set, is the one file or folder in dir that serves for every secret.
 	only string
 	// passed names the files of a folder that are read beside field and the WireGuard files.
@@ -43,7 +45,43 @@ func New(o *strictjson.Object, field string, passed ...string) *Store {
 
 // Only returns the store in which one file or folder serves for every secret.
 func Only(path, field string, passed ...string) *Store {
-	return &Store{dir: filepath.Dir(path), only: filepath.Base(path), field: field, passed: passed}
+	return &Store{dir: filepath.Dir(path), only: filepath.Base(path), given: path, field: field, passed: passed}
+}
+
+// followLinks returns the store as the links on its given path are now. A link whose target is missing counts as that target.
+func (s *Store) followLinks() *Store {
+	const mostLinks = 40
+	if s.given == "" {
+		return s
+	}
+	path := s.given
+	for range mostLinks {
+		folder, err := filepath.EvalSymlinks(filepath.Dir(path))
+		if err != nil {
+			break
+		}
+		path = filepath.Join(folder, filepath.Base(path))
+		target, err := os.Readlink(path)
+		if err != nil || isOpenToAll(folder) {
+			break // Reading the link says what is wrong with that folder.
+		}
+		path = filepath.Clean(target)
+		if !filepath.IsAbs(target) {
+			path = filepath.Join(folder, target)
+		}
+	}
+	followed := *s
+	followed.dir, followed.only = filepath.Dir(path), filepath.Base(path)
+	return &followed
+}
+
+func isOpenToAll(folder string) bool {
+	info, err := os.Stat(folder)
+	return err != nil || anybodyCanReplace(info.Mode())
+}
+
+func anybodyCanReplace(folder fs.FileMode) bool {
+	return folder&0o002 != 0 && folder&fs.ModeSticky == 0
 }
 
 // Locate returns the path of the single-file form.
@@ -58,14 +96,14 @@ func (s *Store) forms(ref store.Ref) (single, folder string, err error) {
 	return cmp.Or(s.only, path+suffix), cmp.Or(s.only, path), err
 }
 
-// Fetch reads the secret. It follows symbolic links only while they stay inside the folder.
+// Fetch reads the secret. Inside the store's folder, it follows symbolic links only while they stay there.
 func (s *Store) Fetch(ctx context.Context, ref store.Ref) (store.Item, error) {
-	return s.await(ctx, func(r *reader) (store.Item, error) { return s.fetch(r, ref) })
+	return s.await(ctx, func(s *Store, r *reader) (store.Item, error) { return s.fetch(r, ref) })
 }
 
 // Describe opens none of the secret's files.
 func (s *Store) Describe(ctx context.Context, ref store.Ref) (store.Item, error) {
-	return s.await(ctx, func(r *reader) (store.Item, error) {
+	return s.await(ctx, func(s *Store, r *reader) (store.Item, error) {
 		item, _, err := s.describe(r, ref)
 		return item, err
 	})
@@ -73,7 +111,7 @@ func (s *Store) Describe(ctx context.Context, ref store.Ref) (store.Item, error)
 
 // Missing says why a secret is not there, if it is not. It lists no folder of servers.
 func (s *Store) Missing(ctx context.Context, ref store.Ref) error {
-	_, err := s.await(ctx, func(r *reader) (store.Item, error) {
+	_, err := s.await(ctx, func(s *Store, r *reader) (store.Item, error) {
 		single, folder, err := s.forms(ref)
 		if err == nil && r.stat(single) == nil && r.stat(folder) == nil {
 			err = r.missing(single)
@@ -87,13 +125,14 @@ func (s *Store) Missing(ctx context.Context, ref store.Ref) error {
 }
 
 // await leaves f behind when ctx ends, since a read from a hung network mount cannot be interrupted.
-func (s *Store) await(ctx context.Context, f func(*reader) (store.Item, error)) (store.Item, error) {
+func (s *Store) await(ctx context.Context, f func(*Store, *reader) (store.Item, error)) (store.Item, error) {
 	var item store.Item // It is read only after f has returned.
 	done := make(chan error, 1)
 	go func() {
-		r, err := s.open()
+		followed := s.followLinks()
+		r, err := followed.open()
 		if err == nil {
-			item, err = f(r)
+			item, err = f(followed, r)
 			r.close()
 		}
 		done <- err
@@ -108,6 +147,7 @@ func (s *Store) await(ctx context.Context, f func(*reader) (store.Item, error)) 
 
 // Probe checks that the folder opens, and that no file in it is open to others.
 func (s *Store) Probe(context.Context) error {
+	s = s.followLinks()
 	r, err := s.open()
 	if err != nil {
 		return err

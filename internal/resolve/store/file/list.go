@@ -29,8 +29,6 @@ const (
 	maxFolderSize = 32 << 20
 	// maxEntries counts files of any kind, and folders.
 	maxEntries = 100_000
-	// maxDepth also ends a loop of links.
-	maxDepth = 8
 )
 
 // A listing is what one secret consists of.
@@ -131,7 +129,7 @@ func (w *walk) entry(name string, depth int) error {
 	switch {
 	case store.IsHidden(filepath.Base(name)):
 	case w.reader.isFolder(f.path):
-		if depth < maxDepth {
+		if depth < store.MaxDepth {
 			return w.folder(name, depth+1)
 		}
 	case name == w.field || role != store.Other:

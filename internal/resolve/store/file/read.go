@@ -181,7 +181,7 @@ func (r *reader) checkFolders(path string) error {
 	switch {
 	case info == nil:
 		return r.unreadable(path, fs.ErrNotExist)
-	case info.Mode()&0o002 != 0 && info.Mode()&fs.ModeSticky == 0:
+	case anybodyCanReplace(info.Mode()):
 		return fault.New(fault.Unusable, "others can write the folder %q, and so replace secrets: chmod 700 it", r.full(path))
 	case path == ".":
 		return nil

@@ -19,7 +19,7 @@ import (
 const (
 	// A change is reported once the folders have been quiet for quietTime, or else at the next tick.
 	quietTime = 200 * time.Millisecond
-	// tick is also how often a watch polls for what inotify does not report: a mount, and a new folder in the store's place.
+	// tick is also how often a watch polls for what inotify does not report: a mount, a swapped link, a new folder in the store's place.
 	tick = time.Second
 )
 
@@ -43,8 +43,9 @@ func (s *Store) Watch(ctx context.Context, _ store.Ref, seen func(store.State)) 
 	failed := make(chan error, 1)
 	ticks := time.Tick(tick)
 	for {
-		root := inodeOf(s.dir)
-		round := &round{Store: s, watcher: watcher, added: map[string]bool{}, stamps: map[string]store.Stamp{}, failed: failed}
+		followed := s.followLinks()
+		place := followed.place()
+		round := &round{Store: followed, watcher: watcher, added: map[string]bool{}, stamps: map[string]store.Stamp{}, failed: failed}
 		seen(round.stamp)
 		var quiet <-chan time.Time
 		var changed time.Time
@@ -63,17 +64,17 @@ func (s *Store) Watch(ctx context.Context, _ store.Ref, seen func(store.State)) 
 				due = true
 			case <-ticks:
 				remounted, _ := unix.Poll([]unix.PollFd{{Fd: int32(mounts), Events: unix.POLLPRI}}, 0)
-				due = remounted > 0 || inodeOf(s.dir) != root || !changed.IsZero() && time.Since(changed) > tick
+				due = remounted > 0 || s.followLinks().place() != place || !changed.IsZero() && time.Since(changed) > tick
 			}
 		}
 	}
 }
 
-// inodeOf is zero for what is not there.
-func inodeOf(path string) [2]uint64 {
-	var stat unix.Stat_t
-	_ = unix.Stat(path, &stat)
-	return [2]uint64{stat.Dev, stat.Ino}
+// place stands for the store's folder and its only file, and changes when others come to be there.
+func (s *Store) place() string {
+	var folder unix.Stat_t
+	_ = unix.Stat(s.dir, &folder) // It stays zero for one that is not there.
+	return fmt.Sprint(folder.Dev, folder.Ino, s.only)
 }
 
 // A round is the store's state after one change.
