@@ -101,7 +101,9 @@ func TestRunFollowsItsSecret(t *testing.T) {
 
 	// An engine that dies gets its key again, though the pipe has long ended.
 	name, stop = d.start("cat provider.conf | keybridgectl run - -- sleep 600")
-	d.do("pkill -KILL -u $(id -u) keybridge-work")
+	workers := d.Workers()
+	require.Len(t, workers, 1)
+	require.NoError(t, syscall.Kill(workers[0], syscall.SIGKILL))
 	awaitSeenAs(d.first)
 	stop(syscall.SIGTERM)
 	d.requireNothingLeft()
