@@ -3,7 +3,7 @@ package reconcile
 // Flag is something about an attachment that needs an operator.
 type Flag string
 
-// The flags of docs/operations.md.
+// The flags of docs/troubleshooting.md.
 const (
 	FlagDamaged       Flag = "damaged"
 	FlagGone          Flag = "gone"

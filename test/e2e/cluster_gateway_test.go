@@ -15,9 +15,10 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// This file follows docs/kubernetes-gateway.md.
+// This file follows the guide for Kubernetes.
 
 const (
+	clusterGuide    = "guide-kubernetes.md"
 	gatewayChart    = "/deploy/helm/keybridge-gateway"
 	gatewayEndpoint = "192.168.50.100"
 	gatewaySource   = "192.168.50.101"
@@ -34,13 +35,17 @@ func (c *realCluster) addKeepalived() {
 	c.addImage("localhost/keepalived:test", root)
 }
 
-// follows runs a block of the manual.
-func (c *realCluster) follows(page, words string) { c.inCheckout(manual(c.t, page, words)) }
+// follows runs a block of the manual, whose output must be what the manual shows.
+func (c *realCluster) follows(page, words string) {
+	c.t.Helper()
+	b := blockWith(c.t, page, words)
+	b.requireShown(c.t, c.inCheckout(b.commands), "203.0.113.10", gatewaySource, "198.51.100.80", lab.Inside4)
+}
 
 // inCheckout runs commands in a folder that has the project's deploy.
-func (c *realCluster) inCheckout(commands string) {
+func (c *realCluster) inCheckout(commands string) string {
 	script := `mkdir -p "$0"; cd "$0"; ln -sfn "$1/deploy" deploy; PATH=$1/bin:$2; ` + commands
-	cli{c.lab, "sh", c.kubectl.env}.do("-ec", script, c.lab.Path("servers", "checkout"), lab.Root, os.Getenv("PATH"))
+	return cli{c.lab, "sh", c.kubectl.env}.do("-ec", script, c.lab.Path("servers", "checkout"), lab.Root, os.Getenv("PATH"))
 }
 
 func (c *realCluster) billingPods() []string {
@@ -54,8 +59,9 @@ func (c *realCluster) installGateway() {
 	run(c.t, c.lab.Node, "iptables", "-t", "nat", "-I", "POSTROUTING", "-s", gatewaySource, "-j", "ACCEPT")
 	c.lab.Internet.Route(gatewaySource+"/32", lab.Node4)
 	c.upstream.Know(partnerName, lab.Inside4)
+	c.lab.Internet.Serve(lab.Inside4, 443)
 	own := strings.NewReplacer("gw.example.net", gatewayEndpoint, "203.0.113.9", gatewayEndpoint, "203.0.113.10", gatewaySource,
-		":443", ":7", "registry.example.net/keepalived:2", "localhost/keepalived:test",
+		`:443"`, `:443", "`+partnerName+`:7"`, "registry.example.net/keepalived:2", "localhost/keepalived:test",
 		`"profiles": {`, `"profiles": { "torrents": {"via": "provider", "admit": ["prod/default/default"]},
 			"team": {"source": ["`+gatewaySource+`"], "destinations": ["`+partnerName+`:7", "`+lab.Inside4+`/32"]},`)
 	c.lab.WriteFile("servers/checkout/gateway.json", own.Replace(c.lab.Shipped("deploy/gateway/cluster.json")))
@@ -63,9 +69,9 @@ func (c *realCluster) installGateway() {
 	c.lab.WriteFile("servers/checkout/gateway-values.yaml", values+"tolerations: [{key: gateway, operator: Exists}]\n")
 	c.provider = c.lab.Gateway.NewClient()
 	c.secretFor(system, "provider", c.provider)
-	c.follows("kubernetes-gateway.md", "keybridge-gateway identity")
-	c.inCheckout("keybridge-gateway ticket --config gateway.json --identity gateway.identity --declare team-2027 team >team.conf")
-	c.follows("kubernetes-gateway.md", "helm upgrade --install keybridge-gateway")
+	c.follows(clusterGuide, "keybridge-gateway identity")
+	c.inCheckout("keybridge-gateway ticket --config gateway.json --declare team-2027 team >team.conf")
+	c.follows(clusterGuide, "helm upgrade --install keybridge-gateway")
 	c.await("labeled", "label", "node", "node-2", "keybridge/gateway=true")
 	c.awaitReplicasLog("keepalived", "Entering MASTER STATE")
 	c.kubectl.do("label", "node", nodeName, "keybridge/gateway=true")
@@ -79,9 +85,10 @@ func (c *realCluster) awaitReplicasLog(container, pattern string) {
 	c.await(pattern, "logs", "-n", system, "-l", gatewayPods, "-c", container, "--tail=-1", "--ignore-errors")
 }
 
-// giveNodesTheTicket overrules what earlier steps have changed by hand.
 func (c *realCluster) giveNodesTheTicket() {
-	c.inCheckout(strings.TrimSpace(manual(c.t, "kubernetes-gateway.md", "nodeTicket.secretName")) + " --force-conflicts --set webhook.replicas=1")
+	// This overrules what earlier steps have changed by hand.
+	c.inCheckout("helm upgrade keybridge deploy/helm/keybridge -n " + system + " --reset-then-reuse-values --force-conflicts --set webhook.replicas=1")
+	c.follows(clusterGuide, "nodeTicket.secretName")
 	c.awaitKeybridge()
 	c.until("Token", func() string {
 		return c.onNode("grep -q node-tickets /etc/keybridge/pinned.json && grep -oi '^token' /etc/keybridge/node-tickets/*")
@@ -97,14 +104,14 @@ func (c *realCluster) runWithProfile(name, profile string) {
 
 // profiles rolls a Deployment that the gateway admits by its service account, and starts a pod that leaves through the provider.
 func (c *realCluster) profiles() {
-	c.kubectl.do("apply", "-f", c.copyManifests(lab.Root)+"/examples/profile.yaml")
+	c.follows(clusterGuide, "profile.yaml")
+	c.seenByPartner("deployment/billing")
+	c.follows(clusterGuide, "kubectl logs")
 	c.runWithProfile("stranger", "billing")
 	c.await(`add \\?"prod/default/default\\?" to the admit`, "events", "--for=pod/stranger")
 	c.kubectl.do("delete", "pod/stranger", "--wait=false")
 	c.runWithProfile("torrents", "torrents")
 	c.viaPods = []string{"pod/torrents"}
-	c.kubectl.do("scale", "deployment/billing", "--replicas=3")
-	c.rolledOut("default", "deployment/billing")
 	c.kubectl.do("rollout", "restart", "deployment/billing")
 	c.rolledOut("default", "deployment/billing")
 	for _, pod := range c.billingPods() {

@@ -20,7 +20,7 @@ import (
 
 const providerDNS = "10.77.53.1"
 
-// TestRealCluster follows docs/kubernetes.md. Each step builds on those before it.
+// TestRealCluster follows docs/guide-kubernetes.md and docs/kubernetes.md. Each step builds on those before it.
 func TestRealCluster(t *testing.T) {
 	c := newRealCluster(t, lab.New(t))
 	c.follow(c.install, c.services, c.newSecret, c.health, c.revival, c.badRollout, c.sharing,
@@ -102,7 +102,7 @@ func (c *realCluster) install() {
 }
 
 func (c *realCluster) helmInstall() {
-	c.follows("kubernetes.md", "helm install")
+	c.follows(clusterGuide, "helm install")
 	c.awaitKeybridge()
 }
 

@@ -25,7 +25,7 @@ import (
 )
 
 // startMiniupnpd has a gateway forward ports by NAT-PMP.
-func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway) *exec.Cmd {
+func startMiniupnpd(t *testing.T, l *lab.Lab, g *lab.Gateway, rules ...string) *exec.Cmd {
 	t.Helper()
 	run(t, g.Host, "nft", `table inet ports { chain accepted {}; chain mapped {}; chain unused {}; chain in { type nat hook prerouting priority -100; jump mapped; }; }`)
 	// It refuses to work for an address that is set aside for tests. This one is only what it says it has.
@@ -40,6 +40,7 @@ upnp_nat_table_name=ports
 upnp_forward_chain=accepted
 upnp_nat_chain=mapped
 upnp_nat_postrouting_chain=unused
+`+strings.Join(rules, "\n")+`
 allow 1024-65535 10.77.0.0/16 1024-65535
 `))
 }

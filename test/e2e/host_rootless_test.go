@@ -44,7 +44,7 @@ func TestRealHostWithoutRoot(t *testing.T) {
 func (s *session) restartResolvers() {
 	const sockets = "/run/nscd/socket /run/avahi-daemon/socket"
 	s.do(`install -D -m 600 /mnt/provider.conf /etc/keybridge/secrets/default/vpn.conf
-		install -m 644 /usr/share/keybridge/examples/behind-vpn.service /etc/systemd/system/
+		install -m 644 /usr/local/share/keybridge/examples/behind-vpn.service /etc/systemd/system/
 		systemd-run -u resolvers -p 'RuntimeDirectory=nscd avahi-daemon' -p 'ExecStartPre=touch ` + sockets + `' sleep 1000
 		systemctl start behind-vpn`)
 	const inside = `nsenter -t "$(systemctl show -P MainPID behind-vpn)" -n -m -r -w `
@@ -63,9 +63,9 @@ func (s *session) restartResolvers() {
 }
 
 func (s *session) prepare() {
-	s.sharePackage("keybridge.deb", packaged(s.t, "keybridge_*_amd64.deb"))
+	s.share("keybridge-1-linux-amd64.tar.gz", packaged(s.t, "keybridge-*-linux-amd64.tar.gz"))
 	s.share("busybox.tar", packImage(s.lab, busyboxRoot(s.lab), "docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}}))
-	s.shareAccount("provider.conf")
+	s.account = s.shareAccount("provider.conf")
 	account := s.lab.Gateway.NewClient()
 	account.Extra = "DNS = " + providerDNS
 	for i := range 4 {
@@ -79,7 +79,9 @@ func (s *session) prepare() {
 	s.router.Know("lan", routerAddress)
 	s.bootOptions = "systemd.mask=docker.socket systemd.mask=docker.service systemd.mask=containerd.service"
 	s.boot()
-	s.do(`dpkg -i /mnt/keybridge.deb; rm /etc/sudoers.d/operator; loginctl enable-linger tester; mkdir /var/www
+	s.do("ln -s /mnt/*.tar.gz ~tester/")
+	s.follow("installation.md", "tar -xzf") // The other host has the package.
+	s.do(`rm /etc/sudoers.d/operator; loginctl enable-linger tester; mkdir /var/www
 		echo 'install wireguard /bin/false' >/etc/modprobe.d/no-wireguard.conf; install -m 600 -o tester /mnt/provider.conf ~tester/`)
 	assert.Contains(s.t, s.as("podman load -i /mnt/busybox.tar; install -D -m 600 -t servers /mnt/servers/*; curl -sS "+lab.Inside4), "seen as "+lab.Node4)
 	assert.Positive(s.t, s.lab.InClear(), "the control")

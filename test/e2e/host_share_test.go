@@ -23,8 +23,8 @@ func TestHostSharesOneKey(t *testing.T) {
 	h.step("ten services", func() {
 		h.do("dpkg -i /mnt/keybridge.deb")
 		h.followHosts()
-		h.follow("containers.md", "install -D -m 600 provider.conf")
-		h.follow("containers.md", "keybridgectl setup\n")
+		h.follow("guide-containers.md", "install -D")
+		h.follow("guide-containers.md", "keybridgectl setup")
 		h.follow("containers.md", "one-key.yaml")
 		h.do(`install -m 644 /usr/share/keybridge/examples/admit-podman.service /etc/systemd/system/; systemctl enable --now admit-podman podman.socket
 			PORTS=819 DOCKER_HOST=unix:///run/podman/podman.sock docker compose -p shared -f /usr/share/keybridge/examples/one-key.yaml up -d`)

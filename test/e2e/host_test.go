@@ -46,7 +46,8 @@ const restartResolved = `systemctl restart systemd-resolved; resolvectl domain "
 func TestRealHost(t *testing.T) {
 	h := &busyHost{realHost: newRealHost(t)}
 	h.step("boot", h.prepare)
-	h.step("installation", func() { h.do("dpkg -i /mnt/keybridge.deb") })
+	h.step("installation.md", h.install)
+	h.step("first-network.md", h.followFirstNetwork)
 	h.step("programs.md", h.followPrograms)
 	h.step("containers.md", h.followContainers)
 	h.step("the gateway's unit", h.runGateway)
@@ -76,12 +77,13 @@ func (h *busyHost) prepare() {
 	h.sharePackage("gateway.deb", packaged(h.t, "keybridge-gateway_*_amd64.deb"))
 	h.share("busybox.tar", packImage(h.lab, busyboxRoot(h.lab), "docker.io/library/busybox:latest", JSON{"Env": []string{"PATH=/bin"}}))
 	h.share("check.sh", filepath.Join(lab.Root, "test", "e2e", "host", "check.sh"))
-	h.shareAccount("provider.conf")
+	h.share("cnitool", lab.Tools+"/cnitool")
+	h.account = h.shareAccount("provider.conf")
 	for i := range 12 {
 		h.shareAccount(fmt.Sprintf("vpn/%02d.conf", i))
 	}
 	h.boot()
-	h.do(`install -m 600 -o tester /mnt/provider.conf ~tester/; mkdir /var/www
+	h.do(`install -m 644 -o tester /mnt/provider.conf ~tester/; mkdir /var/www
 		systemctl start docker; docker load -i /mnt/busybox.tar; podman load -i /mnt/busybox.tar`)
 	assert.Equal(h.t, "seen as "+lab.Node4, h.do("getent hosts control.example.net || true; curl -sS http://"+lab.Inside4), "the control")
 	assert.Contains(h.t, h.router.Log(), "control.example.net", "the control")
@@ -126,8 +128,19 @@ func (h *busyHost) requireNoLeak() {
 	}
 }
 
+func (h *busyHost) install() {
+	h.do("ln -s /mnt/keybridge.deb ~tester/keybridge_1_amd64.deb")
+	h.follow("installation.md", "apt install")
+}
+
+func (h *busyHost) followFirstNetwork() {
+	h.do("install /mnt/cnitool /usr/local/bin/")
+	h.followPage("first-network.md")
+	h.do("rm -r /etc/cni/net.d/keybridge.conflist /etc/keybridge/secrets/default; ip link delete kb0")
+}
+
 func (h *busyHost) followPrograms() {
-	assert.Regexp(h.t, inTunnel, h.follow("programs.md", "sudo keybridgectl run provider.conf"))
+	h.followPage("guide-program.md")
 	assert.Regexp(h.t, inTunnel, h.follow("programs.md", "keybridgectl up vpn"))
 	h.requireNoLeak()
 }
@@ -141,7 +154,7 @@ func (h *busyHost) followHosts() {
 
 func (h *busyHost) followContainers() {
 	h.followHosts()
-	h.follow("containers.md", "install -D -m 600 provider.conf")
+	h.follow("guide-containers.md", "install -D")
 	h.refused("podman run --rm --annotation keybridge/secret=vpn busybox wget -O- http://example.net", "annotation-needs-the-runtime-keybridge-runc")
 	withoutRunc := "runc=$(command -v runc); mv $runc $runc.away; trap 'mv $runc.away $runc' EXIT; "
 	assert.Regexp(h.t, inTunnel, h.do(withoutRunc+"podman run --rm --runtime keybridge-runc --annotation keybridge/secret=vpn busybox wget -O- example.net"))
@@ -163,9 +176,7 @@ func (h *busyHost) followContainers() {
 }
 
 func (h *busyHost) setUpEngines() {
-	assert.Regexp(h.t, `(?s)docker .* is keybridge-auto.* runc\n.*podman .* is keybridge-auto.*/crun`, h.follow("containers.md", "keybridgectl setup\n"))
-	assert.Regexp(h.t, inTunnel, h.follow("containers.md", "podman run --rm"))
-	assert.Regexp(h.t, inTunnel, h.follow("containers.md", "docker run --rm"))
+	assert.Regexp(h.t, `(?s)docker .* is keybridge-auto.* runc\n.*podman .* is keybridge-auto.*/crun`, h.followPage("guide-containers.md"))
 	// Only Docker 24 and later have annotations.
 	h.refused("docker run --rm --annotation keybridge.secret=vpn busybox wget -O- "+lab.Inside4, "did you mean keybridge/secret")
 }

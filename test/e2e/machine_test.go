@@ -39,6 +39,8 @@ type realHost struct {
 	shell            net.Conn
 	replies          *bufio.Reader
 	router, provider *lab.NameServer
+	// account is that of provider.conf.
+	account *lab.Client
 }
 
 const (
@@ -66,19 +68,23 @@ func newRealHost(t *testing.T) *realHost {
 	l.Gateway.Configure("lo", providerDNS+"/32")
 	h.provider = l.Gateway.NameServer(providerDNS, 53)
 	h.provider.Know("example.net", lab.Inside4)
+	h.provider.Know("ifconfig.me", lab.Inside4)
 
 	serveExample(t, l)
 	return h
 }
 
-// serveExample plays example.net, which says whom it sees.
+// serveExample plays example.net and ifconfig.me/ip, which say whom they see.
 func serveExample(t *testing.T, l *lab.Lab) {
 	t.Helper()
 	var listener net.Listener
 	l.Internet.Must(func() (err error) { listener, err = net.Listen("tcp", lab.Inside4+":80"); return err })
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		caller, _, _ := net.SplitHostPort(r.RemoteAddr)
-		fmt.Fprintln(w, "seen as", caller)
+		if r.URL.Path != "/ip" {
+			fmt.Fprint(w, "seen as ")
+		}
+		fmt.Fprintln(w, caller)
 	})}
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(func() { _ = server.Close() })
@@ -96,11 +102,12 @@ func (h *realHost) sharePackage(name, path string) {
 }
 
 // shareAccount is [realHost.share] for a new account's WireGuard file.
-func (h *realHost) shareAccount(name string) {
+func (h *realHost) shareAccount(name string) *lab.Client {
 	account := h.lab.Gateway.NewClient()
 	account.Extra = "DNS = " + providerDNS
 	account.Endpoint = fmt.Sprint(endpointName, ":", lab.GatewayPort)
 	h.share(name, h.lab.WriteFile("servers/account.conf", account.File()))
+	return account
 }
 
 func (h *realHost) boot() {
@@ -180,11 +187,27 @@ func (h *realHost) until(problem func() string) {
 	}
 }
 
-// follow runs a block of the manual's as a user with sudo, who has not logged in.
+// follow runs the block of a page that has these words.
 func (h *realHost) follow(page, words string) string {
 	h.t.Helper()
-	block := manual(h.t, page, words)
-	return h.do("cd ~tester; setpriv --reuid tester --regid tester --init-groups --reset-env bash -ec \"$(cat <<'END'\n" + block + "END\n)\"")
+	return h.followBlock(blockWith(h.t, page, words))
+}
+
+// followPage runs a page from top to bottom.
+func (h *realHost) followPage(page string) (output string) {
+	h.t.Helper()
+	for _, b := range blocksOf(h.t, page) {
+		output += h.followBlock(b) + "\n"
+	}
+	return output
+}
+
+// followBlock runs commands as a user with sudo, who has not logged in. Their output must be what the manual shows.
+func (h *realHost) followBlock(b block) string {
+	h.t.Helper()
+	output := h.do("cd ~tester; setpriv --reuid tester --regid tester --init-groups --reset-env bash -ec \"$(cat <<'END'\n" + b.commands + "END\n)\"")
+	b.requireShown(h.t, output, providersAddress, h.account.Addr4)
+	return output
 }
 
 // step is a subtest on which the later ones build.

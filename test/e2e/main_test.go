@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -134,19 +133,4 @@ func useDefaultPaths(t testing.TB, l *lab.Lab) {
 	t.Cleanup(func() { _, _ = unix.Unmount("/etc", unix.MNT_DETACH), os.Remove("/run/keybridge") })
 	require.NoError(t, unix.Mount("", "/run", "", unix.MS_SHARED|unix.MS_REC, ""))
 	run(t, l.Node, "sh", "-ec", `rm -rf /run/keybridge; mkdir -p "$0" /run/netns; ln -s "$0" /run/keybridge`, l.Path("state"))
-}
-
-// manual returns a page's one block of commands that has these words. The lab has no certificate.
-func manual(t *testing.T, page, words string) string {
-	t.Helper()
-	text, err := os.ReadFile(filepath.Join(lab.Root, "docs", page))
-	require.NoError(t, err)
-	var blocks []string
-	for _, match := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(text), -1) {
-		if strings.Contains(match[1], words) {
-			blocks = append(blocks, strings.ReplaceAll(match[1], "https://", "http://"))
-		}
-	}
-	require.Len(t, blocks, 1, "%s has not one block with %q", page, words)
-	return blocks[0]
 }

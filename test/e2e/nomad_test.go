@@ -17,6 +17,7 @@ import (
 	"github.com/hashicorp/nomad/api"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -44,8 +45,22 @@ consul {
 }
 `
 
-// startNomad runs with mutual TLS if the folder servers/tls has certificates.
+// startNomad starts a server, and a client that has a network and a token with these policies.
 func startNomad(t testing.TB, l *lab.Lab, conflist string, policies ...string) *nomad {
+	t.Helper()
+	n := startNomadServer(t, l, filepath.Dir(l.WriteFile("net.d/keybridge.conflist", conflist)))
+	create := []string{"acl", "token", "create", "-name=node-1", "-t={{.SecretID}}"}
+	for _, policy := range policies {
+		n.do("acl", "policy", "apply", "keybridge-"+policy, lab.Root+"/deploy/nomad/"+policy+".policy.hcl")
+		create = append(create, "-policy=keybridge-"+policy)
+	}
+	l.WriteFile("nomad.token", n.do(create...))
+	n.startClient()
+	return n
+}
+
+// startNomadServer runs with mutual TLS if the folder servers/tls has certificates.
+func startNomadServer(t testing.TB, l *lab.Lab, cniConfigDir string) *nomad {
 	t.Helper()
 	n := &nomad{cli: cli{l, "nomad", []string{"NOMAD_ADDR=http://127.0.0.1:5646"}}, t: t}
 	tls, dir := func(string) string { return "" }, l.Path("servers", "tls")
@@ -75,7 +90,7 @@ func startNomad(t testing.TB, l *lab.Lab, conflist string, policies ...string) *
 plugin "raw_exec" {
   config { enabled = true }
 }
-`, lab.Bin+":"+lab.Tools, filepath.Dir(l.WriteFile("net.d/keybridge.conflist", conflist)), lab.Bin+"/keybridgectl", command(t, "busybox").Path))
+`, lab.Bin+":"+lab.Tools, cniConfigDir, lab.Bin+"/keybridgectl", command(t, "busybox").Path))
 	l.Private("nomad-server", "nomad-client")
 
 	startServer(t, l, "nomad", "agent", "-config", server)
@@ -83,15 +98,6 @@ plugin "raw_exec" {
 	n.await("acl", "bootstrap", l.WriteFile("servers/management", management))
 	n.env = append(n.env, "NOMAD_TOKEN="+management)
 	n.await("var", "put", "-force", "keyring/ready", "a=b")
-
-	// As docs/nomad.md has it.
-	create := []string{"acl", "token", "create", "-name=node-1", "-t={{.SecretID}}"}
-	for _, policy := range policies {
-		n.do("acl", "policy", "apply", "keybridge-"+policy, lab.Root+"/deploy/nomad/"+policy+".policy.hcl")
-		create = append(create, "-policy=keybridge-"+policy)
-	}
-	l.WriteFile("nomad.token", n.do(create...))
-	n.startClient()
 	return n
 }
 
@@ -178,6 +184,36 @@ func (n *nomad) stopAndRequireClean(job string, count int) {
 	n.allocs(job, "complete", count)
 	n.lab.Eventually("Nomad has sent its DELs", func() bool { return len(n.lab.Leftovers()) == 0 })
 	requireUnprinted(n.lab, "nomad.token")
+}
+
+func TestNomadGuide(t *testing.T) {
+	l := lab.New(t)
+	useDefaultPaths(t, l)
+	require.NoError(t, unix.Mount("tmpfs", "/opt", "tmpfs", 0, ""))
+	t.Cleanup(func() { _ = unix.Unmount("/opt", unix.MNT_DETACH) })
+	n := startNomadServer(t, l, "/opt/cni/config")
+	n.startClient()
+	serveExample(t, l)
+	l.Gateway.Configure("lo", providerDNS+"/32")
+	l.Gateway.NameServer(providerDNS, 53).Know("ifconfig.me", lab.Inside4)
+	account := l.Gateway.NewClient()
+	account.Extra = "DNS = " + providerDNS
+	checkout := filepath.Dir(l.WriteFile("servers/checkout/provider.conf", account.File()))
+	run(t, l.Node, "ln", "-s", lab.Root+"/deploy", lab.Root+"/conflist", checkout)
+
+	shell := cli{l, "sh", append(n.env, "PATH="+os.Getenv("PATH"))}
+	// The test is root already, and does systemd's work itself.
+	const preamble = `cd "$0"; sudo() { [ "$1" = systemctl ] || "$@"; }; `
+	for _, b := range blocksOf(t, "guide-nomad.md") {
+		b.requireShown(t, shell.do("-ec", preamble+b.commands, checkout), providersAddress, account.Addr4)
+		if strings.Contains(b.commands, "systemctl restart nomad") {
+			n.stopClient()
+			n.startClient()
+		}
+	}
+	assert.Zero(t, l.InClear())
+	n.do("job", "stop", "hello")
+	l.Eventually("Nomad has sent its DEL", func() bool { return len(l.Leftovers()) == 0 })
 }
 
 func TestNomadWithVariables(t *testing.T) {

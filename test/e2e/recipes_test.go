@@ -18,10 +18,14 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// startPorts has each server lend ports, at the address of the tunnel's DNS server.
+// lendPortsAtDNS has a server's miniupnpd answer at the address of the tunnel's DNS server too, as a provider's does.
+func lendPortsAtDNS(t *testing.T, g *lab.Gateway) {
+	run(t, g.Host, "nft", fmt.Sprintf(`table ip pmp { chain in { type nat hook prerouting priority -150; udp dport 5351 dnat to %s; }; }`, lab.Gateway4))
+}
+
 func (d *desktop) startPorts() {
 	for _, g := range []*lab.Gateway{d.first, d.second} {
-		run(d.t, g.Host, "nft", fmt.Sprintf(`table ip pmp { chain in { type nat hook prerouting priority -150; udp dport 5351 dnat to %s; }; }`, lab.Gateway4))
+		lendPortsAtDNS(d.t, g)
 		startMiniupnpd(d.t, d.Lab, g)
 	}
 }

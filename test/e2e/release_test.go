@@ -19,7 +19,7 @@ import (
 // mainJob runs the manual's first conflist with cnitool, and with nothing of keybridge's but what is below root.
 func mainJob(t *testing.T, l *lab.Lab, root, ctl string) {
 	t.Helper()
-	conflist := regexp.MustCompile("(?s)```json\n(.*?)```").FindStringSubmatch(l.Shipped("docs/configuration.md"))[1]
+	conflist := regexp.MustCompile("(?s)<<'JSON'\n(.*?)JSON").FindStringSubmatch(l.Shipped("docs/first-network.md"))[1]
 	l.WriteFile("net.d/keybridge.conflist", conflist)
 	client, w := l.Gateway.NewClient(), l.Workload()
 	l.WriteFile("servers/provider.conf", client.File())
@@ -117,8 +117,9 @@ func TestInstallFromAClone(t *testing.T) {
 	l := lab.New(t)
 	root, clone := l.Path("servers", "root"), l.Path("servers", "clone")
 	run(t, l.Node, "git", "clone", "-q", "file://"+lab.Root, clone)
-	run(t, l.Node, "make", "-C", clone, "node")
-	run(t, l.Node, "env", "PATH=/usr/sbin:/usr/bin", "make", "-C", clone, "install", "DESTDIR="+root) // As under sudo, which lacks Go.
+	// This sudo has the real one's PATH, which lacks Go. The lab has no systemd.
+	const sudo = `sudo() { [ "$1" = systemctl ] || PATH=/usr/sbin:/usr/bin "$@"; }; `
+	run(t, l.Node, "env", "-C", clone, "DESTDIR="+root, "sh", "-ec", sudo+manual(t, "installation.md", "make build"))
 	require.NoError(t, os.RemoveAll(clone+"/bin"))
 	mainJob(t, l, root, "/usr/local/bin/keybridgectl")
 	run(t, l.Node, "make", "-C", clone, "uninstall", "DESTDIR="+root)

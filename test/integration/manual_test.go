@@ -93,7 +93,7 @@ func TestManualHasEveryCodeFlagAndEvent(t *testing.T) {
 	const incompatibleVersion = "1" // That is the CNI library's.
 	codes := append(captures(`Code = (\d+)`, textOf(t, "internal/fault/fault.go")), incompatibleVersion)
 	assert.ElementsMatch(t, codes, captures(`(\d+)`, firstColumn(t, "errors.md", "code")))
-	symptoms := namesIn(t, "operations.md", "symptom")
+	symptoms := namesIn(t, "troubleshooting.md", "symptom")
 	for flag := range reconcile.Flags {
 		assert.Contains(t, symptoms, string(flag))
 	}

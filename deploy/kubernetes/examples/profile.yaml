@@ -20,7 +20,9 @@ spec:
         keybridge/secret: profile:billing
     spec:
       serviceAccountName: billing
+      terminationGracePeriodSeconds: 1  # sleep does not end on SIGTERM.
       containers:
         - name: billing
           image: busybox
+          imagePullPolicy: IfNotPresent
           command: [sleep, infinity]

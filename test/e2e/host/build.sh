@@ -5,7 +5,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "$1"
 cd "$1"
 
-system=(linux-image-cloud-amd64 systemd-sysv udev dbus systemd-resolved libnss-resolve sudo procps iproute2 curl busybox-static conntrack)
+system=(linux-image-cloud-amd64 systemd-sysv udev dbus systemd-resolved libnss-resolve sudo procps iproute2 curl busybox-static conntrack make)
 firewalls=(nftables iptables ufw firewalld)
 engines=(containernetworking-plugins docker.io docker-cli docker-compose podman crun netavark aardvark-dns catatonit
 	passt uidmap libpam-systemd dbus-user-session)

@@ -1,4 +1,4 @@
-{{- $port := required "config needs endpoint, subnets and profiles: see docs/kubernetes-gateway.md" .Values.config.endpoint | splitList ":" | last }}
+{{- $port := required "config needs endpoint, subnets and profiles: see docs/guide-kubernetes.md" .Values.config.endpoint | splitList ":" | last }}
 {{- $pullSecrets := list }}
 {{- range concat .Values.image.pullSecrets .Values.imagePullSecrets }}
 {{- $pullSecrets = append $pullSecrets (kindIs "map" . | ternary . (dict "name" .)) }}
