@@ -43,7 +43,7 @@ func printSecret(text string, err error) error {
 
 func (c *cli) validate() *cobra.Command {
 	return &cobra.Command{
-		Use: "validate", Short: "Check the configuration, and its identity where that is at hand", Args: cobra.NoArgs,
+		Use: "validate", Short: "Check the configuration, and its identity if this machine has that", Args: cobra.NoArgs,
 		Example: "  keybridge-gateway validate --config gateway.json\n  keybridge-gateway validate --config values.yaml",
 		RunE: func(*cobra.Command, []string) error {
 			loaded, err := config.Load(c.config)

@@ -61,7 +61,7 @@ func (c *cli) serve() *cobra.Command {
 	var downAtExit bool
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the gateway", Args: cobra.NoArgs,
-		Long:    "Run the gateway. It follows changes of its configuration. After SIGTERM the kernel's link goes on carrying.",
+		Long:    "Run the gateway. It follows changes of its configuration. With kernel WireGuard, tunnels go on working after it has stopped.",
 		Example: "  keybridge-gateway serve --config gateway.json",
 		RunE: func(*cobra.Command, []string) error {
 			ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

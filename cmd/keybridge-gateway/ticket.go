@@ -26,7 +26,7 @@ func (c *cli) ticket() *cobra.Command {
 	expires := flags.String("expires", "", "the `day` or time at which a declared ticket ends")
 	identity := flags.String("identity", "", "a copy of the identity's `file`, for a configuration without a fingerprint")
 	cluster := flags.String("cluster", "", "print the ticket of this `cluster`'s nodes, for their nodeTicket")
-	declareStored := flags.Bool("declare-stored", false, "print none, and move the stored tickets into the configuration")
+	declareStored := flags.Bool("declare-stored", false, "move the stored tickets into the configuration, and print no new one")
 	cmd.Args = func(_ *cobra.Command, args []string) (err error) {
 		declares := flags.Changed("declare")
 		switch {

@@ -33,12 +33,12 @@ func (c *cli) newAgent(s *agent.Syncer, interval time.Duration) *agent.Agent {
 
 func (c *cli) agent() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "agent", Short: "Run sync when a secret changes and on an interval, keep tunnels on servers that answer, and serve metrics",
+		Use: "agent", Short: "Keep tunnels working: follow their secrets, fail them over, and serve metrics",
 		Example: "  keybridgectl agent --interval 1m\n  podman unshare keybridgectl agent --listen ''",
 	}
 	syncer := c.syncFlags(cmd)
 	interval := cmd.Flags().Duration("interval", defaultInterval, "the mean time between resyncs")
-	node := cmd.Flags().String("kubernetes-node", "", "inside the DaemonSet, the node's name: write Events and readiness gates on its pods")
+	node := cmd.Flags().String("kubernetes-node", "", "this node's name in Kubernetes, for writing Events and readiness on its pods")
 	listen := cmd.Flags().String("listen", "127.0.0.1:9762", "where to serve /metrics and /healthz, or empty for nowhere")
 	cmd.Args = cobra.MatchAll(cobra.NoArgs, cmd.Args, func(*cobra.Command, []string) error {
 		if *interval <= 0 {

@@ -65,13 +65,12 @@ func (c *cli) explain() *cobra.Command {
 	flags.StringVar(&f.args, "args", "", "CNI_ARGS")
 	flags.StringVar(&f.capArgs, "cap-args", "{}", "the runtime's capability arguments, as cnitool's CAP_ARGS")
 	flags.StringArrayVar(&f.annotations, "annotation", nil, "a pod's annotation, as KEY=VALUE")
-	flags.StringVar(&f.containerID, "container-id", "example",
-		"CNI_CONTAINERID; or the name, or the start of the id, of a workload that runs")
-	flags.StringVar(&f.id.Namespace, "namespace", "", "take this for {namespace}, and do not ask the orchestrator")
-	flags.StringVar(&f.id.Workload, "workload", "", "the same for {workload}")
-	flags.StringVar(&f.id.Group, "group", "", "the same for {group}")
-	flags.StringVar(&f.id.Index, "index", "", "the same for {index}")
-	flags.StringVar(&f.id.Node, "node", "", "the same for {node}")
+	flags.StringVar(&f.containerID, "container-id", "example", "the value of CNI_CONTAINERID, or a running WORKLOAD")
+	flags.StringVar(&f.id.Namespace, "namespace", "", "the value of {namespace}, instead of asking the orchestrator")
+	flags.StringVar(&f.id.Workload, "workload", "", "the value of {workload}")
+	flags.StringVar(&f.id.Group, "group", "", "the value of {group}")
+	flags.StringVar(&f.id.Index, "index", "", "the value of {index}")
+	flags.StringVar(&f.id.Node, "node", "", "the value of {node}")
 	flags.BoolVar(&f.fetch, "fetch", false, "read the secret too, and show the tunnel without its keys")
 	return cmd
 }

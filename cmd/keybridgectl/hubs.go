@@ -47,7 +47,7 @@ func (c *cli) keepHubsFromPod(ctx context.Context) (outcomes []agent.Outcome) {
 		return json.Unmarshal(printed, &outcomes)
 	})
 	if err != nil {
-		problem := fault.Message(fmt.Errorf("cannot look after the hubs from this pod, which must be privileged and have hostPID: %w", err))
+		problem := fault.Message(fmt.Errorf("this pod must be privileged and have hostPID to repair hubs: %w", err))
 		return []agent.Outcome{{Key: state.HubKey("*"), Changed: []string{}, Problem: problem}}
 	}
 	return outcomes

@@ -22,7 +22,7 @@ func nodeFlags(cmd *cobra.Command, n *install.Node) {
 	cmd.Flags().StringVar(&n.BinDir, "bin-dir", "/opt/cni/bin", "the runtime's folder of plugins")
 	cmd.Flags().StringVar(&n.ConfDir, "conf-dir", "/etc/cni/net.d", "the runtime's folder of conflists")
 	cmd.Flags().StringVar(&n.ConfigDir, "config-dir", config.PinnedDirs[0],
-		"the folder of pinned.json and the kubeconfig; or "+config.PinnedDirs[1]+" where /etc is read-only")
+		"the folder of pinned.json and the kubeconfig. Use "+config.PinnedDirs[1]+" if /etc is read-only")
 }
 
 const serviceAccountDir = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -39,7 +39,7 @@ func (c *cli) install() *cobra.Command {
 	i := new(install.Installer)
 	cmd := &cobra.Command{
 		Use:     "install",
-		Short:   "From a DaemonSet, put keybridge on the node and keep it in the chain",
+		Short:   "Install keybridge on a Kubernetes node, as its DaemonSet does",
 		Example: "  keybridgectl install\n  keybridgectl install --cluster-cidrs 10.96.0.0/12,10.244.0.0/16",
 		Args: cobra.MatchAll(cobra.NoArgs, func(*cobra.Command, []string) error {
 			if i.NodeName == "" || i.Server == "" {
@@ -61,7 +61,7 @@ func (c *cli) install() *cobra.Command {
 		"the ranges that go around every tunnel; by default the Services' ranges, from the ServiceCIDR API")
 	flags.StringSliceVar(&i.ClusterDNS, "cluster-dns", nil,
 		"the cluster's domain and resolver, as cluster.local@10.96.0.10; by default those in this pod's resolv.conf")
-	flags.BoolVar(&i.Remove, "uninstall", false, "take keybridge off the node instead, and be ready once nothing is left")
+	flags.BoolVar(&i.Remove, "uninstall", false, "remove keybridge from the node, and report ready once nothing is left")
 	flags.StringVar(&i.TokenAccount, "token-account", "", "the service account for the plugin's own token, which outlives this pod")
 	flags.BoolVar(&i.Chain, "chain", true, "chain keybridge after the cluster's CNI; false takes it out again")
 	flags.StringVar(&i.NodeName, "node-name", os.Getenv("NODE_NAME"), "this node's name")

@@ -19,10 +19,10 @@ import (
 )
 
 func (c *cli) list() *cobra.Command {
-	help := "Show each attachment and its tunnel. On a terminal the table is short; piped, or with --wide, it has every column.\n" +
+	help := "Show each workload and its tunnel. On a terminal the table is short; piped, or with --wide, it has every column.\n" +
 		aboutWorkloads + `
 
-STATE is one of these, and all but the first three are findings:
+STATE is one of these. All but the first three make the exit code 1.
   ok                 nothing is known to be wrong
   adding             its ADD has not finished
   releasing          its DEL has not finished`
@@ -30,7 +30,7 @@ STATE is one of these, and all but the first three are findings:
 		help += fmt.Sprintf("\n  %-18s %s", flag, reconcile.Flags[flag].Meaning)
 	}
 	cmd := &cobra.Command{
-		Use: "list [WORKLOAD]...", Short: "Show each attachment and its tunnel", Long: help,
+		Use: "list [WORKLOAD]...", Short: "Show each workload and its tunnel", Long: help,
 		Example: "  keybridgectl list\n  keybridgectl list --wide web",
 	}
 	wide := cmd.Flags().Bool("wide", false, "show every column")

@@ -67,7 +67,7 @@ func run() int {
 		},
 	}
 	root.PersistentFlags().StringVar(&c.stateDir, "state-dir", config.DefaultStateDir,
-		"the networks' stateDir; without root, $XDG_RUNTIME_DIR/keybridge")
+		"the folder of the records. Without root it is $XDG_RUNTIME_DIR/keybridge")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON")
 	root.AddCommand(c.run(), c.exec(), c.up(), c.down(), c.validate(), c.explain(), c.list(), c.show(), c.doctor(), c.setup(),
 		c.sync(), c.agent(), c.guard(), c.install(), c.uninstall(), c.inUse(), c.keepHubsOnNode())

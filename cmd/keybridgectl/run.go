@@ -42,12 +42,12 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 		}
 	}
 	publish := flags.StringArrayP("publish", "p", nil,
-		"lead a port of the node's into the namespace: `8080:80` for its private networks, 0.0.0.0:8080:80 for everyone, "+
-			"127.0.0.1:5353:53/udp for the node alone")
-	flags.StringVar(&o.Network, "network", "", "a conflist's `name` or path, in the place of the built-in network")
+		"publish a port: `8080:80` for private networks, 0.0.0.0:8080:80 for everyone, "+
+			"127.0.0.1:5353:53/udp for this machine only")
+	flags.StringVar(&o.Network, "network", "", "a conflist's `name` or path, instead of the built-in network")
 	flags.StringArrayVar(&o.Gateways, "gateway", nil, "a `host:port` that a ticket may name")
 	onPort := flags.String("on-port", "",
-		"a shell `command` that is run in the tunnel for each new forwarded port, which is in $KEYBRIDGE_PORT")
+		"a shell `command` to run in the tunnel for each new forwarded port. It gets the port in $KEYBRIDGE_PORT")
 	return func(*cobra.Command, []string) error {
 		if *onPort != "" && len(*given[settings.Forward]) == 0 && o.Network == "" {
 			return errors.New("--on-port needs a forwarded port: add --forward natpmp")
@@ -79,8 +79,8 @@ func runnerFlags(cmd *cobra.Command, o *runner.Options) cobra.PositionalArgs {
 
 func warn(text string) { fmt.Fprintln(os.Stderr, "keybridgectl: warning:", fault.Printable(text)) }
 
-const aboutExitCodes = "The exit code is the program's; " +
-	"or 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing."
+const aboutExitCodes = "The exit code is the program's. " +
+	"It is 125 if there is no tunnel, 126 if the program cannot run, and 127 if it is missing."
 
 // runsProgram gives cmd what run and exec share. do gets the argument before the program's.
 func (c *cli) runsProgram(cmd *cobra.Command, subject string, program *runner.Program, do func(string) (int, error)) {
@@ -122,7 +122,7 @@ func (c *cli) run() *cobra.Command {
 			"  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}
 	cmd.Flags().BoolVar(&program.Keep, "keep", false,
-		"last until all of the program's processes have ended, as a program that goes into the background needs")
+		"wait for all of the program's processes, so that it can go into the background")
 	c.runsProgram(cmd, "secret", &program, func(secret string) (int, error) {
 		o.Secret = secret
 		if o.OnPort != nil {
@@ -140,8 +140,8 @@ func (c *cli) run() *cobra.Command {
 func (c *cli) exec() *cobra.Command {
 	var program runner.Program
 	cmd := &cobra.Command{
-		Use: "exec WORKLOAD [flags] -- COMMAND...", Short: "Run a program of this machine's in a workload's tunnel",
-		Long: "Run a program of this machine's in a workload's tunnel, confined as under run. It ends with that workload.\n\n" +
+		Use: "exec WORKLOAD [flags] -- COMMAND...", Short: "Run a program in the tunnel of a running workload",
+		Long: "Run a program in the tunnel of a running workload, confined as under run. It ends with that workload.\n\n" +
 			aboutWorkloads + "\n" + aboutExitCodes,
 		Example: "  sudo keybridgectl exec web -- curl https://example.net",
 	}

@@ -27,9 +27,9 @@ const defaultConcurrency, defaultInterval = 8, 5 * time.Minute
 
 // syncFlags gives cmd the flags that sync and agent share, and returns what they make.
 func (c *cli) syncFlags(cmd *cobra.Command) func() *agent.Syncer {
-	concurrency := cmd.Flags().Int("concurrency", defaultConcurrency, "how many attachments to work on at once")
+	concurrency := cmd.Flags().Int("concurrency", defaultConcurrency, "how many workloads to work on at once")
 	noRevive := cmd.Flags().Bool("no-revive", !mayRevive(),
-		"report a dead worker or forwarder, and start no new one (the default inside a pod, whose end would kill it, "+
+		"only report a dead worker or forwarder (the default inside a pod, whose end would kill it, "+
 			"unless KEYBRIDGE_REVIVE is true)")
 	cmd.Args = func(*cobra.Command, []string) error {
 		if *concurrency < 1 {
@@ -54,15 +54,15 @@ func (c *cli) logger() *slog.Logger {
 
 func (c *cli) sync() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "sync [WORKLOAD]...", Short: "Bring live attachments in line with their secrets",
-		Long: "Bring live attachments in line with their secrets, and take each unanswered tunnel to its next server.\n\n" +
+		Use: "sync [WORKLOAD]...", Short: "Repair running tunnels and apply their changed secrets",
+		Long: "Repair running tunnels and apply their changed secrets, and take each unanswered tunnel to its next server.\n\n" +
 			aboutWorkloads + " Without one, all are synced.",
 		Example: "  keybridgectl sync\n  keybridgectl sync --next web",
 	}
 	syncer := c.syncFlags(cmd)
 	force := cmd.Flags().Bool("force", false, "apply a secret's file even if it looks cut off or is still open for writing")
 	allowNarrower := cmd.Flags().Bool("allow-narrower", false,
-		"let running workloads reach in clear the destinations that their secrets have given up")
+		"let workloads reach destinations outside the tunnel once their secrets no longer list them")
 	next := cmd.Flags().Bool("next", false, "take the workload's tunnel to the next server that answers, even if this one does")
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, names []string) error {
 		if *next && len(names) == 0 {

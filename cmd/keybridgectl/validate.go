@@ -13,7 +13,7 @@ import (
 func (c *cli) validate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "validate [FILE or FOLDER]...",
-		Short: "Check conflists, WireGuard files and their folders, tickets, Nomad jobs and arguments, without root",
+		Short: "Check configuration files, secrets, Nomad jobs and arguments",
 		Example: "  keybridgectl validate keybridge.conflist vpn.conf --args 'KEYBRIDGE_SECRET=vpn;KEYBRIDGE_MTU=1380'\n" +
 			"  nomad job run -output web.nomad.hcl | keybridgectl validate - keybridge.conflist",
 		Args: func(cmd *cobra.Command, files []string) error {

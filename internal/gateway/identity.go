@@ -100,8 +100,8 @@ func (r *registry) adoptIdentity() error {
 		return err
 	}
 	if len(r.stored) > 0 {
-		return fmt.Errorf("the tickets in %s are of another identity than %s, and would be void: "+
-			"write theirs into that file with keybridge-gateway identity, or revoke them", r.StateDir, r.IdentityFile)
+		return fmt.Errorf("the tickets in %s belong to another identity than %s, and would stop working: "+
+			"write their identity into that file with keybridge-gateway identity, or revoke them", r.StateDir, r.IdentityFile)
 	}
 	r.db.identity = i
 	return put(r.db, metaBucket, map[string]identity1{identityKey: i})

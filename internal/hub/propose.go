@@ -26,7 +26,7 @@ func Propose(lookup *resolve.Lookup, item store.Item, members state.Members) (*s
 	for _, server := range p.Spec.Servers {
 		if !server.HasEndpoint() {
 			return nil, fault.New(fault.Unusable,
-				"%q has no Endpoint, and no peer can call a hub first: add the server's Endpoint, or set share to false", server.Name)
+				"%q has no Endpoint, and a shared tunnel cannot be called from outside: add the server's Endpoint, or set share to false", server.Name)
 		}
 	}
 	p.Spec.Hub = new(members.Deliveries())

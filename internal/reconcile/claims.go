@@ -66,7 +66,7 @@ func (a *Attachment) refuseKey(server *spec.Server) error {
 	holder, isHeld := a.holderOf(server)
 	if a.isRoots(server) {
 		return fault.New(fault.Denied, "the secret's key is in use by a workload of root's, and a second tunnel would cut that one off: "+
-			"use its tunnel with sudo keybridgectl exec, which sudo keybridgectl list has the names for, or use a file with another key")
+			"use its tunnel with sudo keybridgectl exec, or use a file with another key")
 	}
 	if !isHeld {
 		return fault.New(fault.TryAgain, "other workloads keep trying the secret's key: try again")

@@ -42,15 +42,15 @@ var Flags = map[Flag]Advice{
 		"run keybridgectl as root on the node, or mount the runtime's folder of namespaces into its container",
 	},
 	FlagDead:    {"its tunnel's link or worker is gone", "run keybridgectl sync"},
-	FlagRevoked: {"its secret has been deleted, or as a hub's member it may no longer read that", "restore it, and run keybridgectl sync"},
+	FlagRevoked: {"its secret has been deleted, or it may no longer read the secret", "restore it, and run keybridgectl sync"},
 	FlagUnanswered: {
 		"its tunnel sends, and gets no answer",
 		"check the endpoint, and that the server knows the public key; keybridgectl sync tries the next server",
 	},
-	FlagBlocked: {"its datagrams do not leave the node; only show and doctor look for that", "keybridgectl doctor names the place"},
+	FlagBlocked: {"its packets do not leave the node (only show and doctor check this)", "keybridgectl doctor names the place"},
 	FlagNarrowed: {
 		"its secret has given up destinations, which stay blocked for it",
-		"restore them, or let them go in clear with a restart of the workload or with keybridgectl sync --allow-narrower",
+		"put them back into the secret. To reach them in clear instead, restart the workload or run keybridgectl sync --allow-narrower",
 	},
 	FlagNoSecret: {
 		"its secret is not in the file store, so it runs on the key that it has",

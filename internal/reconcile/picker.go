@@ -18,7 +18,7 @@ import (
 const maxTried = 16
 
 // ErrNoOtherServer is the error of a failover that has nowhere to go.
-var ErrNoOtherServer = errors.New("there is no other server or address, or none whose key is free and at hand")
+var ErrNoOtherServer = errors.New("the secret has no other server, or the others' keys are in use or cannot be read")
 
 // A picker tries the servers of an offer in the order of its ranking. Its handshake probes are in search.go.
 type picker struct {

@@ -172,7 +172,7 @@ func (w *Workload) checkSecret() error {
 		if ok && w.policy.OrchestratorType == "" {
 			return fault.New(fault.BadConfig,
 				`the call carries %s, but no orchestrator is set, so all tenants would share one namespace: `+
-					`set orchestrator.type, if need be to "none"`, key)
+					`set orchestrator.type. To accept that, set it to "none"`, key)
 		}
 	}
 	return nil

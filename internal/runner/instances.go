@@ -85,5 +85,5 @@ func (c *confined) checkInstances() error {
 
 func errOpenOutside(program, profileFlag string) error {
 	return fmt.Errorf("%s is open outside the tunnel, and would do the new one's work in clear: "+
-		"close it first, or keep the new one apart with its flag %s", program, profileFlag)
+		"close it first, or start a separate one with its flag %s", program, profileFlag)
 }

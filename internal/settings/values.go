@@ -182,7 +182,7 @@ func parseForward(text string) (f spec.Forward, gateway netip.Addr, err error) {
 	}
 	if err != nil || method != "natpmp" || hasAddress && (!gateway.Is4() || !gateway.IsGlobalUnicast()) {
 		return f, gateway, errors.New("must be natpmp, with :PORT for the workload's port " +
-			"and @ADDRESS for the gateway's IPv4 address if need be")
+			"and @ADDRESS for the gateway's IPv4 address, both optional")
 	}
 	return spec.Forward{Wanted: true, Port: uint16(number)}, gateway, nil
 }

@@ -178,8 +178,10 @@ func (s *session) requireWorking(w tunnelled, dead []*lab.Gateway) *lab.Gateway 
 func (s *session) requireConfined(w tunnelled) {
 	s.t.Helper()
 	s.refused(asUser(w.inside+"ip link del wg0"), "Operation not permitted")
-	s.refused(asUser(fmt.Sprintf(`link=$(%[1]sip -o address | awk '/%[2]s/ { print $2 }')
-		keybridgectl exec %[3]s -- sh -c "curl -m 3 --interface $link %[4]s || curl -m 3 --interface %[2]s %[4]s"`, w.inside, hostAddress, w.name, lab.Inside4)),
+	underlay := strings.Fields(s.as(w.inside + "ip -o -4 address | grep -v -e wg0 -e ' lo '"))
+	link := underlay[1]
+	address, _, _ := strings.Cut(underlay[3], "/")
+	s.refused(asUser(fmt.Sprintf(`keybridgectl exec %s -- sh -c "curl -m 3 --interface %s %s || curl -m 3 --interface %s %[3]s"`, w.name, link, lab.Inside4, address)),
 		`(?s)curl: \((7|28)\).*curl: \((7|28)\)`)
 	assert.Zero(s.t, s.lab.InClear())
 }

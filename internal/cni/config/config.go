@@ -106,10 +106,10 @@ func ParseUnder(data, pinned []byte) (*Config, error) {
 		c.PassSecrets = nil
 	}
 	if len(c.PassSecrets) > 0 && c.Delegate == nil {
-		o.Invalid("passSecrets", "there is no delegate to pass them to: add one, or remove the key")
+		o.Invalid("passSecrets", "there is no delegate that could get these fields: add one, or remove the key")
 	}
 	if c.Engine == spec.EngineNone && len(c.PassSecrets) == 0 {
-		o.Invalid("tunnel.engine", "none is for networks that only use passSecrets; here a workload with a secret would run in clear")
+		o.Invalid("tunnel.engine", "can be none only with passSecrets, since a workload with a secret would otherwise run in clear")
 	}
 	refuseSlips(o)
 	return c, o.Err()

@@ -120,8 +120,7 @@ func (d *doctor) withoutNetworks(wereNamed bool) {
 		d.check("configuration", "", errors.New("no conflist here has keybridge in it: name the file or its folder"))
 		return
 	}
-	const needsNone = "no conflist has keybridge in it, and keybridgectl run and keybridge-runc need none; " +
-		"for a runtime's, name the file or its folder"
+	const needsNone = "no conflist uses keybridge, and programs and containers need none. To check a conflist, name it or its folder"
 	d.check("configuration", needsNone, runner.FindPlugins(config.PluginType, "bridge", "host-local"))
 }
 

@@ -57,7 +57,7 @@ func ParsePattern(text string) (Pattern, error) {
 	}
 	for _, part := range parts {
 		if strings.Contains(part, "**") || !placeholder.IsName(strings.ReplaceAll(part, "*", "x")) || len(part) >= enrol.MaxPart {
-			return Pattern{}, fmt.Errorf("may have in each of its three parts 1 to %d letters, digits, '.', '_', '-' and single '*'",
+			return Pattern{}, fmt.Errorf("must have three parts, each of 1 to %d letters, digits, '.', '_', '-' and single '*'",
 				enrol.MaxPart-1)
 		}
 	}
@@ -119,7 +119,7 @@ func (c *Config) parsePattern(text string) (Pattern, error) {
 	case err != nil || isKnown || p.Cluster == "*":
 		return p, err
 	case len(names) == 0:
-		return p, fmt.Errorf("names the cluster %q, and there are none: add it to clusters, or write * for any", p.Cluster)
+		return p, fmt.Errorf("names the cluster %q, but the file has no clusters: add it to clusters, or write * for any", p.Cluster)
 	}
 	return p, fmt.Errorf("names the cluster %q, which is not in clusters: %s", p.Cluster, spelling.Hint(p.Cluster, names))
 }

@@ -131,7 +131,7 @@ func (c *Config) readDestinations(o *strictjson.Object, p *Profile) {
 		}
 	}
 	if len(p.Entries) > 0 && len(p.Excluded) == len(p.Entries) {
-		o.Invalid("destinations", `only takes ranges out: add what they are to be taken from, as "0.0.0.0/0"`)
+		o.Invalid("destinations", `has only entries with !, which close ranges: add an entry that opens some, such as "0.0.0.0/0"`)
 	}
 	p.Destinations = p.groupByPorts()
 	if count := len(p.Destinations); count > maxPortRanges {

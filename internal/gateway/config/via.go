@@ -32,7 +32,7 @@ func (c *Config) checkVia(o *strictjson.Object, p *Profile) {
 	case !placeholder.IsName(p.Via):
 		o.Invalid("via", "must be a secret's name in secretsDir, as vpn is for %s/vpn.conf", c.SecretsDir)
 	case len(p.Sources) > 0:
-		o.Invalid("via", "stands in the place of source, since the world sees the provider's address: keep one of the two")
+		o.Invalid("via", "cannot be used with source, since the world sees the provider's address: remove one of the two")
 	case len(p.Names) > 0:
 		o.Invalid("via",
 			"cannot have destinations by name, which the gateway would look up in clear: list CIDRs, or leave destinations out")

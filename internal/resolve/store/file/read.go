@@ -102,7 +102,7 @@ func (r *reader) missing(path string) error {
 	folder := filepath.Dir(path)
 	entries, err := fs.ReadDir(r.root.FS(), folder)
 	for errors.Is(err, fs.ErrNotExist) && folder != "." && !r.isLink(folder) {
-		message = "there is no file %q, and not its folder either: mount or create that, and put the WireGuard file there"
+		message = "there is no file %q, and its folder is missing too: mount or create that, and put the WireGuard file there"
 		folder = filepath.Dir(folder)
 		entries, err = fs.ReadDir(r.root.FS(), folder)
 	}
