@@ -115,6 +115,28 @@ func TestRunFollowsItsSecret(t *testing.T) {
 	assert.Contains(t, output, "must stay in memory")
 }
 
+func TestUpFollowsItsSecret(t *testing.T) {
+	d := newDesktop(t)
+	d.allowSudo()
+	startAgent(t, d.Lab)
+	awaitSeenAs := func(g *lab.Gateway) {
+		d.Eventually("it is seen as "+g.Endpoint, func() bool {
+			output, _ := d.try("sudo keybridgectl exec vpn -- curl -sm 1 " + lab.Inside4)
+			return strings.Contains(output, g.Endpoint)
+		})
+	}
+	d.do(`unzip -q provider.zip; chmod -R go= se; ln -s se/se-1.conf link.conf; sudo keybridgectl up vpn --secret link.conf`)
+	awaitSeenAs(d.first)
+	d.do("ln -sfn se/se-2.conf link.conf")
+	awaitSeenAs(d.second)
+
+	d.do("sudo keybridgectl down vpn; cat provider.conf | sudo keybridgectl up vpn --secret -; sudo keybridgectl exec vpn -- true")
+	require.NoError(t, syscall.Kill(d.Workers()[0], syscall.SIGKILL))
+	awaitSeenAs(d.first)
+	d.do("sudo keybridgectl down vpn")
+	assert.Empty(t, d.do("sudo find /run/keybridge/ -name piped.conf"))
+}
+
 func TestUserLeavesRootsTunnelsAlone(t *testing.T) {
 	d := newDesktop(t)
 	d.allowSudo()

@@ -29,3 +29,28 @@ func TestJobsAgainstTheirNetwork(t *testing.T) {
 		assert.Contains(t, fmt.Sprint(Run([]string{path, "../../../conflist/nomad.conflist"}, nil)), tt.want, name)
 	}
 }
+
+func TestFilesAreJudgedAsWhatTheyAre(t *testing.T) {
+	for name, tt := range map[string]struct{ text, want string }{
+		"runtime.json.new": {`{"requireSecret": false, "allowNetAdmin": ["mesh"]}`, "[]"},
+		"copy.json":        {`{"environment": true}`, "[]"},
+		"runtime.json":     {"{\n  \"environment\": true,\n}", "in line 2: remove the comma"},
+		"gluetun.env":      {"VPN_TYPE=wireguard\nWIREGUARD_PRIVATE_KEY=private\nTZ=UTC\n", "VPN_TYPE, WIREGUARD_PRIVATE_KEY. The manual's page gluetun.md"},
+		"compose.yaml":     {"environment:\n  - FIREWALL_OUTBOUND_SUBNETS=10.0.0.0/8\n", "does not read them: FIREWALL_OUTBOUND_SUBNETS"},
+	} {
+		path := filepath.Join(t.TempDir(), name)
+		require.NoError(t, os.WriteFile(path, []byte(tt.text), 0o600))
+		problems := Run([]string{path}, nil)
+		assert.LessOrEqual(t, len(problems), 1, name)
+		assert.Contains(t, fmt.Sprint(problems), tt.want, name)
+		assert.NotContains(t, fmt.Sprint(problems), "private", name)
+	}
+}
+
+func TestFolderThatIsTooDeep(t *testing.T) {
+	folder := t.TempDir()
+	deepest := filepath.Join(folder, "1/2/3/4/5/6/7/8/9")
+	require.NoError(t, os.MkdirAll(deepest, 0o700))
+	require.NoError(t, os.WriteFile(filepath.Join(deepest, "vpn.conf"), []byte("[Interface]\n"), 0o600))
+	assert.Contains(t, fmt.Sprint(Run([]string{folder}, nil)), "only down to 8 levels")
+}
