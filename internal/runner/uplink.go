@@ -21,8 +21,8 @@ func hasRouteTo(addr string) bool {
 func hasUplink4() bool { return hasRouteTo("198.51.100.255") }
 func hasUplink6() bool { return hasRouteTo("2001:db8::") }
 
-// awaitUplink comes before pasta, which serves only the families that have a route when it starts. On a network that is just
-// coming up, that of IPv6 is often there first, so this waits for IPv4.
+// awaitUplink comes before pasta, which serves only the families that have a route when it starts. If there is no route yet,
+// it waits for IPv4's, since IPv6's often comes first. A machine that has only IPv6 already is not held up.
 func awaitUplink(ctx context.Context, wait time.Duration) {
 	const pause = 100 * time.Millisecond
 	if hasUplink6() {

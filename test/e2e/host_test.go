@@ -221,7 +221,7 @@ func (h *busyHost) reviveDaemons() {
 		systemd-run -u own keybridgectl run vpn --network /run/own.conflist --publish 8092:8080 -- busybox httpd -f -p 8080 -h /var/www`)
 	h.ports = append(h.ports, 8092)
 	h.requireWorking()
-	h.do(`kill -KILL $(pgrep '^keybridge-(work|forw)'); umount /run/keybridge/_hub/*/netns; firewall-cmd --reload`)
+	h.do(`kill -KILL $(pgrep '^keybridge-(work|forw)'); umount -l /run/keybridge/_hub/*/netns; firewall-cmd --reload`)
 	h.requireWorking()
 
 	h.ports = h.ports[:len(h.ports)-1]

@@ -150,7 +150,7 @@ func (c *realCluster) sharing() {
 	}
 	assert.Equal(c.t, "1\n", c.onNode("ls /run/keybridge/_hub | wc -l"))
 
-	c.onNode("umount /run/keybridge/_hub/*/netns")
+	require.Empty(c.t, c.onNode("umount -l /run/keybridge/_hub/*/netns")) // The agent may have it open.
 	c.await("made its namespace anew", "logs", "-n", system, "daemonset/keybridge", "-c", "agent")
 	for _, pod := range pods {
 		c.seenAs(pod, account.Addr4)
