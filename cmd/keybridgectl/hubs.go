@@ -14,21 +14,12 @@ import (
 	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/fault"
 	"github.com/keybridge-cni/keybridge/internal/hub"
-	"github.com/keybridge-cni/keybridge/internal/reconcile"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
 
 const keepHubsVerb = "keep-hubs"
 
-func (c *cli) node() reconcile.Node { return (&agent.Syncer{Dir: c.dir(), Log: c.logger()}).Node() }
-
-func (c *cli) keepHubs(ctx context.Context) (outcomes []agent.Outcome) {
-	for _, kept := range hub.Keep(ctx, c.node()) {
-		changed := append([]string{}, kept.Changed...)
-		outcomes = append(outcomes, agent.Outcome{Key: kept.Key, Changed: changed, Problem: fault.Message(kept.Err)})
-	}
-	return outcomes
-}
+func (c *cli) hubSyncer() *agent.Syncer { return &agent.Syncer{Dir: c.dir(), Log: c.logger()} }
 
 // keepHubsFromPod runs this program again among the node's mounts. A pod can neither mount a hub's namespace for the
 // plugin to see, nor run the node's iptables. An agent that may not enter them leaves the hubs to the plugin's next call.
@@ -57,6 +48,6 @@ func (c *cli) keepHubsFromPod(ctx context.Context) (outcomes []agent.Outcome) {
 func (c *cli) keepHubsOnNode() *cobra.Command {
 	return &cobra.Command{
 		Use: keepHubsVerb, Short: "Remove the hubs without members, and restore the others", Hidden: true, Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return output.JSON(c.keepHubs(cmd.Context())) },
+		RunE: func(cmd *cobra.Command, _ []string) error { return output.JSON(c.hubSyncer().KeepHubs(cmd.Context())) },
 	}
 }

@@ -20,7 +20,7 @@ func (c *cli) inUse() *cobra.Command {
 	return &cobra.Command{
 		Use: "check-unused", Short: "Fail while a workload needs keybridge in order to stop", Hidden: true, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			hub.Collect(cmd.Context(), c.node(), nil, "")
+			hub.Collect(cmd.Context(), c.hubSyncer().Node(), nil, "")
 			reports, _ := reconcile.Inspect(c.dir(), resolve.Missing) // An unreadable folder is no reason to keep the package.
 			var names []string
 			for _, r := range reports {

@@ -135,7 +135,7 @@ func (c *cli) restoreNode(ctx context.Context) (outcomes []agent.Outcome) {
 	if podServer() != "" {
 		return c.keepHubsFromPod(ctx)
 	}
-	outcomes = c.keepHubs(ctx)
+	outcomes = c.hubSyncer().KeepHubs(ctx)
 	for _, lack := range runner.Restore(ctx, c.dir()) {
 		outcome := agent.Outcome{Key: lack.Key, Changed: []string{}, Problem: fault.Message(lack.Err)}
 		for _, part := range lack.Parts {

@@ -18,6 +18,15 @@ import (
 
 // This file has what the agent and sync do differently for a hub and for its members.
 
+// KeepHubs removes the hubs without members, and restores the others.
+func (s *Syncer) KeepHubs(ctx context.Context) (outcomes []Outcome) {
+	for _, kept := range hub.Keep(ctx, s.Node()) {
+		changed := append([]string{}, kept.Changed...)
+		outcomes = append(outcomes, Outcome{Key: kept.Key, Changed: changed, Problem: fault.Message(kept.Err)})
+	}
+	return outcomes
+}
+
 // fetchForHub reads the secret under the identity that the hub has used last. If the store refuses that, as it does for
 // a pod that has gone, the hub takes the identity of another member.
 func (s *Syncer) fetchForHub(ctx context.Context, c *client, r *state.Record, members state.Members) (reading, error) {

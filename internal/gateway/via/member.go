@@ -100,8 +100,12 @@ func (m member) join(ctx context.Context) error {
 	inputs := state.Inputs{Settings: w.Settings, Secret: state.Secret{Ref: *w.Secret, Lookup: policy.Raw}.Of(w.Item)}
 	offer := reconcile.Offer{Wanted: reconcile.Wanted{Inputs: inputs, Proposal: w.Proposal, Engine: engine}}
 	request := hub.Request{Hub: w.HubName(string(m.node.Dir)), Key: m.key, Offer: offer, Item: w.Item, Completer: completer}
-	if _, _, err := hub.Join(ctx, m.node, request); err != nil {
-		return errors.Join(fmt.Errorf("cannot make the tunnel, which takes all of root's privileges: %w", err), m.leave(ctx))
+	_, _, err = hub.Join(ctx, m.node, request)
+	if errors.Is(err, os.ErrPermission) {
+		err = fmt.Errorf("%w: the tunnel takes all of root's privileges, so under systemd install via.conf", err)
+	}
+	if err != nil {
+		return errors.Join(err, m.leave(ctx))
 	}
 	return nil
 }

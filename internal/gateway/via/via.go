@@ -17,7 +17,6 @@ import (
 
 	"github.com/keybridge-cni/keybridge/internal/agent"
 	"github.com/keybridge-cni/keybridge/internal/fault"
-	"github.com/keybridge-cni/keybridge/internal/hub"
 	"github.com/keybridge-cni/keybridge/internal/spec"
 	"github.com/keybridge-cni/keybridge/internal/state"
 )
@@ -94,7 +93,7 @@ func (t *Tunnels) startAgent() {
 		for ctx.Err() == nil {
 			a := &agent.Agent{
 				Syncer: t.syncer(), Interval: resyncInterval, Serves: state.Key.IsHub,
-				Collect: func(context.Context) []agent.Outcome { return nil }, RestoreNode: t.keepHubs,
+				Collect: func(context.Context) []agent.Outcome { return nil }, RestoreNode: t.syncer().KeepHubs,
 			}
 			if err := a.Run(ctx, nil); err != nil {
 				t.Log.Error("the tunnels of via have no failover: " + fault.Message(err))
@@ -105,11 +104,4 @@ func (t *Tunnels) startAgent() {
 			}
 		}
 	}()
-}
-
-func (t *Tunnels) keepHubs(ctx context.Context) (outcomes []agent.Outcome) {
-	for _, kept := range hub.Keep(ctx, t.syncer().Node()) {
-		outcomes = append(outcomes, agent.Outcome{Key: kept.Key, Changed: kept.Changed, Problem: fault.Message(kept.Err)})
-	}
-	return outcomes
 }
