@@ -51,6 +51,12 @@ func (c *controller) followPath(t *spec.Tunnel) {
 }
 
 func (c *controller) checkConnections() work {
+	// After a takeover, the node's other tunnels are down until they have enrolled. So they get the processors first.
+	const afterLastEnrolment = 300 * time.Millisecond
+	if gateway := c.tunnel.path.gateway; gateway != nil && gateway.sinceFollowed() < afterLastEnrolment {
+		c.schedule(taskConnections, afterLastEnrolment-gateway.sinceFollowed())
+		return nil
+	}
 	a, on, d := c.agent, c.tunnel.path.pathID, c.disruption
 	c.disruption = disruption{}
 	return func(ctx context.Context) step {

@@ -276,5 +276,5 @@ func (g *Gateway) removeDatapath() error {
 		return err
 	}
 	_, tunnelsErr := g.tunnels.Hold(context.Background(), nil)
-	return errors.Join(tunnelsErr, routing.RemoveFence(g.Link), g.table.Remove(), g.refuseGaps())
+	return errors.Join(tunnelsErr, routing.RemoveFence(g.Link), g.table.Remove(), g.restoreSysctls())
 }

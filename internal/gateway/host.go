@@ -1,13 +1,9 @@
 package gateway
 
 import (
-	"errors"
-	"fmt"
 	"maps"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -15,7 +11,6 @@ import (
 	"go4.org/netipx"
 
 	"github.com/keybridge-cni/keybridge/internal/datapath/firewall"
-	"github.com/keybridge-cni/keybridge/internal/datapath/netns"
 	"github.com/keybridge-cni/keybridge/internal/gateway/config"
 )
 
@@ -23,39 +18,6 @@ import (
 
 func (g *Gateway) hasProfile(matches func(config.Profile) bool) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(g.Profiles)), matches)
-}
-
-const (
-	liberalSysctl = "/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"
-	// liberalFile has the id of the boot in which the gateway has turned that on.
-	liberalFile = "conntrack-liberal"
-)
-
-// acceptGaps has conntrack take the packets of a connection that has gone on through another replica meanwhile.
-// They are outside the window that it knows.
-func (g *Gateway) acceptGaps() error {
-	hasReplicas := g.hasProfile(func(p config.Profile) bool { return p.RequiresSource })
-	value, _ := os.ReadFile(liberalSysctl) // The table has loaded conntrack.
-	if !hasReplicas || string(value) != "0\n" {
-		return nil
-	}
-	if err := os.WriteFile(liberalSysctl, []byte("1"), 0); err != nil {
-		return fmt.Errorf("cannot set net.netfilter.nf_conntrack_tcp_be_liberal to 1: %w", err)
-	}
-	boot, _ := netns.BootID()
-	_ = os.WriteFile(filepath.Join(g.StateDir, liberalFile), []byte(boot), 0o600) // With a full disk, down leaves the sysctl on.
-	return nil
-}
-
-// refuseGaps undoes [Gateway.acceptGaps].
-func (g *Gateway) refuseGaps() error {
-	path := filepath.Join(g.StateDir, liberalFile)
-	changedIn, _ := os.ReadFile(path)
-	boot, err := netns.BootID()
-	if err != nil || string(changedIn) != boot {
-		return err
-	}
-	return errors.Join(os.WriteFile(liberalSysctl, []byte("0"), 0), os.Remove(path))
 }
 
 // warnOfHost logs the configuration's warnings, and says where the machine will not do what that expects.

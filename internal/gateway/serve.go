@@ -171,6 +171,9 @@ func (g *Gateway) serve(ctx context.Context, engine spec.Engine, reload <-chan o
 	// The tunnels come first, so that a restart goes on carrying their profiles.
 	g.exits, _ = g.tunnels.Hold(ctx, g.wantedExits()) // keepExits reports what is wrong.
 	defer g.tunnels.Close()
+	if engine == spec.EngineKernel {
+		g.noteDefault(sendRedirects)
+	}
 	err = g.locked(func() error { return errors.Join(g.watchConnections(ctx), g.apply()) })
 	if err != nil {
 		return err

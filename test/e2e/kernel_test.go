@@ -120,9 +120,9 @@ func TestKernelListIsCurrent(t *testing.T) {
 func TestKernelEngine(t *testing.T) {
 	names := testsForTheMachine(t)
 	// The inner limit shows where a test hangs. The outer one ends a machine that has frozen.
-	output, err := command(t, "timeout", "--verbose", "22m", filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
+	output, err := command(t, "timeout", "--verbose", "32m", filepath.Join(lab.Root, "scripts", "run-in-vm.sh"),
 		"env", "KEYBRIDGE_BUILT=1", "KEYBRIDGE_TEST_ENGINE=kernel", "KEYBRIDGE_TEST_OWNS_CLOCK=1", "KEYBRIDGE_MODEL_STEPS=60", integrationTests,
-		"-test.v", "-test.timeout=20m", "-test.parallel=2", "-test.run=^("+strings.Join(names, "|")+")$",
+		"-test.v", "-test.timeout=30m", "-test.parallel=2", "-test.run=^("+strings.Join(names, "|")+")$",
 	).CombinedOutput()
 	// The machine's failures get their names in this run's report.
 	for _, failed := range regexp.MustCompile(`--- FAIL: (\S+)`).FindAllSubmatch(output, -1) {

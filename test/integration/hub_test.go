@@ -239,7 +239,7 @@ func TestTunnelOfAHubForwardsItsPortToOneMember(t *testing.T) {
 	}
 	w, own := start(41234)
 	requireReached(l, client.Addr4, 41234, own)
-	assert.EqualValues(t, 41234, *reportOf(l, w).Tunnel.ForwardedPort)
+	l.Eventually("list shows the port", func() bool { return *reportOf(l, w).Tunnel.ForwardedPort == 41234 })
 	assert.Nil(t, reportOf(l, bystander).Tunnel.ForwardedPort)
 	l.Gateway.RequireBlocked(lab.Call{Addr: client.Addr4, Port: 41235}, w.Host, func() { requireReached(l, client.Addr4, 41234, own) })
 

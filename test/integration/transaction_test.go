@@ -227,7 +227,7 @@ func TestTunnelKeepsItsKeyWhileItTriesAnother(t *testing.T) {
 	named(accounts[1])
 	l.StoreServers("vpn", accounts...)
 	network := l.Network()
-	first := network.Attach(vpn)
+	first := network.Attach(vpn, "KEYBRIDGE_SERVERS=000,001")
 	resolver.Move()
 	move := l.CtlCommand("sync", "--next", first.ContainerID)
 	kill := l.Node.Start(move)
