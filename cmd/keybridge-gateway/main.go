@@ -41,7 +41,8 @@ func main() {
 			return daemon.ForbidDumps()
 		},
 	}
-	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json", "the gateway's configuration, or the values of its chart in YAML")
+	root.PersistentFlags().StringVar(&c.config, "config", "/etc/keybridge/gateway.json",
+		"the gateway's configuration, or the values of its chart in YAML")
 	root.PersistentFlags().BoolVar(&c.json, "json", false, "print JSON, in list, explain and the log")
 	root.AddCommand(c.serve(), c.ticket(), c.list(), c.revoke(), c.identity(), c.validate(), c.explain(), c.backup(), c.down())
 
@@ -61,7 +62,8 @@ func (c *cli) serve() *cobra.Command {
 	var downAtExit bool
 	cmd := &cobra.Command{
 		Use: "serve", Short: "Run the gateway", Args: cobra.NoArgs,
-		Long:    "Run the gateway. It follows changes of its configuration. With kernel WireGuard, tunnels go on working after it has stopped.",
+		Long: "Run the gateway. It follows changes of its configuration. " +
+			"With kernel WireGuard, tunnels go on working after it has stopped.",
 		Example: "  keybridge-gateway serve --config gateway.json",
 		RunE: func(*cobra.Command, []string) error {
 			ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

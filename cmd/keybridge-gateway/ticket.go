@@ -16,7 +16,8 @@ func (c *cli) ticket() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "ticket [--declare NAME] {PROFILE | --cluster CLUSTER}", Short: "Print a new ticket",
 		Long: "Print a new ticket. It is a secret, and cannot be printed again: store it wherever a WireGuard file can be.\n\n" +
-			"With --declare, its hash goes into the configuration, where every replica finds it. That needs neither a gateway nor its identity.",
+			"With --declare, its hash goes into the configuration, where every replica finds it. " +
+			"That needs neither a gateway nor its identity.",
 		Example: "  keybridge-gateway ticket --declare billing-2027 --expires 2028-01-01 billing >vpn.conf\n" +
 			"  keybridge-gateway ticket --declare prod-2027 --cluster prod >node.conf\n" +
 			"  keybridge-gateway ticket billing >vpn.conf",

@@ -117,7 +117,8 @@ func (c *cli) run() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "run SECRET [flags] -- COMMAND...", Short: "Run one program behind a tunnel",
 		Long: "Run one program behind a tunnel, and remove everything when it ends. Without root, that needs pasta.\n\n" +
-			"SECRET is a path if it has a / or ends in .conf, - for the standard input, and otherwise a name in the store.\n" + aboutExitCodes,
+			"SECRET is a path if it has a / or ends in .conf, - for the standard input, and otherwise a name in the store.\n" +
+			aboutExitCodes,
 		Example: "  keybridgectl run provider.conf -- curl https://example.net\n" +
 			"  sudo keybridgectl run vpn --publish 8080:80 -- busybox httpd -f",
 	}

@@ -30,7 +30,8 @@ import (
 func (g *Gateway) describeDevice(engine spec.Engine) {
 	key := wgtypes.Key(g.db.identity.WireGuardKey)
 	g.publicKey = enrol.Key(key.PublicKey())
-	g.device = wireguard.NewGateway(g.Link, datapath.GatewayLabel+datapath.Digest([]string{filepath.Clean(g.StateDir)}), engine, spec.Server{
+	label := datapath.GatewayLabel + datapath.Digest([]string{filepath.Clean(g.StateDir)})
+	g.device = wireguard.NewGateway(g.Link, label, engine, spec.Server{
 		PrivateKey: secret.NewValue(key.String()), PublicKey: g.publicKey.String(), ListenPort: g.Port,
 		Addresses: g.Addresses(config.OwnSlot),
 	})
@@ -70,7 +71,8 @@ func (g *Gateway) findFence() (hasChanged bool, err error) {
 		}
 	}
 	if len(f.Exits)+len(f.Sources) > datapath.RouteBits {
-		return false, fmt.Errorf("the profiles leave by more than %d different tunnels and routing tables, which is the limit", datapath.RouteBits)
+		return false, fmt.Errorf("the profiles leave by more than %d different tunnels and routing tables, which is the limit",
+			datapath.RouteBits)
 	}
 	hasChanged = !maps.Equal(marks, g.routeMarks) || !slices.EqualFunc(f.Guarded[:], g.fence.Guarded[:], slices.Equal)
 	g.fence = f

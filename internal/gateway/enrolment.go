@@ -41,7 +41,8 @@ var (
 		"wrong-source", http.StatusForbidden, "this node's address is outside the profile's from, or the cluster's",
 	}
 	refusedClusterTicket = &refusal{
-		"cluster-ticket", http.StatusForbidden, "a job cannot use a cluster's ticket as its secret: give profile:NAME as the secret instead",
+		"cluster-ticket", http.StatusForbidden,
+		"a job cannot use a cluster's ticket as its secret: give profile:NAME as the secret instead",
 	}
 	refusedProfileTicket = &refusal{
 		"profile-ticket", http.StatusForbidden,

@@ -46,8 +46,8 @@ func (g *Gateway) warnOfHost() {
 				g.log.Warn("a source is not an address of this machine, so replies come only if it is routed here: "+
 					"add it with ip address add", "profile", name, "source", source)
 			} else if isLocal && masquerades && slices.Contains(own, source) {
-				g.log.Warn("a source is the machine's default address, which the profiles without a source use too: give each profile a source",
-					"profile", name, "source", source)
+				g.log.Warn("a source is the machine's default address, which the profiles without a source use too: "+
+					"give each profile a source", "profile", name, "source", source)
 			}
 		}
 	}

@@ -89,7 +89,8 @@ func (h holdings) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 	h.collectLeases(out)
-	out <- prometheus.MustNewConstMetric(infoGauge, prometheus.GaugeValue, 1, h.g.Endpoint.String(), h.g.db.identity.fingerprint(), h.g.Hash)
+	fingerprint := h.g.db.identity.fingerprint()
+	out <- prometheus.MustNewConstMetric(infoGauge, prometheus.GaugeValue, 1, h.g.Endpoint.String(), fingerprint, h.g.Hash)
 	for name := range h.g.Profiles {
 		out <- prometheus.MustNewConstMetric(blockedCounter, prometheus.CounterValue, float64(h.g.blocked.counts[name]), name)
 		out <- prometheus.MustNewConstMetric(leasesGauge, prometheus.GaugeValue, float64(h.g.peers[name]), name)

@@ -25,8 +25,8 @@ func Propose(lookup *resolve.Lookup, item store.Item, members state.Members) (*s
 	}
 	for _, server := range p.Spec.Servers {
 		if !server.HasEndpoint() {
-			return nil, fault.New(fault.Unusable,
-				"%q has no Endpoint, and a shared tunnel cannot be called from outside: add the server's Endpoint, or set share to false", server.Name)
+			return nil, fault.New(fault.Unusable, "%q has no Endpoint, and a shared tunnel cannot be called from outside: "+
+				"add the server's Endpoint, or set share to false", server.Name)
 		}
 	}
 	p.Spec.Hub = new(members.Deliveries())

@@ -47,8 +47,8 @@ func (p *picker) search(ctx context.Context, round int) *Candidate {
 		case rank(i) == rankBlackholed:
 		case p.spec.Order == spec.OrderFastest:
 			pace = shortestRoundTrip
-		case p.spec.Order == spec.OrderListed && !p.IsInTurn:
-			pace = mostPreferred
+		case p.spec.Order == spec.OrderListed || p.IsInTurn:
+			pace = earliestOf(servers)
 		}
 		if best := race(ctx, pace, servers, p.probeServer, p.canApply); best != nil {
 			return best
@@ -172,12 +172,16 @@ var (
 	// The grace is for a probe that has had to wait for its look-up. It also keeps the tunnel's own handshake from
 	// following the probe so closely that the server would ignore it.
 	shortestRoundTrip = pace{grace: 150 * time.Millisecond, isBetter: func(c, than *Candidate) bool { return c.RoundTrip < than.RoundTrip }}
-	// The grace is for a preferred server that is far away.
-	mostPreferred = pace{
-		headStart: firstToAnswer.headStart, grace: 400 * time.Millisecond,
-		isBetter: func(c, than *Candidate) bool { return c.server().Preference < than.server().Preference },
-	}
 )
+
+// earliestOf prefers the server that comes first in a list. The grace is for one that is far away.
+func earliestOf(servers []spec.Server) pace {
+	place := func(c *Candidate) int {
+		return slices.IndexFunc(servers, func(server spec.Server) bool { return server.Name == c.server().Name })
+	}
+	isBetter := func(c, than *Candidate) bool { return place(c) < place(than) }
+	return pace{headStart: firstToAnswer.headStart, grace: 400 * time.Millisecond, isBetter: isBetter}
+}
 
 // race tries the targets side by side, and returns the best candidate that is accepted. It returns nil if there is none, or if
 // ctx ends. By then every try has ended, and every other candidate has been released.

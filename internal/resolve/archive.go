@@ -28,7 +28,8 @@ func findFiles(item store.Item, field string, patterns []string) (files []server
 		if err := item.Unread[name]; err != nil {
 			return nil, nil, err
 		}
-		files = append(files, serverFile{name: name, isSelected: isSelected(patterns, name), preference: max(firstMatch(patterns, name), 0)})
+		preference := max(firstMatch(patterns, name), 0)
+		files = append(files, serverFile{name: name, isSelected: isSelected(patterns, name), preference: preference})
 	}
 	if !slices.ContainsFunc(files, func(f serverFile) bool { return f.isSelected }) {
 		return nil, nil, fault.New(fault.Unusable, "servers matches none of the secret's, which are %s: correct the pattern",
@@ -37,7 +38,8 @@ func findFiles(item store.Item, field string, patterns []string) (files []server
 	for _, pattern := range patterns {
 		fits := func(name string) bool { return matches(strings.TrimPrefix(pattern, "!"), name) }
 		if !slices.ContainsFunc(names, fits) && !slices.ContainsFunc(spare, fits) {
-			warnings = append(warnings, fmt.Sprintf("the pattern %q of servers matches none of the secret's, which are %s", pattern, sample(names)))
+			warnings = append(warnings,
+				fmt.Sprintf("the pattern %q of servers matches none of the secret's, which are %s", pattern, sample(names)))
 		}
 	}
 	if len(spare) > 0 && patterns == nil {

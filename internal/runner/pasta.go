@@ -56,7 +56,8 @@ func checkUnprivileged(ports []Port) error {
 	first, _ := strconv.Atoi(strings.TrimSpace(string(text)))
 	for _, port := range ports {
 		if number := int(port.onNode().Port()); number < first {
-			return fmt.Errorf("the port %d is below %d, and so takes root: put sudo before the command, or publish a higher one", number, first)
+			return fmt.Errorf("the port %d is below %d, and so takes root: put sudo before the command, or publish a higher one",
+				number, first)
 		}
 	}
 	return nil

@@ -59,7 +59,7 @@ func TestRunOnAFreshNode(t *testing.T) {
 		require.NoError(t, err, output)
 		return output
 	}
-	assert.Contains(t, say("keybridgectl doctor"), "keybridgectl run and keybridge-runc need none")
+	assert.Contains(t, say("keybridgectl doctor"), "programs and containers need none")
 	const run = "keybridgectl run provider.conf "
 	assert.Equal(t, "nobody /nonexistent\n"+client.Addr4+" "+lab.Inside4+"\n", say(run+`--wait 5s -- sh -c 'echo $(id -un) $HOME; busybox `+callOut+"'"))
 	assert.Equal(t, "daemon\nfrom a pipe\n", say("echo from a pipe | "+run+"--user daemon -- sh -c 'id -un; cat'"))

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
@@ -23,7 +24,7 @@ func TestTunnelPrefersTheServersThatAreListedFirst(t *testing.T) {
 	other := network.Attach(vpn, "KEYBRIDGE_SERVERS=*,!at-*,!us-*")
 	assert.Equal(t, gateways["de-1"].Endpoint, other.SeenAs(lab.Inside4))
 	assert.Contains(t, l.Printed(), `!us-*\" of servers matches none`)
-	assert.NoError(t, network.Del(other))
+	require.NoError(t, network.Del(other))
 
 	w := network.Attach(vpn, "KEYBRIDGE_SERVERS=pl-*,de-*", "KEYBRIDGE_ORDER=listed", "KEYBRIDGE_FAILOVER=1s")
 	assert.Equal(t, gateways["pl-1"].Endpoint, w.SeenAs(lab.Inside4))

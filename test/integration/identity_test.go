@@ -69,7 +69,7 @@ func TestTicketsServeOnlyTheirPurpose(t *testing.T) {
 	require.NoError(t, err)
 	l.Store("stolen", string(clusters))
 	_, err = network.Add(workloadNamed(l, "api-1", "KEYBRIDGE_SECRET=stolen"))
-	lab.RequireCode(t, err, 100, "this is a cluster's ticket")
+	lab.RequireCode(t, err, 100, "cannot use a cluster's ticket")
 
 	// The profile's patterns bind its own ticket too.
 	own := g.Ticket("billing")

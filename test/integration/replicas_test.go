@@ -252,5 +252,5 @@ func TestGatewayIsBackedUpWhileItRuns(t *testing.T) {
 	g.Stop(syscall.SIGTERM)
 	g.Config["identityFile"] = l.NewReplicas().A.Config["identityFile"]
 	g.WriteConfig()
-	assert.Contains(t, g.Ctl(1, "serve"), "would be void")
+	assert.Contains(t, g.Ctl(1, "serve"), "would stop working")
 }

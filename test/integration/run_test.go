@@ -147,11 +147,11 @@ func TestRunRefusals(t *testing.T) {
 		says string
 		args []string
 	}{
-		{2, "then -- and the command", []string{path, "touch", marker}},
+		{2, "put -- between", []string{path, "touch", marker}},
 		{2, "--mtu: must be a whole number", []string{path, "--mtu", "1300;KEYBRIDGE_DNS=keep", "--", "touch", marker}},
 		{2, "as in 8080:80", []string{path, "--publish", "8080", "--", "touch", marker}},
 		{2, "add --forward natpmp", []string{path, "--on-port", "true", "--", "touch", marker}},
-		{2, "--order: must be name, random or fastest", []string{path, "--order", "nearest", "--", "touch", marker}},
+		{2, "--order: must be name, listed, random or fastest", []string{path, "--order", "nearest", "--", "touch", marker}},
 		{2, "--servers: item 1: must be a server's name or a pattern", []string{path, "--servers", "se-[", "--", "touch", marker}},
 		{125, "80/tcp is published twice", []string{path, "-p", "80:80", "-p", "127.0.0.1:80:81", "--", "touch", marker}},
 		{125, "the network has no name", []string{path, "--network", l.WriteFile("nameless.conflist", `{"plugins": []}`), "--", "touch", marker}},

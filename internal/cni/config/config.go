@@ -109,7 +109,7 @@ func ParseUnder(data, pinned []byte) (*Config, error) {
 		o.Invalid("passSecrets", "there is no delegate that could get these fields: add one, or remove the key")
 	}
 	if c.Engine == spec.EngineNone && len(c.PassSecrets) == 0 {
-		o.Invalid("tunnel.engine", "can be none only with passSecrets, since a workload with a secret would otherwise run in clear")
+		o.Invalid("tunnel.engine", "can be none only with passSecrets, since a workload with a secret would run in clear")
 	}
 	refuseSlips(o)
 	return c, o.Err()

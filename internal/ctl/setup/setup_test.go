@@ -42,7 +42,7 @@ func TestDaemonJSONKeepsTheRest(t *testing.T) {
 		assert.Equal(t, tt.want, string(after), name)
 	}
 	for text, says := range map[string]string{
-		"{\n\"proxies\": \"s3cret\",\n}": "not valid JSON in line 3",
+		"{\n\"proxies\": \"s3cret\",\n}": "not valid JSON in line 2",
 		`["s3cret"]`:                     "not an object",
 		`{"runtimes": "s3cret"}`:         "wrong form",
 	} {

@@ -39,14 +39,14 @@ func TestSlipsHaveAPlaceAndACure(t *testing.T) {
 		{"", `"destinations": ["api.partner.example:90-80"]`, "must end in a port"},
 		{"", `"destinations": ["api.partner.example:443/sctp"]`, "must end in a port"},
 		{"", `"destinations": ["0.0.0.0/0", "!10.0.0.0/8:22"]`, "only a CIDR after '!'"},
-		{"", `"destinations": ["!10.0.0.0/8"]`, "only takes ranges out"},
+		{"", `"destinations": ["!10.0.0.0/8"]`, "has only entries with !"},
 		{"", `"destinations": [` + numbered("n%d.example", 1025) + `]`, "more than 1024 names"},
 		{"", `"destinations": [` + numbered("10.0.0.0/8:%d", 257) + `]`, "257 different ports"},
 		{"", `"admit": [` + numbered("prod/n%d/*", 1025) + `]`, "the limit is 1024"},
 		{"", `"admit": ["prd/billing/*"]`, `profiles.billing.admit: item 1 names the cluster "prd", which is not in clusters: did you mean prod?`},
 		{"", `"admit": ["billing/*"]`, "must be CLUSTER/NAMESPACE/WORKLOAD"},
-		{"", `"admit": ["prod/billing/"]`, "each of its three parts"},
-		{"", `"admit": ["prod/**/api"]`, "each of its three parts"},
+		{"", `"admit": ["prod/billing/"]`, "must have three parts"},
+		{"", `"admit": ["prod/**/api"]`, "must have three parts"},
 		{"", `"admit": []`, "profiles.billing.admit"},
 		{`"nameSubnets": ["10.0.0.0/8"],`, `"destinations": ["a.example"]`, "nameSubnets: 10.0.0.0/8 overlaps the subnet 10.78.0.0/16"},
 		{"", `"destinations": ["a.example", "198.18.4.0/24"]`, "overlaps the destination 198.18.4.0/24 of billing"},
@@ -140,7 +140,7 @@ func TestPatternRefusesWhatIsUnknownOrCutShort(t *testing.T) {
 
 func TestViaRefusesWhatWouldLeaveInClear(t *testing.T) {
 	for billing, want := range map[string]string{
-		`"via": "vpn", "source": ["203.0.113.10"]`:    "keep one of the two",
+		`"via": "vpn", "source": ["203.0.113.10"]`:    "remove one of the two",
 		`"via": "vpn", "destinations": ["a.example"]`: "would look up in clear",
 		`"via": "../vpn"`:                     "must be a secret's name",
 		`"via": ""`:                           "profiles.billing.via",

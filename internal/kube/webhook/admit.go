@@ -188,7 +188,8 @@ func NewServiceAccount() *metav1.PartialObjectMetadata {
 
 func (a *Admitter) checkRuntime(pod *corev1.Pod) error {
 	if pod.Spec.HostNetwork {
-		return errors.New("no CNI plugin is called for a hostNetwork pod, so it would run in clear: remove hostNetwork, or its keybridge secret")
+		return errors.New("no CNI plugin is called for a hostNetwork pod, so it would run in clear: " +
+			"remove hostNetwork, or its keybridge secret")
 	}
 	if class := pod.Spec.RuntimeClassName; class != nil && !slices.Contains(a.RuntimeClasses, *class) {
 		return fmt.Errorf("the runtime class %q may have a network stack of its own, which goes around the kill switch: "+

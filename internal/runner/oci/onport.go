@@ -87,7 +87,8 @@ func (w *wrapper) startShell(c *container, folder string, s containerState) erro
 	defer log.Close()
 	cmd.ExtraFiles = append(cmd.ExtraFiles, log)
 	if err := cmd.Run(); err != nil {
-		return fmt.Errorf("%s needs /bin/sh in the container, and that has not started (%w): use an image that has a shell", onPortAnnotation, err)
+		return fmt.Errorf("%s needs /bin/sh in the container, and that has not started (%w): use an image that has a shell",
+			onPortAnnotation, err)
 	}
 	return nil
 }

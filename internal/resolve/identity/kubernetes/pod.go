@@ -103,7 +103,7 @@ func (c *Cluster) find(ctx context.Context, claim identity.Claim) (*pod, error) 
 func (c *Cluster) verify(ctx context.Context, claim identity.Claim) (*pod, error) {
 	uid, _ := claim.Args.Get("K8S_POD_UID")
 	if uid == "" {
-		return nil, fault.New(fault.Denied, "CNI_ARGS has no K8S_POD_UID, so the pod could be mistaken for an earlier one of the same name: "+
+		return nil, fault.New(fault.Denied, "CNI_ARGS has no K8S_POD_UID, so the pod could be mistaken for another of the same name: "+
 			"use a runtime that sends it, such as containerd or CRI-O")
 	}
 	p, err := c.find(ctx, claim)
