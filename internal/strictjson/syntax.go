@@ -25,6 +25,8 @@ func CheckSyntax(data []byte) error {
 	case startsWithAny(wrong, "}", "]") && bytes.HasSuffix(before, []byte(",")):
 		cure = "remove the comma after the last item"
 		at = bytes.LastIndexByte(data[:at], ',')
+	case startsWithAny(wrong, "`"):
+		cure = "remove the backticks, which belong to the page that it was copied from"
 	case startsWithAny(wrong, "'", "“", "”"):
 		cure = "use straight double quotes"
 	}

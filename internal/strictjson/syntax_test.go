@@ -16,6 +16,7 @@ func TestSyntaxErrorsHaveTheLineAndTheCure(t *testing.T) {
 		"{\n  \"a\": “b”\n}":         "line 2: use straight double quotes",
 		"{\n  \"a\": 1\n  \"b\": 2}": "line 3: look there for a missing comma",
 		"{\n  \"a\": s3cret\n}":      "line 2: look there",
+		"```json\n{}\n```":           "line 1: remove the backticks",
 		"":                           "it is empty",
 	} {
 		err := Parse([]byte(text), "").Err()

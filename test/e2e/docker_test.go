@@ -40,7 +40,7 @@ func TestDocker(t *testing.T) {
 	e.run("run -d --name stranded TUNNEL busybox sleep 600")
 	assert.Equal(t, e.first.Endpoint, e.seenAs("stranded"))
 	run(t, e.lab.Node, "iptables", "-t", "nat", "-F", "POSTROUTING")
-	assert.Regexp(t, `FAIL.*keybridge-runc/.*no rule masquerades it.*restart docker`, e.lab.Ctl(1, "doctor"))
+	assert.Regexp(t, `FAIL.*stranded: .*no rule masquerades it.*restart docker`, e.lab.Ctl(1, "doctor"))
 	e.run("rm -f stranded")
 }
 

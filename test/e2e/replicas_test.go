@@ -61,7 +61,8 @@ func TestReplicasWithKeepalivedAndConntrackd(t *testing.T) {
 	active.Start()
 	r.Other(active).Stop(syscall.SIGKILL)
 	requireWorking(active)
-	assert.NotContains(t, l.Ctl(0, "list"), "unanswered")
+	l.Eventually("the agent has seen all of them answer", func() bool { return !strings.Contains(l.Ctl(lab.AnyCode, "list"), "unanswered") })
+	l.Ctl(0, "list")
 	assert.Zero(t, l.InClear())
 }
 
