@@ -15,6 +15,8 @@ import (
 // This file is the connections task. After a change that the far side can see, it has each TCP connection of the workload's
 // either go on or fail, so that no program waits for ever.
 
+const connectionsPause = 300 * time.Millisecond
+
 // A disruption is what has happened to a tunnel's connections, and has not been seen to.
 type disruption struct {
 	// hasMoved is set if the tunnel is on another path, where the far side may drop them without a word.
@@ -50,11 +52,16 @@ func (c *controller) followPath(t *spec.Tunnel) {
 	c.lastAddresses = t.Server().Addresses
 }
 
+// mustWaitWithConnections reports whether it is too early to probe them. No probe gets through a tunnel that is unanswered.
+// After a takeover, the node's other tunnels are down until they have enrolled, so those get the processors first.
+func (c *controller) mustWaitWithConnections() bool {
+	gateway := c.tunnel.path.gateway
+	return c.tunnel.verdict != 0 || gateway != nil && gateway.sinceFollowed() < connectionsPause
+}
+
 func (c *controller) checkConnections() work {
-	// After a takeover, the node's other tunnels are down until they have enrolled. So they get the processors first.
-	const afterLastEnrolment = 300 * time.Millisecond
-	if gateway := c.tunnel.path.gateway; gateway != nil && gateway.sinceFollowed() < afterLastEnrolment {
-		c.schedule(taskConnections, afterLastEnrolment-gateway.sinceFollowed())
+	if c.mustWaitWithConnections() {
+		c.schedule(taskConnections, connectionsPause)
 		return nil
 	}
 	a, on, d := c.agent, c.tunnel.path.pathID, c.disruption
