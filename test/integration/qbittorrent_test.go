@@ -40,7 +40,8 @@ func TestQBittorrentIsReachedAfterEachHealing(t *testing.T) {
 			accounts[1] = accounts[0].At(gateways[1])
 			l.StoreServers("vpn", accounts...)
 			startAgent(l, "--interval", "1000h")
-			w := l.Network(allowAll).Attach(vpn, share, "KEYBRIDGE_FORWARD=natpmp@"+lab.Gateway4, "KEYBRIDGE_FAILOVER=2s")
+			w := l.Network(allowAll).Attach(vpn, share, "KEYBRIDGE_FORWARD=natpmp@"+lab.Gateway4, "KEYBRIDGE_FAILOVER=2s",
+				"KEYBRIDGE_SERVERS=000,001,002", "KEYBRIDGE_ORDER=listed")
 			l.WriteFile("servers/qBittorrent/config/qBittorrent.conf", qBittorrentOptions)
 			w.Start(exec.Command("qbittorrent-nox", "--profile="+l.Path("servers")))
 			awaitReached := func(server int) { awaitCall(l, gateways[server].Host, accounts[server].Addr4+":41234") }
