@@ -303,6 +303,7 @@ func TestHungDelegate(t *testing.T) {
 }
 
 func TestBrokenDelegateDoesNotBlockDel(t *testing.T) {
+	t.Parallel()
 	for name, script := range map[string]string{"missing": "", "hung": "exec sleep 600", "failing": `echo '{"code":999,"msg":"table not found"}'; exit 1`} {
 		t.Run(name, func(t *testing.T) {
 			l := newLab(t)

@@ -272,6 +272,7 @@ func reloadFirewall(l *lab.Lab) {
 }
 
 func TestTunnelRecoversFromAFlowWithoutMasquerade(t *testing.T) {
+	t.Parallel()
 	for name, endpoint := range map[string]string{"restored by sync": lab.Endpoint4, "restored by an ADD": lab.Endpoint6} {
 		t.Run(name, func(t *testing.T) {
 			l := newLab(t)

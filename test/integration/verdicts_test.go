@@ -64,6 +64,7 @@ func (p patient) awaitVerdicts(ok bool) {
 }
 
 func TestTunnelReportsAgreeWithARequest(t *testing.T) {
+	t.Parallel()
 	for name, tt := range map[string]struct {
 		fault func(patient)
 		probe bool

@@ -74,6 +74,7 @@ func TestWorkerHoldsNothing(t *testing.T) {
 }
 
 func TestWorkerEndsWithAnAbandonedNamespace(t *testing.T) {
+	t.Parallel()
 	for name, hold := range map[string]func(*lab.Lab, *lab.Workload) (abandon func()){
 		"mount": func(_ *lab.Lab, w *lab.Workload) func() { return w.Destroy },
 		"mount in a closed folder": func(l *lab.Lab, w *lab.Workload) func() {
