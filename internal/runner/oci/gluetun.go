@@ -7,14 +7,15 @@ import (
 	"strings"
 )
 
-var gluetunVariable = regexp.MustCompile(`(?m)^[\s"'-]*(?:export )?(VPN_(?:SERVICE_PROVIDER|TYPE|PORT_FORWARDING\w*)|` +
+// gluetunVariable is compiled where it is used, since the runtime starts for every call on every container.
+const gluetunVariable = `(?m)^[\s"'-]*(?:export )?(VPN_(?:SERVICE_PROVIDER|TYPE|PORT_FORWARDING\w*)|` +
 	`WIREGUARD_(?:PRIVATE_KEY|PRESHARED_KEY|PUBLIC_KEY|ADDRESSES|ENDPOINT_\w+|MTU)|SERVER_(?:COUNTRIES|CITIES|HOSTNAMES)|` +
-	`FIREWALL_(?:OUTBOUND_SUBNETS|VPN_INPUT_PORTS|INPUT_PORTS)|DNS_(?:ADDRESS|KEEP_NAMESERVER)|HEALTH_TARGET_ADDRESS\w*)\s*[=:]`)
+	`FIREWALL_(?:OUTBOUND_SUBNETS|VPN_INPUT_PORTS|INPUT_PORTS)|DNS_(?:ADDRESS|KEEP_NAMESERVER)|HEALTH_TARGET_ADDRESS\w*)\s*[=:]`
 
 // CheckGluetunVariables names those in a Compose file, or in a list of variables with one on each line. It repeats no value.
 func CheckGluetunVariables(text string) error {
 	var names []string
-	for _, match := range gluetunVariable.FindAllStringSubmatch(text, -1) {
+	for _, match := range regexp.MustCompile(gluetunVariable).FindAllStringSubmatch(text, -1) {
 		names = append(names, match[1])
 	}
 	if names == nil {
