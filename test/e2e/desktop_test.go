@@ -73,7 +73,17 @@ func (d *desktop) shell(script string) *exec.Cmd {
 	return cmd
 }
 
-func (d *desktop) try(script string) (string, error) { return d.Node.Run(d.shell(script)) }
+// try ends a script that hangs, so that its test fails and names it.
+func (d *desktop) try(script string) (string, error) {
+	var output strings.Builder
+	cmd := d.shell(script)
+	cmd.Stdout, cmd.Stderr = &output, &output
+	d.Node.Must(cmd.Start)
+	limit := time.AfterFunc(3*lab.Timeout, func() { _ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) })
+	err := cmd.Wait()
+	require.True(d.t, limit.Stop(), "this has hung: %s\n%s", script, &output)
+	return output.String(), err
+}
 
 func (d *desktop) do(script string) string {
 	d.t.Helper()

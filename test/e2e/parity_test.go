@@ -35,10 +35,11 @@ func TestRunWithAndWithoutRoot(t *testing.T) {
 		{script: "RUN provider.conf --mtu 1300 -- ip link show wg0", says: "mtu 1300"},
 		{script: "RUN provider.conf --status 9000 -- sh -c 'echo $0' own", says: "own"},
 		{script: "RUN provider.conf -- sh -c 'exit 7' || echo code $?", says: "code 7"},
-		{script: "RUN provider.conf --bypass 192.0.2.0/24 -- busybox nc -w 5 " + lab.Node4 + " 7 </dev/null", says: " " + lab.Node4},
+		// These two go through pasta, and so do without nc: Debian 12's pasta can lose the end of a connection that is half closed.
+		{script: "RUN provider.conf --bypass 192.0.2.0/24 -- bash -c 'head -n 1 </dev/tcp/" + lab.Node4 + "/7'", says: " " + lab.Node4},
 		{
-			script: `RUN provider.conf -p 127.0.0.1:8090:8080 -- timeout 20 busybox nc -l -p 8080 -e echo served &
-				until busybox nc -w 1 127.0.0.1 8090 </dev/null 2>&1 | grep served; do sleep 0.1; done; wait`,
+			script: `echo served >page; RUN provider.conf -p 127.0.0.1:8090:8080 -- sh -c 'echo $$ >pid; exec busybox httpd -f -p 8080' &
+				until curl -sm 1 127.0.0.1:8090/page; do sleep 0.1; done; kill $(cat pid); wait`,
 			says: "served",
 		},
 		{script: "RUN provider.conf curl -sS example.net", says: "put -- between"},
