@@ -88,7 +88,7 @@ e2e-programs: build tools dist
 	go test -c -tags vm -o $(BUILD)/vm.test ./test/integration
 
 # Each part keeps about one core busy. Two run at a time, since more would make tests with a deadline fail. The longest come first.
-E2E_PARTS := e2e-host e2e-cluster e2e-lab e2e-kernel e2e-stores e2e-rootless e2e-cgroups
+E2E_PARTS := e2e-kernel e2e-host e2e-cluster e2e-lab e2e-stores e2e-rootless e2e-cgroups
 .PHONY: $(E2E_PARTS)
 e2e-tests:
 	@$(MAKE) --no-print-directory -j 2 --keep-going $(E2E_PARTS)

@@ -17,15 +17,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 )
 
 // The lab's addresses.
@@ -71,7 +67,9 @@ type Lab struct {
 
 	mu sync.Mutex
 	// printed is all that keybridge has written to stdout and stderr.
-	printed   []byte
+	printed []byte
+	// inClear describes the packets that [Lab.InClear] has counted.
+	inClear   []string
 	workloads int
 	private   []string
 	// issued holds a part of every private and preshared key of a gateway or a client.
@@ -115,6 +113,7 @@ func New(t T) *Lab {
 	l.countClearPackets()
 	l.Gateway = startGateway(l, gateway, Endpoint4)
 	l.Gateway.mendDestinations()
+	t.Cleanup(l.describeClearPackets)
 	t.Cleanup(l.destroyHubs)
 	t.Cleanup(l.assertNoKeyLeaked)
 	t.Cleanup(l.assertNoRace)
@@ -140,55 +139,6 @@ func (l *Lab) Eventually(what string, condition func() bool) {
 	for deadline := time.Now().Add(2 * Timeout); !condition(); time.Sleep(20 * time.Millisecond) {
 		require.True(l, time.Now().Before(deadline), "waited in vain until %s", what)
 	}
-}
-
-var clearCounter = &nftables.CounterObj{Table: &nftables.Table{Family: nftables.TableFamilyINet, Name: "lab"}, Name: "clear"}
-
-// countClearPackets counts whatever comes from the node, except WireGuard's datagrams to the
-// gateway and ICMP that carries no payload of the workload's.
-func (l *Lab) countClearPackets() {
-	is := func(load expr.Any, data ...byte) []expr.Any {
-		return []expr.Any{load, &expr.Cmp{Register: 1, Data: data}}
-	}
-	protocol := &expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1}
-	header := func(offset, size uint32) expr.Any {
-		return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: offset, Len: size}
-	}
-	fromNode := is(&expr.Meta{Key: expr.MetaKeyIIFNAME, Register: 1}, []byte("node\x00")...)
-	exempt := [][]expr.Any{
-		// A WireGuard message has a type of one byte and three zeros.
-		slices.Concat(is(protocol, unix.IPPROTO_UDP), is(header(2, 2), GatewayPort>>8, GatewayPort&0xff), is(header(9, 3), 0, 0, 0)),
-		// Enrolment, which is the node's own.
-		ToTCPPort(GatewayPort),
-		slices.Concat(is(protocol, unix.IPPROTO_ICMPV6), []expr.Any{header(0, 1), &expr.Cmp{Op: expr.CmpOpGte, Register: 1, Data: []byte{130}}}),
-		// "Destination unreachable" for the gateway's datagrams to a dead tunnel, or to a workload that has gone.
-		slices.Concat(is(protocol, unix.IPPROTO_ICMP), is(header(0, 1), 3), is(header(28, 2), GatewayPort>>8, GatewayPort&0xff)),
-	}
-	l.Internet.Must(func() error {
-		var c nftables.Conn
-		table := c.AddTable(clearCounter.Table)
-		c.AddObj(clearCounter)
-		chain := c.AddChain(&nftables.Chain{
-			Table: table, Name: "count", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRaw,
-		})
-		for _, match := range exempt {
-			c.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(match, &expr.Verdict{Kind: expr.VerdictAccept})})
-		}
-		c.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(fromNode, &expr.Objref{Type: int(nftables.ObjTypeCounter), Name: clearCounter.Name})})
-		return c.Flush()
-	})
-}
-
-// InClear returns how many packets have left the node in clear since it was last called.
-func (l *Lab) InClear() (packets uint64) {
-	l.Internet.Must(func() error {
-		object, err := new(nftables.Conn).ResetObject(clearCounter)
-		if counter, ok := object.(*nftables.CounterObj); ok {
-			packets = counter.Packets
-		}
-		return err
-	})
-	return packets
 }
 
 // Nodes adds hosts to the internet, each with an address of its own.
