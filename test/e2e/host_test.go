@@ -216,7 +216,7 @@ func (h *busyHost) askDoctor() {
 // reviveDaemons has the agent start a worker and a forwarder, rebuild a hub, restore its rules after firewalld's reload, and clean up after a run that is killed.
 // Its first check also shows that the host has recovered from the step before.
 func (h *busyHost) reviveDaemons() {
-	h.do(`sed 's/"masquerade": true,/& "tunnel": {"engine": "userspace"},/; /cniVersions/d' /usr/share/keybridge/conflist/portmap.conflist >/run/own.conflist
+	h.do(`sed 's/"masquerade": true,/& "tunnel": {"engine": "userspace"},/' /usr/share/keybridge/conflist/portmap.conflist >/run/own.conflist
 		ufw route allow in on kb0; ufw route allow out on kb0
 		systemd-run -u own keybridgectl run vpn --network /run/own.conflist --publish 8092:8080 -- busybox httpd -f -p 8080 -h /var/www`)
 	h.ports = append(h.ports, 8092)

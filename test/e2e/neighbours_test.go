@@ -14,8 +14,8 @@ import (
 	"github.com/keybridge-cni/keybridge/test/lab"
 )
 
-// A DEL must take nothing away that another workload's CHECK looks for.
-func TestDelLeavesTheOthersOnEveryConflist(t *testing.T) {
+// forEachConflist gives test a lab and a shipped conflist. Only the chain is under test, so each workload gets a tunnel from a file.
+func forEachConflist(t *testing.T, test func(t *testing.T, l *lab.Lab, text string)) {
 	files, err := filepath.Glob(filepath.Join(lab.Root, "conflist", "*.conflist"))
 	require.NoError(t, err)
 	require.NotEmpty(t, files)
@@ -31,33 +31,55 @@ func TestDelLeavesTheOthersOnEveryConflist(t *testing.T) {
 			require.NoError(t, json.Unmarshal([]byte(l.Shipped("conflist/"+filepath.Base(file))), &list))
 			for _, plugin := range list.Plugins {
 				if plugin["type"] == "keybridge" {
-					// Only the chain is under test, so every workload gets a tunnel from a file.
 					delete(plugin, "orchestrator")
 					plugin["store"], plugin["defaults"] = JSON{"dir": l.Path("secrets")}, JSON{"secret": "{workload}"}
 				}
 			}
 			text, err := json.Marshal(list)
 			require.NoError(t, err)
-			network, client := l.Conflist(string(text)), l.Secret("workload-2")
-			l.Secret("workload-1")
-			first, second := network.Attach(), network.Attach()
-			require.NoError(t, network.Del(first))
-			require.NoError(t, network.Check(second))
-			assert.Equal(t, client.Addr4, second.SeenAs(lab.Inside4))
-			require.NoError(t, network.Del(second))
-			l.RequireClean(first, second)
+			test(t, l, string(text))
 		})
 	}
 }
 
-// Debian 12 has the reference plugins 1.1.1, which speak CNI up to 1.0.0.
+// A DEL must take nothing away that another workload's CHECK looks for.
+func TestDelLeavesTheOthersOnEveryConflist(t *testing.T) {
+	forEachConflist(t, func(t *testing.T, l *lab.Lab, text string) {
+		network, client := l.Conflist(text), l.Secret("workload-2")
+		l.Secret("workload-1")
+		first, second := network.Attach(), network.Attach()
+		require.NoError(t, network.Del(first))
+		require.NoError(t, network.Check(second))
+		assert.Equal(t, client.Addr4, second.SeenAs(lab.Inside4))
+		require.NoError(t, network.Del(second))
+		l.RequireClean(first, second)
+	})
+}
+
+func useDebiansPlugins(l *lab.Lab, plugins ...string) {
+	for _, plugin := range plugins {
+		require.FileExists(l, "/usr/lib/cni/"+plugin, "run scripts/install-e2e.sh")
+		l.Script(plugin, "exec /usr/lib/cni/"+plugin)
+	}
+}
+
+// The package brings Debian's plugins, so each example has to work with them as it is.
+func TestEveryConflistWorksWithDebiansPlugins(t *testing.T) {
+	forEachConflist(t, func(t *testing.T, l *lab.Lab, text string) {
+		useDebiansPlugins(l, "loopback", "bridge", "host-local", "firewall", "portmap")
+		network, client := l.Conflist(text), l.Secret("workload-1")
+		w := network.Attach()
+		assert.Equal(t, client.Addr4, w.SeenAs(lab.Inside4))
+		require.NoError(t, network.Del(w))
+		l.RequireClean(w)
+	})
+}
+
+// Debian 12 and 13 have the reference plugins 1.1.1, which speak CNI up to 1.0.0.
 func TestDebiansPlugins(t *testing.T) {
 	for _, old := range [][]string{{"bridge", "host-local"}, {"host-local"}} {
 		l := lab.New(t)
-		for _, plugin := range old {
-			require.FileExists(t, "/usr/lib/cni/"+plugin, "run scripts/install-e2e.sh")
-			l.Script(plugin, "exec /usr/lib/cni/"+plugin)
-		}
+		useDebiansPlugins(l, old...)
 		client, text := l.Secret("vpn"), l.Shipped("conflist/delegating.conflist")
 		network := l.Conflist(text)
 		require.Equal(t, "1.1.0", network.CNIVersion)
@@ -71,7 +93,7 @@ func TestDebiansPlugins(t *testing.T) {
 		l.RequireClean(w, stale)
 
 		// A runtime calls the plugins of a chain itself. The cure that doctor gives has to work.
-		text = l.Shipped("conflist/chained.conflist")
+		text = strings.Replace(l.Shipped("conflist/chained.conflist"), "{", `{"cniVersions": ["1.0.0", "1.1.0"],`, 1)
 		assert.Contains(t, l.Ctl(1, "doctor", l.WriteFile("chained.conflist", text)), "take 1.1.0 out of cniVersions")
 		l.Conflist(strings.Replace(text, `, "1.1.0"`, "", 1)).MustAdd(l.Workload("IgnoreUnknown=1", vpn))
 	}
