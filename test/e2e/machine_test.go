@@ -63,6 +63,8 @@ func newRealHost(t *testing.T) *realHost {
 		cp --sparse=always "$1/disk" "$2"; mkdir "$2/share"`, routerAddress, hostImage, h.dir)
 	// The gateway's own datagrams to a namespace that has gone come back by the host's default route.
 	run(t, l.Node, "iptables", "-A", "FORWARD", "-i", "tap0", "-s", lab.Endpoint4, "-j", "DROP")
+	// So do those of a gateway on the host itself.
+	run(t, l.Node, "iptables", "-A", "FORWARD", "-i", "tap0", "-s", hostAddress, "-d", "10.58.0.0/16", "-p", "udp", "--sport", "51820", "-j", "DROP")
 	h.router = l.Node.NameServer(routerAddress, 53)
 	h.router.Know(endpointName, lab.Endpoint4)
 	l.Gateway.Configure("lo", providerDNS+"/32")
