@@ -38,7 +38,7 @@ func main() {
 		{"latency", latency}, {"throughput", throughput}, {"packets", packets}, {"burst", burst}, {"crowd", crowded},
 		{"failover", failover}, {"staying", staying}, {"secrets", secretChanges}, {"agent", idleAgent},
 		{"archive", archives}, {"dns", forwarding}, {"gateway", tickets}, {"replicas", replicas}, {"share", sharing},
-		{"names", byName},
+		{"names", byName}, {"connections", connections},
 	} {
 		if regexp.MustCompile(*only).MatchString(section.name) {
 			fmt.Printf("\n== %s\n", section.name)
