@@ -62,7 +62,7 @@ func lookUpHost(ctx context.Context, host string) ([]netip.Addr, error) {
 		return nil, fault.New(fault.Unusable, "Endpoint: the name %q has no address: correct it", host)
 	}
 	if err != nil {
-		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer in time: check it, and try again: %w", err)
+		return nil, fault.New(fault.TryAgain, "Endpoint: the node's resolver did not answer: check it, and try again: %w", err)
 	}
 	for i := range addrs {
 		addrs[i] = addrs[i].Unmap()

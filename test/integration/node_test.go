@@ -105,7 +105,7 @@ func TestTunnelWaitsForTheNodesResolver(t *testing.T) {
 	l := newLab(t)
 	client := l.Secret("vpn", func(c *lab.Client) { c.Endpoint = lab.GatewayName + ":51820" })
 	_, err := l.Network(JSON{"timeout": "1s"}).Add(l.Workload(vpn))
-	lab.RequireCode(t, err, 11, "resolver did not answer in time")
+	lab.RequireCode(t, err, 11, "resolver did not answer")
 
 	w, added := l.Workload(vpn), make(chan error)
 	go func() {
