@@ -74,6 +74,7 @@ func TestRunWaitsForItsUplink(t *testing.T) {
 	for _, command := range []string{"keybridgectl run", "sudo keybridgectl run"} {
 		run(t, d.Node, "sh", "-ec", "ip route del default; ip -6 route flush default")
 		late := time.AfterFunc(2*time.Second, func() { d.Node.Route("0.0.0.0/0", "192.0.2.1") })
+		t.Cleanup(func() { late.Stop() })
 		assert.Contains(t, d.do(command+" provider.conf --wait 20s -- curl -sS example.net"), "seen as", command)
 		require.False(t, late.Stop())
 	}
